@@ -1,0 +1,62 @@
+//! The environment of a command: defaults, then the guest's own (which is the image's), then the
+//! profile's, then the request's.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+
+const DEFAULTS: [(&str, &str); 3] = [
+    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+    ("LANG", "C.UTF-8"),
+    // Git's last resort for an author's address. With none, `git commit` fails.
+    ("EMAIL", "sandbox@sandbox.invalid"),
+];
+
+#[derive(Clone)]
+pub struct Environment(BTreeMap<OsString, OsString>);
+
+impl Environment {
+    pub fn new(profile: &[(String, String)]) -> Self {
+        let mut variables: BTreeMap<_, _> =
+            DEFAULTS.map(|(name, value)| (OsString::from(name), OsString::from(value))).into();
+        variables.extend(std::env::vars_os().filter(|(name, _)| name != "PWD"));
+        let base = Self(variables);
+        let path = base.path().to_owned();
+        base.with(profile.iter().map(|(name, value)| (name.into(), expand_path(value, &path))))
+    }
+
+    pub fn with(mut self, variables: impl IntoIterator<Item = (OsString, OsString)>) -> Self {
+        self.0.extend(variables);
+        self
+    }
+
+    pub fn path(&self) -> &OsStr {
+        self.0.get(OsStr::new("PATH")).map_or(OsStr::new(""), OsString::as_os_str)
+    }
+
+    /// Each as `NAME=value`.
+    pub fn assignments(&self) -> impl Iterator<Item = OsString> {
+        self.0.iter().map(|(name, value)| [name.as_os_str(), value].join(OsStr::new("=")))
+    }
+}
+
+/// Replaces `$PATH` and `${PATH}`. Every other `$` is text.
+fn expand_path(value: &str, path: &OsStr) -> OsString {
+    let mut parts = value.split('$');
+    let mut expanded = OsString::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let continues_name =
+            |rest: &&str| rest.starts_with(|c: char| c.is_alphanumeric() || c == '_');
+        let rest = part.strip_prefix("PATH").filter(|rest| !continues_name(rest));
+        match rest.or_else(|| part.strip_prefix("{PATH}")) {
+            Some(rest) => expanded.extend([path, rest.as_ref()]),
+            None => expanded.extend([OsStr::new("$"), part.as_ref()]),
+        }
+    }
+    expanded
+}
+
+#[test]
+fn only_path_expands() {
+    let expanded = expand_path("/a:$PATH:${PATH}x:$PATHS:$HOME:$", OsStr::new("/bin"));
+    assert_eq!(expanded, "/a:/bin:/binx:$PATHS:$HOME:$");
+}

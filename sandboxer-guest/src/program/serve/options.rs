@@ -1,0 +1,56 @@
+//! The command line of `serve`.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use crate::program::usage;
+use crate::sys;
+use crate::wire::{Context, Fault};
+
+#[derive(Default)]
+pub struct Options {
+    /// Serve one connection on stdin and stdout.
+    pub stdio: bool,
+    /// Serve connections to a Unix socket at this path.
+    pub listen: Option<PathBuf>,
+    /// The same, on a socket that is already bound.
+    pub listen_fd: Option<OwnedFd>,
+    /// A pidfd of the process that created the sandbox.
+    pub creator: Option<OwnedFd>,
+    /// A file in which to say why the guest ended.
+    pub epitaph: Option<OwnedFd>,
+    /// Send `READY` on stderr, and let go of it.
+    pub report: bool,
+    /// Set `no_new_privs` and the seccomp filter.
+    pub confine: bool,
+    /// Have the filter also refuse set-user-id and set-group-id modes.
+    pub no_set_id: bool,
+}
+
+impl Options {
+    pub fn parse(mut args: impl Iterator<Item = OsString>) -> Result<Self, Fault> {
+        let mut options = Self::default();
+        while let Some(flag) = args.next() {
+            match flag.to_str().unwrap_or_default() {
+                "--stdio" => options.stdio = true,
+                "--listen" => options.listen = Some(args.next().ok_or_else(usage)?.into()),
+                "--listen-fd" => options.listen_fd = Some(descriptor(args.next())?),
+                "--creator-fd" => options.creator = Some(descriptor(args.next())?),
+                "--epitaph-fd" => options.epitaph = Some(descriptor(args.next())?),
+                "--report" => options.report = true,
+                "--confine" => options.confine = true,
+                "--no-set-id" => options.no_set_id = true,
+                _ => return Err(usage()),
+            }
+        }
+        let reachable = options.stdio || options.listen.is_some() || options.listen_fd.is_some();
+        if reachable { Ok(options) } else { Err(usage()) }
+    }
+}
+
+fn descriptor(arg: Option<OsString>) -> Result<OwnedFd, Fault> {
+    let fd =
+        arg.and_then(|arg| arg.to_str()?.parse().ok()).filter(|fd| *fd > 2).ok_or_else(usage)?;
+    sys::inherit(fd).context(|| format!("cannot use descriptor {fd}"))
+}

@@ -1,0 +1,86 @@
+//! A command's stdout or stderr, on its way to the host.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use bytes::Bytes;
+use rustix::pipe::PipeFlags;
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe::Receiver;
+use tokio::sync::SetOnce;
+
+use crate::wire::{Fault, MAX_CHUNK};
+
+/// What a pipe holds at first. One that fills is widened, for fewer and larger frames.
+const DEFAULT_CAPACITY: usize = 64 << 10;
+
+/// The guest's end of the pipe. `None` once every writer has closed it.
+pub struct Output(Option<Receiver>);
+
+impl Output {
+    /// A pipe, and the end for the command.
+    pub fn pipe() -> io::Result<(Self, OwnedFd)> {
+        let (ours, theirs) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        Ok((Self(Some(Receiver::from_owned_fd_unchecked(ours)?)), theirs))
+    }
+
+    /// Sends on what is written until the command has `ended`, and what the pipe holds by then.
+    /// It does not wait for the pipe to close: a child in the background may hold it for ever.
+    pub async fn forward(
+        &mut self,
+        ended: &SetOnce<()>,
+        send: impl AsyncFn(Bytes) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let Some(pipe) = &mut self.0 else { return Ok(()) };
+        let mut widened = false;
+        loop {
+            tokio::select! {
+                biased;
+                _ = ended.wait() => break,
+                _ = pipe.readable() => {}
+            }
+            match pipe.try_io(|| take(pipe, MAX_CHUNK)) {
+                Ok(chunk) if chunk.is_empty() => {
+                    self.0 = None;
+                    return Ok(());
+                }
+                Ok(chunk) => {
+                    if chunk.len() == DEFAULT_CAPACITY && !std::mem::replace(&mut widened, true) {
+                        let _ = rustix::pipe::fcntl_setpipe_size(&pipe, 2 * MAX_CHUNK);
+                    }
+                    send(chunk).await?;
+                    // A command that never pauses must not keep the deadline from being looked at.
+                    tokio::task::coop::consume_budget().await;
+                }
+                Err(_) => {}
+            }
+        }
+        match take(pipe, usize::MAX) {
+            Ok(rest) if rest.is_empty() => self.0 = None,
+            Ok(rest) => send(rest).await?,
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Discards whatever else comes, so that children in the background neither block nor die of
+    /// `SIGPIPE`.
+    pub fn drain(self) {
+        let Some(mut pipe) = self.0 else { return };
+        tokio::task::spawn_local(async move {
+            let mut buffer = Vec::with_capacity(16 << 10);
+            while pipe.read_buf(&mut buffer).await.is_ok_and(|length| length > 0) {
+                buffer.clear();
+            }
+        });
+    }
+}
+
+/// What the pipe holds now, up to `limit`, in a buffer of just that size. Empty at its end.
+fn take(pipe: &Receiver, limit: usize) -> io::Result<Bytes> {
+    let held = rustix::io::ioctl_fionread(pipe)? as usize;
+    let mut chunk = Vec::with_capacity(held.clamp(1, limit));
+    rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut chunk))?;
+    Ok(chunk.into())
+}

@@ -1,0 +1,147 @@
+//! The end of the sandbox's life, on a thread that no request and no workload can hold up.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use super::family;
+use crate::sys;
+use crate::wire::{Context, Ending, Fault};
+
+/// How long a guest waits to be claimed.
+const UNCLAIMED: Duration = Duration::from_secs(600);
+
+/// How often a command that is slow to start is looked at.
+const START_CHECK: Duration = Duration::from_millis(250);
+
+pub struct Watchdog {
+    expiry: Timer,
+    detached: AtomicBool,
+    start_check: Timer,
+    /// The child that the main thread is waiting for in `sys::spawn`, or 0.
+    starting: AtomicI32,
+    /// Locked for good by whichever thread ends the sandbox first.
+    epitaph: Mutex<Option<OwnedFd>>,
+}
+
+impl Watchdog {
+    pub fn start(creator: Option<OwnedFd>, epitaph: Option<OwnedFd>) -> io::Result<Arc<Self>> {
+        let watchdog = Arc::new(Self {
+            expiry: Timer::new()?,
+            detached: AtomicBool::new(false),
+            start_check: Timer::new()?,
+            starting: AtomicI32::new(0),
+            epitaph: Mutex::new(epitaph),
+        });
+        watchdog.expiry.set(UNCLAIMED, Duration::ZERO)?;
+        // As PID 1, it could only be the workload that asks.
+        let is_init = rustix::process::getpid().is_init();
+        let terminate = (!is_init).then(|| sys::signal_fd(libc::SIGTERM)).transpose()?;
+        let this = Arc::clone(&watchdog);
+        std::thread::Builder::new().spawn(move || this.end(this.wait(creator, terminate)))?;
+        Ok(watchdog)
+    }
+
+    pub fn expire_in(&self, ttl: Duration) -> Result<(), Fault> {
+        // A zero would switch the timer off.
+        let ttl = ttl.max(Duration::from_nanos(1));
+        self.expiry.set(ttl, Duration::ZERO).context(|| "cannot set the expiry")
+    }
+
+    /// Lets the sandbox outlive its creator.
+    pub fn detach(&self) {
+        self.detached.store(true, Ordering::SeqCst);
+    }
+
+    /// Runs `spawn` under watch. A workload could stop the child before its `exec`, which would
+    /// leave the main thread waiting for ever; such a child is killed.
+    pub fn watch_start<T>(&self, spawn: impl FnOnce(&AtomicI32) -> T) -> T {
+        let _ = self.start_check.set(START_CHECK, START_CHECK);
+        let result = spawn(&self.starting);
+        self.starting.store(0, Ordering::SeqCst);
+        let _ = self.start_check.set(Duration::ZERO, Duration::ZERO);
+        result
+    }
+
+    /// Ends the guest and everything that runs in the sandbox.
+    pub fn end(&self, ending: Ending) -> ! {
+        let epitaph = self.epitaph.lock();
+        if let Ok(Some(file)) = epitaph.as_deref() {
+            let _ = rustix::io::write(file, ending.word().as_bytes());
+        }
+        // When PID 1 exits, the kernel does this.
+        if !rustix::process::getpid().is_init() {
+            family::kill_everyone();
+        }
+        sys::exit_now(0)
+    }
+
+    fn wait(&self, mut creator: Option<OwnedFd>, terminate: Option<OwnedFd>) -> Ending {
+        loop {
+            let sources = [
+                Some(&self.expiry.0),
+                Some(&self.start_check.0),
+                creator.as_ref(),
+                terminate.as_ref(),
+            ];
+            let [_, _, creator_exited, terminated] = readable(sources);
+            if self.expiry.fired() {
+                return Ending::Expired;
+            }
+            if terminated {
+                return Ending::Stopped;
+            }
+            if creator_exited && !self.detached.load(Ordering::SeqCst) {
+                return Ending::CreatorExited;
+            }
+            creator.take_if(|_| creator_exited);
+            if self.start_check.fired() {
+                self.kill_stopped_starter();
+            }
+        }
+    }
+
+    fn kill_stopped_starter(&self) {
+        let Some(child) = Pid::from_raw(self.starting.load(Ordering::SeqCst)) else { return };
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        if let Ok(Some(_)) = rustix::process::waitid(WaitId::Pid(child), options) {
+            let _ = rustix::process::kill_process(child, Signal::KILL);
+        }
+    }
+}
+
+/// Waits until any of `sources` is readable, and says which are.
+fn readable<const N: usize>(sources: [Option<&OwnedFd>; N]) -> [bool; N] {
+    let mut polled: Vec<_> =
+        sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+    let _ = rustix::event::poll(&mut polled, None);
+    let mut results = polled.iter().map(|fd| !fd.revents().is_empty());
+    sources.map(|source| source.is_some() && results.next() == Some(true))
+}
+
+/// A timer on the clock that keeps counting while the machine is suspended.
+struct Timer(OwnedFd);
+
+impl Timer {
+    fn new() -> io::Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Ok(Self(rustix::time::timerfd_create(TimerfdClockId::Boottime, flags)?))
+    }
+
+    fn set(&self, first: Duration, every: Duration) -> io::Result<()> {
+        let timespec = |duration| Timespec::try_from(duration).map_err(io::Error::other);
+        let schedule = Itimerspec { it_value: timespec(first)?, it_interval: timespec(every)? };
+        rustix::time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &schedule)?;
+        Ok(())
+    }
+
+    fn fired(&self) -> bool {
+        rustix::io::read(self.0.as_fd(), &mut [0; 8]).is_ok()
+    }
+}

@@ -1,0 +1,54 @@
+//! Every `unsafe` call of the crate: the system calls that rustix does not wrap safely.
+
+mod mount;
+mod process;
+mod signal;
+mod spawn;
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+pub use mount::{MountAttributes, set_mount_attributes};
+pub use process::{Forked, exit_now, fork, install_seccomp, raise_loopback, unshare};
+pub use signal::{block_signals, reset_signals, signal_fd};
+pub use spawn::{Program, SpawnError, Step, spawn};
+
+/// Turns the `-1` of a C call into its `errno`.
+fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
+    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Eight random bytes.
+pub fn random() -> rustix::io::Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// A path that leads to what `fd` has open.
+pub fn path_of(fd: &impl AsRawFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_raw_fd())
+}
+
+/// Takes a descriptor that the command line names, and keeps it from further programs.
+///
+/// Call it at start-up, before anything else is opened, and once for each number.
+pub fn inherit(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: setting a flag touches no memory, and fails if the number is not open.
+    check(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    // SAFETY: it is open and came from the parent, so nothing in this process owns it yet.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Closes what the parent leaked: all but stdio, and but what [`inherit`] has taken.
+pub fn close_leaked_descriptors() -> io::Result<()> {
+    let names = crate::tree::names(std::fs::File::open("/proc/self/fd")?)?;
+    for fd in names.iter().filter_map(|name| name.to_str()?.parse().ok()).filter(|fd| *fd > 2) {
+        // SAFETY: reading a flag touches no memory.
+        if unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0 {
+            // SAFETY: all that this program owns is close-on-exec, so this one has no owner.
+            unsafe { libc::close(fd) };
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! Forking, namespaces and seccomp. All but `exit_now` are for a process with one thread.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+use super::check;
+
+/// Which side of a [`fork`] this is.
+pub enum Forked {
+    Parent(Pid),
+    Child,
+}
+
+/// Forks the launcher.
+pub fn fork() -> io::Result<Forked> {
+    // SAFETY: the launcher never starts a thread, so the child inherits no lock that is held.
+    let pid = check(unsafe { libc::fork() })?;
+    Ok(Pid::from_raw(pid).map_or(Forked::Child, Forked::Parent))
+}
+
+/// Ends the process without running destructors or waiting for threads.
+pub fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` takes no pointer and does not return.
+    unsafe { libc::_exit(code) }
+}
+
+/// Moves this process into new namespaces.
+pub fn unshare(namespaces: UnshareFlags) -> rustix::io::Result<()> {
+    // SAFETY: only `FILES` is unsafe, as it would hide descriptors from other threads.
+    unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }
+}
+
+/// Brings up the loopback of this network namespace.
+pub fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
+    let mut name = [0; libc::IFNAMSIZ];
+    name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    let flags =
+        libc::__c_anonymous_ifr_ifru { ifru_flags: (libc::IFF_UP | libc::IFF_RUNNING) as _ };
+    let request = libc::ifreq { ifr_name: name, ifr_ifru: flags };
+    // SAFETY: this request reads one `ifreq`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
+}
+
+/// Puts this thread, and all that it starts, under a seccomp filter.
+pub fn install_seccomp(filter: &[libc::sock_filter]) -> io::Result<()> {
+    let length = filter.len().try_into().map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len: length, filter: filter.as_ptr().cast_mut() };
+    // SAFETY: `program` points at `length` instructions, which the kernel copies and never writes.
+    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) })
+        .map(drop)
+}

@@ -1,0 +1,115 @@
+//! Starting a command the way `posix_spawn` does: the child borrows this process's memory, and
+//! this thread sleeps, until the `exec`. No page tables are copied.
+//!
+//! `posix_spawn` itself cannot set a limit in the child, nor tell a missing folder from a missing
+//! program. The child's code only makes system calls: it must not allocate, lock or panic.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicI32;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Rlimit};
+
+use super::{block_signals, check, exit_now};
+
+/// A command, in the form that the child needs.
+pub struct Program<'a> {
+    /// The paths to try, in order.
+    pub candidates: Vec<CString>,
+    pub argv: Vec<CString>,
+    pub env: Vec<CString>,
+    pub cwd: CString,
+    /// None of these may be 0, 1 or 2.
+    pub stdio: [BorrowedFd<'a>; 3],
+    /// Becomes the child's limit on file locks.
+    pub mark: u64,
+}
+
+/// Why a command did not start.
+pub struct SpawnError {
+    pub step: Step,
+    pub error: io::Error,
+}
+
+/// The steps at which a start can fail.
+#[derive(Clone, Copy)]
+pub enum Step {
+    Prepare,
+    Chdir,
+    Exec,
+}
+
+struct Child<'a> {
+    program: &'a Program<'a>,
+    argv: Vec<*const c_char>,
+    env: Vec<*const c_char>,
+    failure: Option<(Step, Errno)>,
+}
+
+#[repr(align(16))]
+struct Stack(#[allow(dead_code)] [u8; 32 << 10]);
+
+/// Starts `program` in a session of its own. The kernel stores its pid in `starting` before it
+/// runs. A child that fails exits, and is left for the reaper.
+pub fn spawn(program: &Program, starting: &AtomicI32) -> Result<Pid, SpawnError> {
+    let pointers = |strings: &[CString]| {
+        strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+    };
+    let (argv, env) = (pointers(&program.argv), pointers(&program.env));
+    let mut child = Child { program, argv, env, failure: None };
+    let mut stack = MaybeUninit::<Stack>::uninit();
+    let top = stack.as_mut_ptr().wrapping_add(1).cast();
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
+    // SAFETY: `CLONE_VFORK` holds this thread until the child is done with `stack` and `child`, and
+    // the guest has no signal handler that could run on the shared memory.
+    let pid = unsafe { libc::clone(run, top, flags, (&raw mut child).cast(), starting.as_ptr()) };
+    if let Some((step, errno)) = child.failure {
+        return Err(SpawnError { step, error: errno.into() });
+    }
+    check(pid)
+        .and_then(|pid| Pid::from_raw(pid).ok_or_else(|| Errno::SRCH.into()))
+        .map_err(|error| SpawnError { step: Step::Prepare, error })
+}
+
+extern "C" fn run(child: *mut c_void) -> c_int {
+    // SAFETY: `spawn` passes its `Child`, and sleeps while this runs.
+    let child = unsafe { &mut *child.cast::<Child>() };
+    child.failure = Some(if let Err(errno) = prepare(child.program) {
+        (Step::Prepare, errno)
+    } else if let Err(errno) = rustix::process::chdir(&*child.program.cwd) {
+        (Step::Chdir, errno)
+    } else {
+        (Step::Exec, exec(child))
+    });
+    exit_now(127)
+}
+
+fn prepare(program: &Program) -> rustix::io::Result<()> {
+    rustix::process::setsid()?;
+    let mark = Some(program.mark);
+    rustix::process::setrlimit(Resource::Locks, Rlimit { current: mark, maximum: mark })?;
+    let [stdin, stdout, stderr] = program.stdio;
+    rustix::stdio::dup2_stdin(stdin)?;
+    rustix::stdio::dup2_stdout(stdout)?;
+    rustix::stdio::dup2_stderr(stderr)?;
+    block_signals(&[]);
+    Ok(())
+}
+
+/// Searches like `execvp`, but never hands a file to a shell.
+fn exec(child: &Child) -> Errno {
+    let mut worst = Errno::NOENT;
+    for path in &child.program.candidates {
+        // SAFETY: the path is a C string, and both arrays hold C strings and end with a null.
+        unsafe { libc::execve(path.as_ptr(), child.argv.as_ptr(), child.env.as_ptr()) };
+        match Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO) {
+            Errno::NOENT | Errno::NOTDIR => {}
+            Errno::ACCESS => worst = Errno::ACCESS,
+            errno => return errno,
+        }
+    }
+    worst
+}

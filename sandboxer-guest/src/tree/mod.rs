@@ -1,0 +1,214 @@
+//! Moving a file or a tree, between folders or over a stream.
+//!
+//! A tree is a sequence of [`Entry`]s, depth first. No entry holds a path, only one name in the
+//! folder that is open, and every step is taken by descriptor without following links. So there is
+//! no way to express, and no link that could cause, a write outside the destination.
+
+mod pack;
+mod relay;
+mod remove;
+#[cfg(test)]
+mod tests;
+mod unpack;
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use rustix::fd::AsFd;
+use rustix::fs::{Dir, Mode, OFlags, Stat};
+use serde::{Deserialize, Serialize};
+
+pub use pack::{Pack, open_regular};
+pub use relay::Relay;
+pub use remove::{Force, remove};
+pub use unpack::Unpack;
+
+use crate::wire::{Context, Fault, FaultKind, MAX_CHUNK};
+
+/// How deep folders may nest. Each level holds a descriptor at both ends.
+pub const MAX_DEPTH: usize = 256;
+
+/// How many of the special files that were left out are named.
+pub const MAX_OMITTED: usize = 1000;
+
+const MAX_NAME: usize = 255;
+
+/// One step through a tree. The name of the first is ignored: the destination gives it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Entry {
+    /// Enters a folder, until the matching `Up`.
+    Dir {
+        name: OsString,
+        mode: u32,
+        mtime: Mtime,
+    },
+    Up,
+    /// Followed by its contents.
+    File {
+        name: OsString,
+        mode: u32,
+        mtime: Mtime,
+    },
+    Link {
+        name: OsString,
+        target: OsString,
+        mtime: Mtime,
+    },
+    /// A pipe, a socket or a device, which is named and left out.
+    Special {
+        name: OsString,
+    },
+}
+
+impl Entry {
+    fn name(&self) -> Option<&OsStr> {
+        match self {
+            Self::Dir { name, .. }
+            | Self::File { name, .. }
+            | Self::Link { name, .. }
+            | Self::Special { name } => Some(name),
+            Self::Up => None,
+        }
+    }
+}
+
+/// A modification time, since the Unix epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Mtime {
+    pub seconds: i64,
+    pub nanos: u32,
+}
+
+impl From<&Stat> for Mtime {
+    fn from(stat: &Stat) -> Self {
+        Self { seconds: stat.st_mtime as _, nanos: stat.st_mtime_nsec as _ }
+    }
+}
+
+/// Where a tree comes from.
+pub trait Source {
+    /// The next entry.
+    fn entry(&mut self) -> Result<Entry, Fault>;
+    /// Moves some of the current file into `sink`, and says how much: `None` at its end.
+    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<u64>, Fault>;
+}
+
+/// Where a tree goes.
+pub trait Sink {
+    /// Takes the next entry.
+    fn entry(&mut self, entry: Entry) -> Result<(), Fault>;
+    /// Appends to the current file.
+    fn write(&mut self, data: Bytes) -> Result<(), Fault>;
+    /// Appends up to `limit` bytes of `file` without reading them, if it has a way to.
+    fn splice(&mut self, _file: &File, _limit: u64) -> Option<u64> {
+        None
+    }
+    /// The current file is complete.
+    fn end_file(&mut self) -> Result<(), Fault>;
+}
+
+/// What has been moved so far.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// Files and links.
+    pub files: u64,
+    /// Bytes of content.
+    pub bytes: u64,
+    /// Special files, relative to the root of the tree.
+    pub omitted: Vec<PathBuf>,
+}
+
+/// Moves one tree. `observe` hears of each step, and can stop the work with an error.
+pub fn transfer(
+    source: &mut dyn Source,
+    sink: &mut dyn Sink,
+    mut observe: impl FnMut(&Tally) -> Result<(), Fault>,
+) -> Result<Tally, Fault> {
+    let mut tally = Tally::default();
+    let (mut folder, mut depth) = (PathBuf::new(), 0);
+    loop {
+        let entry = source.entry()?;
+        let sound = match depth {
+            0 => matches!(entry, Entry::Dir { .. } | Entry::File { .. }),
+            _ => entry.name().is_none_or(is_one_name),
+        };
+        if !sound {
+            return Err(Fault::lost("the peer sent a malformed tree"));
+        }
+        let has_contents = matches!(entry, Entry::File { .. });
+        match &entry {
+            Entry::Dir { .. } if depth == MAX_DEPTH => {
+                let top: PathBuf = folder.iter().take(3).collect();
+                let message = format!("folders nest more than {MAX_DEPTH} deep under {top:?}");
+                return Err(Fault::new(FaultKind::TooLarge, message));
+            }
+            Entry::Dir { name, .. } => {
+                folder.extend((depth > 0).then_some(name));
+                depth += 1;
+            }
+            Entry::Up => {
+                folder.pop();
+                depth -= 1;
+            }
+            Entry::File { .. } | Entry::Link { .. } => tally.files += 1,
+            Entry::Special { name } if tally.omitted.len() < MAX_OMITTED => {
+                tally.omitted.push(folder.join(name));
+            }
+            Entry::Special { .. } => {}
+        }
+        sink.entry(entry)?;
+        if has_contents {
+            while let Some(bytes) = source.pour(sink)? {
+                tally.bytes += bytes;
+                observe(&tally)?;
+            }
+            sink.end_file()?;
+        }
+        if depth == 0 {
+            return Ok(tally);
+        }
+        observe(&tally)?;
+    }
+}
+
+fn is_one_name(name: &OsStr) -> bool {
+    let name = name.as_bytes();
+    !matches!(name, b"" | b"." | b"..")
+        && name.len() <= MAX_NAME
+        && !name.iter().any(|byte| matches!(byte, b'/' | 0))
+}
+
+/// Up to `limit` bytes of `file`, and at most one frame's worth. Empty at the end of the file.
+pub fn read_chunk(file: &File, limit: u64, path: &Path) -> Result<Bytes, Fault> {
+    let limit = limit.min(MAX_CHUNK as u64);
+    let mut chunk = Vec::with_capacity(limit as usize);
+    file.take(limit).read_to_end(&mut chunk).context(|| format!("cannot read {path:?}"))?;
+    Ok(chunk.into())
+}
+
+/// The names in an open folder, sorted.
+pub fn names(folder: impl AsFd) -> rustix::io::Result<Vec<OsString>> {
+    let mut names = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        match entry?.file_name().to_bytes() {
+            b"." | b".." => {}
+            name => names.push(OsStr::from_bytes(name).to_owned()),
+        }
+    }
+    names.sort_unstable();
+    Ok(names)
+}
+
+fn open_folder(
+    parent: impl AsFd,
+    name: impl AsRef<Path>,
+) -> rustix::io::Result<std::os::fd::OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    rustix::fs::openat(parent, name.as_ref(), flags, Mode::empty())
+}

@@ -1,0 +1,75 @@
+//! A tree on a stream: each entry is a message, and a file's contents end with `Done`.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::runtime::Handle;
+
+use super::{Entry, Sink, Source};
+use crate::wire::{Fault, Item, Message, Stream};
+
+/// A stream for blocking code, on a thread of the runtime's blocking pool.
+pub struct Relay<'a> {
+    stream: &'a Stream,
+    runtime: Handle,
+    patience: Option<Duration>,
+}
+
+impl<'a> Relay<'a> {
+    /// Gives up if one step takes the peer longer than `patience`.
+    pub fn new(stream: &'a Stream, patience: Option<Duration>) -> Self {
+        Self { stream, runtime: Handle::current(), patience }
+    }
+
+    /// Sends a message.
+    pub fn send(&self, message: &Message) -> Result<(), Fault> {
+        self.wait(self.stream.send(message)).map_err(|fault| self.last_words(fault))
+    }
+
+    /// Waits for [`Message::Done`].
+    pub fn recv_done(&self) -> Result<(), Fault> {
+        self.wait(self.stream.recv_done())
+    }
+
+    fn wait<T>(&self, step: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        self.runtime.block_on(async {
+            let Some(patience) = self.patience else { return step.await };
+            let stalled = |_| Err(Fault::lost("the peer stopped responding"));
+            tokio::time::timeout(patience, step).await.unwrap_or_else(stalled)
+        })
+    }
+
+    /// A peer that closes the stream on a sender has usually said why.
+    fn last_words(&self, fault: Fault) -> Fault {
+        if self.stream.is_unwanted() { self.recv_done().err().unwrap_or(fault) } else { fault }
+    }
+}
+
+impl Source for Relay<'_> {
+    fn entry(&mut self) -> Result<Entry, Fault> {
+        match self.wait(self.stream.recv())? {
+            Item::Message(Message::Entry(entry)) => Ok(entry),
+            _ => Err(Stream::out_of_turn()),
+        }
+    }
+
+    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<u64>, Fault> {
+        let Some(data) = self.wait(self.stream.recv_data())? else { return Ok(None) };
+        let length = data.len() as u64;
+        sink.write(data).map(|()| Some(length))
+    }
+}
+
+impl Sink for Relay<'_> {
+    fn entry(&mut self, entry: Entry) -> Result<(), Fault> {
+        self.send(&Message::Entry(entry))
+    }
+
+    fn write(&mut self, data: Bytes) -> Result<(), Fault> {
+        self.wait(self.stream.send_data(data)).map_err(|fault| self.last_words(fault))
+    }
+
+    fn end_file(&mut self) -> Result<(), Fault> {
+        self.send(&Message::Done)
+    }
+}

@@ -1,0 +1,178 @@
+//! What host and guest say to each other, encoded with postcard.
+//!
+//! Postcard numbers variants and fields by position: any change here but a new last variant needs a
+//! new [`VERSION`](super::VERSION).
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::Fault;
+use crate::tree::{Entry, Mtime};
+
+/// Opens a stream. The guest may end any exchange with [`Message::Failed`].
+///
+/// Relative paths start at the claimed working directory.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Request {
+    /// The first request that a guest takes. Guest: `Done`. Host, once the sandbox is fit for use:
+    /// `Ready`. Guest: `Done`. If the stream ends before that, so does the guest, which is what
+    /// undoes a create that was cancelled or killed.
+    Claim(Claim),
+    /// Moves the expiry to this long from now. Guest: `Done`.
+    SetTtl(Duration),
+    /// Ends the guest and everything in the sandbox. There is no answer.
+    Stop,
+    /// Host: `Data` for stdin, then `Done`. Guest: `Queued` and `Started` if it had to wait for the
+    /// slot; `Data` and `Stderr`; `Exited`. An interrupt or a close kills the command's family.
+    Exec(Exec),
+    /// See [`FileAction`].
+    File(FileCall),
+}
+
+/// A call on one path.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct FileCall {
+    pub path: OsString,
+    pub action: FileAction,
+}
+
+/// What a [`FileCall`] does, and how its exchange goes.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum FileAction {
+    /// Guest: `Data`, then `Done`.
+    Read { max_bytes: u64 },
+    /// Host: `Data`, then `Done`. Guest: `Done`.
+    Write { mode: Option<u32> },
+    /// Guest: `Done`.
+    Remove { recursive: bool },
+    /// Guest: an `Info` for each entry, then `Done`.
+    List,
+    /// Guest: `Info`.
+    Stat,
+    /// Host: a [tree](crate::tree). Guest: `Done`.
+    Upload,
+    /// Guest: a [tree](crate::tree).
+    Download,
+}
+
+/// The settings that hold for the whole life of a guest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    /// Where commands start.
+    pub workdir: OsString,
+    /// Added to the guest's own environment for every command; `$PATH` expands in a value.
+    pub env: Vec<(String, String)>,
+    /// How many commands may run at once.
+    pub slots: u32,
+    /// Whether a command waits for a slot, or is refused.
+    pub wait_for_slot: bool,
+    /// How long the guest waits for [`Message::Ready`].
+    pub patience: Duration,
+}
+
+/// A command to run.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Exec {
+    pub argv: Vec<OsString>,
+    pub cwd: Option<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+    /// Whether the host sends stdin. If not, the command reads `/dev/null`.
+    pub stdin: bool,
+    pub merge_stderr: bool,
+    pub timeout: Duration,
+}
+
+/// What travels on a stream after its request.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Item {
+    /// A step of the exchange.
+    Message(Message),
+    /// Stdin, stdout, or the contents of a file.
+    Data(Bytes),
+    /// A command's stderr.
+    Stderr(Bytes),
+}
+
+/// The steps of an exchange. [`Request`] gives their order.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Message {
+    Done,
+    Failed(Fault),
+    Ready { ttl: Duration, detached: bool },
+    Queued,
+    Started,
+    Exited { exit: Exit, duration: Duration },
+    Info(FileInfo),
+    Entry(Entry),
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Exit {
+    Code(u8),
+    Signal(u8),
+    TimedOut,
+    Cancelled,
+}
+
+/// What `lstat` says of a file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct FileInfo {
+    pub name: OsString,
+    pub kind: FileKind,
+    pub size: u64,
+    pub mode: u32,
+    pub mtime: Mtime,
+}
+
+/// The kinds of [`FileInfo`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    Other,
+}
+
+/// Why a guest ended by itself. It leaves the word in its epitaph file, if it was given one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// Its time ran out.
+    Expired,
+    /// The process that created it ended.
+    CreatorExited,
+    /// The host let go before the sandbox was ready.
+    Abandoned,
+    /// The host asked.
+    Stopped,
+}
+
+impl Ending {
+    /// The word in the epitaph.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Expired => "expired",
+            Self::CreatorExited => "creator_exited",
+            Self::Abandoned => "abandoned",
+            Self::Stopped => "stopped",
+        }
+    }
+
+    /// The reverse of [`word`](Self::word).
+    pub fn from_word(word: &[u8]) -> Option<Self> {
+        [Self::Expired, Self::CreatorExited, Self::Abandoned, Self::Stopped]
+            .into_iter()
+            .find(|ending| ending.word().as_bytes() == word)
+    }
+}

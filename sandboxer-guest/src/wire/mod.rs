@@ -1,0 +1,27 @@
+//! The protocol between host and guest, over any reliable byte stream.
+//!
+//! After a versioned greeting, the stream carries frames. The host opens one [`Stream`] for each
+//! [`Request`]; both ends then send [`Item`]s on it until one of them closes it. Each direction of
+//! each stream has its own window, so a slow reader holds up nothing but its own stream.
+//!
+//! The guest never opens a stream, and whatever it sends is bounded: the host need not trust it.
+
+mod connection;
+mod fault;
+mod frame;
+mod greeting;
+mod message;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+pub use connection::{Client, Server};
+pub use fault::{Context, Fault, FaultKind};
+pub use frame::{MAX_CHUNK, MAX_REQUEST};
+pub use message::{
+    Claim, Ending, Exec, Exit, FileAction, FileCall, FileInfo, FileKind, Item, Message, Request,
+};
+pub use stream::Stream;
+
+/// The version of the protocol. Both ends must speak the same one.
+pub const VERSION: u16 = 1;
