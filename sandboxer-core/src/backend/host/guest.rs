@@ -1,0 +1,204 @@
+//! Starting, finding and ending a guest that is a process of this machine.
+
+use std::fs::{self, File};
+use std::io::{self, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::process::Signal;
+use sandboxer_guest::launch::{EPITAPH, Launch, READY, SOCKET};
+use sandboxer_guest::wire::{Context, Ending};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe::Receiver;
+use tokio::time::{sleep, timeout};
+
+use crate::backend::{Condition, Site, Transport};
+use crate::channel::Channel;
+use crate::error::printable;
+use crate::state::{Presence, ProcessStamp};
+use crate::{Error, ErrorCode, Result};
+
+const START_LIMIT: Duration = Duration::from_secs(60);
+const STOP_LIMIT: Duration = Duration::from_secs(60);
+/// How long a guest that is not a PID 1 gets to kill its descendants.
+const TERMINATE_LIMIT: Duration = Duration::from_secs(10);
+const MAX_REPORT: usize = 16 << 10;
+
+/// Runs the launcher, and waits until its guest is confined. A failure there is `backend_failed`.
+pub async fn launch(program: &Path, launch: &Launch) -> Result<(ProcessStamp, Transport)> {
+    let action = || "cannot start the launcher";
+    let (mut connection, stdin) = socket_pair().context(action)?;
+    let (report, stderr) = socket_pair().context(action)?;
+    // The kernel then says who wrote, with the pid as we see it.
+    rustix::net::sockopt::set_socket_passcred(&report, true).context(action)?;
+    // Written before the launcher starts, so that it never waits for a caller that is cancelled.
+    let plan = launch.encode().context(action)?;
+    let (sent, spawned) = tokio::join!(connection.write_all(&plan), spawn(program, stdin, stderr));
+    let launcher = Launcher(spawned.context(action)?);
+
+    let failed = |message: String| Error::new(ErrorCode::BackendFailed, message);
+    let reported = timeout(START_LIMIT, read_report(&report)).await;
+    let pid = match reported
+        .map_err(|_| failed("the guest did not start in time".into()))?
+        .context(action)?
+    {
+        Ok(pid) => pid,
+        Err(text) if text.trim().is_empty() => {
+            return Err(failed("the guest ended as it started".into()));
+        }
+        Err(text) => return Err(failed(printable(&text.trim().replace('\n', "; ")))),
+    };
+    drop(launcher);
+    let stamp = sent.and_then(|()| ProcessStamp::of(pid)).context(|| "cannot find the guest")?;
+    Ok((stamp, connection.into()))
+}
+
+/// Our end, and the launcher's.
+fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    Ok((UnixStream::from_std(ours)?, theirs.into()))
+}
+
+/// With no `pre_exec`, this is a `posix_spawn`: none of our code runs in the child.
+async fn spawn(program: &Path, stdin: OwnedFd, stderr: OwnedFd) -> io::Result<Child> {
+    let mut command = Command::new(program);
+    command.arg("launch").env_clear().stdin(stdin).stdout(Stdio::null()).stderr(stderr);
+    // If the program was only just written, a child of another thread may still have it open.
+    for _ in 0..200 {
+        match command.spawn() {
+            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {
+                sleep(Duration::from_millis(5)).await
+            }
+            spawned => return spawned,
+        }
+    }
+    command.spawn()
+}
+
+/// The launcher exits within moments, whatever happens, and is reaped then.
+struct Launcher(Child);
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        // In a host that ignores SIGCHLD this fails, and there is nothing to reap.
+        let _ = self.0.wait();
+    }
+}
+
+/// The pid of the guest that says it is ready, or all that was said instead.
+async fn read_report(socket: &UnixStream) -> io::Result<Result<u32, String>> {
+    let mut text = Vec::new();
+    while text.len() < MAX_REPORT {
+        let mut bytes = [0; 1024];
+        let (length, sender) =
+            socket.async_io(Interest::READABLE, || receive(socket, &mut bytes)).await?;
+        match (&bytes[..length], sender) {
+            ([], _) => break,
+            ([.., READY], Some(pid)) => return Ok(Ok(pid)),
+            (bytes, _) => text.extend(bytes),
+        }
+    }
+    Ok(Err(String::from_utf8_lossy(&text).into()))
+}
+
+fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<(usize, Option<u32>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let length = rustix::net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(bytes)],
+        &mut control,
+        RecvFlags::empty(),
+    )?
+    .bytes;
+    // At the end of the stream there is no sender, and a pid of 0 that rustix has no type for.
+    let sender =
+        (length > 0).then(|| control.drain().next()).flatten().and_then(|message| match message {
+            RecvAncillaryMessage::ScmCredentials(sender) => Some(sender.pid.as_raw_pid() as u32),
+            _ => None,
+        });
+    Ok((length, sender))
+}
+
+pub async fn connect(dir: &Path) -> Result<Transport> {
+    let connect = async {
+        // A socket's path has room for 107 bytes, and this one is short however long `dir` is.
+        let dir = File::open(dir)?;
+        let path = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());
+        loop {
+            match UnixStream::connect(&path).await {
+                // The guest's backlog is full.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    sleep(Duration::from_millis(5)).await
+                }
+                connected => return connected,
+            }
+        }
+    };
+    let connected =
+        timeout(START_LIMIT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    connected.map(Transport::from).map_err(|error| {
+        match Error::os("cannot reach the guest", error) {
+            error if error.code() == ErrorCode::ResourceExhausted => error,
+            error => error.reword(ErrorCode::ConnectionLost, str::to_owned),
+        }
+    })
+}
+
+/// Whether a guest listens in `dir`. This and the next are for when no pid is known.
+pub(crate) async fn guest_answers(dir: &Path) -> bool {
+    !connect(dir).await.is_err_and(|error| error.code() == ErrorCode::ConnectionLost)
+}
+
+pub(crate) async fn ask_guest_to_stop(dir: &Path) -> Result<()> {
+    let stopped = async { Channel::open(connect(dir).await?).await?.stop().await }.await;
+    if guest_answers(dir).await { stopped } else { Ok(()) }
+}
+
+pub fn inspect(site: &Site) -> Condition {
+    let presence =
+        site.handle::<ProcessStamp>().map_or(Presence::Unknown, |guest| guest.presence());
+    if presence == Presence::Running {
+        return Condition::Running;
+    }
+    let (path, mut word) = (site.dir().join(EPITAPH), Vec::new());
+    let _ = File::open(&path).and_then(|file| file.take(64).read_to_end(&mut word));
+    let (reason, at) = match (Ending::from_word(&word), presence) {
+        (Some(ending), _) => {
+            (ending.word(), fs::metadata(&path).and_then(|file| file.modified()).ok())
+        }
+        (None, Presence::EarlierBoot) => ("host_restarted", None),
+        (None, Presence::Exited) => ("guest_killed", None),
+        (None, _) => return Condition::Running,
+    };
+    Condition::Ended { reason: reason.into(), at: at.and_then(|at| at.try_into().ok()) }
+}
+
+/// Returns once nothing runs in the sandbox any more.
+pub async fn stop(site: &Site, is_init: bool) -> Result<()> {
+    let pidfd =
+        match site.handle::<ProcessStamp>().map_or(Err(Presence::Unknown), |guest| guest.open()) {
+            Ok(pidfd) => {
+                Receiver::from_owned_fd_unchecked(pidfd).context(|| "cannot watch the guest")?
+            }
+            Err(Presence::Unknown) => return ask_guest_to_stop(site.dir()).await,
+            Err(_) => return Ok(()),
+        };
+    let attempts = [(Signal::TERM, TERMINATE_LIMIT), (Signal::KILL, STOP_LIMIT)];
+    for (signal, limit) in attempts.into_iter().skip(is_init.into()) {
+        let _ = rustix::process::pidfd_send_signal(&pidfd, signal);
+        if timeout(limit, pidfd.readable()).await.is_ok() {
+            return Ok(());
+        }
+    }
+    Err(Error::new(
+        ErrorCode::BackendFailed,
+        "a process of the sandbox is stuck in the kernel, and does not die",
+    ))
+}

@@ -1,0 +1,164 @@
+//! The one description of an isolated sandbox's filesystem, for `namespace` and `bwrap` alike.
+
+use std::path::{Path, PathBuf};
+
+use sandboxer_guest::launch::{Access, Content, GUEST_PATH, Layout, Mount};
+use sandboxer_guest::wire::Context;
+
+use super::storage::Storage;
+use super::{Purpose, SYSTEM_PATHS, system};
+use crate::backend::Site;
+use crate::profile::{NetworkMode, Profile};
+use crate::{Error, ErrorCode, Result};
+
+pub const WORKDIR: &str = "/workspace";
+pub const HOME: &str = "/home/sandbox";
+
+/// What the sandbox makes for itself. Nothing of the caller's may cover one of these.
+const OWN: [&str; 9] =
+    [WORKDIR, HOME, "/tmp", "/var/tmp", "/proc", "/dev", "/dev/shm", "/etc/passwd", GUEST_PATH];
+
+pub fn check_read_only(profile: &Profile, path: &Path) -> Result<()> {
+    if let Some(own) = clash(path) {
+        let cause = format!("{path:?} cannot be shown: the sandbox has its own {own}");
+        return Err(profile
+            .mistake("read_only", cause)
+            .with_hint("name the folders below it that you need"));
+    }
+    path.metadata().map(drop).map_err(|error| {
+        profile.mistake("read_only", Error::os(format_args!("cannot show {path:?}"), error))
+    })
+}
+
+fn clash(path: &Path) -> Option<&'static str> {
+    let is_below = |own: &str| {
+        path.starts_with(own) && (own == "/proc" || own == "/dev" && !path.starts_with("/dev/shm"))
+    };
+    OWN.into_iter().find(|own| Path::new(own).starts_with(path) || is_below(own))
+}
+
+pub fn build(
+    site: &Site,
+    guest: &Path,
+    purpose: Purpose,
+    warnings: &mut Vec<String>,
+) -> Result<Layout> {
+    let (storage, host_id) = (Storage::of(site), system::unprivileged_id()?);
+    let state = site.state.path().canonicalize().context(|| "cannot find the state directory")?;
+    if storage.is_bound
+        && (state.starts_with(&storage.workspace) || storage.workspace.starts_with(&state))
+    {
+        let message =
+            format!("{:?} cannot be bound: it overlaps the state directory", storage.workspace);
+        return Err(Error::new(ErrorCode::Unsupported, message).with_hint(
+            "set SANDBOXER_STATE_DIR to a folder outside it, or use workspace.mode = \"copy\"",
+        ));
+    }
+    let access =
+        if storage.is_bound && host_id.is_some() { Access::WriteAsOwner } else { Access::Write };
+    let share_network = purpose == Purpose::Work && site.network() == NetworkMode::Open;
+
+    let mut mounts = system::mounts(share_network);
+    mounts.extend([
+        host(GUEST_PATH, guest, Access::Read),
+        host(WORKDIR, &storage.workspace, access),
+        host(HOME, &storage.home, Access::Write),
+        host("/tmp", &storage.tmp, Access::Write),
+        host("/var/tmp", &storage.var_tmp, Access::Write),
+    ]);
+    let mut layout = Layout { mounts, share_network, host_id };
+
+    if purpose == Purpose::Work {
+        let mut extra = Vec::new();
+        for path in &site.profile().read_only {
+            let real = path.canonicalize().context(|| format!("cannot show {path:?}"))?;
+            if real.starts_with(&state) {
+                return Err(site
+                    .profile()
+                    .mistake("read_only", format!("{path:?} is in the state directory")));
+            }
+            extra.push(host(path, &real, Access::Read));
+        }
+        // Scripts of a virtualenv, and editable installs, hold the source's absolute path.
+        if let Some(source) = site.source().filter(|source| *source != Path::new(WORKDIR)) {
+            if can_alias(source, site.profile()) {
+                extra.push(host(source, &storage.workspace, access));
+            } else {
+                warnings.push(format!(
+                    "the workspace does not also appear at {source:?}, which the sandbox needs for itself; \
+                     move the repo if its files refer to that path"
+                ));
+            }
+        }
+        extra.sort_by_key(|mount| Path::new(&mount.target).components().count());
+        extra.into_iter().try_for_each(|mount| add(&mut layout, mount))?;
+    }
+    hide(&mut layout, &state);
+    Ok(layout)
+}
+
+fn host(target: impl AsRef<Path>, source: &Path, access: Access) -> Mount {
+    Mount { target: target.as_ref().into(), content: Content::Host(source.into(), access) }
+}
+
+/// A mount inside the workspace would leave its mount point among the work.
+fn can_alias(source: &Path, profile: &Profile) -> bool {
+    clash(source).is_none()
+        && !source.starts_with(WORKDIR)
+        && !SYSTEM_PATHS.iter().any(|system| source == Path::new(system))
+        && !profile.read_only.iter().any(|path| path == source)
+}
+
+/// Adds a mount whose target may lie in a folder that a workload has written to.
+///
+/// Older releases of bubblewrap follow links while the host's tree is still in reach, so a link that an
+/// earlier workload left on the way could have it make files on the host.
+fn add(layout: &mut Layout, mount: Mount) -> Result<()> {
+    let target = Path::new(&mount.target);
+    let outer = layout
+        .mounts
+        .iter()
+        .rev()
+        .find_map(|outer| Some((outer, target.strip_prefix(&outer.target).ok()?)));
+    match outer {
+        Some((
+            Mount { content: Content::Host(folder, Access::Write | Access::WriteAsOwner), .. },
+            below,
+        )) => {
+            let mut path = PathBuf::from(folder);
+            for name in below {
+                path.push(name);
+                if path.is_symlink() {
+                    let message =
+                        format!("cannot mount {target:?}: {name:?} on the way to it is a link");
+                    return Err(Error::new(ErrorCode::BackendFailed, message));
+                }
+            }
+        }
+        // The read-only mount above shows it already, and a link in it could not be mounted over.
+        Some((
+            Mount { content: Content::Host(folder, Access::Read) | Content::Link(folder), .. },
+            below,
+        )) if matches!(&mount.content, Content::Host(source, Access::Read) if Path::new(folder).join(below) == *source) =>
+        {
+            return Ok(());
+        }
+        _ => {}
+    }
+    layout.mounts.push(mount);
+    Ok(())
+}
+
+/// Masks the state directory wherever a mount shows it: it holds every sandbox's files and socket.
+fn hide(layout: &mut Layout, state: &Path) {
+    let mut index = 0;
+    while let Some(mount) = layout.mounts.get(index) {
+        index += 1;
+        if let Content::Host(source, _) = &mount.content
+            && let Ok(below) = state.strip_prefix(source)
+        {
+            let target = Path::new(&mount.target).join(below).into();
+            layout.mounts.insert(index, Mount { target, content: Content::Mask });
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The folders of the host in which a sandbox's writable files lie.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::PathBuf;
+
+use sandboxer_guest::launch::{EPITAPH, SOCKET};
+use sandboxer_guest::wire::Context;
+
+use crate::Result;
+use crate::backend::Site;
+use crate::profile::WorkspaceMode;
+use crate::state::remove_tree;
+
+/// Temporary files go to disk too: in a tmpfs they would take the host's memory.
+pub struct Storage {
+    pub workspace: PathBuf,
+    /// Whether `workspace` is the caller's own folder, which is never made or removed.
+    pub is_bound: bool,
+    pub home: PathBuf,
+    pub tmp: PathBuf,
+    pub var_tmp: PathBuf,
+    dir: PathBuf,
+}
+
+impl Storage {
+    pub fn of(site: &Site) -> Self {
+        let bound = site.source().filter(|_| site.profile().workspace.mode == WorkspaceMode::Bind);
+        let dir = site.dir();
+        Self {
+            workspace: bound.map_or_else(|| dir.join("workspace"), Into::into),
+            is_bound: bound.is_some(),
+            home: dir.join("home"),
+            tmp: dir.join("tmp"),
+            var_tmp: dir.join("var-tmp"),
+            dir: dir.into(),
+        }
+    }
+
+    fn folders(&self) -> impl Iterator<Item = (&PathBuf, u32)> {
+        let workspace = (!self.is_bound).then_some((&self.workspace, 0o755));
+        workspace.into_iter().chain([
+            (&self.home, 0o700),
+            (&self.tmp, 0o1777),
+            (&self.var_tmp, 0o1777),
+        ])
+    }
+
+    pub fn create(&self, owner: Option<u32>) -> Result<()> {
+        for (path, mode) in self.folders() {
+            fs::create_dir(path)
+                .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+                .and_then(|()| owner.map_or(Ok(()), |id| chown(path, Some(id), Some(id))))
+                .context(|| format!("cannot make {path:?}"))?;
+        }
+        Ok(())
+    }
+
+    pub async fn remove(self) -> Result<()> {
+        crate::workspace::blocking(move |_| {
+            self.folders().try_for_each(|(path, _)| remove_tree(path))?;
+            [SOCKET, EPITAPH].iter().try_for_each(|name| remove_tree(&self.dir.join(name)))
+        })
+        .await
+    }
+}

@@ -1,0 +1,177 @@
+//! For those who add a kind of sandbox.
+//!
+//! A backend only provisions: it makes a place, starts the guest in it, and supplies a byte stream
+//! to that guest. Identity, exec, files and bounds are the broker's and the guest's work, and the
+//! same on every backend. Register one with [`BrokerBuilder::backend`](crate::BrokerBuilder::backend).
+//!
+//! The guest is the static program at [`Site::guest_program`]. Start it, as PID 1 if you can, with
+//! `serve --listen PATH` to serve a Unix socket, `serve --stdio` to serve its stdin and stdout, or
+//! both flags. Commands run as the guest's user and inherit its environment.
+
+mod host;
+mod site;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// Implementations of [`Backend`] need this attribute.
+pub use async_trait::async_trait;
+pub(crate) use host::{SYSTEM_PATHS, ask_guest_to_stop, guest_answers};
+use jiff::Timestamp;
+pub use site::Site;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::profile::Profile;
+use crate::{Enforced, Error, ErrorCode, Reachability, Result};
+
+/// The backends that every broker has.
+pub(crate) fn built_in() -> Vec<Arc<dyn Backend>> {
+    host::Host::ALL.map(|backend| Arc::new(backend) as _).into()
+}
+
+/// A way to make sandboxes.
+///
+/// Any process may call any method on any sandbox, so what a backend has to remember belongs in
+/// [`Provisioned::handle`] or in [`Site::dir`]. Any call may be cancelled by dropping its future.
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    /// What profiles call it. Its settings are the profile's table of the same name.
+    fn name(&self) -> &str;
+
+    /// What it can do. The broker refuses a profile or a request that needs more.
+    fn capabilities(&self) -> &[Capability];
+
+    /// Checks the settings and the host, quickly and without making anything.
+    async fn preflight(&self, profile: &Profile) -> Result<()>;
+
+    /// Makes the sandbox, with an empty working directory and the network of [`Site::network`].
+    ///
+    /// Name or label all that you make by [`Site::id`]: after a failure or a crash in here,
+    /// [`destroy`](Self::destroy) is called with no handle.
+    async fn provision(&self, site: &Site) -> Result<Provisioned>;
+
+    /// Where the provisioned sandbox is.
+    fn reachability(&self, site: &Site) -> Reachability;
+
+    /// Removes all that was made for the sandbox. Finding nothing is a success.
+    async fn destroy(&self, site: &Site) -> Result<()>;
+
+    /// A new connection to the guest. Needed for [`Capability::OwnerExec`].
+    async fn connect(&self, _site: &Site) -> Result<Transport> {
+        Err(unsupported(self.name(), "run commands"))
+    }
+
+    /// Whether the sandbox still runs. `list` calls this for each one, so it should be quick.
+    async fn inspect(&self, _site: &Site) -> Condition {
+        Condition::Running
+    }
+
+    /// Moves from the network of `setup` to that of [`Site::network`]. If that takes a new guest,
+    /// the result has a transport to it. Needed for [`Capability::SetupNetwork`].
+    async fn switch_network(&self, _site: &Site) -> Result<Provisioned> {
+        Err(unsupported(self.name(), "change the network after setup"))
+    }
+
+    /// Starts a guest, for one connection, on the files of a sandbox that has ended. No command is
+    /// run in it. Needed for [`Capability::Reopen`].
+    async fn reopen(&self, _site: &Site) -> Result<Transport> {
+        Err(unsupported(self.name(), "reach the files of a sandbox that has ended"))
+    }
+}
+
+pub(crate) fn unsupported(backend: &str, what: &str) -> Error {
+    Error::new(ErrorCode::Unsupported, format!("the {backend} backend cannot {what}"))
+}
+
+crate::words! {
+    /// Something that a [`Backend`] can do.
+    Capability {
+        /// It keeps the workload from the host. Without this, a caller has to consent.
+        Isolation = "isolation",
+        /// It supplies a connection to a guest.
+        OwnerExec = "owner_exec",
+        /// It shows the host's system and the profile's `read_only` paths.
+        HostPaths = "host_paths",
+        /// It takes `workspace.mode = "bind"`.
+        BindWorkspace = "bind_workspace",
+        /// It takes `image`.
+        Images = "images",
+        /// It can enforce `network.mode = "none"`.
+        NoNetwork = "no_network",
+        /// It takes a `network.setup_mode` that differs from `network.mode`.
+        SetupNetwork = "setup_network",
+        /// The files of a sandbox that has ended can still be read.
+        Reopen = "reopen",
+    }
+}
+
+/// A reliable byte stream to a guest.
+pub struct Transport {
+    pub(crate) reader: Box<dyn AsyncRead + Send + Unpin>,
+    pub(crate) writer: Box<dyn AsyncWrite + Send + Unpin>,
+}
+
+impl Transport {
+    /// From the two directions of a socket, or a child's stdout and stdin. Dropping both must end
+    /// the connection. Up to 64 KiB of noise, such as a login banner, may come first.
+    pub fn new(
+        reader: impl AsyncRead + Send + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+    ) -> Self {
+        Self { reader: Box::new(reader), writer: Box::new(writer) }
+    }
+}
+
+impl From<tokio::net::UnixStream> for Transport {
+    fn from(socket: tokio::net::UnixStream) -> Self {
+        let (reader, writer) = socket.into_split();
+        Self::new(reader, writer)
+    }
+}
+
+/// What [`Backend::provision`] made.
+#[non_exhaustive]
+pub struct Provisioned {
+    /// The working directory, inside.
+    pub workdir: PathBuf,
+    /// What really holds.
+    pub enforced: Enforced,
+    /// Stored, and given back as [`Site::handle`].
+    pub handle: serde_json::Value,
+    /// The first connection, if starting the guest gave one. Otherwise the broker connects.
+    pub transport: Option<Transport>,
+    /// The working directory as a folder of this host, if it is one. The broker then copies the
+    /// source straight into it, for its owner, and not through the guest.
+    pub host_workspace: Option<PathBuf>,
+    /// What the caller should know.
+    pub warnings: Vec<String>,
+}
+
+impl Provisioned {
+    /// With no handle, transport, host folder or warning.
+    pub fn new(workdir: impl Into<PathBuf>, enforced: Enforced) -> Self {
+        Self {
+            workdir: workdir.into(),
+            enforced,
+            handle: serde_json::Value::Null,
+            transport: None,
+            host_workspace: None,
+            warnings: Vec::new(),
+        }
+    }
+}
+
+/// What [`Backend::inspect`] found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Condition {
+    /// It runs, or nothing says otherwise.
+    Running,
+    /// It has ended for good.
+    Ended {
+        /// One word, such as `expired`, `creator_exited` or `host_restarted`.
+        reason: String,
+        /// When, if that is known.
+        at: Option<Timestamp>,
+    },
+}

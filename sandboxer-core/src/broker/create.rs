@@ -1,0 +1,177 @@
+//! A request for a new sandbox.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::provision::{Order, Provisioning};
+use super::{Broker, selection};
+use crate::profile::{Override, WorkspaceMode};
+use crate::progress::Listener;
+use crate::units::format_duration;
+use crate::{BoxFuture, Error, ErrorCode, Identity, Progress, Result, Sandbox, workspace};
+
+/// A sandbox to create, from [`Sandbox::create`] or [`Broker::create`]. Await it.
+///
+/// Overrides apply in the order in which they are given. A create that fails or is cancelled leaves
+/// nothing behind, except the record and the audit log of one whose `setup` had begun.
+#[must_use = "nothing happens until it is awaited"]
+pub struct Create<'a> {
+    broker: Option<Broker>,
+    state_dir: Option<PathBuf>,
+    profile: Option<PathBuf>,
+    overrides: Vec<Override>,
+    repo: Option<PathBuf>,
+    identity: Identity,
+    detach: bool,
+    allow_unisolated: bool,
+    listener: Listener,
+    cancel: BoxFuture<'a, ()>,
+}
+
+impl<'a> Create<'a> {
+    pub(crate) fn new(broker: Option<Broker>) -> Self {
+        Self {
+            broker,
+            state_dir: None,
+            profile: None,
+            overrides: Vec::new(),
+            repo: None,
+            identity: Identity::default(),
+            detach: false,
+            allow_unisolated: false,
+            listener: Listener::default(),
+            cancel: Box::pin(std::future::pending()),
+        }
+    }
+
+    /// The profile, by name or by path. The default is `agent-dev`.
+    pub fn profile(self, reference: impl AsRef<Path>) -> Self {
+        Self { profile: Some(reference.as_ref().into()), ..self }
+    }
+
+    /// The folder that the workspace is made from. Without one, the workspace starts empty.
+    pub fn repo(self, path: impl AsRef<Path>) -> Self {
+        Self { repo: Some(path.as_ref().into()), ..self }
+    }
+
+    /// Overrides the profile's `backend`.
+    pub fn backend(self, name: impl AsRef<str>) -> Self {
+        self.overrides(json!({ "backend": name.as_ref() }))
+    }
+
+    /// Overrides the profile's `image`.
+    pub fn image(self, image: impl AsRef<str>) -> Self {
+        self.overrides(json!({ "image": image.as_ref() }))
+    }
+
+    /// Overrides the profile's `ttl`.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        self.overrides(json!({ "ttl": format_duration(ttl) }))
+    }
+
+    /// Overrides one key, as in `set("exec.timeout", "30s")`. The value is TOML, or else plain text.
+    pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.overrides.push(Override::Typed(key.into(), value.into()));
+        self
+    }
+
+    /// Overrides any keys, given in the shape of a profile. Tables merge key by key, and a null
+    /// returns a key to its default.
+    pub fn overrides(mut self, tables: Value) -> Self {
+        self.overrides.push(Override::Tables(tables));
+        self
+    }
+
+    /// What the sandbox is bound to.
+    pub fn identity(self, identity: Identity) -> Self {
+        Self { identity, ..self }
+    }
+
+    /// Lets the sandbox outlive this process, until its expiry.
+    pub fn detach(self, detach: bool) -> Self {
+        Self { detach, ..self }
+    }
+
+    /// Consents to a backend that has no isolation.
+    pub fn allow_unisolated(self, allow_unisolated: bool) -> Self {
+        Self { allow_unisolated, ..self }
+    }
+
+    /// Keeps its state here, and not in the broker's or the default state directory.
+    pub fn state_dir(self, path: impl AsRef<Path>) -> Self {
+        Self { state_dir: Some(path.as_ref().into()), ..self }
+    }
+
+    /// Reports the copy and the setup as they go.
+    pub fn on_progress(self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { listener: Listener::new(callback), ..self }
+    }
+
+    /// Gives up with `cancelled` when `signal` completes, once all is undone. Dropping the future
+    /// undoes it too, but in the background.
+    pub fn cancel_on<'b>(self, signal: impl Future<Output = ()> + Send + 'b) -> Create<'b>
+    where
+        'a: 'b,
+    {
+        Create { cancel: Box::pin(signal), ..self }
+    }
+
+    #[tracing::instrument(name = "create", skip_all, fields(sandbox, backend))]
+    async fn send(mut self) -> Result<Sandbox> {
+        let broker = match (self.broker, self.state_dir) {
+            (Some(broker), None) => broker,
+            (broker, state_dir) => {
+                let backends = broker
+                    .map_or_else(crate::backend::built_in, |broker| broker.0.backends.clone());
+                super::BrokerBuilder { state_dir, backends }.build()?
+            }
+        };
+        self.identity.check()?;
+        let profile = broker.load_profile(self.profile.as_deref(), self.overrides)?;
+        let source = self.repo.as_deref().map(workspace::resolve).transpose()?;
+        if profile.workspace.mode == WorkspaceMode::Bind {
+            if source.is_none() {
+                return Err(Error::invalid("workspace.mode = \"bind\" needs a repo to bind"));
+            }
+            if !profile.workspace.exclude.is_empty() {
+                return Err(profile
+                    .mistake("workspace.exclude", "a bound folder cannot have parts left out"));
+            }
+        }
+        let order = Order {
+            profile,
+            source,
+            identity: self.identity,
+            detach: self.detach,
+            listener: self.listener,
+        };
+
+        let mut unavailable = None;
+        for name in selection::candidates(&order.profile) {
+            let backend = broker.backend(name)?;
+            selection::check(backend, &order.profile, self.allow_unisolated)?;
+            let created = async {
+                tokio::select! {
+                    checked = backend.preflight(&order.profile) => checked?,
+                    () = &mut self.cancel => return Err(super::provision::cancelled()),
+                }
+                Provisioning::begin(&broker, backend, &order)
+                    .await?
+                    .run(&order, &mut self.cancel)
+                    .await
+            };
+            match created.await {
+                Err(error) if error.code() == ErrorCode::BackendUnavailable => {
+                    tracing::debug!(backend = name, %error, "unavailable");
+                    unavailable.get_or_insert(error);
+                }
+                created => return created,
+            }
+        }
+        Err(unavailable.unwrap_or_else(|| Error::new(ErrorCode::Internal, "no backend was tried")))
+    }
+}
+
+crate::awaitable!(Create => Sandbox);

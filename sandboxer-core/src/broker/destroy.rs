@@ -1,0 +1,73 @@
+//! Ending a sandbox for good. None of this needs free space on the disk.
+
+use jiff::Timestamp;
+
+use super::Broker;
+use crate::backend::ask_guest_to_stop;
+use crate::state::{Folder, Lock, Record};
+use crate::{AuditEntry, ErrorCode, Identity, Result, State};
+
+impl Broker {
+    /// Kills what runs in a sandbox and removes its files. Its record and audit log stay until `gc`.
+    /// Destroying it again succeeds.
+    pub async fn destroy(&self, sandbox_id: impl AsRef<str>) -> Result<()> {
+        self.destroy_as(&self.folder(sandbox_id)?, None).await
+    }
+
+    #[tracing::instrument(name = "destroy", skip_all, fields(sandbox = %folder.id()))]
+    pub(crate) async fn destroy_as(
+        &self,
+        folder: &Folder,
+        identity: Option<&Identity>,
+    ) -> Result<()> {
+        let lock = folder.lock().await?;
+        let mut record = match folder.read() {
+            Err(error) if error.code() == ErrorCode::StateCorrupt => {
+                return self.erase(folder, &lock, None).await;
+            }
+            record => record?,
+        };
+        let logged = folder.begin(AuditEntry::new("destroy", identity));
+        let destroyed = match record.state {
+            State::Destroyed => Ok(()),
+            _ => self.release(folder, &lock, &mut record, State::Destroyed, None).await,
+        };
+        match logged {
+            Ok(pending) => pending.end(destroyed),
+            Err(_) => destroyed,
+        }
+    }
+
+    /// Removes all but the record and the audit log.
+    pub(super) async fn release(
+        &self,
+        folder: &Folder,
+        lock: &Lock,
+        record: &mut Record,
+        state: State,
+        reason: Option<&str>,
+    ) -> Result<()> {
+        self.backend(&record.backend)?.destroy(&self.site(record)).await?;
+        record.end(state, reason, Timestamp::now());
+        match folder.write(lock, record) {
+            // No record is better than one that says the sandbox is still there.
+            Err(error) if error.code() == ErrorCode::NoSpace => folder.remove(lock).await,
+            written => written,
+        }
+    }
+
+    /// Removes every trace. Without a record, only a guest on this machine can be found.
+    pub(super) async fn erase(
+        &self,
+        folder: &Folder,
+        lock: &Lock,
+        record: Option<&Record>,
+    ) -> Result<()> {
+        match record {
+            Some(record) if record.state == State::Destroyed => {}
+            Some(record) => self.backend(&record.backend)?.destroy(&self.site(record)).await?,
+            None => ask_guest_to_stop(folder.path()).await?,
+        }
+        folder.remove(lock).await
+    }
+}

@@ -1,0 +1,56 @@
+//! Listing sandboxes.
+
+use super::Broker;
+use crate::state::Record;
+use crate::{ErrorCode, Result, State, Status};
+
+/// A listing, from [`Broker::list`]. Await it.
+#[must_use = "nothing happens until it is awaited"]
+pub struct List<'a> {
+    broker: &'a Broker,
+    state: Option<State>,
+    project: Option<String>,
+}
+
+impl Broker {
+    /// Every sandbox, oldest first. One whose record cannot be read is listed as `failed`, with the
+    /// error's code as its reason.
+    pub fn list(&self) -> List<'_> {
+        List { broker: self, state: None, project: None }
+    }
+}
+
+impl List<'_> {
+    /// Only those in this state.
+    pub fn state(self, state: State) -> Self {
+        Self { state: Some(state), ..self }
+    }
+
+    /// Only those of this project.
+    pub fn project(self, project: impl Into<String>) -> Self {
+        Self { project: Some(project.into()), ..self }
+    }
+
+    #[tracing::instrument(name = "list", level = "debug", skip_all)]
+    async fn send(self) -> Result<Vec<Status>> {
+        let mut records = Vec::new();
+        for folder in self.broker.state().folders()? {
+            match self.broker.observe(&folder).await {
+                Ok(record) => records.push(record),
+                // It is just being made, or has just been removed.
+                Err(error) if error.code() == ErrorCode::SandboxNotFound => {}
+                Err(error) if error.code() == ErrorCode::ResourceExhausted => return Err(error),
+                Err(error) => records.push(Record::unreadable(&folder, &error)),
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        records.retain(|record| {
+            self.state.is_none_or(|state| state == record.state)
+                && self.project.as_ref().is_none_or(|project| *project == record.identity.project)
+        });
+        records.sort_by_key(|record| record.created_at);
+        Ok(records.into_iter().map(Record::status).collect())
+    }
+}
+
+crate::awaitable!(List => Vec<Status>);

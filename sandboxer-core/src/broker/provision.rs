@@ -1,0 +1,290 @@
+//! From nothing to a ready sandbox, or back to nothing.
+//!
+//! The record is written before anything else is made, so that `gc` finds whatever a crash leaves.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use sandboxer_guest::wire::{Context, FileAction, FileCall, Request};
+use tokio::sync::Mutex;
+use tracing::Instrument;
+
+use super::{Broker, selection};
+use crate::backend::{Backend, Capability, Provisioned};
+use crate::channel::{Channel, Lease};
+use crate::profile::{Profile, WorkspaceMode};
+use crate::progress::Listener;
+use crate::sandbox::run_setup;
+use crate::state::{Folder, Lock, ProcessStamp, Record};
+use crate::workspace::{self, Selection, View};
+use crate::{AuditEntry, BoxFuture, Error, ErrorCode, Identity, Progress, Result, Sandbox, State};
+
+/// How many of the files that a copy left out a warning names.
+const NAMED_OMISSIONS: usize = 5;
+
+/// What to make.
+pub struct Order {
+    pub profile: Profile,
+    pub source: Option<PathBuf>,
+    pub identity: Identity,
+    pub detach: bool,
+    pub listener: Listener,
+}
+
+pub fn cancelled() -> Error {
+    Error::new(ErrorCode::Cancelled, "the create was cancelled")
+}
+
+/// A sandbox in the making. If it is dropped, it is undone in the background.
+pub struct Provisioning(Option<Unfinished>);
+
+struct Unfinished {
+    broker: Broker,
+    folder: Folder,
+    record: Record,
+    /// Held by the thread that copies the source.
+    writing: Arc<Mutex<()>>,
+    /// Once a command has run inside, the audit log is worth keeping.
+    ran_setup: bool,
+}
+
+/// A claimed guest.
+struct Guest {
+    channel: Channel,
+    lease: Lease,
+}
+
+impl Provisioning {
+    pub async fn begin(broker: &Broker, backend: &dyn Backend, order: &Order) -> Result<Self> {
+        let creator = ProcessStamp::of(std::process::id()).context(|| "cannot read /proc")?;
+        let (folder, lock) = broker.state().new_folder().await?;
+        tracing::Span::current()
+            .record("sandbox", folder.id().as_str())
+            .record("backend", backend.name());
+        let mut record = Record::new(folder.id().clone());
+        record.backend = backend.name().into();
+        record.owner_exec = backend.capabilities().contains(&Capability::OwnerExec);
+        record.identity = order.identity.clone();
+        record.profile_name = order.profile.name().into();
+        record.profile = order.profile.clone();
+        record.source = order.source.clone();
+        record.creator = Some(creator);
+        if let Err(error) = folder.write(&lock, &record) {
+            let _ = folder.remove(&lock).await;
+            return Err(error);
+        }
+        Ok(Self(Some(Unfinished {
+            broker: broker.clone(),
+            folder,
+            record,
+            writing: Arc::default(),
+            ran_setup: false,
+        })))
+    }
+
+    pub async fn run(mut self, order: &Order, cancel: &mut BoxFuture<'_, ()>) -> Result<Sandbox> {
+        let Some(unfinished) = &mut self.0 else { return Err(cancelled()) };
+        let built = tokio::select! {
+            biased;
+            () = cancel => Err(cancelled()),
+            built = unfinished.build(order) => built,
+        };
+        if let Err(error) = &built {
+            unfinished.undo(error.code()).await;
+        }
+        self.0 = None;
+        built
+    }
+}
+
+impl Drop for Provisioning {
+    fn drop(&mut self) {
+        if let (Some(mut unfinished), Ok(runtime)) =
+            (self.0.take(), tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(
+                async move { unfinished.undo(ErrorCode::Cancelled).await }.in_current_span(),
+            );
+        }
+    }
+}
+
+impl Unfinished {
+    async fn build(&mut self, order: &Order) -> Result<Sandbox> {
+        let host_path = order.source.as_ref().map(AuditEntry::text);
+        let entry = AuditEntry::new("create", Some(&order.identity));
+        let pending =
+            self.folder.begin(AuditEntry { host_path, ttl: Some(order.profile.ttl), ..entry })?;
+        let channel = pending.end(self.make_ready(order).await)?;
+        for warning in &self.record.warnings {
+            tracing::warn!("{warning}");
+        }
+        Ok(Sandbox::new(self.broker.clone(), self.folder.clone(), order.identity.clone(), channel))
+    }
+
+    async fn make_ready(&mut self, order: &Order) -> Result<Option<Channel>> {
+        let (broker, profile) = (self.broker.clone(), &order.profile);
+        let backend = broker.backend(&self.record.backend)?;
+        let isolates = backend.capabilities().contains(&Capability::Isolation);
+        if !isolates {
+            self.record.warnings.push(format!(
+                "the {} backend has no isolation: commands run on this host with all your files and its network",
+                backend.name()
+            ));
+        }
+
+        let setup_network = selection::setup_network(profile);
+        let site = broker.site(&self.record).with_network(setup_network);
+        let mut provisioned =
+            backend.provision(&site).instrument(tracing::debug_span!("provision")).await?;
+        let mut guest = self.adopt(backend, &mut provisioned, None).await?;
+        if order.source.is_some() || !profile.setup.is_empty() {
+            // What follows may take long, and an operator may want to destroy it meanwhile.
+            self.folder.write(&self.lock().await?, &self.record)?;
+        }
+        if let Some(source) = &order.source {
+            self.fill(backend, source, provisioned.host_workspace, guest.as_ref(), order).await?;
+        }
+        if let Some(Guest { channel, .. }) = &guest {
+            for argv in &profile.setup {
+                order.listener.tell(Progress::Setup { argv });
+                self.ran_setup = true;
+                run_setup(&self.folder, &self.record, channel, argv).await?;
+            }
+        }
+        if isolates && setup_network != profile.network.mode {
+            let mut switched = backend.switch_network(&broker.site(&self.record)).await?;
+            guest = self.adopt(backend, &mut switched, guest).await?;
+        }
+
+        let lock = self.lock().await?;
+        let now = Timestamp::now();
+        let mut channel = None;
+        if let Some(guest) = guest {
+            guest.lease.ready(profile.ttl, order.detach).await?;
+            channel = Some(guest.channel);
+        }
+        (self.record.state, self.record.ready_at) = (State::Ready, Some(now));
+        self.record.expires_at = Some(now + profile.ttl);
+        self.folder.write(&lock, &self.record)?;
+        Ok(channel)
+    }
+
+    /// Notes what the backend made, and claims its guest unless that is still the `current` one.
+    async fn adopt(
+        &mut self,
+        backend: &dyn Backend,
+        made: &mut Provisioned,
+        current: Option<Guest>,
+    ) -> Result<Option<Guest>> {
+        let record = &mut self.record;
+        (record.workdir, record.enforced) = (made.workdir.clone(), made.enforced.clone());
+        record.handle = made.handle.take();
+        made.warnings.retain(|warning| !record.warnings.contains(warning));
+        record.warnings.append(&mut made.warnings);
+        let site = self.broker.site(record);
+        record.reachability = backend.reachability(&site);
+
+        let transport = match made.transport.take() {
+            Some(transport) if record.owner_exec => transport,
+            None if record.owner_exec && current.is_none() => backend.connect(&site).await?,
+            _ => return Ok(current),
+        };
+        let channel = Channel::open(transport).await?;
+        Ok(Some(Guest { lease: channel.claim(record).await?, channel }))
+    }
+
+    #[tracing::instrument(level = "debug", skip_all)]
+    async fn fill(
+        &mut self,
+        backend: &dyn Backend,
+        source: &Path,
+        host_workspace: Option<PathBuf>,
+        guest: Option<&Guest>,
+        Order { profile, listener, .. }: &Order,
+    ) -> Result<()> {
+        let view = match backend.capabilities() {
+            can if !can.contains(&Capability::Isolation) => View::Everything,
+            can if can.contains(&Capability::HostPaths) => View::Paths(&profile.read_only),
+            _ => View::Nothing,
+        };
+        let is_copy = profile.workspace.mode != WorkspaceMode::Bind;
+        let mut files = Selection::new(source, self.broker.state_dir());
+        files.exclude(&profile.workspace.exclude)?;
+        self.record.warnings.extend(workspace::advise(&mut files, &view, is_copy));
+
+        let copied = match (host_workspace, guest) {
+            (Some(folder), _) if is_copy => {
+                workspace::copy(
+                    files,
+                    folder,
+                    listener.clone(),
+                    Arc::clone(&self.writing).lock_owned().await,
+                )
+                .await
+            }
+            (None, Some(guest)) if is_copy => {
+                let upload =
+                    Request::File(FileCall { path: ".".into(), action: FileAction::Upload });
+                workspace::upload(files, guest.channel.request(&upload)?, listener.clone()).await
+            }
+            // A bound folder is there already, and a backend with no guest sees to the source itself.
+            _ => return Ok(()),
+        };
+        let omitted = copied
+            .map_err(|error| match error.code() {
+                ErrorCode::PermissionDenied | ErrorCode::NoSpace | ErrorCode::TooLarge => error
+                    .with_hint("leave out what the sandbox does not need with workspace.exclude"),
+                _ => error,
+            })?
+            .omitted;
+        if !omitted.is_empty() {
+            let named = &omitted[..omitted.len().min(NAMED_OMISSIONS)];
+            let more = if omitted.len() > named.len() { " and more" } else { "" };
+            self.record
+                .warnings
+                .push(format!("pipes, sockets and devices are not copied: {named:?}{more}"));
+        }
+        Ok(())
+    }
+
+    /// The lock, unless an operator has destroyed the sandbox in the meantime.
+    async fn lock(&self) -> Result<Lock> {
+        let lock = self.folder.lock().await?;
+        match self.folder.read()?.state {
+            State::Provisioning => Ok(lock),
+            _ => Err(Error::new(
+                ErrorCode::NotReady,
+                "the sandbox was destroyed while it was being created",
+            )),
+        }
+    }
+
+    async fn undo(&mut self, cause: ErrorCode) {
+        let undone = async {
+            let _writing = self.writing.lock().await;
+            let (broker, folder, lock) = (&self.broker, &self.folder, self.folder.lock().await?);
+            match folder.read() {
+                Ok(stored) if stored.state == State::Destroyed => {
+                    broker.release(folder, &lock, &mut self.record, State::Destroyed, None).await
+                }
+                _ if self.ran_setup => {
+                    broker
+                        .release(
+                            folder,
+                            &lock,
+                            &mut self.record,
+                            State::Failed,
+                            Some(cause.as_str()),
+                        )
+                        .await
+                }
+                _ => broker.erase(folder, &lock, Some(&self.record)).await,
+            }
+        };
+        if let Err(error) = undone.await {
+            tracing::warn!(%error, "cannot undo the create; `gc` will once this process has ended");
+        }
+    }
+}

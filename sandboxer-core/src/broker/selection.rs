@@ -1,0 +1,77 @@
+//! Which backend a profile gets, and whether that backend can do all that the profile asks.
+
+use crate::backend::{Backend, Capability, unsupported};
+use crate::profile::{Limits, NetworkMode, Profile, WorkspaceMode};
+use crate::{Error, ErrorCode, Result};
+
+/// The backends to try, in order. A later one is tried only if those before it are unavailable.
+pub fn candidates(profile: &Profile) -> Vec<&str> {
+    match profile.backend.as_str() {
+        "auto" => vec!["namespace", "bwrap"],
+        name => vec![name],
+    }
+}
+
+/// The network while `setup` runs.
+pub fn setup_network(profile: &Profile) -> NetworkMode {
+    profile.network.setup_mode.filter(|_| !profile.setup.is_empty()).unwrap_or(profile.network.mode)
+}
+
+/// Enforce or refuse. Consent to no isolation also waives the network mode, which is part of it.
+pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -> Result<()> {
+    let (name, can) = (backend.name(), |capability| backend.capabilities().contains(&capability));
+    let isolates = can(Capability::Isolation);
+    if !isolates && !allow_unisolated {
+        let message =
+            format!("the {name} backend has no isolation: its commands run on this host, as you");
+        return Err(Error::new(ErrorCode::Unsupported, message).with_hint(
+            "choose another backend, or consent with `allow_unisolated` (`--allow-unisolated`)",
+        ));
+    }
+
+    let modes = [profile.network.mode, setup_network(profile)];
+    let mode = profile.workspace.mode;
+    let needs = [
+        ("image", "run an image", profile.image.is_some(), can(Capability::Images)),
+        ("user", "run as another user", profile.user.is_some(), false),
+        ("setup", "run commands", !profile.setup.is_empty(), can(Capability::OwnerExec)),
+        (
+            "read_only",
+            "show host paths read-only",
+            !profile.read_only.is_empty(),
+            can(Capability::HostPaths),
+        ),
+        (
+            "workspace.mode",
+            "bind a folder of the host",
+            mode == WorkspaceMode::Bind,
+            can(Capability::BindWorkspace),
+        ),
+        ("workspace.mode", "layer a workspace", mode == WorkspaceMode::Layered, false),
+        ("limits", "enforce limits", profile.limits != Limits::default(), false),
+        ("network.mode", "enforce an allowlist", modes.contains(&NetworkMode::Allowlist), false),
+        (
+            "network.mode",
+            "switch the network off",
+            isolates && modes.contains(&NetworkMode::None),
+            can(Capability::NoNetwork),
+        ),
+        (
+            "network.setup_mode",
+            "change the network after setup",
+            isolates && modes[0] != modes[1],
+            can(Capability::SetupNetwork),
+        ),
+        (
+            "network.host_ports",
+            "show ports of the host",
+            !profile.network.host_ports.is_empty(),
+            false,
+        ),
+    ];
+    match needs.iter().find(|(_, _, asked, possible)| *asked && !possible) {
+        Some((key, what, ..)) => Err(unsupported(name, what)
+            .with_hint(format!("change `{key}` in the profile, or choose another backend"))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,96 @@
+//! The host's side of a connection to a guest.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandboxer_guest::wire::{Claim, Client, Fault, Message, Request, Stream};
+use tokio::runtime::{Handle, Id};
+
+use crate::backend::Transport;
+use crate::profile::WhenBusy;
+use crate::state::Record;
+use crate::{Error, ErrorCode, Result};
+
+/// How long a guest may take over something that needs no work of it.
+const PROMPT: Duration = Duration::from_secs(60);
+
+/// How long a guest may be silent in the middle of a file call.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
+
+/// Waits for one step of an exchange, for no longer than `limit`.
+pub(crate) async fn within<T>(
+    limit: Duration,
+    step: impl Future<Output = Result<T, Fault>>,
+) -> Result<T> {
+    let stalled = |_| Error::new(ErrorCode::ConnectionLost, "the guest stopped responding");
+    Ok(tokio::time::timeout(limit, step).await.map_err(stalled)??)
+}
+
+/// A connection, which lives as long as a clone of this or one of its streams does.
+#[derive(Clone)]
+pub(crate) struct Channel {
+    client: Arc<Client>,
+    /// The process and the runtime whose task moves its frames.
+    home: (u32, Id),
+}
+
+impl Channel {
+    pub async fn open(transport: Transport) -> Result<Self> {
+        let client = within(PROMPT, Client::connect(transport.reader, transport.writer)).await?;
+        Ok(Self { client: Arc::new(client), home: here() })
+    }
+
+    /// Whether a request sent from here and now can be expected to move.
+    pub fn is_usable(&self) -> bool {
+        self.home == here() && !self.client.is_closed()
+    }
+
+    /// Lets go. In a forked child that means not touching it, since its socket is the parent's.
+    pub fn discard(self) {
+        if self.home.0 != std::process::id() {
+            std::mem::forget(self);
+        }
+    }
+
+    pub fn request(&self, request: &Request) -> Result<Stream> {
+        Ok(self.client.open(request)?)
+    }
+
+    /// Takes charge of a fresh guest.
+    pub async fn claim(&self, record: &Record) -> Result<Lease> {
+        let profile = &record.profile;
+        let stream = self.request(&Request::Claim(Claim {
+            workdir: record.workdir.clone().into(),
+            env: profile.env.clone().into_iter().collect(),
+            slots: profile.exec.max_concurrent,
+            wait_for_slot: profile.exec.when_busy == WhenBusy::Wait,
+            patience: profile.max_ttl.max(Duration::from_secs(24 * 3600)),
+        }))?;
+        within(PROMPT, stream.recv_done()).await?;
+        Ok(Lease(stream))
+    }
+
+    pub async fn set_ttl(&self, ttl: Duration) -> Result<()> {
+        within(PROMPT, self.request(&Request::SetTtl(ttl))?.recv_done()).await
+    }
+
+    /// Asks the guest to end, and waits until it has let go of the connection.
+    pub async fn stop(&self) -> Result<()> {
+        let stream = self.request(&Request::Stop)?;
+        within(PROMPT, async { Ok(drop(stream.closed().await)) }).await
+    }
+}
+
+fn here() -> (u32, Id) {
+    (std::process::id(), Handle::current().id())
+}
+
+/// A claimed guest, which ends when this is dropped unless it was declared ready.
+pub(crate) struct Lease(Stream);
+
+impl Lease {
+    pub async fn ready(self, ttl: Duration, detached: bool) -> Result<()> {
+        within(PROMPT, self.0.send(&Message::Ready { ttl, detached })).await?;
+        within(PROMPT, self.0.recv_done()).await
+    }
+}

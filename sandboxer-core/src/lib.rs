@@ -1,0 +1,110 @@
+//! Stateful, isolated places for an agent to run commands.
+//!
+//! ```
+//! use sandboxer_core::Sandbox;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> sandboxer_core::Result<()> {
+//! # let (project, state) = (tempfile::tempdir()?, tempfile::tempdir()?);
+//! let sandbox = Sandbox::create()
+//! #   .state_dir(state.path())
+//!     .repo(&project)
+//!     .await?;
+//! sandbox.write_file("hello.sh", "echo $((6 * 7))").await?;
+//! let result = sandbox.exec(["sh", "hello.sh"]).await?;
+//! assert_eq!(result.stdout_text(), "42\n");
+//! sandbox.destroy().await
+//! # }
+//! ```
+//!
+//! A [`Sandbox`] is a handle for working inside one sandbox. A [`Broker`] is the operator's view of
+//! all sandboxes in a state directory. To add a kind of sandbox, implement [`backend::Backend`].
+//!
+//! Calls that take options return a builder, which is sent by awaiting it. Everything runs on the
+//! caller's Tokio runtime, which needs its I/O and time drivers. Dropping a future cancels the call.
+
+pub mod backend;
+mod broker;
+mod channel;
+mod error;
+mod id;
+mod identity;
+pub mod profile;
+mod progress;
+mod sandbox;
+mod state;
+mod status;
+mod units;
+mod workspace;
+
+pub use broker::{Broker, BrokerBuilder, Create, Diagnosis, Gc, GcFailure, GcReport, List};
+pub use error::{Error, ErrorCode, Result};
+pub use id::SandboxId;
+pub use identity::Identity;
+pub use progress::Progress;
+pub use sandbox::{
+    Exec, ExecResult, FileInfo, FileKind, Outcome, ReadFile, Remove, Sandbox, Transfer,
+    TransferReport, WriteFile,
+};
+pub use state::AuditEntry;
+pub use status::{
+    Enforced, Execution, ExecutionMode, Reachability, ReachabilityReport, State, Status,
+    build_reachability_report,
+};
+pub use units::{parse_duration, parse_size};
+
+/// What awaiting a builder makes of it.
+type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// Makes a builder awaitable through its `send` method.
+macro_rules! awaitable {
+    ($builder:ident => $output:ty) => {
+        impl<'a> IntoFuture for $builder<'a> {
+            type Output = $crate::Result<$output>;
+            type IntoFuture = $crate::BoxFuture<'a, Self::Output>;
+
+            fn into_future(self) -> Self::IntoFuture {
+                Box::pin(self.send())
+            }
+        }
+    };
+}
+use awaitable;
+
+/// Declares an enum whose variants each have one stable word, in JSON and for display alike.
+macro_rules! words {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+        #[non_exhaustive]
+        pub enum $name { $($(#[$doc])* #[serde(rename = $word)] $variant,)* }
+
+        impl $name {
+            /// The word for it, as in JSON.
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$variant => $word,)* }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::Error;
+
+            fn from_str(word: &str) -> $crate::Result<Self> {
+                match word {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err($crate::Error::new(
+                        $crate::ErrorCode::InvalidRequest,
+                        format!("{word:?} is not one of {}", [$($word),*].join(", ")),
+                    )),
+                }
+            }
+        }
+    };
+}
+use words;

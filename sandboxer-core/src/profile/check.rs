@@ -1,0 +1,89 @@
+//! The rules of a profile that its types do not express.
+
+use std::path::{Component, PathBuf};
+
+use super::{Limits, MAX_OUTPUT, Profile};
+use crate::units::format_duration;
+use crate::{Error, Result, workspace};
+
+const MAX_CONCURRENT: u32 = 1024;
+
+/// Whether `id` has the form `[a-z0-9][a-z0-9._/-]*`.
+pub fn is_route(id: &str) -> bool {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    id.starts_with(plain) && id.chars().all(|c| plain(c) || "._/-".contains(c))
+}
+
+/// Whether an environment can hold a variable of this name.
+pub fn is_variable_name(name: &[u8]) -> bool {
+    !name.is_empty() && !name.contains(&b'=') && !name.contains(&0)
+}
+
+impl Profile {
+    /// Also brings the backend's name and the paths into their one form.
+    pub(super) fn check(&mut self, backends: &[&str]) -> Result<()> {
+        self.backend = self.backend.strip_prefix("ext.").unwrap_or(&self.backend).to_owned();
+        let choices = || ["auto"].iter().chain(backends).copied();
+        if choices().all(|name| name != self.backend) {
+            return Err(self.origin.unknown(&["backend"], "backend", &self.backend, choices()));
+        }
+        self.read_only =
+            self.read_only.iter().map(|path| self.host_path(path)).collect::<Result<_>>()?;
+        workspace::excludes(&self.workspace.exclude)
+            .map_err(|cause| self.mistake("workspace.exclude", cause))?;
+
+        if self.ttl > self.max_ttl {
+            let cause =
+                format!("is longer than max_ttl, which is {}", format_duration(self.max_ttl));
+            return Err(self.mistake("ttl", cause).with_hint("raise max_ttl as well"));
+        }
+        if let Some(name) = self.env.keys().find(|name| !is_variable_name(name.as_bytes())) {
+            return Err(self.mistake("env", format!("{name:?} cannot be the name of a variable")));
+        }
+        if let Some(route) = self.credentials.routes.iter().find(|route| !is_route(route)) {
+            let cause = format!("{route:?} is not of the form [a-z0-9][a-z0-9._/-]*");
+            return Err(self.mistake("credentials.routes", cause));
+        }
+
+        let (exec, Limits { memory, cpus, pids, disk }) = (&self.exec, &self.limits);
+        let positive = "must be more than zero";
+        let rules = [
+            ("ttl", !self.ttl.is_zero(), positive),
+            ("setup", self.setup.iter().all(|argv| !argv.is_empty()), "holds an empty command"),
+            ("exec.timeout", !exec.timeout.is_zero(), positive),
+            ("exec.max_output", exec.max_output <= MAX_OUTPUT, "must be at most 1GiB"),
+            (
+                "exec.max_concurrent",
+                (1..=MAX_CONCURRENT).contains(&exec.max_concurrent),
+                "must be from 1 to 1024",
+            ),
+            ("limits.memory", *memory != Some(0), positive),
+            ("limits.cpus", cpus.is_none_or(|cpus| cpus > 0.0), positive),
+            ("limits.pids", *pids != Some(0), positive),
+            ("limits.disk", *disk != Some(0), positive),
+            ("network.host_ports", !self.network.host_ports.contains(&0), "holds port 0"),
+        ];
+        rules
+            .iter()
+            .find(|(_, holds, _)| !holds)
+            .map_or(Ok(()), |(key, _, cause)| Err(self.mistake(key, cause)))
+    }
+
+    fn host_path(&self, path: &std::path::Path) -> Result<PathBuf> {
+        let expanded = match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => path.to_owned(),
+        };
+        if !expanded.is_absolute() || expanded.components().any(|part| part == Component::ParentDir)
+        {
+            let cause = format!("{path:?} must start with / or ~/ and hold no ..");
+            return Err(self.mistake("read_only", cause));
+        }
+        Ok(expanded.components().collect())
+    }
+
+    /// An `invalid_profile` error about the dotted `key`, with its line.
+    pub(crate) fn mistake(&self, key: &str, cause: impl std::fmt::Display) -> Error {
+        self.origin.mistake(&key.split('.').collect::<Vec<_>>(), cause)
+    }
+}

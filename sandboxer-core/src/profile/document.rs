@@ -1,0 +1,137 @@
+//! From a file and its overrides to a [`Profile`].
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use super::{Profile, catalog};
+use crate::{Error, ErrorCode, Result};
+
+const KEYS: [&str; 13] = [
+    "backend",
+    "image",
+    "user",
+    "ttl",
+    "max_ttl",
+    "setup",
+    "read_only",
+    "env",
+    "workspace",
+    "exec",
+    "credentials",
+    "limits",
+    "network",
+];
+
+/// What a profile was read from.
+#[derive(Default)]
+pub struct Origin {
+    pub name: String,
+    pub path: Option<PathBuf>,
+    pub text: String,
+    /// All overrides, merged.
+    pub overrides: Value,
+}
+
+impl std::fmt::Debug for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// A change to a profile.
+#[derive(Clone)]
+pub enum Override {
+    /// A dotted key, and a value as it was typed.
+    Typed(String, String),
+    /// Keys and values in the shape of a profile.
+    Tables(Value),
+}
+
+impl Override {
+    fn into_tables(self) -> Result<Value> {
+        let invalid = |message| Err(Error::new(ErrorCode::InvalidProfile, message));
+        match self {
+            Self::Tables(tables @ Value::Object(_)) => Ok(tables),
+            Self::Tables(_) => invalid("the overrides must be a table of keys and values".into()),
+            Self::Typed(key, _)
+                if key.split('.').count() > 8 || key.split('.').any(str::is_empty) =>
+            {
+                invalid(format!("{key:?} is not a key such as exec.timeout"))
+            }
+            Self::Typed(key, text) => {
+                // A variable's value is text, whatever it looks like.
+                let value =
+                    if key.starts_with("env.") { Value::String(text) } else { typed_value(text) };
+                Ok(key
+                    .rsplit('.')
+                    .fold(value, |inner, name| Value::from_iter([(name.trim(), inner)])))
+            }
+        }
+    }
+}
+
+/// TOML where it parses as such, and otherwise text. A number counts only if nothing is lost by it:
+/// the image `20.10` is not the image `20.1`.
+fn typed_value(text: String) -> Value {
+    match text.trim().parse::<toml::Value>().ok().and_then(|value| serde_json::to_value(value).ok())
+    {
+        Some(Value::Number(number))
+            if number.to_string() != text.trim() && !text.ends_with(".0") =>
+        {
+            text.into()
+        }
+        Some(Value::Object(_)) if !text.trim_start().starts_with('{') => text.into(),
+        Some(Value::Null) | None => text.into(),
+        Some(value) => value,
+    }
+}
+
+/// Tables merge key by key; anything else replaces what was there.
+fn merge(base: &mut Value, change: Value) {
+    match (base, change) {
+        (Value::Object(base), Value::Object(changes)) => {
+            for (key, change) in changes {
+                merge(base.entry(key).or_insert(Value::Null), change);
+            }
+        }
+        (base, change) => *base = change,
+    }
+}
+
+/// A null override returns a key to its default.
+fn drop_nulls(table: &mut Map<String, Value>) {
+    table.retain(|_, value| !value.is_null());
+    table.values_mut().filter_map(Value::as_object_mut).for_each(drop_nulls);
+}
+
+impl Profile {
+    /// `backends` are the names that `backend` may have, and those of the tables that backends read.
+    pub(crate) fn load(
+        reference: Option<&Path>,
+        overrides: Vec<Override>,
+        backends: &[&str],
+    ) -> Result<Self> {
+        let mut origin = catalog::find(reference)?;
+        let file: toml::Table = origin.text.parse().map_err(|error| origin.syntax_error(&error))?;
+        let mut document = serde_json::to_value(file).unwrap_or_default();
+        for change in overrides {
+            let change = change.into_tables()?;
+            merge(&mut origin.overrides, change.clone());
+            merge(&mut document, change);
+        }
+        if let Some(table) = document.as_object_mut() {
+            drop_nulls(table);
+            let known = || KEYS.iter().chain(backends).copied();
+            if let Some(key) = table.keys().find(|key| known().all(|known| known != *key)) {
+                return Err(origin.unknown(&[key], "key", key, known()));
+            }
+        }
+
+        let mut profile: Self = origin.read(&[], &document)?;
+        profile.origin = Arc::new(origin);
+        profile.check(backends)?;
+        Ok(profile)
+    }
+}

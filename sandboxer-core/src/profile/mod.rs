@@ -1,0 +1,244 @@
+//! Profiles: what kind of sandbox to make.
+//!
+//! Callers name a profile and override keys on [`Create`](crate::Create). The types here are what a
+//! [`Backend`](crate::backend::Backend) reads.
+
+mod catalog;
+mod check;
+mod document;
+mod mistake;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use catalog::ProfileEntry;
+pub(crate) use catalog::list;
+pub(crate) use check::{is_route, is_variable_name};
+pub(crate) use document::Override;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::Result;
+
+/// The most that `max_output` may be. Both streams are kept in memory.
+pub(crate) const MAX_OUTPUT: u64 = 1 << 30;
+
+/// A profile with its overrides applied. The default is the built-in `agent-dev`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The backend's name, or `auto`.
+    #[serde(with = "value")]
+    pub backend: String,
+    /// The image, on a backend that has images.
+    #[serde(with = "value", skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// The workload's account, on a backend that has accounts.
+    #[serde(with = "value", skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// How long the sandbox lives once ready.
+    #[serde(with = "value")]
+    pub ttl: Duration,
+    /// The longest that it may live once ready, whatever `set_ttl` asks.
+    #[serde(with = "value")]
+    pub max_ttl: Duration,
+    /// Commands that run once before it is ready.
+    #[serde(with = "value")]
+    pub setup: Vec<Vec<String>>,
+    /// Paths of the host that are shown at the same place.
+    pub read_only: Vec<PathBuf>,
+    /// Variables for every command.
+    #[serde(with = "value")]
+    pub env: BTreeMap<String, String>,
+    /// `[workspace]`
+    pub workspace: Workspace,
+    /// `[exec]`
+    pub exec: ExecPolicy,
+    /// `[credentials]`
+    pub credentials: Credentials,
+    /// `[limits]`
+    pub limits: Limits,
+    /// `[network]`
+    pub network: Network,
+    /// The tables of backends.
+    #[serde(flatten)]
+    settings: Map<String, Value>,
+    /// Where it came from, so that an error can give the line.
+    #[serde(skip)]
+    origin: Arc<document::Origin>,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            backend: "auto".into(),
+            image: None,
+            user: None,
+            ttl: Duration::from_secs(4 * 3600),
+            max_ttl: Duration::from_secs(24 * 3600),
+            setup: Vec::new(),
+            read_only: Vec::new(),
+            env: BTreeMap::new(),
+            workspace: Workspace::default(),
+            exec: ExecPolicy::default(),
+            credentials: Credentials::default(),
+            limits: Limits::default(),
+            network: Network::default(),
+            settings: Map::new(),
+            origin: Arc::default(),
+        }
+    }
+}
+
+impl Profile {
+    /// A backend's own table, or `T`'s reading of an empty one if the profile has none.
+    ///
+    /// With `#[serde(deny_unknown_fields)]` on `T`, a wrong key gives its line and the nearest one.
+    pub fn settings<T: DeserializeOwned>(&self, table: &str) -> Result<T> {
+        let empty = Value::Object(Map::new());
+        self.origin.read(&[table], self.settings.get(table).unwrap_or(&empty))
+    }
+
+    /// The profile as a file would have it, with every key.
+    pub fn to_toml(&self) -> String {
+        toml::to_string(self).unwrap_or_default()
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.origin.name
+    }
+}
+
+/// How the workspace is made.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Workspace {
+    /// What the workspace is to the source.
+    pub mode: WorkspaceMode,
+    /// Gitignore patterns of what is not copied.
+    pub exclude: Vec<String>,
+}
+
+crate::words! {
+    /// What the workspace is to the source.
+    #[derive(Default)]
+    WorkspaceMode {
+        /// A private copy.
+        #[default]
+        Copy = "copy",
+        /// Copy-on-write over a frozen base.
+        Layered = "layered",
+        /// The real folder.
+        Bind = "bind",
+    }
+}
+
+/// The rules for commands.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ExecPolicy {
+    /// The timeout of a request that names none.
+    #[serde(with = "value")]
+    pub timeout: Duration,
+    /// The bytes kept of each stream, for a request that does not say.
+    #[serde(with = "value")]
+    pub max_output: u64,
+    /// How many commands may run at once.
+    pub max_concurrent: u32,
+    /// What happens to one more.
+    pub when_busy: WhenBusy,
+    /// How many background processes may run at once.
+    pub max_background: u32,
+    /// Patterns of the variables that a request may not set.
+    pub deny_env: Vec<String>,
+}
+
+impl Default for ExecPolicy {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(600),
+            max_output: 1 << 20,
+            max_concurrent: 1,
+            when_busy: WhenBusy::Refuse,
+            max_background: 16,
+            deny_env: ["*TOKEN", "*SECRET*", "*PASSWORD*", "*API_KEY"].map(String::from).into(),
+        }
+    }
+}
+
+crate::words! {
+    /// What happens to a command when all slots are taken.
+    WhenBusy {
+        /// It is refused as `busy`.
+        Refuse = "refuse",
+        /// It waits its turn.
+        Wait = "wait",
+    }
+}
+
+/// The credential routes that exist.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Credentials {
+    /// The ids that a request may name.
+    pub routes: Vec<String>,
+}
+
+/// Limits on the whole sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Bytes of memory.
+    #[serde(deserialize_with = "value::deserialize", skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+    /// Processors' worth of time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<f64>,
+    /// Processes and threads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pids: Option<u32>,
+    /// Bytes of disk.
+    #[serde(deserialize_with = "value::deserialize", skip_serializing_if = "Option::is_none")]
+    pub disk: Option<u64>,
+}
+
+/// What the workload can reach.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Network {
+    /// The mode once the sandbox is ready.
+    pub mode: NetworkMode,
+    /// The mode while `setup` runs, if it is another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub setup_mode: Option<NetworkMode>,
+    /// The names that `allowlist` lets through.
+    pub allow: Vec<String>,
+    /// Ports of the host's loopback that appear on the sandbox's.
+    pub host_ports: Vec<u16>,
+}
+
+crate::words! {
+    /// How much network the workload has.
+    #[derive(Default)]
+    NetworkMode {
+        /// Its own loopback only.
+        #[default]
+        None = "none",
+        /// The names in `allow`, through a proxy.
+        Allowlist = "allowlist",
+        /// Whatever the backend's network reaches.
+        Open = "open",
+    }
+}

@@ -1,0 +1,116 @@
+use serde_json::json;
+
+use super::*;
+use crate::{Error, ErrorCode};
+
+fn load(bytes: impl AsRef<[u8]>, overrides: Vec<Override>) -> Result<Profile> {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("p.toml"), bytes).unwrap();
+    Profile::load(Some(&dir.path().join("p.toml")), overrides, &["namespace", "bwrap"])
+}
+
+fn set(key: &str, value: &str) -> Override {
+    Override::Typed(key.into(), value.into())
+}
+
+fn mistake(text: &str, overrides: Vec<Override>) -> Error {
+    let error = load(text, overrides).unwrap_err();
+    assert_eq!(error.code(), ErrorCode::InvalidProfile);
+    error
+}
+
+#[test]
+fn a_profile_saved_elsewhere_reads_as_its_clean_twin() {
+    let clean = "ttl = \"5m\"\n[env]\nA = '''\nx\ny'''\n[exec]\nmax_output = \"512MB\"\n";
+    let typed = clean.replace("5m", "5 min").replace("512MB", "512 MB").replace('\n', "\r\n");
+    let utf16: Vec<u8> =
+        format!("\u{feff}{typed}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let expected = load(clean, vec![]).unwrap();
+    assert_eq!((expected.ttl.as_secs(), expected.exec.max_output), (300, 512_000_000));
+    for twin in [format!("\u{feff}{typed}").into_bytes(), utf16] {
+        assert_eq!(load(twin, vec![]).unwrap().to_toml(), expected.to_toml());
+    }
+}
+
+#[test]
+fn a_mistake_gives_its_line_and_the_nearest_valid_word() {
+    for (text, expected) in [
+        (
+            "\n\nbakend = 1",
+            "line 3: bakend: unknown key \"bakend\"; the nearest valid one is `backend`",
+        ),
+        (
+            "[exec]\n\ntimout = 3",
+            "line 3: exec.timout: unknown key \"timout\"; the nearest valid one is `timeout`",
+        ),
+        (
+            "[network]\nmode = 'opn'",
+            "line 2: network.mode: unknown value \"opn\"; the nearest valid one is `open`",
+        ),
+        (
+            "backend = 'bwarp'",
+            "line 1: backend: unknown backend \"bwarp\"; the nearest valid one is `bwrap`",
+        ),
+        ("\nttl = 'soon'", "line 2: ttl: \"soon\" is not a duration"),
+        ("ttl = '2d'", "line 1: ttl: is longer than max_ttl, which is 24h"),
+        (
+            "setup = ['make deps']",
+            "line 1: setup: expected a list of commands, each a list of arguments",
+        ),
+        (
+            "[exec]\nmax_concurrent = -1",
+            "line 2: exec.max_concurrent: expected a whole number, found integer `-1`",
+        ),
+        (
+            "read_only = ['lib']",
+            "line 1: read_only: \"lib\" must start with / or ~/ and hold no ..",
+        ),
+        ("allow_unisolated = true", "line 1: allow_unisolated: unknown key"),
+        ("\nttl = 5 min", "p.toml, line 2: "),
+    ] {
+        let error = mistake(text, vec![]);
+        assert!(error.message().contains(expected), "{error}");
+    }
+    let error = mistake("ttl = '1h'", vec![set("ttl", "soon")]);
+    assert_eq!(error.message(), "an override: ttl: \"soon\" is not a duration");
+}
+
+#[test]
+fn overrides_merge_key_by_key() {
+    let file = "image = 'a'\nuser = 'b'\n[exec]\ntimeout = 5\nmax_concurrent = 3\n[env]\nA = 1";
+    let overrides = vec![
+        Override::Tables(json!({"exec": {"timeout": 0.25}, "user": null, "backend": "ext.bwrap"})),
+        set("env.B", "[1]"),
+        set("image", "20.10"),
+        set("workspace.exclude", r#"["target"]"#),
+        set("exec.max_background", "2"),
+    ];
+    let profile = load(file, overrides).unwrap();
+    assert_eq!((profile.exec.timeout.as_millis(), profile.exec.max_concurrent), (250, 3));
+    assert_eq!((profile.exec.max_background, profile.backend.as_str()), (2, "bwrap"));
+    assert_eq!((profile.image.as_deref(), profile.user), (Some("20.10"), None));
+    assert_eq!(profile.env, [("A".into(), "1".into()), ("B".into(), "[1]".into())].into());
+    assert_eq!(profile.workspace.exclude, ["target"]);
+}
+
+#[test]
+fn a_backend_reads_its_own_table() {
+    #[derive(Debug, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Settings {
+        program: Option<String>,
+    }
+    let read = |text| load(text, vec![]).unwrap().settings::<Settings>("bwrap");
+    assert_eq!(read("[bwrap]\nprogram = 'x'").unwrap().program.as_deref(), Some("x"));
+    assert_eq!(read("").unwrap().program, None);
+    let error = read("[bwrap]\nprogramme = 'x'").unwrap_err();
+    assert!(error.message().contains("line 2: bwrap.programme: unknown key"), "{error}");
+}
+
+#[test]
+fn a_written_profile_reads_back() {
+    let text = "setup = [['a', 'b']]\n[limits]\nmemory = '64m'\ncpus = 0.5\n[bwrap]\nprogram = 'x'";
+    let written = load(text, vec![]).unwrap().to_toml();
+    assert!(written.contains("memory = 67108864") && written.contains("[bwrap]"), "{written}");
+    assert_eq!(load(&written, vec![]).unwrap().to_toml(), written);
+}

@@ -1,0 +1,41 @@
+//! News of long work.
+
+use std::sync::Arc;
+
+/// What a long call is doing. It is reported often, from any thread, so a listener should be quick.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Progress<'a> {
+    /// Files are being copied; this much is done.
+    #[non_exhaustive]
+    Copying {
+        /// Files and links so far.
+        files: u64,
+        /// Bytes so far.
+        bytes: u64,
+    },
+    /// A command of the profile's `setup` is starting.
+    #[non_exhaustive]
+    Setup {
+        /// The command.
+        argv: &'a [String],
+    },
+}
+
+/// Whoever wants to hear of [`Progress`], if anyone.
+#[derive(Clone, Default)]
+pub(crate) struct Listener(Option<Arc<Callback>>);
+
+type Callback = dyn Fn(Progress) + Send + Sync;
+
+impl Listener {
+    pub fn new(callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(callback)))
+    }
+
+    pub fn tell(&self, progress: Progress) {
+        if let Some(callback) = &self.0 {
+            callback(progress);
+        }
+    }
+}

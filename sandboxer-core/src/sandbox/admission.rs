@@ -1,0 +1,110 @@
+//! The checks that every request passes before it reaches a guest. There is no other way in.
+
+use std::sync::Arc;
+
+use super::Sandbox;
+use crate::backend::{Capability, unsupported};
+use crate::channel::{Channel, Lease};
+use crate::state::Record;
+use crate::{Error, ErrorCode, Result, State};
+
+impl Sandbox {
+    /// The record as it is on disk now, if the identity is right and the sandbox is ready.
+    pub(super) async fn admit(&self) -> Result<Arc<Record>> {
+        let record = self.0.record.read(&self.0.folder)?;
+        self.0.identity.must_be(&record.identity)?;
+        if record.state != State::Ready || record.is_due() {
+            self.must_be_running().await?;
+        }
+        Ok(record)
+    }
+
+    /// A connection to the guest of an admitted sandbox.
+    pub(super) async fn channel(&self, record: &Record) -> Result<Channel> {
+        if !record.owner_exec {
+            return Err(unsupported(&record.backend, "run commands or reach files for its caller")
+                .with_hint("use the way in that the sandbox's reachability gives"));
+        }
+        let mut cached = self.0.channel.lock().await;
+        if let Some(channel) = cached.as_ref().filter(|channel| channel.is_usable()) {
+            return Ok(channel.clone());
+        }
+        if let Some(stale) = cached.take() {
+            stale.discard();
+        }
+        let broker = &self.0.broker;
+        let connect = async {
+            Channel::open(broker.backend(&record.backend)?.connect(&broker.site(record)).await?)
+                .await
+        };
+        match connect.await {
+            Ok(channel) => Ok(cached.insert(channel).clone()),
+            // Nothing was sent, so if the sandbox has ended this is a plain refusal.
+            Err(error) => self.must_be_running().await.and(Err(error)),
+        }
+    }
+
+    /// A connection for reading files, which a sandbox that has expired or stopped still allows.
+    /// The guest that is then started for it lives as long as the lease.
+    pub(super) async fn channel_for_reading(&self) -> Result<(Channel, Option<Lease>)> {
+        let refusal = match async { self.channel(&*self.admit().await?).await }.await {
+            Err(error) if matches!(error.code(), ErrorCode::Expired | ErrorCode::NotReady) => error,
+            channel => return Ok((channel?, None)),
+        };
+        let broker = &self.0.broker;
+        let record = broker.observe(&self.0.folder).await?;
+        let backend = broker.backend(&record.backend)?;
+        if !matches!(record.state, State::Expired | State::Stopped)
+            || !backend.capabilities().contains(&Capability::Reopen)
+        {
+            return Err(refusal);
+        }
+        let channel = Channel::open(backend.reopen(&broker.site(&record)).await?).await?;
+        let lease = channel.claim(&record).await?;
+        Ok((channel, Some(lease)))
+    }
+
+    /// Says why a connection was lost, if the sandbox has ended. The code stays `connection_lost`:
+    /// the request may have run, which a refusal would deny.
+    pub(super) async fn explained<T>(&self, result: Result<T>) -> Result<T> {
+        let error = match result {
+            Err(error) if error.code() == ErrorCode::ConnectionLost => error,
+            result => return result,
+        };
+        self.disconnect().await;
+        Err(match self.must_be_running().await {
+            Err(end) => end.reword(ErrorCode::ConnectionLost, |end| {
+                format!("the request was cut short: {end}")
+            }),
+            Ok(()) => error
+                .reword(ErrorCode::ConnectionLost, |cause| {
+                    format!("lost the guest of {}: {cause}", self.id())
+                })
+                .with_hint("the request may or may not have run; the next one connects again"),
+        })
+    }
+
+    pub(super) async fn disconnect(&self) {
+        if let Some(channel) = self.0.channel.lock().await.take() {
+            channel.discard();
+        }
+    }
+
+    async fn must_be_running(&self) -> Result<()> {
+        let (id, record) = (self.id(), self.0.broker.observe(&self.0.folder).await?);
+        let why = record.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+        let not_ready = |what: &str| Error::new(ErrorCode::NotReady, format!("{id} {what}{why}"));
+        let salvage =
+            "create a new one; until `destroy` or `gc`, its files can still be downloaded";
+        Err(match record.state {
+            State::Ready => return Ok(()),
+            State::Provisioning => not_ready("is still being created"),
+            State::Expired => {
+                Error::new(ErrorCode::Expired, format!("{id} has expired")).with_hint(salvage)
+            }
+            State::Stopped => not_ready("has stopped").with_hint(salvage),
+            State::Failed => not_ready("failed to start"),
+            State::Destroyed => not_ready("was destroyed"),
+        })
+    }
+}

@@ -1,0 +1,190 @@
+//! Running a command.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::Sandbox;
+use super::command::Command;
+use super::exchange::{self, Ends, Input, Sink};
+use crate::channel::Channel;
+use crate::state::{Folder, Record};
+use crate::{AuditEntry, Error, ErrorCode, ExecResult, Result};
+
+/// A command to run, from [`Sandbox::exec`]. Await it.
+#[must_use = "nothing runs until it is awaited"]
+pub struct Exec<'a> {
+    sandbox: &'a Sandbox,
+    command: Command,
+    ends: Ends<'a>,
+}
+
+impl Sandbox {
+    /// Runs a program with these exact arguments. No shell is involved unless `argv` names one.
+    ///
+    /// The exec ends when that process exits; children that it leaves in the background go on. A
+    /// timeout, a cancel, or dropping the future kills it with all that it started.
+    ///
+    /// ```
+    /// # async fn example(sandbox: sandboxer_core::Sandbox) -> sandboxer_core::Result<()> {
+    /// let result = sandbox
+    ///     .exec(["make", "test"])
+    ///     .env("CI", "1")
+    ///     .timeout(std::time::Duration::from_secs(120))
+    ///     .on_stdout(|bytes| std::io::Write::write_all(&mut std::io::stdout(), bytes))
+    ///     .await?;
+    /// println!("{} after {:?}", result.outcome, result.duration);
+    /// # Ok(()) }
+    /// ```
+    pub fn exec(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Exec<'_> {
+        let argv = argv.into_iter().map(|arg| arg.as_ref().to_owned()).collect();
+        Exec {
+            sandbox: self,
+            command: Command { argv, ..Command::default() },
+            ends: Ends::default(),
+        }
+    }
+}
+
+impl<'a> Exec<'a> {
+    /// Starts it in this folder. A relative path starts at the sandbox's `workdir`.
+    pub fn cwd(mut self, path: impl AsRef<Path>) -> Self {
+        self.command.cwd = Some(path.as_ref().into());
+        self
+    }
+
+    /// Sets a variable, unless the profile's `deny_env` refuses its name.
+    pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.command.env.push((name.as_ref().into(), value.as_ref().into()));
+        self
+    }
+
+    /// Gives it these bytes as stdin, which is otherwise `/dev/null`.
+    pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.ends.stdin = Some(Input::Bytes(bytes.into().into()));
+        self
+    }
+
+    /// Streams its stdin from `reader`. The exec does not wait for the reader's end.
+    pub fn stdin_from(mut self, reader: impl AsyncRead + Send + 'a) -> Self {
+        self.ends.stdin = Some(Input::Reader(Box::pin(reader)));
+        self
+    }
+
+    /// Kills it after this long, counted from its start. The default is the profile's.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.command.timeout = Some(timeout);
+        self
+    }
+
+    /// Keeps this many bytes of each stream, up to 1 GiB. What is streamed is never capped.
+    pub fn max_output(mut self, bytes: u64) -> Self {
+        self.command.max_output = Some(bytes);
+        self
+    }
+
+    /// Sends its stderr into its stdout, in the order written.
+    pub fn merge_stderr(mut self, merge: bool) -> Self {
+        self.command.merge_stderr = merge;
+        self
+    }
+
+    /// Runs it as this account, on a backend that has accounts.
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.command.user = Some(user.into());
+        self
+    }
+
+    /// Names routes of the profile's catalog. They are checked, audited, and listed with commas in
+    /// `SANDBOXER_CREDENTIAL_ROUTES`. No credential is fetched or passed.
+    pub fn credential_routes(
+        mut self,
+        routes: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.command.credential_routes.extend(routes.into_iter().map(Into::into));
+        self
+    }
+
+    /// Calls `callback` with stdout as it comes. An error cancels the command.
+    ///
+    /// The callback runs in the awaiting task. For a reader that may block, use
+    /// [`stdout_to`](Self::stdout_to).
+    pub fn on_stdout(mut self, callback: impl FnMut(&[u8]) -> io::Result<()> + Send + 'a) -> Self {
+        self.ends.sinks[0] = Some(Sink::Callback(Box::new(callback)));
+        self
+    }
+
+    /// As [`on_stdout`](Self::on_stdout), for stderr.
+    pub fn on_stderr(mut self, callback: impl FnMut(&[u8]) -> io::Result<()> + Send + 'a) -> Self {
+        self.ends.sinks[1] = Some(Sink::Callback(Box::new(callback)));
+        self
+    }
+
+    /// Writes stdout to `writer` as it comes. A slow writer slows only this command, whose timeout
+    /// still fires. An error cancels it.
+    pub fn stdout_to(mut self, writer: impl AsyncWrite + Send + 'a) -> Self {
+        self.ends.sinks[0] = Some(Sink::Writer(Box::pin(writer)));
+        self
+    }
+
+    /// As [`stdout_to`](Self::stdout_to), for stderr.
+    pub fn stderr_to(mut self, writer: impl AsyncWrite + Send + 'a) -> Self {
+        self.ends.sinks[1] = Some(Sink::Writer(Box::pin(writer)));
+        self
+    }
+
+    /// Kills it when `signal` completes. Unlike dropping the future, this gives a result, with the
+    /// output so far, once the command is gone.
+    pub fn cancel_on(mut self, signal: impl Future<Output = ()> + Send + 'a) -> Self {
+        self.ends.cancel = Some(Box::pin(signal));
+        self
+    }
+
+    #[tracing::instrument(name = "exec", skip_all, fields(sandbox = %self.sandbox.id()))]
+    async fn send(self) -> Result<ExecResult> {
+        let Self { sandbox, command, ends } = self;
+        let pending = sandbox.0.folder.begin(command.describe(sandbox.entry("exec")))?;
+        let result = async {
+            let record = sandbox.admit().await?;
+            let command = command.approve(&record, ends.stdin.is_some())?;
+            let channel = sandbox.channel(&record).await?;
+            sandbox
+                .explained(exchange::run(&channel, command, ends, record.profile.max_ttl).await)
+                .await
+        };
+        pending.end_exec(result.await)
+    }
+}
+
+crate::awaitable!(Exec => ExecResult);
+
+/// Runs one command of the profile's `setup`, in a sandbox that is not yet ready.
+#[tracing::instrument(name = "setup", skip_all)]
+pub(crate) async fn run_setup(
+    folder: &Folder,
+    record: &Record,
+    channel: &Channel,
+    argv: &[String],
+) -> Result<()> {
+    let command = Command {
+        argv: argv.iter().map(Into::into).collect(),
+        merge_stderr: true,
+        ..Command::default()
+    };
+    let pending =
+        folder.begin(command.describe(AuditEntry::new("setup", Some(&record.identity))))?;
+    let result = async {
+        exchange::run(channel, command.approve(record, false)?, Ends::default(), Duration::ZERO)
+            .await
+    };
+    let failure = match pending.end_exec(result.await) {
+        Ok(result) if result.ok() => return Ok(()),
+        Ok(result) => result.failure(),
+        Err(error) if error.code() == ErrorCode::ConnectionLost => return Err(error),
+        Err(error) => format!("did not start: {error}"),
+    };
+    Err(Error::new(ErrorCode::SetupFailed, format!("the setup command {argv:?} {failure}")))
+}

@@ -1,0 +1,286 @@
+//! Calls on single files and folders. They obey the workload's permissions and take no exec slot.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use sandboxer_guest::wire::{
+    self, FileAction, FileCall, Item, MAX_CHUNK, Message, Request, Stream,
+};
+use serde::{Serialize, Serializer};
+use tracing::Instrument;
+
+use super::Sandbox;
+use super::command::check_user;
+use crate::channel::{PATIENCE, within};
+use crate::{AuditEntry, Error, ErrorCode, Result};
+
+/// The largest file that `read_file` returns unless it is told otherwise.
+const MAX_READ: u64 = 256 << 20;
+const MAX_ENTRIES: usize = 1_000_000;
+const MAX_PATH: usize = 4096;
+
+crate::words! {
+    /// What is at a path.
+    FileKind {
+        /// A regular file.
+        File = "file",
+        /// A folder.
+        Directory = "directory",
+        /// A symbolic link, which is not followed.
+        Symlink = "symlink",
+        /// A pipe, a socket or a device.
+        Other = "other",
+    }
+}
+
+/// A file, a folder or a link in a sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct FileInfo {
+    /// The last part of its path. In JSON, bytes that are not UTF-8 are replaced.
+    #[serde(serialize_with = "lossy")]
+    pub name: OsString,
+    /// What it is.
+    pub kind: FileKind,
+    /// Its size in bytes.
+    pub size: u64,
+    /// Its permission bits.
+    pub mode: u32,
+    /// When its contents last changed.
+    pub modified_at: Timestamp,
+}
+
+fn lossy<S: Serializer>(name: &OsStr, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&name.to_string_lossy())
+}
+
+impl FileInfo {
+    fn from_guest(item: Item) -> Result<Self> {
+        let Item::Message(Message::Info(info)) = item else {
+            return Err(Stream::out_of_turn().into());
+        };
+        if info.name.len() > MAX_PATH {
+            return Err(Stream::out_of_turn().into());
+        }
+        let kind = match info.kind {
+            wire::FileKind::File => FileKind::File,
+            wire::FileKind::Directory => FileKind::Directory,
+            wire::FileKind::Symlink => FileKind::Symlink,
+            wire::FileKind::Other => FileKind::Other,
+        };
+        let modified_at =
+            Timestamp::new(info.mtime.seconds, info.mtime.nanos as i32).unwrap_or_default();
+        Ok(Self { name: info.name, kind, size: info.size, mode: info.mode, modified_at })
+    }
+}
+
+/// A call of the caller's, if it is fit to be sent.
+pub(super) fn file_request(path: &Path, action: FileAction) -> Result<Request> {
+    if let FileAction::Write { mode: Some(mode @ 0o1000..) } = action {
+        return Err(Error::invalid(format!("the mode {mode:#o} has bits beyond 0o777")));
+    }
+    match path.as_os_str().as_encoded_bytes() {
+        [] => Err(Error::invalid("the path is empty").with_hint("`.` is the working directory")),
+        bytes if bytes.contains(&0) => Err(Error::invalid("the path holds a NUL byte")),
+        bytes if bytes.len() >= MAX_PATH => {
+            Err(Error::invalid("the path is longer than 4095 bytes"))
+        }
+        _ => Ok(Request::File(FileCall { path: path.into(), action })),
+    }
+}
+
+impl Sandbox {
+    /// Reads a whole file. A relative path starts at `workdir`; an absolute one is the sandbox's own.
+    pub fn read_file(&self, path: impl AsRef<Path>) -> ReadFile<'_> {
+        ReadFile { sandbox: self, path: path.as_ref().into(), max_bytes: MAX_READ, user: None }
+    }
+
+    /// Reads a whole file, which must be UTF-8.
+    pub async fn read_text(&self, path: impl AsRef<Path>) -> Result<String> {
+        let path = path.as_ref();
+        String::from_utf8(self.read_file(path).await?).map_err(|error| {
+            Error::invalid(format!("{path:?} is not UTF-8 text"))
+                .with_hint("use read_file")
+                .with_source(error)
+        })
+    }
+
+    /// Writes a whole file, or nothing. It makes the parents, and keeps the mode of an existing file.
+    pub fn write_file(&self, path: impl AsRef<Path>, data: impl Into<Vec<u8>>) -> WriteFile<'_> {
+        WriteFile {
+            sandbox: self,
+            path: path.as_ref().into(),
+            data: data.into().into(),
+            mode: None,
+            user: None,
+        }
+    }
+
+    /// Removes a file, a link or an empty folder.
+    pub fn remove(&self, path: impl AsRef<Path>) -> Remove<'_> {
+        Remove { sandbox: self, path: path.as_ref().into(), recursive: false }
+    }
+
+    /// The entries of a folder, sorted by name; at most a million.
+    pub async fn list_dir(&self, path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
+        let path = path.as_ref();
+        let receive = |stream: Stream| async move {
+            let mut entries = Vec::new();
+            while entries.len() <= MAX_ENTRIES {
+                match within(PATIENCE, stream.recv()).await? {
+                    Item::Message(Message::Done) => return Ok(entries),
+                    item => entries.push(FileInfo::from_guest(item)?),
+                }
+            }
+            Err(Error::new(
+                ErrorCode::TooLarge,
+                format!("{path:?} has more than {MAX_ENTRIES} entries"),
+            ))
+        };
+        self.file_call("list_dir", path, None, FileAction::List, receive).await
+    }
+
+    /// What is at a path. A link is not followed.
+    pub async fn stat(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
+        let receive = |stream: Stream| async move {
+            FileInfo::from_guest(within(PATIENCE, stream.recv()).await?)
+        };
+        self.file_call("stat", path.as_ref(), None, FileAction::Stat, receive).await
+    }
+
+    async fn file_call<T, F: Future<Output = Result<T>>>(
+        &self,
+        op: &str,
+        path: &Path,
+        user: Option<String>,
+        action: FileAction,
+        exchange: impl FnOnce(Stream) -> F,
+    ) -> Result<T> {
+        let entry =
+            AuditEntry { path: Some(AuditEntry::text(path)), user: user.clone(), ..self.entry(op) };
+        let logged = async {
+            let pending = self.0.folder.begin(entry)?;
+            let result = async {
+                let record = self.admit().await?;
+                check_user(&record, user.as_deref())?;
+                let request = file_request(path, action)?;
+                let channel = self.channel(&record).await?;
+                self.explained(async { exchange(channel.request(&request)?).await }.await).await
+            };
+            pending.end(result.await)
+        };
+        logged.instrument(tracing::info_span!("file", op, sandbox = %self.id())).await
+    }
+}
+
+/// A read, from [`Sandbox::read_file`]. Await it.
+#[must_use = "nothing happens until it is awaited"]
+pub struct ReadFile<'a> {
+    sandbox: &'a Sandbox,
+    path: PathBuf,
+    max_bytes: u64,
+    user: Option<String>,
+}
+
+impl ReadFile<'_> {
+    /// Fails with `too_large` if the file is larger than this. The default is 256 MiB.
+    pub fn max_bytes(self, max_bytes: u64) -> Self {
+        Self { max_bytes, ..self }
+    }
+
+    /// Reads as this account, on a backend that has accounts.
+    pub fn user(self, user: impl Into<String>) -> Self {
+        Self { user: Some(user.into()), ..self }
+    }
+
+    async fn send(self) -> Result<Vec<u8>> {
+        let Self { sandbox, path, max_bytes, user } = self;
+        let receive = |stream: Stream| async move {
+            let mut contents = Vec::new();
+            while let Some(chunk) = within(PATIENCE, stream.recv_data()).await? {
+                contents.extend_from_slice(&chunk);
+                if chunk.is_empty() || contents.len() as u64 > max_bytes {
+                    return Err(Stream::out_of_turn().into());
+                }
+            }
+            Ok(contents)
+        };
+        let read = sandbox
+            .file_call("read_file", &path, user, FileAction::Read { max_bytes }, receive)
+            .await;
+        read.map_err(|error| match error.code() {
+            ErrorCode::TooLarge => error.with_hint("raise max_bytes, or use download"),
+            _ => error,
+        })
+    }
+}
+
+crate::awaitable!(ReadFile => Vec<u8>);
+
+/// A write, from [`Sandbox::write_file`]. Await it.
+#[must_use = "nothing happens until it is awaited"]
+pub struct WriteFile<'a> {
+    sandbox: &'a Sandbox,
+    path: PathBuf,
+    data: Bytes,
+    mode: Option<u32>,
+    user: Option<String>,
+}
+
+impl WriteFile<'_> {
+    /// Gives the file these permission bits, at most `0o777`. A new file otherwise gets `0o644`.
+    pub fn mode(self, mode: u32) -> Self {
+        Self { mode: Some(mode), ..self }
+    }
+
+    /// Writes as this account, on a backend that has accounts.
+    pub fn user(self, user: impl Into<String>) -> Self {
+        Self { user: Some(user.into()), ..self }
+    }
+
+    async fn send(self) -> Result<()> {
+        let Self { sandbox, path, mut data, mode, user } = self;
+        let transmit = |stream: Stream| async move {
+            let send = async {
+                while !data.is_empty() {
+                    within(PATIENCE, stream.send_data(data.split_to(data.len().min(MAX_CHUNK))))
+                        .await?;
+                }
+                within(PATIENCE, stream.send(&Message::Done)).await
+            };
+            match send.await {
+                Err(stalled) if !stream.is_unwanted() => Err(stalled),
+                // A guest that closed the stream early has said why.
+                _ => within(PATIENCE, stream.recv_done()).await,
+            }
+        };
+        sandbox.file_call("write_file", &path, user, FileAction::Write { mode }, transmit).await
+    }
+}
+
+crate::awaitable!(WriteFile => ());
+
+/// A removal, from [`Sandbox::remove`]. Await it.
+#[must_use = "nothing happens until it is awaited"]
+pub struct Remove<'a> {
+    sandbox: &'a Sandbox,
+    path: PathBuf,
+    recursive: bool,
+}
+
+impl Remove<'_> {
+    /// Removes a folder with all that is in it.
+    pub fn recursive(self, recursive: bool) -> Self {
+        Self { recursive, ..self }
+    }
+
+    async fn send(self) -> Result<()> {
+        let receive = |stream: Stream| async move { within(PATIENCE, stream.recv_done()).await };
+        let action = FileAction::Remove { recursive: self.recursive };
+        self.sandbox.file_call("remove", &self.path, None, action, receive).await
+    }
+}
+
+crate::awaitable!(Remove => ());

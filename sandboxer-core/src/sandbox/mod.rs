@@ -1,0 +1,142 @@
+//! A handle on one sandbox, and the requests that reach inside it.
+
+mod admission;
+mod capture;
+mod command;
+mod exchange;
+mod exec;
+mod files;
+mod result;
+mod transfer;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use exec::Exec;
+pub(crate) use exec::run_setup;
+pub use files::{FileInfo, FileKind, ReadFile, Remove, WriteFile};
+use jiff::Timestamp;
+pub use result::{ExecResult, Outcome};
+use tokio::sync::Mutex;
+pub use transfer::{Transfer, TransferReport};
+
+use crate::channel::Channel;
+use crate::state::{Folder, RecordCache};
+use crate::units::format_duration;
+use crate::{AuditEntry, Broker, Create, Error, Identity, Result, SandboxId, Status};
+
+/// A handle on a sandbox, with the identity that its requests give.
+///
+/// Clones share one connection, and can be used from any task. Dropping a handle stops nothing: a
+/// sandbox ends when it is destroyed, when it expires, or with the process that created it.
+#[derive(Clone)]
+pub struct Sandbox(Arc<Shared>);
+
+struct Shared {
+    broker: Broker,
+    folder: Folder,
+    identity: Identity,
+    record: RecordCache,
+    channel: Mutex<Option<Channel>>,
+}
+
+impl Sandbox {
+    pub(crate) fn new(
+        broker: Broker,
+        folder: Folder,
+        identity: Identity,
+        channel: Option<Channel>,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            broker,
+            folder,
+            identity,
+            record: RecordCache::default(),
+            channel: Mutex::new(channel),
+        }))
+    }
+
+    /// Creates a sandbox, with the default [`Broker`].
+    pub fn create() -> Create<'static> {
+        Create::new(None)
+    }
+
+    /// A handle on an existing sandbox of the default [`Broker`]. See [`Broker::attach`].
+    pub fn attach(sandbox_id: impl AsRef<str>, identity: Identity) -> Result<Self> {
+        Broker::new()?.attach(sandbox_id, identity)
+    }
+
+    /// Its id.
+    pub fn id(&self) -> &SandboxId {
+        self.0.folder.id()
+    }
+
+    /// Its status, as of now.
+    pub async fn status(&self) -> Result<Status> {
+        self.0.broker.get(self.id()).await
+    }
+
+    /// Moves the expiry to `ttl` from now, and returns the new status. It is refused if the sandbox
+    /// would then be ready for longer than its profile's `max_ttl`.
+    #[tracing::instrument(skip_all, fields(sandbox = %self.id()))]
+    pub async fn set_ttl(&self, ttl: Duration) -> Result<Status> {
+        let folder = &self.0.folder;
+        let pending = folder.begin(AuditEntry { ttl: Some(ttl), ..self.entry("set_ttl") })?;
+        let moved = async {
+            let lock = folder.lock().await?;
+            let mut record = Arc::unwrap_or_clone(self.admit().await?);
+            let now = Timestamp::now();
+            let lived = record
+                .ready_at
+                .and_then(|at| now.duration_since(at).try_into().ok())
+                .unwrap_or_default();
+            let left = record.profile.max_ttl.saturating_sub(lived);
+            if ttl.is_zero() || ttl > left {
+                let (max_ttl, left) =
+                    (format_duration(record.profile.max_ttl), Duration::from_secs(left.as_secs()));
+                let message = format!(
+                    "the ttl must be more than zero and within max_ttl, which is {max_ttl} from ready"
+                );
+                return Err(Error::invalid(message)
+                    .with_hint(format!("at most {} is left", format_duration(left))));
+            }
+            // The guest first: a record that promises more time than the guest has would be a lie.
+            if record.owner_exec {
+                self.explained(self.channel(&record).await?.set_ttl(ttl).await).await?;
+            }
+            record.expires_at = Some(now + ttl);
+            folder.write(&lock, &record)?;
+            Ok(record.status())
+        };
+        pending.end(moved.await)
+    }
+
+    /// Kills what runs in it and removes its files. See [`Broker::destroy`].
+    pub async fn destroy(&self) -> Result<()> {
+        self.0.broker.destroy_as(&self.0.folder, Some(&self.0.identity)).await?;
+        self.disconnect().await;
+        Ok(())
+    }
+
+    fn entry(&self, op: &str) -> AuditEntry {
+        AuditEntry::new(op, Some(&self.0.identity))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Some(channel) = self.channel.get_mut().take() {
+            channel.discard();
+        }
+    }
+}
+
+impl fmt::Debug for Sandbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sandbox")
+            .field("id", self.id())
+            .field("identity", &self.0.identity)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,142 @@
+//! How a command ended.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sandboxer_guest::wire::Exit;
+use serde::ser::{Serialize, SerializeMap, Serializer};
+
+use super::capture::{self, Capture};
+use crate::error::printable;
+use crate::{Error, ErrorCode, Result};
+
+/// How many lines of output an error quotes.
+const QUOTED_LINES: usize = 10;
+
+crate::words! {
+    /// Why a command ended.
+    Outcome {
+        /// It exited, with any code.
+        Exited = "exited",
+        /// A signal killed it.
+        Signaled = "signaled",
+        /// It ran past its timeout, and was killed with all that it had started.
+        TimedOut = "timed_out",
+        /// The kernel says that it was killed for lack of memory.
+        OutOfMemory = "out_of_memory",
+        /// The caller cancelled it, and it was killed with all that it had started.
+        Cancelled = "cancelled",
+    }
+}
+
+/// The end of a command that started. A non-zero exit and a timeout are results, not errors.
+///
+/// In JSON, `stdout` and `stderr` are the text views, with `stdout_base64` or `stderr_base64` beside
+/// one that is not exact.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExecResult {
+    /// Why it ended.
+    pub outcome: Outcome,
+    /// Its exit code, if it exited.
+    pub exit_code: Option<i32>,
+    /// The signal, if it was signaled.
+    pub signal: Option<i32>,
+    /// What was kept of stdout: all of it, or the first and the last half of `max_output`.
+    pub stdout: Vec<u8>,
+    /// What was kept of stderr.
+    pub stderr: Vec<u8>,
+    /// How many bytes it wrote to stdout.
+    pub stdout_total: u64,
+    /// How many bytes it wrote to stderr.
+    pub stderr_total: u64,
+    /// Whether any bytes of either were not kept.
+    pub truncated: bool,
+    /// How long it ran.
+    pub duration: Duration,
+}
+
+impl ExecResult {
+    pub(super) fn new(exit: Exit, duration: Duration, output: [Capture; 2]) -> Self {
+        let (outcome, exit_code, signal) = match exit {
+            Exit::Code(code) => (Outcome::Exited, Some(code.into()), None),
+            Exit::Signal(signal) => (Outcome::Signaled, None, Some(signal.into())),
+            Exit::TimedOut => (Outcome::TimedOut, None, None),
+            Exit::Cancelled => (Outcome::Cancelled, None, None),
+        };
+        let [(stdout, stdout_total), (stderr, stderr_total)] = output.map(Capture::finish);
+        let truncated = stdout_total + stderr_total > (stdout.len() + stderr.len()) as u64;
+        Self {
+            outcome,
+            exit_code,
+            signal,
+            stdout,
+            stderr,
+            stdout_total,
+            stderr_total,
+            truncated,
+            duration,
+        }
+    }
+
+    /// Whether it exited with 0.
+    pub fn ok(&self) -> bool {
+        self.exit_code == Some(0)
+    }
+
+    /// Itself if it is [`ok`](Self::ok); otherwise `command_failed`, quoting the end of the output.
+    pub fn check(self) -> Result<Self> {
+        if self.ok() {
+            return Ok(self);
+        }
+        Err(Error::new(ErrorCode::CommandFailed, format!("the command {}", self.failure())))
+    }
+
+    /// [`stdout`](Self::stdout) as text: lossy, and with any cut marked.
+    pub fn stdout_text(&self) -> String {
+        capture::text(&self.stdout, self.stdout_total)
+    }
+
+    /// [`stderr`](Self::stderr) as text: lossy, and with any cut marked.
+    pub fn stderr_text(&self) -> String {
+        capture::text(&self.stderr, self.stderr_total)
+    }
+
+    /// The rest of a sentence about the command.
+    pub(super) fn failure(&self) -> String {
+        let what = match (self.exit_code, self.signal, self.outcome) {
+            (Some(code), ..) => format!("exited with {code}"),
+            (_, _, Outcome::OutOfMemory) => "ran out of memory".into(),
+            (_, Some(signal), _) => format!("was killed by signal {signal}"),
+            (_, _, Outcome::TimedOut) => "timed out".into(),
+            _ => "was cancelled".into(),
+        };
+        let output = if self.stderr.is_empty() { self.stdout_text() } else { self.stderr_text() };
+        let lines: Vec<_> = output.trim_end().lines().collect();
+        let last = lines[lines.len().saturating_sub(QUOTED_LINES)..].iter();
+        last.fold(what, |text, line| format!("{text}\n  {}", printable(line)))
+    }
+}
+
+impl Serialize for ExecResult {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("outcome", &self.outcome)?;
+        map.serialize_entry("exit_code", &self.exit_code)?;
+        map.serialize_entry("signal", &self.signal)?;
+        for (name, bytes, text) in [
+            ("stdout", &self.stdout, self.stdout_text()),
+            ("stderr", &self.stderr, self.stderr_text()),
+        ] {
+            map.serialize_entry(name, &text)?;
+            if text.as_bytes() != bytes {
+                map.serialize_entry(&format!("{name}_base64"), &BASE64_STANDARD.encode(bytes))?;
+            }
+        }
+        map.serialize_entry("stdout_total", &self.stdout_total)?;
+        map.serialize_entry("stderr_total", &self.stderr_total)?;
+        map.serialize_entry("truncated", &self.truncated)?;
+        map.serialize_entry("duration", &self.duration.as_secs_f64())?;
+        map.end()
+    }
+}

@@ -1,0 +1,112 @@
+//! Moving files and trees between the host and a sandbox.
+
+use std::path::{Path, PathBuf};
+
+use sandboxer_guest::tree::Tally;
+use sandboxer_guest::wire::{Context, FileAction};
+use serde::{Serialize, Serializer};
+
+use super::Sandbox;
+use super::files::file_request;
+use crate::progress::Listener;
+use crate::workspace::{self, Selection};
+use crate::{AuditEntry, Progress, Result};
+
+/// A transfer, from [`Sandbox::upload`] or [`Sandbox::download`]. Await it.
+///
+/// Modes, times and links are kept; set-id bits are not. A new tree appears whole or not at all. A
+/// tree that is sent to an existing folder is merged into it, each file whole or not at all.
+#[must_use = "nothing happens until it is awaited"]
+pub struct Transfer<'a> {
+    sandbox: &'a Sandbox,
+    inbound: bool,
+    path: PathBuf,
+    host_path: PathBuf,
+    listener: Listener,
+}
+
+/// What a transfer moved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TransferReport {
+    /// Files and links.
+    pub files: u64,
+    /// Bytes of content.
+    pub bytes: u64,
+    /// The pipes, sockets and devices that were left out (the first thousand), relative to the tree.
+    #[serde(serialize_with = "lossy")]
+    pub omitted: Vec<PathBuf>,
+}
+
+fn lossy<S: Serializer>(paths: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(paths.iter().map(|path| path.to_string_lossy()))
+}
+
+impl Sandbox {
+    /// Copies a file or a tree of the host to exactly `path` inside.
+    pub fn upload(&self, host_path: impl AsRef<Path>, path: impl AsRef<Path>) -> Transfer<'_> {
+        self.transfer(true, path.as_ref(), host_path.as_ref())
+    }
+
+    /// Copies a file or a tree from inside to exactly `host_path`, and never anywhere else. It also
+    /// works on a sandbox that has expired or stopped.
+    pub fn download(&self, path: impl AsRef<Path>, host_path: impl AsRef<Path>) -> Transfer<'_> {
+        self.transfer(false, path.as_ref(), host_path.as_ref())
+    }
+
+    fn transfer(&self, inbound: bool, path: &Path, host_path: &Path) -> Transfer<'_> {
+        Transfer {
+            sandbox: self,
+            inbound,
+            path: path.into(),
+            host_path: host_path.into(),
+            listener: Listener::default(),
+        }
+    }
+}
+
+impl Transfer<'_> {
+    /// Reports the copy as it goes.
+    pub fn on_progress(self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { listener: Listener::new(callback), ..self }
+    }
+
+    #[tracing::instrument(name = "transfer", skip_all, fields(sandbox = %self.sandbox.id(), self.inbound))]
+    async fn send(self) -> Result<TransferReport> {
+        let host_path = std::path::absolute(&self.host_path);
+        let pending = self.sandbox.0.folder.begin(AuditEntry {
+            path: Some(AuditEntry::text(&self.path)),
+            host_path: Some(AuditEntry::text(host_path.as_ref().unwrap_or(&self.host_path))),
+            ..self.sandbox.entry(if self.inbound { "upload" } else { "download" })
+        })?;
+        let moved = async {
+            let host_path =
+                host_path.context(|| format!("cannot use {:?} on the host", self.host_path))?;
+            if self.inbound {
+                self.upload(&host_path).await
+            } else {
+                self.download(host_path).await
+            }
+        };
+        let Tally { files, bytes, omitted } = pending.end(moved.await)?;
+        Ok(TransferReport { files, bytes, omitted })
+    }
+
+    async fn upload(&self, host_path: &Path) -> Result<Tally> {
+        let sandbox = self.sandbox;
+        let channel = sandbox.channel(&*sandbox.admit().await?).await?;
+        let stream = channel.request(&file_request(&self.path, FileAction::Upload)?)?;
+        let files = Selection::new(host_path, sandbox.0.broker.state_dir());
+        sandbox.explained(workspace::upload(files, stream, self.listener.clone()).await).await
+    }
+
+    async fn download(&self, host_path: PathBuf) -> Result<Tally> {
+        let (channel, _lease) = self.sandbox.channel_for_reading().await?;
+        let stream = channel.request(&file_request(&self.path, FileAction::Download)?)?;
+        self.sandbox
+            .explained(workspace::download(stream, host_path, self.listener.clone()).await)
+            .await
+    }
+}
+
+crate::awaitable!(Transfer => TransferReport);

@@ -1,0 +1,136 @@
+//! The state directory. There is no daemon: these files are all that processes share.
+//!
+//! ```text
+//! guests/DIGEST             the guest's executable
+//! sandboxes/ID/             locked with flock while its record changes
+//!     record.json           replaced atomically
+//!     audit.jsonl           only appended to
+//!     ...                   whatever the backend keeps
+//! ```
+
+mod audit;
+mod folder;
+mod guests;
+mod process;
+mod record;
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+pub use audit::AuditEntry;
+pub(crate) use folder::{Folder, Lock, remove_tree};
+pub(crate) use process::{Presence, ProcessStamp};
+pub(crate) use record::{Record, RecordCache};
+use sandboxer_guest::wire::Context;
+
+use crate::{Error, ErrorCode, Result, SandboxId};
+
+const SANDBOXES: &str = "sandboxes";
+const GUESTS: &str = "guests";
+
+/// Our folder under an XDG base directory. The specification has relative values ignored.
+pub(crate) fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
+    let base = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = base.or_else(|| Some(std::env::home_dir()?.join(under_home)))?;
+    Some(base.join("sandboxer"))
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct StateDir(PathBuf);
+
+impl StateDir {
+    /// Nothing is made until the first sandbox is.
+    pub fn open(chosen: Option<PathBuf>) -> Result<Self> {
+        let from_env = || std::env::var_os("SANDBOXER_STATE_DIR").filter(|it| !it.is_empty());
+        let path = chosen.or_else(|| from_env().map(PathBuf::from));
+        let path = path.or_else(|| xdg_dir("XDG_STATE_HOME", ".local/state")).ok_or_else(|| {
+            Error::invalid("there is no home folder to keep state in")
+                .with_hint("set SANDBOXER_STATE_DIR")
+        })?;
+        let path =
+            std::path::absolute(&path).context(|| format!("cannot keep state in {path:?}"))?;
+        if path.to_str().is_none() {
+            return Err(Error::invalid(format!("the state directory {path:?} is not valid UTF-8")));
+        }
+        let state = Self(path);
+        state.check_private()?;
+        Ok(state)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Whoever can write here chooses which program we run and which process we kill.
+    fn check_private(&self) -> Result<()> {
+        let us = rustix::process::geteuid().as_raw();
+        let refuse = |path: &Path| {
+            let message =
+                format!("{path:?} cannot hold state: another user owns it or may write to it");
+            Err(Error::new(ErrorCode::PermissionDenied, message)
+                .with_hint("set SANDBOXER_STATE_DIR to a folder of your own, with mode 0700"))
+        };
+        if let Ok(root) = fs::metadata(&self.0) {
+            let open_to_all = root.mode() & 0o1002 == 0o002;
+            if open_to_all || ![us, 0].contains(&root.uid()) {
+                return refuse(&self.0);
+            }
+        }
+        for path in [SANDBOXES, GUESTS].map(|name| self.0.join(name)) {
+            if fs::symlink_metadata(&path).is_ok_and(|it| it.uid() != us || it.mode() & 0o022 != 0)
+            {
+                return refuse(&path);
+            }
+        }
+        Ok(())
+    }
+
+    /// The path of one of our two folders, which is made if it is missing.
+    fn make(&self, name: &str) -> Result<PathBuf> {
+        let path = self.0.join(name);
+        if !path.is_dir() {
+            // An empty folder was made for us. One that holds anything else is not ours to close.
+            if fs::read_dir(&self.0).is_ok_and(|mut entries| entries.next().is_none())
+                && fs::metadata(&self.0).is_ok_and(|it| it.mode() & 0o1000 == 0)
+            {
+                let _ = fs::set_permissions(&self.0, fs::Permissions::from_mode(0o700));
+            }
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+            made.context(|| format!("cannot make the state directory {:?}", self.0))?;
+        }
+        self.check_private()?;
+        Ok(path)
+    }
+
+    pub fn folder(&self, id: SandboxId) -> Folder {
+        Folder::new(self.0.join(SANDBOXES).join(id.as_str()), id)
+    }
+
+    /// An empty, locked folder under a new id.
+    pub async fn new_folder(&self) -> Result<(Folder, Lock)> {
+        self.make(SANDBOXES)?;
+        loop {
+            let folder = self.folder(SandboxId::random()?);
+            let made = DirBuilder::new().mode(0o700).create(folder.path());
+            made.context(|| format!("cannot write in the state directory {:?}", self.0))?;
+            match folder.lock().await {
+                // Until it is locked, `gc` cannot tell it from what a crash left.
+                Err(error) if error.code() == ErrorCode::SandboxNotFound => {}
+                locked => return Ok((folder, locked?)),
+            }
+        }
+    }
+
+    pub fn folders(&self) -> Result<Vec<Folder>> {
+        let entries = match fs::read_dir(self.0.join(SANDBOXES)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => {
+                entries.context(|| format!("cannot read the state directory {:?}", self.0))?
+            }
+        };
+        let ids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        Ok(ids.map(|id| self.folder(id)).collect())
+    }
+}

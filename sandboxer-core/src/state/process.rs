@@ -1,0 +1,99 @@
+//! Naming a process in a way that outlasts its number.
+
+use std::fs;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags};
+use serde::{Deserialize, Serialize};
+
+/// A pid, with all that it takes to tell that process from a later one of the same number.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ProcessStamp {
+    pub pid: u32,
+    start_time: u64,
+    boot_id: String,
+    pid_namespace: u64,
+}
+
+/// What became of a stamped process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Presence {
+    Running,
+    Exited,
+    /// The machine has been restarted since.
+    EarlierBoot,
+    /// It was stamped in another pid namespace, or `/proc` cannot be read right now.
+    Unknown,
+}
+
+impl ProcessStamp {
+    pub fn of(pid: u32) -> io::Result<Self> {
+        let (boot_id, pid_namespace) = vantage()?;
+        Ok(Self { pid, start_time: stat(pid)?.start_time, boot_id, pid_namespace })
+    }
+
+    pub fn presence(&self) -> Presence {
+        match vantage() {
+            Ok((boot_id, _)) if boot_id != self.boot_id => Presence::EarlierBoot,
+            Ok((_, namespace)) if namespace == self.pid_namespace => match stat(self.pid) {
+                Ok(stat) if stat.start_time == self.start_time && !stat.exited => Presence::Running,
+                Ok(_) => Presence::Exited,
+                Err(error) if is_gone(&error) => Presence::Exited,
+                Err(_) => Presence::Unknown,
+            },
+            _ => Presence::Unknown,
+        }
+    }
+
+    /// A pidfd of the process if it is running, and otherwise what became of it.
+    pub fn open(&self) -> Result<OwnedFd, Presence> {
+        let pid = Pid::from_raw(self.pid.try_into().unwrap_or(0)).ok_or(Presence::Exited)?;
+        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty());
+        // Checked after the open: from then on the descriptor cannot come to mean another process.
+        match self.presence() {
+            Presence::Running => pidfd.map_err(|_| Presence::Unknown),
+            gone => Err(gone),
+        }
+    }
+}
+
+fn is_gone(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::SRCH))
+}
+
+/// The boot and the pid namespace that this process sees pids from.
+fn vantage() -> io::Result<(String, u64)> {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok((boot_id.trim().to_owned(), fs::metadata("/proc/self/ns/pid")?.ino()))
+}
+
+struct Stat {
+    start_time: u64,
+    exited: bool,
+}
+
+fn stat(pid: u32) -> io::Result<Stat> {
+    let stat = fs::read(format!("/proc/{pid}/stat"))?;
+    // From the third field on, after a name that may hold anything.
+    let fields =
+        String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next().unwrap_or_default());
+    let fields: Vec<_> = fields.split_ascii_whitespace().collect();
+    let number = |field: usize| fields.get(field - 3).and_then(|text| text.parse::<u64>().ok());
+    let (threads, start_time) = number(20).zip(number(22)).ok_or(Errno::SRCH)?;
+    // A process shows as a zombie as soon as its first thread has ended.
+    Ok(Stat { start_time, exited: matches!(fields[0], "Z" | "X") && threads <= 1 })
+}
+
+#[test]
+fn a_stamp_fits_one_process_of_one_boot() {
+    let ours = ProcessStamp::of(std::process::id()).unwrap();
+    assert_eq!(ours.presence(), Presence::Running);
+    let reused = ProcessStamp { start_time: ours.start_time + 1, ..ours.clone() };
+    assert_eq!(reused.open().unwrap_err(), Presence::Exited);
+    let rebooted = ProcessStamp { boot_id: "other".into(), ..ours.clone() };
+    assert_eq!(rebooted.open().unwrap_err(), Presence::EarlierBoot);
+    assert_eq!(ProcessStamp { pid_namespace: 0, ..ours }.open().unwrap_err(), Presence::Unknown);
+}

@@ -1,0 +1,193 @@
+//! What is stored of a sandbox.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Folder, Lock, ProcessStamp};
+use crate::profile::Profile;
+use crate::{
+    Enforced, Error, ErrorCode, Execution, ExecutionMode, Identity, Reachability, Result,
+    SandboxId, State, Status,
+};
+
+const VERSION: u32 = 1;
+const FILE: &str = "record.json";
+const NEXT: &str = "record.json.new";
+
+/// A field that is added within a version needs a default; one that is removed or changes its
+/// meaning needs a new version, and a migration.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record {
+    version: u32,
+    pub id: SandboxId,
+    /// As last written. A sandbox can end with nobody there to write it down: see `Broker::observe`.
+    pub state: State,
+    pub reason: Option<String>,
+    pub backend: String,
+    pub owner_exec: bool,
+    pub identity: Identity,
+    pub profile_name: String,
+    pub profile: Profile,
+    pub source: Option<PathBuf>,
+    pub creator: Option<ProcessStamp>,
+    pub created_at: Timestamp,
+    pub ready_at: Option<Timestamp>,
+    pub expires_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+    pub workdir: PathBuf,
+    /// The backend's own note of what it made.
+    pub handle: serde_json::Value,
+    pub reachability: Reachability,
+    pub enforced: Enforced,
+    pub warnings: Vec<String>,
+}
+
+impl Record {
+    pub fn new(id: SandboxId) -> Self {
+        Self {
+            version: VERSION,
+            id,
+            state: State::Provisioning,
+            reason: None,
+            backend: String::new(),
+            owner_exec: false,
+            identity: Identity::default(),
+            profile_name: String::new(),
+            profile: Profile::default(),
+            source: None,
+            creator: None,
+            created_at: Timestamp::now(),
+            ready_at: None,
+            expires_at: None,
+            ended_at: None,
+            workdir: PathBuf::new(),
+            handle: serde_json::Value::Null,
+            reachability: Reachability::default(),
+            enforced: Enforced::default(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Stands in for a record that cannot be read.
+    pub fn unreadable(folder: &Folder, error: &Error) -> Self {
+        let changed = fs::metadata(folder.path()).and_then(|folder| folder.modified()).ok();
+        let mut record = Self::new(folder.id().clone());
+        record.created_at = changed.and_then(|at| at.try_into().ok()).unwrap_or(record.created_at);
+        record.identity = Identity::new("", "");
+        record.warnings.push(error.to_string());
+        record.end(State::Failed, Some(error.code().as_str()), record.created_at);
+        record
+    }
+
+    pub fn end(&mut self, state: State, reason: Option<&str>, at: Timestamp) {
+        (self.state, self.reason, self.ended_at) = (state, reason.map(Into::into), Some(at));
+        self.reachability.pid = None;
+        if matches!(state, State::Failed | State::Destroyed) {
+            self.reachability = Reachability::default();
+        }
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.expires_at.is_some_and(|at| at <= Timestamp::now())
+    }
+
+    pub fn status(self) -> Status {
+        let to_the_second = |at: Timestamp| Timestamp::from_second(at.as_second()).unwrap_or(at);
+        let mode = match self.reachability.ssh {
+            Some(_) => ExecutionMode::Ssh,
+            None => ExecutionMode::OwnerMediated,
+        };
+        Status {
+            sandbox_id: self.id,
+            state: self.state,
+            reason: self.reason,
+            profile: self.profile_name,
+            backend: self.backend,
+            identity: self.identity,
+            created_at: to_the_second(self.created_at),
+            expires_at: self.expires_at.map(to_the_second),
+            workdir: self.workdir,
+            reachability: self.reachability,
+            execution: Execution { mode, owner_exec: self.owner_exec },
+            enforced: self.enforced,
+            warnings: self.warnings,
+        }
+    }
+}
+
+impl Folder {
+    pub fn read(&self) -> Result<Record> {
+        self.parse(&self.read_bytes()?)
+    }
+
+    fn read_bytes(&self) -> Result<Vec<u8>> {
+        fs::read(self.path().join(FILE)).map_err(|error| self.failed("read", error))
+    }
+
+    fn parse(&self, bytes: &[u8]) -> Result<Record> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let (id, path) = (self.id(), self.path().join(FILE));
+        let cause = match serde_json::from_slice::<Record>(bytes) {
+            Ok(record) if record.version == VERSION && record.id == *id => return Ok(record),
+            Ok(_) => "it is not this sandbox's".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        Err(match serde_json::from_slice(bytes) {
+            Ok(Versioned { version }) if version > VERSION => {
+                let message = format!(
+                    "the record of {id} has version {version}; this release reads {VERSION}"
+                );
+                Error::new(ErrorCode::StateTooNew, message).with_hint("upgrade sandboxer")
+            }
+            _ => Error::new(
+                ErrorCode::StateCorrupt,
+                format!("the record {path:?} is damaged: {cause}"),
+            )
+            .with_hint(format!(
+                "save what you need from its folder, then `sandboxer destroy {id}`"
+            )),
+        })
+    }
+
+    /// A reader sees the old record or the new one. There is no `fsync`: it would cost more than the
+    /// rest of a create, and no sandbox outlives its host's power.
+    pub fn write(&self, _lock: &Lock, record: &Record) -> Result<()> {
+        let next = self.path().join(NEXT);
+        let write = || {
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&next)?;
+            file.write_all(&serde_json::to_vec(record)?)?;
+            fs::rename(&next, self.path().join(FILE))
+        };
+        write().map_err(|error| {
+            let _ = fs::remove_file(&next);
+            self.failed("write", error)
+        })
+    }
+}
+
+/// Every request reads the record afresh. This spares it the parsing when nothing has changed.
+#[derive(Default)]
+pub(crate) struct RecordCache(Mutex<Option<(Vec<u8>, Arc<Record>)>>);
+
+impl RecordCache {
+    pub fn read(&self, folder: &Folder) -> Result<Arc<Record>> {
+        let bytes = folder.read_bytes()?;
+        let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, record)) = cached.as_ref().filter(|(known, _)| *known == bytes) {
+            return Ok(Arc::clone(record));
+        }
+        let record = Arc::new(folder.parse(&bytes)?);
+        *cached = Some((bytes, Arc::clone(&record)));
+        Ok(record)
+    }
+}

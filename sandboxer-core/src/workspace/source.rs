@@ -1,0 +1,81 @@
+//! The repo that a sandbox is created on, and which of its files are copied.
+
+use std::path::{Path, PathBuf};
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use rustix::io::Errno;
+use sandboxer_guest::tree::Pack;
+use sandboxer_guest::wire::Context;
+
+use crate::{Error, Result};
+
+/// The folder's real path.
+pub fn resolve(repo: &Path) -> Result<PathBuf> {
+    let action = || format!("cannot use {repo:?} as the repo");
+    let source = repo.canonicalize().context(action)?;
+    if !source.is_dir() {
+        return Err(Error::os(action(), Errno::NOTDIR));
+    }
+    if source.to_str().is_none() {
+        return Err(Error::invalid(format!("{}: its path is not valid UTF-8", action())));
+    }
+    Ok(source)
+}
+
+pub fn excludes(patterns: &[String]) -> Result<Gitignore, ignore::Error> {
+    if patterns.is_empty() {
+        return Ok(Gitignore::empty());
+    }
+    let mut builder = GitignoreBuilder::new(".");
+    patterns.iter().try_for_each(|pattern| builder.add_line(None, pattern).map(drop))?;
+    builder.build()
+}
+
+/// A file or tree of the host, less what must stay behind.
+pub struct Selection {
+    root: PathBuf,
+    excludes: Gitignore,
+    /// Relative to the root.
+    withheld: Vec<PathBuf>,
+}
+
+impl Selection {
+    /// All of `root` but the state directory, which would otherwise be copied into itself.
+    pub fn new(root: &Path, state: &Path) -> Self {
+        let below = || {
+            Some(
+                state.canonicalize().ok()?.strip_prefix(root.canonicalize().ok()?).ok()?.to_owned(),
+            )
+        };
+        let withheld = match below() {
+            Some(below) if below.as_os_str().is_empty() => {
+                vec!["sandboxes".into(), "guests".into()]
+            }
+            below => below.into_iter().collect(),
+        };
+        Self { root: root.into(), excludes: Gitignore::empty(), withheld }
+    }
+
+    pub fn exclude(&mut self, patterns: &[String]) -> Result<()> {
+        self.excludes = excludes(patterns).map_err(|error| Error::invalid(error.to_string()))?;
+        Ok(())
+    }
+
+    pub fn withhold(&mut self, path: &str) {
+        self.withheld.push(path.into());
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Whether `path` is selected, given that the folder which holds it is.
+    pub fn keeps(&self, path: &Path, is_folder: bool) -> bool {
+        !self.withheld.iter().any(|withheld| withheld == path)
+            && !self.excludes.matched(path, is_folder).is_ignore()
+    }
+
+    pub fn pack(&self) -> Pack<'_> {
+        Pack::filtered(&self.root, |path, is_folder| self.keeps(path, is_folder))
+    }
+}

@@ -1,0 +1,90 @@
+//! Moving a tree, on a thread that may block, in a way that dropping the future cancels.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use sandboxer_guest::tree::{Relay, Tally, Unpack, transfer};
+use sandboxer_guest::wire::{Context, Fault, Stream};
+use tokio::sync::OwnedMutexGuard;
+
+use super::Selection;
+use crate::channel::PATIENCE;
+use crate::progress::Listener;
+use crate::{Error, ErrorCode, Progress, Result};
+
+/// Runs its closure when dropped.
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+/// Runs `work` on the blocking pool. Its flag is raised when nobody waits for it any more.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce(&AtomicBool) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let unwanted = Arc::new(AtomicBool::new(false));
+    let (flag, span) = (Arc::clone(&unwanted), tracing::Span::current());
+    let _raise = OnDrop(|| unwanted.store(true, Ordering::Relaxed));
+    let done = tokio::task::spawn_blocking(move || span.in_scope(|| work(&flag))).await;
+    done.map_err(|error| {
+        Error::new(ErrorCode::Internal, format!("a worker thread failed: {error}"))
+    })?
+}
+
+/// Copies into a folder of this host, for that folder's owner. `writing` is held until the last
+/// write, which may come after a cancel.
+pub async fn copy(
+    from: Selection,
+    to: PathBuf,
+    listener: Listener,
+    writing: OwnedMutexGuard<()>,
+) -> Result<Tally> {
+    blocking(move |unwanted| {
+        let _writing = writing;
+        let owner = to.metadata().context(|| format!("cannot write {to:?}"))?;
+        let mut unpack = Unpack::new(&to)?;
+        if owner.uid() != rustix::process::geteuid().as_raw() {
+            unpack = unpack.owned_by(owner.uid(), owner.gid());
+        }
+        Ok(transfer(&mut from.pack(), &mut unpack, observer(&listener, unwanted))?)
+    })
+    .await
+}
+
+pub async fn upload(from: Selection, stream: Stream, listener: Listener) -> Result<Tally> {
+    relayed(stream, move |relay, unwanted| {
+        let tally = transfer(&mut from.pack(), relay, observer(&listener, unwanted))?;
+        relay.recv_done().map(|()| tally)
+    })
+    .await
+}
+
+pub async fn download(stream: Stream, to: PathBuf, listener: Listener) -> Result<Tally> {
+    relayed(stream, move |relay, unwanted| {
+        transfer(relay, &mut Unpack::new(&to)?, observer(&listener, unwanted))
+    })
+    .await
+}
+
+async fn relayed(
+    stream: Stream,
+    work: impl FnOnce(&mut Relay, &AtomicBool) -> Result<Tally, Fault> + Send + 'static,
+) -> Result<Tally> {
+    let stream = Arc::new(stream);
+    let theirs = Arc::clone(&stream);
+    // This wakes a thread that is waiting for the guest.
+    let _close = OnDrop(|| stream.close());
+    blocking(move |unwanted| Ok(work(&mut Relay::new(&theirs, Some(PATIENCE)), unwanted)?)).await
+}
+
+fn observer(listener: &Listener, unwanted: &AtomicBool) -> impl FnMut(&Tally) -> Result<(), Fault> {
+    move |tally| {
+        listener.tell(Progress::Copying { files: tally.files, bytes: tally.bytes });
+        if unwanted.load(Ordering::Relaxed) { Err(Fault::lost("cancelled")) } else { Ok(()) }
+    }
+}
