@@ -1,0 +1,62 @@
+//! What goes to stdout and stderr, for a person or for a program.
+
+use std::io::{self, IsTerminal, Write};
+
+use console::style;
+use sandboxer_core::{Error, Result};
+use serde::Serialize;
+
+use crate::table;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// A pipe gets JSON, unless it is there for a command's own output.
+    pub fn new(json: bool, runs_a_command: bool) -> Self {
+        Self { json: json || !runs_a_command && !io::stdout().is_terminal() }
+    }
+
+    /// Prints `value` as JSON, or as what `for_people` makes.
+    pub fn show(&self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
+        match self.json {
+            true => print(serde_json::to_string_pretty(value).map_err(io::Error::from)? + "\n"),
+            false => print(for_people()),
+        }
+    }
+
+    /// Prints one record as JSON, or as a table of its fields.
+    pub fn show_record(&self, record: &impl Serialize) -> Result<()> {
+        self.show(record, || table::fields(&serde_json::to_value(record).unwrap_or_default()))
+    }
+
+    pub fn error(&self, error: &Error) {
+        if self.json && self.show(&serde_json::json!({ "error": error }), String::new).is_ok() {
+            return;
+        }
+        say(style("error:").red(), format_args!("{error} [{}]", error.code()));
+        if let Some(hint) = error.hint() {
+            say(style("hint:").cyan(), hint);
+        }
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub fn warn(message: impl std::fmt::Display) {
+    say(style("warning:").yellow(), message);
+}
+
+/// Our name comes first: stderr may also carry the command's own words.
+fn say(label: console::StyledObject<&str>, message: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "sandboxer: {} {message}", label.for_stderr().bold());
+}

@@ -1,0 +1,80 @@
+//! Progress on stderr, for work that turns out to be long.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanBytes, HumanCount, ProgressBar};
+use sandboxer_core::Progress;
+
+use crate::table;
+
+/// How long work goes unreported, and how often it is reported from then on: on a terminal, where
+/// one line is redrawn, and in a log, where each report stays.
+const TERMINAL: (Duration, Duration) = (Duration::from_millis(300), Duration::from_millis(100));
+const LOG: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(5));
+
+/// Shows progress until it is dropped.
+pub struct Meter(Arc<Display>);
+
+struct Display {
+    spinner: Option<ProgressBar>,
+    interval: Duration,
+    next: Mutex<Instant>,
+}
+
+impl Meter {
+    pub fn new() -> Self {
+        let spinner = io::stderr().is_terminal().then(ProgressBar::new_spinner);
+        let (quiet, interval) = if spinner.is_some() { TERMINAL } else { LOG };
+        Self(Arc::new(Display { spinner, interval, next: Mutex::new(Instant::now() + quiet) }))
+    }
+
+    pub fn listener(&self) -> impl Fn(Progress) + Send + Sync + use<> {
+        let display = Arc::clone(&self.0);
+        move |progress| match progress {
+            Progress::Copying { files, bytes, .. } if display.is_due() => {
+                display.show(format!(
+                    "copying: {} files, {}",
+                    HumanCount(files),
+                    HumanBytes(bytes)
+                ));
+            }
+            // Nothing more will be heard until it ends, however long that takes.
+            Progress::Setup { argv, .. } if display.spinner.is_some() => {
+                display.show(format!("setup: {}", table::command_line(argv)));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Display {
+    fn is_due(&self) -> bool {
+        let (mut next, now) =
+            (self.next.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let is_due = now >= *next;
+        if is_due {
+            *next = now + self.interval;
+        }
+        is_due
+    }
+
+    fn show(&self, message: String) {
+        match &self.spinner {
+            Some(spinner) => {
+                if spinner.message().is_empty() {
+                    spinner.enable_steady_tick(self.interval);
+                }
+                spinner.set_message(message);
+            }
+            None => drop(writeln!(io::stderr(), "sandboxer: {message}")),
+        }
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.0.spinner.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}

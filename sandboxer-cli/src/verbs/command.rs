@@ -1,0 +1,104 @@
+//! `run` and `exec`, whose output and exit code are the command's.
+
+use std::error::Error as _;
+use std::io;
+
+use sandboxer_core::{Error, ErrorCode, ExecResult, Identity, Outcome, Result, Sandbox};
+
+use super::{Context, create};
+use crate::args::{CommandArgs, SandboxArgs};
+use crate::output;
+use crate::signals::Signals;
+
+/// These follow `timeout(1)`, shells and Docker.
+const TIMED_OUT: u8 = 124;
+pub const CANNOT_RUN: u8 = 125;
+const CANNOT_START: u8 = 126;
+const NOT_FOUND: u8 = 127;
+const KILLED: u8 = 128 + 9;
+const BROKEN_PIPE: u8 = 128 + 13;
+
+pub async fn run(
+    cx: &Context,
+    sandbox: SandboxArgs,
+    identity: Identity,
+    command: CommandArgs,
+) -> Result<u8> {
+    let mut signals = Signals::catch()?;
+    let sandbox = match create::create(cx, sandbox, identity, false, &mut signals).await {
+        Ok((sandbox, _)) => sandbox,
+        Err(error) => return signals.exit_code().ok_or(error),
+    };
+    let code = execute(cx, &sandbox, command, &mut signals).await;
+    if let Err(error) = sandbox.destroy().await {
+        output::warn(format_args!("cannot destroy {}: {error}", sandbox.id()));
+    }
+    code
+}
+
+pub async fn exec(cx: &Context, sandbox: &Sandbox, command: CommandArgs) -> Result<u8> {
+    execute(cx, sandbox, command, &mut Signals::catch()?).await
+}
+
+async fn execute(
+    cx: &Context,
+    sandbox: &Sandbox,
+    args: CommandArgs,
+    signals: &mut Signals,
+) -> Result<u8> {
+    let mut exec = sandbox
+        .exec(args.argv)
+        .credential_routes(args.credential_route)
+        .merge_stderr(args.merge_stderr);
+    exec = args.env.into_iter().fold(exec, |exec, (name, value)| exec.env(name, value));
+    exec = args.cwd.into_iter().fold(exec, |exec, cwd| exec.cwd(cwd));
+    exec = args.timeout.into_iter().fold(exec, |exec, timeout| exec.timeout(timeout));
+    exec = args.max_output.into_iter().fold(exec, |exec, bytes| exec.max_output(bytes));
+    if args.interactive {
+        exec = exec.stdin_from(tokio::io::stdin());
+    }
+    if !cx.output.json {
+        exec = exec.max_output(0).stdout_to(tokio::io::stdout()).stderr_to(tokio::io::stderr());
+    }
+
+    match exec.cancel_on(signals.arrival()).await {
+        Ok(result) => {
+            cx.output.show(&result, String::new)?;
+            if !cx.output.json && matches!(result.outcome, Outcome::TimedOut | Outcome::OutOfMemory)
+            {
+                output::warn(format_args!(
+                    "the command was killed after {:.1?}: {}",
+                    result.duration, result.outcome
+                ));
+            }
+            Ok(signals.exit_code().unwrap_or_else(|| exit_code(&result)))
+        }
+        Err(error) if is_broken_pipe(&error) => Ok(BROKEN_PIPE),
+        Err(error) => {
+            cx.output.error(&error);
+            Ok(match error.code() {
+                ErrorCode::ProgramNotFound => NOT_FOUND,
+                ErrorCode::PermissionDenied
+                | ErrorCode::FileNotFound
+                | ErrorCode::NotADirectory => CANNOT_START,
+                _ => CANNOT_RUN,
+            })
+        }
+    }
+}
+
+fn exit_code(result: &ExecResult) -> u8 {
+    match (result.outcome, result.exit_code, result.signal) {
+        (Outcome::TimedOut, ..) => TIMED_OUT,
+        (Outcome::OutOfMemory, ..) => KILLED,
+        (_, Some(code), _) => code as u8,
+        (_, _, Some(signal)) => 128u8.saturating_add(signal as u8),
+        _ => CANNOT_RUN,
+    }
+}
+
+/// Whoever read our output has left, as `head` does.
+fn is_broken_pipe(error: &Error) -> bool {
+    let cause = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,65 @@
+//! What each verb does: one call of the library, and a way to show its result.
+
+mod command;
+mod create;
+mod host;
+mod operate;
+mod transfer;
+
+use clap::CommandFactory;
+pub use command::CANNOT_RUN;
+use sandboxer_core::{Broker, Result, Sandbox, build_reachability_report};
+
+use crate::args::{Cli, Target, Verb};
+use crate::output::{self, Output};
+
+pub struct Context {
+    pub broker: Broker,
+    pub output: Output,
+}
+
+impl Context {
+    fn attach(&self, target: Target) -> Result<Sandbox> {
+        self.broker.attach(target.id, target.identity.into())
+    }
+}
+
+/// Returns the exit code.
+pub async fn dispatch(verb: Verb, cx: &Context) -> Result<u8> {
+    let Context { broker, output } = cx;
+    match verb {
+        Verb::Run { sandbox, command, identity } => {
+            return command::run(cx, sandbox, identity.into(), command).await;
+        }
+        Verb::Exec { target, command } => {
+            return command::exec(cx, &cx.attach(target)?, command).await;
+        }
+        Verb::Create { sandbox, identity } => {
+            return create::detached(cx, sandbox, identity.into()).await;
+        }
+        Verb::Push { target, host_path, path } => {
+            return transfer::copy(cx, cx.attach(target)?.upload(host_path, path)).await;
+        }
+        Verb::Pull { target, path, host_path } => {
+            return transfer::copy(cx, cx.attach(target)?.download(path, host_path)).await;
+        }
+        Verb::Gc { older_than, dry_run } => return operate::gc(cx, older_than, dry_run).await,
+        Verb::Doctor => return host::doctor(cx).await,
+        Verb::Get(sandbox) => output.show_record(&broker.get(sandbox.id).await?),
+        Verb::Reachability(sandbox) => {
+            output.show_record(&build_reachability_report(&broker.get(sandbox.id).await?))
+        }
+        Verb::SetTtl { target, ttl } => output.show_record(&cx.attach(target)?.set_ttl(ttl).await?),
+        Verb::List { state, project } => operate::list(cx, state, project).await,
+        Verb::Destroy(sandbox) => operate::destroy(cx, &sandbox.id).await,
+        Verb::Audit(sandbox) => operate::audit(cx, &sandbox.id).await,
+        Verb::Profiles { profile: None, .. } => host::profiles(cx),
+        Verb::Profiles { profile: Some(profile), toml } => host::profile(cx, &profile, toml),
+        Verb::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sandboxer", &mut script);
+            output::print(script)
+        }
+    }
+    .map(|()| 0)
+}
