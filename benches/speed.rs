@@ -29,6 +29,13 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
+/// Cargo sets a library path that would slow every peer's start, and no sandbox has.
+fn peer(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin");
+    command
+}
+
 async fn warm_exec(broker: &Broker) -> Result<()> {
     let mut sandboxes = Vec::new();
     for backend in BACKENDS {
@@ -36,7 +43,7 @@ async fn warm_exec(broker: &Broker) -> Result<()> {
     }
     race("Warm exec of /bin/true", "std::process, output captured", 3000, async |contestant| {
         match contestant {
-            None => ensure!(Command::new("/bin/true").output()?.status.success()),
+            None => ensure!(peer("/bin/true").output()?.status.success()),
             Some(index) => ensure!(sandboxes[index].exec(["/bin/true"]).await?.ok()),
         }
         Ok(())
@@ -54,7 +61,7 @@ async fn life_cycle(broker: &Broker) -> Result<()> {
     race("Create, exec, destroy", "bare bwrap --unshare-all", 200, async |contestant| {
         let Some(index) = contestant else {
             let output =
-                Command::new("bwrap").args(bare).output().context("bwrap is needed as the peer")?;
+                peer("bwrap").args(bare).output().context("bwrap is needed as the peer")?;
             ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             return Ok(());
         };
@@ -131,7 +138,7 @@ async fn output(broker: &Broker) -> Result<()> {
 
 fn through_a_pipe(argv: &[&str]) -> Result<Duration> {
     let (started, mut buffer) = (Instant::now(), vec![0; 256 << 10]);
-    let mut child = Command::new(argv[0]).args(&argv[1..]).stdout(Stdio::piped()).spawn()?;
+    let mut child = peer(argv[0]).args(&argv[1..]).stdout(Stdio::piped()).spawn()?;
     let mut pipe = child.stdout.take().context("no stdout")?;
     while pipe.read(&mut buffer)? > 0 {}
     ensure!(child.wait()?.success());

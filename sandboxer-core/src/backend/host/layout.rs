@@ -109,43 +109,42 @@ fn can_alias(source: &Path, profile: &Profile) -> bool {
         && !profile.read_only.iter().any(|path| path == source)
 }
 
-/// Adds a mount whose target may lie in a folder that a workload has written to.
-///
-/// Older releases of bubblewrap follow links while the host's tree is still in reach, so a link that an
-/// earlier workload left on the way could have it make files on the host.
+/// Adds a mount of the caller's, whose target may lie within an earlier one.
 fn add(layout: &mut Layout, mount: Mount) -> Result<()> {
     let target = Path::new(&mount.target);
-    let outer = layout
-        .mounts
-        .iter()
-        .rev()
-        .find_map(|outer| Some((outer, target.strip_prefix(&outer.target).ok()?)));
-    match outer {
-        Some((
-            Mount { content: Content::Host(folder, Access::Write | Access::WriteAsOwner), .. },
-            below,
-        )) => {
-            let mut path = PathBuf::from(folder);
-            for name in below {
-                path.push(name);
-                if path.is_symlink() {
-                    let message =
-                        format!("cannot mount {target:?}: {name:?} on the way to it is a link");
-                    return Err(Error::new(ErrorCode::BackendFailed, message));
-                }
-            }
+    let mut earlier = layout.mounts.iter().rev();
+    let outer =
+        earlier.find_map(|outer| Some((&outer.content, target.strip_prefix(&outer.target).ok()?)));
+    match (outer, &mount.content) {
+        (Some((Content::Host(folder, Access::Write | Access::WriteAsOwner), below)), _) => {
+            refuse_links(folder.as_ref(), below, target)?;
         }
-        // The read-only mount above shows it already, and a link in it could not be mounted over.
-        Some((
-            Mount { content: Content::Host(folder, Access::Read) | Content::Link(folder), .. },
-            below,
-        )) if matches!(&mount.content, Content::Host(source, Access::Read) if Path::new(folder).join(below) == *source) =>
-        {
-            return Ok(());
+        // The path is there already. If it is a link, what is missing is the place that it leads to.
+        (Some((Content::Host(..) | Content::Link(_), _)), Content::Host(real, Access::Read)) => {
+            let is_link = *real != mount.target && clash(real.as_ref()).is_none();
+            return if is_link {
+                add(layout, host(real, real.as_ref(), Access::Read))
+            } else {
+                Ok(())
+            };
         }
         _ => {}
     }
     layout.mounts.push(mount);
+    Ok(())
+}
+
+/// Older releases of bubblewrap follow links while the host's tree is still in reach, so one that a
+/// workload has left on the way to a mount point could have them make files on the host.
+fn refuse_links(folder: &Path, below: &Path, target: &Path) -> Result<()> {
+    let mut path = PathBuf::from(folder);
+    for name in below {
+        path.push(name);
+        if path.is_symlink() {
+            let message = format!("cannot mount {target:?}: {name:?} on the way to it is a link");
+            return Err(Error::new(ErrorCode::BackendFailed, message));
+        }
+    }
     Ok(())
 }
 

@@ -25,6 +25,7 @@ use crate::wire::{Context, Fault};
 
 pub fn run() -> Result<(), Fault> {
     sys::close_leaked_descriptors().context(|| "cannot close inherited descriptors")?;
+    sys::reset_signals();
     // Out of the caller's session, the guest gets no Ctrl-C and has no terminal to inject into.
     rustix::process::setsid().context(|| "cannot start a session")?;
     rustix::process::umask(Mode::from_raw_mode(0o022));

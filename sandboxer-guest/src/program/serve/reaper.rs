@@ -39,6 +39,7 @@ impl Reaper {
     async fn reap(self: Rc<Self>, mut signals: Receiver) {
         while signals.read(&mut [0; 4 * size_of::<libc::signalfd_siginfo>()]).await.is_ok() {
             while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                self.watchdog.stall_if_ending();
                 let exit = match (status.exit_status(), status.terminating_signal()) {
                     (Some(code), _) => Exit::Code(code as u8),
                     (_, Some(signal)) => Exit::Signal(signal as u8),

@@ -69,6 +69,11 @@ impl Watchdog {
         result
     }
 
+    /// Never returns if the sandbox is ending. The deaths that this brings are no command's result.
+    pub fn stall_if_ending(&self) {
+        drop(self.epitaph.lock());
+    }
+
     /// Ends the guest and everything that runs in the sandbox.
     pub fn end(&self, ending: Ending) -> ! {
         let epitaph = self.epitaph.lock();

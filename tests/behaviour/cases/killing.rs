@@ -1,0 +1,148 @@
+//! A timeout or a cancel kills one command's whole family, and no other.
+
+use std::io;
+
+use crate::harness::*;
+
+cases! {
+    timeout_kills_a_child_that_left_the_session_and_spares_earlier_work,
+    timeout_kills_an_orphan_with_no_environment,
+    timeout_spares_a_concurrent_command,
+    dropping_the_future_kills_the_family,
+    a_cancel_gives_the_output_so_far,
+    a_failing_callback_cancels_the_command,
+    orphans_leave_no_zombies: Isolation,
+    killing_everything_inside_harms_nothing: Isolation,
+    a_workload_that_stops_every_process_cannot_hold_up_the_guest: Isolation,
+    a_process_that_keeps_forking_is_caught: Isolation,
+}
+
+const FAMILY: &str = "trap '' TERM; echo before; setsid sleep 7001 & echo $! >left; sleep 7002 & echo $! >child; touch up; wait";
+
+async fn family_is_gone(sandbox: &Sandbox) -> Result<()> {
+    assert!(!is_alive(sandbox, "left").await? && !is_alive(sandbox, "child").await?);
+    Ok(())
+}
+
+async fn timeout_kills_a_child_that_left_the_session_and_spares_earlier_work(
+    t: &Fixture,
+) -> Result<()> {
+    let sandbox = t.create().set("exec.timeout", "1").await?;
+    sh(&sandbox, "sleep 7000 & echo $! >earlier").await?;
+    let result = sandbox.exec(["sh", "-c", FAMILY]).await?;
+    assert_eq!(
+        (result.outcome, result.exit_code, &result.stdout[..]),
+        (Outcome::TimedOut, None, &b"before\n"[..])
+    );
+    assert!(result.duration >= secs(1.0));
+    assert!(is_alive(&sandbox, "earlier").await?);
+    family_is_gone(&sandbox).await
+}
+
+async fn timeout_kills_an_orphan_with_no_environment(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let script =
+        "env -i setsid sh -c 'sleep 7001 </dev/null >/dev/null 2>&1 & echo $! >orphan'; sleep 7002";
+    assert_eq!(
+        sandbox.exec(["sh", "-c", script]).timeout(secs(1.0)).await?.outcome,
+        Outcome::TimedOut
+    );
+    assert!(!is_alive(&sandbox, "orphan").await?);
+    Ok(())
+}
+
+async fn timeout_spares_a_concurrent_command(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().set("exec.max_concurrent", "2").await?;
+    let patient = sandbox.exec(["sh", "-c", "until [ -e go ]; do sleep 0.05; done"]);
+    let hasty = async {
+        assert_eq!(
+            sandbox.exec(["sleep", "7000"]).timeout(secs(0.2)).await?.outcome,
+            Outcome::TimedOut
+        );
+        sandbox.write_file("go", "").await
+    };
+    assert!(tokio::try_join!(patient.into_future(), hasty)?.0.ok());
+    Ok(())
+}
+
+async fn dropping_the_future_kills_the_family(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    tokio::select! {
+        result = sandbox.exec(["sh", "-c", FAMILY]) => panic!("{result:?}"),
+        up = appears(&sandbox, "up") => up?,
+    }
+    // At once, and with one slot: the next command must not find the sandbox busy.
+    assert!(sandbox.exec(["true"]).await?.ok());
+    family_is_gone(&sandbox).await
+}
+
+async fn a_cancel_gives_the_output_so_far(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let up = async {
+        while sandbox.stat("up").await.is_err() {
+            tokio::time::sleep(secs(0.02)).await;
+        }
+    };
+    let result = sandbox.exec(["sh", "-c", FAMILY]).cancel_on(up).await?;
+    assert_eq!((result.outcome, &result.stdout[..]), (Outcome::Cancelled, &b"before\n"[..]));
+    family_is_gone(&sandbox).await
+}
+
+async fn a_failing_callback_cancels_the_command(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let exec = sandbox
+        .exec(["sh", "-c", "echo $$ >pid; exec yes"])
+        .on_stdout(|_| Err(io::Error::other("enough")));
+    assert!(fails(exec.await, ErrorCode::Io).message().contains("enough"));
+    assert!(!is_alive(&sandbox, "pid").await?);
+    Ok(())
+}
+
+async fn orphans_leave_no_zombies(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    // Looked for while the command still runs, and from a program that does not reap.
+    let count = "import time, pathlib; time.sleep(0.5)\n\
+        print(sum(') Z ' in stat.read_text() for stat in pathlib.Path('/proc').glob('[0-9]*/stat')))";
+    let script = "for i in $(seq 200); do (true &); done; exec python3 -c \"$0\"";
+    assert_eq!(sandbox.exec(["sh", "-c", script, count]).await?.check()?.stdout_text(), "0\n");
+    Ok(())
+}
+
+async fn killing_everything_inside_harms_nothing(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let script = "sleep 7000 & echo $! >victim; kill -9 -1; for n in $(seq 64); do kill -$n 1 $PPID; done; wait; exit 7";
+    assert_eq!(sandbox.exec(["sh", "-c", script]).await?.exit_code, Some(7));
+    assert!(!is_alive(&sandbox, "victim").await?);
+    // Its family is still known afterwards.
+    let result =
+        sandbox.exec(["sh", "-c", &format!("kill -9 -1; {FAMILY}")]).timeout(secs(1.0)).await?;
+    assert_eq!(result.outcome, Outcome::TimedOut);
+    family_is_gone(&sandbox).await
+}
+
+async fn a_workload_that_stops_every_process_cannot_hold_up_the_guest(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    sh(&sandbox, "(sleep 0.2; : >up; while :; do kill -STOP -1; done) 2>/dev/null &").await?;
+    appears(&sandbox, "up").await?;
+    for _ in 0..10 {
+        // Each is stopped before or after its `exec`, or is lucky. All that matters is an answer.
+        sandbox.exec(["true"]).timeout(secs(0.1)).await?;
+    }
+    Ok(())
+}
+
+async fn a_process_that_keeps_forking_is_caught(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    // One process at a time, and for a bounded while, but never the same one for long.
+    let hopper = "import os, time\nend = time.time() + 20\n\
+        while time.time() < end:\n  if os.fork(): os._exit(0)\n  os.setsid()\n  with open('hops', 'a') as f: f.write('.')";
+    let result = sandbox
+        .exec(["sh", "-c", "python3 -c \"$0\"; sleep 7000", hopper])
+        .timeout(secs(1.0))
+        .await?;
+    assert_eq!(result.outcome, Outcome::TimedOut);
+    let hops = sandbox.stat("hops").await?.size;
+    tokio::time::sleep(secs(0.5)).await;
+    assert_eq!(sandbox.stat("hops").await?.size, hops);
+    Ok(())
+}

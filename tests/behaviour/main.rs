@@ -1,0 +1,38 @@
+//! One suite for every backend. Each case runs on each backend that has the capabilities it needs,
+//! and is listed as ignored on the others.
+//!
+//! - `SANDBOXER_TEST_BACKENDS=namespace,bwrap` names the backends, and fails if one does not work.
+//! - `SANDBOXER_TEST_PROFILE=path.toml` runs the suite on that profile's backend.
+//! - With neither, the suite takes this host's backends, and ignores those that do not work.
+
+mod cases;
+mod harness;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use harness::{Case, Target, role};
+use libtest_mimic::{Arguments, Trial};
+
+fn main() -> ExitCode {
+    if let Some(code) = role::play() {
+        return code;
+    }
+    let mut trials = Vec::new();
+    for target in Target::all().into_iter().map(Arc::new) {
+        let cases = cases::on_every_backend().into_iter();
+        trials.extend(cases.map(|case| trial(&target.backend, &target, case)));
+    }
+    if let Some(target) = Target::default_backend().map(Arc::new) {
+        trials.extend(cases::once().into_iter().map(|case| trial("host", &target, case)));
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+fn trial(group: &str, target: &Arc<Target>, case: Case) -> Trial {
+    let (target, name) = (Arc::clone(target), format!("{group}::{}", case.name));
+    let ignored =
+        target.missing || !case.needs.iter().all(|need| target.capabilities.contains(need));
+    Trial::test(name, move || case.run_on(target).map_err(|error| format!("{error:?}").into()))
+        .with_ignored_flag(ignored)
+}
