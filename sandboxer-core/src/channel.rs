@@ -77,7 +77,7 @@ impl Channel {
     /// Asks the guest to end, and waits until it has let go of the connection.
     pub async fn stop(&self) -> Result<()> {
         let stream = self.request(&Request::Stop)?;
-        within(PROMPT, async { Ok(drop(stream.closed().await)) }).await
+        within(PROMPT, async { Ok(stream.closed().await) }).await.map(drop)
     }
 }
 

@@ -114,9 +114,9 @@ impl Backend for Host {
 
     async fn preflight(&self, profile: &Profile) -> Result<()> {
         match self {
-            Self::Bwrap => drop(bwrap(profile)?),
-            _ => drop(profile.settings::<NoSettings>(self.name())?),
-        }
+            Self::Bwrap => bwrap(profile).map(drop),
+            _ => profile.settings(self.name()).map(|NoSettings {}| ()),
+        }?;
         profile.read_only.iter().try_for_each(|path| layout::check_read_only(profile, path))
     }
 
