@@ -120,6 +120,9 @@ pub enum Verb {
         path: PathBuf,
         /// The exact path that it gets on the host
         host_path: PathBuf,
+        /// Give up if it is larger than this [default: 16GiB]
+        #[arg(long, value_name = "SIZE", value_parser = size)]
+        max_bytes: Option<u64>,
     },
     /// List the profiles, or check one and show it in full
     Profiles {

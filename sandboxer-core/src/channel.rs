@@ -30,26 +30,19 @@ pub(crate) async fn within<T>(
 #[derive(Clone)]
 pub(crate) struct Channel {
     client: Arc<Client>,
-    /// The process and the runtime whose task moves its frames.
-    home: (u32, Id),
+    /// The runtime whose task moves its frames.
+    runtime: Id,
 }
 
 impl Channel {
     pub async fn open(transport: Transport) -> Result<Self> {
         let client = within(PROMPT, Client::connect(transport.reader, transport.writer)).await?;
-        Ok(Self { client: Arc::new(client), home: here() })
+        Ok(Self { client: Arc::new(client), runtime: Handle::current().id() })
     }
 
     /// Whether a request sent from here and now can be expected to move.
     pub fn is_usable(&self) -> bool {
-        self.home == here() && !self.client.is_closed()
-    }
-
-    /// Lets go. In a forked child that means not touching it, since its socket is the parent's.
-    pub fn discard(self) {
-        if self.home.0 != std::process::id() {
-            std::mem::forget(self);
-        }
+        self.runtime == Handle::current().id() && !self.client.is_closed()
     }
 
     pub fn request(&self, request: &Request) -> Result<Stream> {
@@ -79,10 +72,6 @@ impl Channel {
         let stream = self.request(&Request::Stop)?;
         within(PROMPT, async { Ok(stream.closed().await) }).await.map(drop)
     }
-}
-
-fn here() -> (u32, Id) {
-    (std::process::id(), Handle::current().id())
 }
 
 /// A claimed guest, which ends when this is dropped unless it was declared ready.

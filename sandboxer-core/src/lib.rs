@@ -26,9 +26,13 @@
 pub mod backend;
 mod broker;
 mod channel;
+#[cfg(feature = "embed")]
+#[doc(hidden)]
+pub mod embed;
 mod error;
 mod id;
 mod identity;
+mod per_process;
 pub mod profile;
 mod progress;
 mod sandbox;

@@ -10,6 +10,8 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::sys::can_scope_abstract_sockets;
+
 /// The byte by which a guest says that it is confined and listening.
 pub const READY: u8 = 0;
 

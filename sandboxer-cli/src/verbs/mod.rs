@@ -8,7 +8,7 @@ mod transfer;
 
 use clap::CommandFactory;
 pub use command::CANNOT_RUN;
-use sandboxer_core::{Broker, Result, Sandbox, build_reachability_report};
+use sandboxer_core::{Broker, Result, Sandbox, Transfer, build_reachability_report};
 
 use crate::args::{Cli, Target, Verb};
 use crate::output::{self, Output};
@@ -40,8 +40,11 @@ pub async fn dispatch(verb: Verb, cx: &Context) -> Result<u8> {
         Verb::Push { target, host_path, path } => {
             return transfer::copy(cx, cx.attach(target)?.upload(host_path, path)).await;
         }
-        Verb::Pull { target, path, host_path } => {
-            return transfer::copy(cx, cx.attach(target)?.download(path, host_path)).await;
+        Verb::Pull { target, path, host_path, max_bytes } => {
+            let sandbox = cx.attach(target)?;
+            let download =
+                max_bytes.into_iter().fold(sandbox.download(path, host_path), Transfer::max_bytes);
+            return transfer::copy(cx, download).await;
         }
         Verb::Gc { older_than, dry_run } => return operate::gc(cx, older_than, dry_run).await,
         Verb::Doctor => return host::doctor(cx).await,

@@ -10,6 +10,7 @@
 
 mod host;
 mod site;
+mod transport;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,7 +20,7 @@ pub use async_trait::async_trait;
 pub(crate) use host::{SYSTEM_PATHS, ask_guest_to_stop, guest_answers};
 use jiff::Timestamp;
 pub use site::Site;
-use tokio::io::{AsyncRead, AsyncWrite};
+pub use transport::Transport;
 
 use crate::profile::Profile;
 use crate::{Enforced, Error, ErrorCode, Reachability, Result};
@@ -102,30 +103,6 @@ crate::words! {
         SetupNetwork = "setup_network",
         /// The files of a sandbox that has ended can still be read.
         Reopen = "reopen",
-    }
-}
-
-/// A reliable byte stream to a guest.
-pub struct Transport {
-    pub(crate) reader: Box<dyn AsyncRead + Send + Unpin>,
-    pub(crate) writer: Box<dyn AsyncWrite + Send + Unpin>,
-}
-
-impl Transport {
-    /// From the two directions of a socket, or a child's stdout and stdin. Dropping both must end
-    /// the connection. Up to 64 KiB of noise, such as a login banner, may come first.
-    pub fn new(
-        reader: impl AsyncRead + Send + Unpin + 'static,
-        writer: impl AsyncWrite + Send + Unpin + 'static,
-    ) -> Self {
-        Self { reader: Box::new(reader), writer: Box::new(writer) }
-    }
-}
-
-impl From<tokio::net::UnixStream> for Transport {
-    fn from(socket: tokio::net::UnixStream) -> Self {
-        let (reader, writer) = socket.into_split();
-        Self::new(reader, writer)
     }
 }
 

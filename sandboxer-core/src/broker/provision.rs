@@ -118,7 +118,7 @@ impl Unfinished {
             self.folder.begin(AuditEntry { host_path, ttl: Some(order.profile.ttl), ..entry })?;
         let channel = pending.end(self.make_ready(order).await)?;
         for warning in &self.record.warnings {
-            tracing::warn!("{warning}");
+            tracing::warn!(sandbox = %self.record.id, "{warning}");
         }
         Ok(Sandbox::new(self.broker.clone(), self.folder.clone(), order.identity.clone(), channel))
     }
@@ -284,7 +284,7 @@ impl Unfinished {
             }
         };
         if let Err(error) = undone.await {
-            tracing::warn!(%error, "cannot undo the create; `gc` will once this process has ended");
+            tracing::warn!(sandbox = %self.record.id, %error, "cannot undo the create; `gc` will once this process has ended");
         }
     }
 }

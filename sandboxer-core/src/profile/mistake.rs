@@ -75,22 +75,30 @@ impl Origin {
     }
 
     pub(super) fn syntax_error(&self, error: &toml::de::Error) -> Error {
-        let place = self.place(error.span().map(|span| span.start));
-        Error::new(ErrorCode::InvalidProfile, format!("{place}: {}", error.message().trim()))
-            .with_hint(
-                r#"a profile is TOML, in which text goes in straight quotes: timeout = "5 min""#,
-            )
+        let offset = error.span().map(|span| span.start);
+        let line = offset.and_then(|offset| self.text.lines().nth(self.line_of(offset) - 1));
+        let is_unseen = |c: &char| !c.is_ascii() && (c.is_whitespace() || *c == '\u{200b}');
+        let hint = match line.unwrap_or_default().chars().find(is_unseen) {
+            Some(space) => format!(
+                "the line holds the special space {}; type a plain one",
+                space.escape_unicode()
+            ),
+            None => {
+                r#"a profile is TOML, in which text goes in straight quotes: timeout = "5 min""#
+                    .into()
+            }
+        };
+        let message = format!("{}: {}", self.place(offset), error.message().trim());
+        Error::new(ErrorCode::InvalidProfile, message).with_hint(hint)
+    }
+
+    fn line_of(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
     }
 
     fn place(&self, offset: Option<usize>) -> String {
         let file = self.path.as_ref().map_or(self.name.clone(), |path| path.display().to_string());
-        match offset {
-            Some(offset) => {
-                let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-                format!("{file}, line {line}")
-            }
-            None => file,
-        }
+        offset.map_or(file.clone(), |offset| format!("{file}, line {}", self.line_of(offset)))
     }
 
     /// Where the file has `key`, or as much of it as the file has.

@@ -71,6 +71,7 @@ fn a_mistake_gives_its_line_and_the_nearest_valid_word() {
         let error = mistake(text, vec![]);
         assert!(error.message().contains(expected), "{error}");
     }
+    assert!(mistake("ttl =\u{a0}'1h'", vec![]).hint().unwrap().contains("special space"));
     let error = mistake("ttl = '1h'", vec![set("ttl", "soon")]);
     assert_eq!(error.message(), "an override: ttl: \"soon\" is not a duration");
 }

@@ -11,7 +11,7 @@ use crate::{Error, ErrorCode, Result, State};
 impl Sandbox {
     /// The record as it is on disk now, if the identity is right and the sandbox is ready.
     pub(super) async fn admit(&self) -> Result<Arc<Record>> {
-        let record = self.0.record.read(&self.0.folder)?;
+        let record = self.local().record.read(&self.0.folder)?;
         self.0.identity.must_be(&record.identity)?;
         if record.state != State::Ready || record.is_due() {
             self.must_be_running().await?;
@@ -25,13 +25,11 @@ impl Sandbox {
             return Err(unsupported(&record.backend, "run commands or reach files for its caller")
                 .with_hint("use the way in that the sandbox's reachability gives"));
         }
-        let mut cached = self.0.channel.lock().await;
+        let mut cached = self.local().channel.lock().await;
         if let Some(channel) = cached.as_ref().filter(|channel| channel.is_usable()) {
             return Ok(channel.clone());
         }
-        if let Some(stale) = cached.take() {
-            stale.discard();
-        }
+
         let broker = &self.0.broker;
         let connect = async {
             Channel::open(broker.backend(&record.backend)?.connect(&broker.site(record)).await?)
@@ -85,9 +83,7 @@ impl Sandbox {
     }
 
     pub(super) async fn disconnect(&self) {
-        if let Some(channel) = self.0.channel.lock().await.take() {
-            channel.discard();
-        }
+        self.local().channel.lock().await.take();
     }
 
     async fn must_be_running(&self) -> Result<()> {

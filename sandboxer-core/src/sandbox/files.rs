@@ -201,7 +201,7 @@ impl ReadFile<'_> {
             let mut contents = Vec::new();
             while let Some(chunk) = within(PATIENCE, stream.recv_data()).await? {
                 contents.extend_from_slice(&chunk);
-                if chunk.is_empty() || contents.len() as u64 > max_bytes {
+                if contents.len() as u64 > max_bytes {
                     return Err(Stream::out_of_turn().into());
                 }
             }

@@ -13,6 +13,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(feature = "embed")]
+pub use capture::text as output_text;
 pub use exec::Exec;
 pub(crate) use exec::run_setup;
 pub use files::{FileInfo, FileKind, ReadFile, Remove, WriteFile};
@@ -22,13 +24,15 @@ use tokio::sync::Mutex;
 pub use transfer::{Transfer, TransferReport};
 
 use crate::channel::Channel;
+use crate::per_process::PerProcess;
 use crate::state::{Folder, RecordCache};
 use crate::units::format_duration;
 use crate::{AuditEntry, Broker, Create, Error, Identity, Result, SandboxId, Status};
 
 /// A handle on a sandbox, with the identity that its requests give.
 ///
-/// Clones share one connection, and can be used from any task. Dropping a handle stops nothing: a
+/// Clones share one connection, and can be used from any task, runtime or forked process.
+/// Dropping a handle stops nothing: a
 /// sandbox ends when it is destroyed, when it expires, or with the process that created it.
 #[derive(Clone)]
 pub struct Sandbox(Arc<Shared>);
@@ -37,6 +41,11 @@ struct Shared {
     broker: Broker,
     folder: Folder,
     identity: Identity,
+    local: PerProcess<Local>,
+}
+
+#[derive(Default)]
+struct Local {
     record: RecordCache,
     channel: Mutex<Option<Channel>>,
 }
@@ -48,13 +57,8 @@ impl Sandbox {
         identity: Identity,
         channel: Option<Channel>,
     ) -> Self {
-        Self(Arc::new(Shared {
-            broker,
-            folder,
-            identity,
-            record: RecordCache::default(),
-            channel: Mutex::new(channel),
-        }))
+        let local = Local { channel: Mutex::new(channel), ..Local::default() }.into();
+        Self(Arc::new(Shared { broker, folder, identity, local }))
     }
 
     /// Creates a sandbox, with the default [`Broker`].
@@ -119,16 +123,12 @@ impl Sandbox {
         Ok(())
     }
 
+    fn local(&self) -> &Local {
+        self.0.local.get_or_init(Local::default)
+    }
+
     fn entry(&self, op: &str) -> AuditEntry {
         AuditEntry::new(op, Some(&self.0.identity))
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if let Some(channel) = self.channel.get_mut().take() {
-            channel.discard();
-        }
     }
 }
 

@@ -12,6 +12,8 @@ use crate::progress::Listener;
 use crate::workspace::{self, Selection};
 use crate::{AuditEntry, Progress, Result};
 
+const MAX_DOWNLOAD: u64 = 16 << 30;
+
 /// A transfer, from [`Sandbox::upload`] or [`Sandbox::download`]. Await it.
 ///
 /// Modes, times and links are kept; set-id bits are not. A new tree appears whole or not at all. A
@@ -22,6 +24,7 @@ pub struct Transfer<'a> {
     inbound: bool,
     path: PathBuf,
     host_path: PathBuf,
+    max_bytes: u64,
     listener: Listener,
 }
 
@@ -60,12 +63,18 @@ impl Sandbox {
             inbound,
             path: path.into(),
             host_path: host_path.into(),
+            max_bytes: MAX_DOWNLOAD,
             listener: Listener::default(),
         }
     }
 }
 
 impl Transfer<'_> {
+    /// Fails a download with `too_large` once it has brought this much. The default is 16 GiB.
+    pub fn max_bytes(self, max_bytes: u64) -> Self {
+        Self { max_bytes, ..self }
+    }
+
     /// Reports the copy as it goes.
     pub fn on_progress(self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self { listener: Listener::new(callback), ..self }
@@ -88,7 +97,7 @@ impl Transfer<'_> {
                 self.download(host_path).await
             }
         };
-        let Tally { files, bytes, omitted } = pending.end(moved.await)?;
+        let Tally { files, bytes, omitted, .. } = pending.end(moved.await)?;
         Ok(TransferReport { files, bytes, omitted })
     }
 
@@ -104,7 +113,9 @@ impl Transfer<'_> {
         let (channel, _lease) = self.sandbox.channel_for_reading().await?;
         let stream = channel.request(&file_request(&self.path, FileAction::Download)?)?;
         self.sandbox
-            .explained(workspace::download(stream, host_path, self.listener.clone()).await)
+            .explained(
+                workspace::download(stream, host_path, self.listener.clone(), self.max_bytes).await,
+            )
             .await
     }
 }

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Folder;
-use crate::{Error, ErrorCode, ExecResult, Identity, Result, units};
+use crate::{Error, ErrorCode, ExecResult, Identity, Result, SandboxId, units};
 
 const VERSION: u32 = 1;
 const FILE: &str = "audit.jsonl";
@@ -117,6 +117,8 @@ struct End {
 /// A request that is in the log without an end. If it is dropped, it was cancelled.
 pub(crate) struct Pending {
     file: File,
+    sandbox: SandboxId,
+    op: String,
     request: String,
     began: Instant,
     outcome: (&'static str, Option<i32>, Option<i32>),
@@ -145,12 +147,13 @@ impl Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         let ((outcome, exit_code, signal), duration) = (self.outcome, Some(self.began.elapsed()));
-        tracing::debug!(outcome, exit_code, signal, "request ended");
+        let (sandbox, op) = (&self.sandbox, &self.op);
+        tracing::debug!(%sandbox, %op, %outcome, exit_code, signal, "request ended");
         // The request has happened, so its caller gets the result even if the log cannot.
         if let Err(error) =
             self.append(Event::End(End { outcome: outcome.into(), exit_code, signal, duration }))
         {
-            tracing::warn!(%error, "cannot finish an entry of the audit log");
+            tracing::warn!(%sandbox, %error, "cannot finish an entry of the audit log");
         }
     }
 }
@@ -162,6 +165,8 @@ impl Folder {
             File::options().append(true).create(true).mode(0o600).open(self.path().join(FILE));
         let mut pending = Pending {
             file: file.map_err(|error| self.failed("write", error))?,
+            sandbox: self.id().clone(),
+            op: entry.op.clone(),
             request: format!("{:016x}", crate::id::random()?),
             began: Instant::now(),
             outcome: (ErrorCode::Cancelled.as_str(), None, None),
@@ -225,7 +230,7 @@ impl Folder {
 #[test]
 fn half_a_line_costs_no_other() {
     let dir = tempfile::tempdir().unwrap();
-    let folder = Folder::new(dir.path().into(), crate::SandboxId::random().unwrap());
+    let folder = Folder::new(dir.path().into(), SandboxId::random().unwrap());
     let first = folder.begin(AuditEntry::new("first", None)).unwrap();
     (&first.file).write_all(br#"{"version":1,"request":"ab"#).unwrap();
     first.end(Ok(())).unwrap();

@@ -37,15 +37,19 @@ pub(crate) fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
     Some(base.join("sandboxer"))
 }
 
+/// Where state is kept if the caller does not say, best first.
+fn usual_paths() -> impl Iterator<Item = PathBuf> {
+    let from_env = std::env::var_os("SANDBOXER_STATE_DIR").filter(|path| !path.is_empty());
+    from_env.map(PathBuf::from).into_iter().chain(xdg_dir("XDG_STATE_HOME", ".local/state"))
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct StateDir(PathBuf);
 
 impl StateDir {
     /// Nothing is made until the first sandbox is.
     pub fn open(chosen: Option<PathBuf>) -> Result<Self> {
-        let from_env = || std::env::var_os("SANDBOXER_STATE_DIR").filter(|it| !it.is_empty());
-        let path = chosen.or_else(|| from_env().map(PathBuf::from));
-        let path = path.or_else(|| xdg_dir("XDG_STATE_HOME", ".local/state")).ok_or_else(|| {
+        let path = chosen.or_else(|| usual_paths().next()).ok_or_else(|| {
             Error::invalid("there is no home folder to keep state in")
                 .with_hint("set SANDBOXER_STATE_DIR")
         })?;
@@ -61,6 +65,12 @@ impl StateDir {
 
     pub fn path(&self) -> &Path {
         &self.0
+    }
+
+    /// This path, and those of the user's other state directories that can be known of.
+    pub fn with_neighbours(&self) -> Vec<PathBuf> {
+        let others = usual_paths().filter(|path| *path != self.0 && path.join(SANDBOXES).is_dir());
+        [self.0.clone()].into_iter().chain(others).collect()
     }
 
     /// Whoever can write here chooses which program we run and which process we kill.

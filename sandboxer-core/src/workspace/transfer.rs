@@ -6,13 +6,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use sandboxer_guest::tree::{Relay, Tally, Unpack, transfer};
-use sandboxer_guest::wire::{Context, Fault, Stream};
+use sandboxer_guest::wire::{Context, Fault, FaultKind, Stream};
 use tokio::sync::OwnedMutexGuard;
 
 use super::Selection;
 use crate::channel::PATIENCE;
 use crate::progress::Listener;
+use crate::units::format_size;
 use crate::{Error, ErrorCode, Progress, Result};
+
+/// How many files, links and folders one download may make.
+const MAX_ENTRIES: u64 = 5_000_000;
 
 /// Runs its closure when dropped.
 struct OnDrop<F: FnMut()>(F);
@@ -64,9 +68,26 @@ pub async fn upload(from: Selection, stream: Stream, listener: Listener) -> Resu
     .await
 }
 
-pub async fn download(stream: Stream, to: PathBuf, listener: Listener) -> Result<Tally> {
+pub async fn download(
+    stream: Stream,
+    to: PathBuf,
+    listener: Listener,
+    max_bytes: u64,
+) -> Result<Tally> {
     relayed(stream, move |relay, unwanted| {
-        transfer(relay, &mut Unpack::new(&to)?, observer(&listener, unwanted))
+        let mut observe = observer(&listener, unwanted);
+        let too_large = |what| {
+            Err(Fault::new(FaultKind::TooLarge, format!("the download has more than {what}")))
+        };
+        transfer(relay, &mut Unpack::new(&to)?, |tally| match tally {
+            Tally { bytes, .. } if *bytes > max_bytes => {
+                too_large(format!("max_bytes, {}", format_size(max_bytes)))
+            }
+            Tally { entries, .. } if *entries > MAX_ENTRIES => {
+                too_large(format!("{MAX_ENTRIES} entries"))
+            }
+            _ => observe(tally),
+        })
     })
     .await
 }

@@ -3,6 +3,7 @@
 mod mount;
 mod process;
 mod signal;
+mod socket;
 mod spawn;
 
 use std::io;
@@ -10,7 +11,8 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 pub use mount::{MountAttributes, set_mount_attributes};
 pub use process::{Forked, exit_now, fork, install_seccomp, raise_loopback, unshare};
-pub use signal::{block_signals, reset_signals, signal_fd};
+pub use signal::{block_all_signals, reset_signals, signal_fd};
+pub use socket::{can_scope_abstract_sockets, peer_pidfd, scope_abstract_sockets};
 pub use spawn::{Program, SpawnError, Step, spawn};
 
 /// Turns the `-1` of a C call into its `errno`.

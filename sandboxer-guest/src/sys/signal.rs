@@ -1,4 +1,4 @@
-//! Signal state. The guest has no handlers: it blocks what it cares about and reads it from a
+//! Signal state. The guest has no handlers: it blocks all, and reads what it cares about from a
 //! descriptor. These are raw calls because libc's refuse the two signals that it reserves, which
 //! its own `posix_spawn` leaves ignored.
 
@@ -12,10 +12,6 @@ use super::check;
 
 const SET_SIZE: usize = size_of::<u64>();
 
-fn set_of(signals: &[c_int]) -> u64 {
-    signals.iter().fold(0, |set, signal| set | 1 << (signal - 1))
-}
-
 /// Gives every signal its default action, whatever the parent or Rust's runtime chose.
 pub fn reset_signals() {
     let default = [0u64; 4];
@@ -27,16 +23,16 @@ pub fn reset_signals() {
     }
 }
 
-/// Blocks exactly `signals`, in this thread and those that it starts.
-pub fn block_signals(signals: &[c_int]) {
-    let (how, set) = (libc::SIG_SETMASK, set_of(signals));
+/// Blocks every signal or none, in this thread and those that it starts.
+pub fn block_all_signals(block: bool) {
+    let (how, set) = (libc::SIG_SETMASK, if block { u64::MAX } else { 0 });
     // SAFETY: the kernel reads `SET_SIZE` bytes from `set`.
     unsafe { libc::syscall(libc::SYS_rt_sigprocmask, how, &set, null_mut::<()>(), SET_SIZE) };
 }
 
 /// A descriptor that is readable while the blocked `signal` is pending.
 pub fn signal_fd(signal: c_int) -> io::Result<OwnedFd> {
-    let (set, flags) = (set_of(&[signal]), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
+    let (set, flags) = (1u64 << (signal - 1), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
     // SAFETY: the kernel reads `SET_SIZE` bytes from `set`.
     let fd = check(unsafe { libc::syscall(libc::SYS_signalfd4, -1, &set, SET_SIZE, flags) })?;
     // SAFETY: the call has just made this descriptor.

@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicI32;
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit};
 
-use super::{block_signals, check, exit_now};
+use super::{block_all_signals, check, exit_now};
 
 /// A command, in the form that the child needs.
 pub struct Program<'a> {
@@ -95,7 +95,7 @@ fn prepare(program: &Program) -> rustix::io::Result<()> {
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
     rustix::stdio::dup2_stderr(stderr)?;
-    block_signals(&[]);
+    block_all_signals(false);
     Ok(())
 }
 

@@ -118,6 +118,8 @@ pub trait Sink {
 pub struct Tally {
     /// Files and links.
     pub files: u64,
+    /// Entries of every kind.
+    pub entries: u64,
     /// Bytes of content.
     pub bytes: u64,
     /// Special files, relative to the root of the tree.
@@ -141,6 +143,7 @@ pub fn transfer(
         if !sound {
             return Err(Fault::lost("the peer sent a malformed tree"));
         }
+        tally.entries += u64::from(entry != Entry::Up);
         let has_contents = matches!(entry, Entry::File { .. });
         match &entry {
             Entry::Dir { .. } if depth == MAX_DEPTH => {

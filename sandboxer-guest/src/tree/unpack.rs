@@ -6,7 +6,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -20,6 +20,9 @@ use crate::wire::{Context, Fault, FaultKind};
 
 /// Set-user-id and set-group-id bits never cross from one side to the other.
 const KEPT_BITS: u32 = 0o1777;
+
+/// A run of zeros this long is left as a hole, so that a sparse file does not fill the disk.
+const MIN_HOLE: usize = 64 << 10;
 
 /// The path that a file or tree is to have, as a [`Sink`].
 pub struct Unpack {
@@ -177,7 +180,15 @@ impl Sink for Unpack {
 
     fn write(&mut self, data: Bytes) -> Result<(), Fault> {
         let Some(node) = self.open.last_mut() else { return Ok(()) };
-        node.file.write_all(&data).map_err(|error| self.failed(error))
+        let written = if data.len() >= MIN_HOLE && data.iter().fold(0, |any, byte| any | byte) == 0
+        {
+            node.file
+                .seek(SeekFrom::Current(data.len() as i64))
+                .and_then(|end| node.file.set_len(end))
+        } else {
+            node.file.write_all(&data)
+        };
+        written.map_err(|error| self.failed(error))
     }
 
     fn splice(&mut self, file: &File, limit: u64) -> Option<u64> {

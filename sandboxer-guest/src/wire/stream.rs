@@ -160,6 +160,8 @@ impl Stream {
             self.signal(Kind::Credit, Bytes::copy_from_slice(&credit.to_be_bytes()));
         }
         match frame.kind {
+            // It would count as progress, and be none.
+            _ if frame.payload.is_empty() => Err(Fault::lost("the peer sent an empty frame")),
             Kind::Data => Ok(Item::Data(frame.payload)),
             Kind::Stderr => Ok(Item::Stderr(frame.payload)),
             _ => match postcard::from_bytes(&frame.payload) {

@@ -1,6 +1,7 @@
 //! What the workload cannot reach. Each check has a control that shows it could fail.
 
 use std::net::TcpListener;
+use std::os::unix::net::UnixListener;
 
 use crate::harness::*;
 
@@ -12,6 +13,7 @@ cases! {
     the_state_directory_is_never_shown: HostPaths,
     the_guests_own_file_cannot_be_changed: HostPaths,
     the_hosts_loopback_is_reached_only_with_an_open_network: NoNetwork & HostPaths,
+    an_open_network_does_not_open_the_hosts_abstract_sockets: HostPaths,
     the_network_closes_after_setup: SetupNetwork & HostPaths,
     a_link_left_by_setup_cannot_redirect_a_mount: SetupNetwork & HostPaths,
     sandboxes_do_not_see_each_other: Isolation,
@@ -44,6 +46,10 @@ async fn the_probe_finds_every_barrier(t: &Fixture) -> Result<()> {
         "inject_with_high_bits",
         "limit_another_process",
         "vsock",
+        "take_a_descriptor",
+        "schedule_the_guest",
+        "prioritise_the_guest",
+        "prioritise_a_whole_user",
     ] {
         assert_ne!(inside["calls"][name], outside["calls"][name], "{name}");
     }
@@ -140,6 +146,10 @@ async fn the_state_directory_is_never_shown(t: &Fixture) -> Result<()> {
         ErrorCode::InvalidProfile,
     );
     fails(t.create().repo(t.path("")).set("workspace.mode", "bind").await, ErrorCode::Unsupported);
+    let repo = t.folder("repo", "ln -s \"$SANDBOXER_STATE_DIR\" state").await?;
+    let through_a_link =
+        t.create().state_dir(repo.join("state")).repo(&repo).set("workspace.mode", "bind");
+    fails(through_a_link.await, ErrorCode::Unsupported);
     Ok(())
 }
 
@@ -173,6 +183,21 @@ async fn the_hosts_loopback_is_reached_only_with_an_open_network(t: &Fixture) ->
         assert_eq!(sandbox.exec(&connect).await?.ok(), reached);
         assert_eq!(sandbox.status().await?.enforced.network.as_str(), mode);
     }
+    Ok(())
+}
+
+async fn an_open_network_does_not_open_the_hosts_abstract_sockets(t: &Fixture) -> Result<()> {
+    use std::os::linux::net::SocketAddrExt;
+    let sandbox = t.create().set("network.mode", "open").await?;
+    let name = sandbox.id().as_str();
+    let _server =
+        UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name(name)?)?;
+    let connect = format!("import socket; socket.socket(socket.AF_UNIX).connect('\\0{name}')");
+    t.shell("python3 -c \"$0\"").arg(&connect).succeed().await?;
+    // On a kernel that cannot stop it, the status has to say so.
+    let warned =
+        sandbox.status().await?.warnings.iter().any(|warning| warning.contains("abstract"));
+    assert_eq!(sandbox.exec(["python3", "-c", &connect]).await?.ok(), warned);
     Ok(())
 }
 

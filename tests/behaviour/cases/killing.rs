@@ -15,6 +15,8 @@ cases! {
     killing_everything_inside_harms_nothing: Isolation,
     a_workload_that_stops_every_process_cannot_hold_up_the_guest: Isolation,
     a_process_that_keeps_forking_is_caught: Isolation,
+    a_process_that_sheds_its_mark_is_caught,
+    a_splice_into_stdout_cannot_hold_up_the_guest: Isolation,
 }
 
 const FAMILY: &str = "trap '' TERM; echo before; setsid sleep 7001 & echo $! >left; sleep 7002 & echo $! >child; touch up; wait";
@@ -108,21 +110,25 @@ async fn orphans_leave_no_zombies(t: &Fixture) -> Result<()> {
     Ok(())
 }
 
+/// A script that kills or forks freely, with limits on processes and processor time.
+fn limited<'a>(sandbox: &'a Sandbox, script: &str) -> sandboxer_core::Exec<'a> {
+    sandbox.exec(["prlimit", "--nproc=2048", "--cpu=60", "sh", "-c", script])
+}
+
 async fn killing_everything_inside_harms_nothing(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     let script = "sleep 7000 & echo $! >victim; kill -9 -1; for n in $(seq 64); do kill -$n 1 $PPID; done; wait; exit 7";
-    assert_eq!(sandbox.exec(["sh", "-c", script]).await?.exit_code, Some(7));
+    assert_eq!(limited(&sandbox, script).await?.exit_code, Some(7));
     assert!(!is_alive(&sandbox, "victim").await?);
     // Its family is still known afterwards.
-    let result =
-        sandbox.exec(["sh", "-c", &format!("kill -9 -1; {FAMILY}")]).timeout(secs(1.0)).await?;
+    let result = limited(&sandbox, &format!("kill -9 -1; {FAMILY}")).timeout(secs(1.0)).await?;
     assert_eq!(result.outcome, Outcome::TimedOut);
     family_is_gone(&sandbox).await
 }
 
 async fn a_workload_that_stops_every_process_cannot_hold_up_the_guest(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
-    sh(&sandbox, "(sleep 0.2; : >up; while :; do kill -STOP -1; done) 2>/dev/null &").await?;
+    limited(&sandbox, "(sleep 0.2; : >up; while :; do kill -STOP -1; done) 2>/dev/null &").await?;
     appears(&sandbox, "up").await?;
     for _ in 0..10 {
         // Each is stopped before or after its `exec`, or is lucky. All that matters is an answer.
@@ -134,15 +140,45 @@ async fn a_workload_that_stops_every_process_cannot_hold_up_the_guest(t: &Fixtur
 async fn a_process_that_keeps_forking_is_caught(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     // One process at a time, and for a bounded while, but never the same one for long.
-    let hopper = "import os, time\nend = time.time() + 20\n\
-        while time.time() < end:\n  if os.fork(): os._exit(0)\n  os.setsid()\n  with open('hops', 'a') as f: f.write('.')";
-    let result = sandbox
-        .exec(["sh", "-c", "python3 -c \"$0\"; sleep 7000", hopper])
-        .timeout(secs(1.0))
-        .await?;
-    assert_eq!(result.outcome, Outcome::TimedOut);
-    let hops = sandbox.stat("hops").await?.size;
-    tokio::time::sleep(secs(0.5)).await;
-    assert_eq!(sandbox.stat("hops").await?.size, hops);
+    for leave_session in ["", "POSIX::setsid();"] {
+        let hopper = format!(
+            "use POSIX; open F, '>>hops'; $end = time + 20; \
+             while (time < $end) {{ POSIX::_exit(0) if fork; {leave_session} syswrite F, '.' }}"
+        );
+        let result = limited(&sandbox, "perl -e \"$HOPPER\"; sleep 7000")
+            .env("HOPPER", hopper)
+            .timeout(secs(0.5))
+            .await?;
+        assert_eq!(result.outcome, Outcome::TimedOut);
+        let hops = sandbox.stat("hops").await?.size;
+        tokio::time::sleep(secs(0.3)).await;
+        assert_eq!(sandbox.stat("hops").await?.size, hops);
+    }
+    Ok(())
+}
+
+async fn a_process_that_sheds_its_mark_is_caught(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let script = "ulimit -x 100; (setsid sleep 7001 & echo $! >orphan); sleep 7002";
+    assert_eq!(
+        sandbox.exec(["bash", "-c", script]).timeout(secs(1.0)).await?.outcome,
+        Outcome::TimedOut
+    );
+    assert!(!is_alive(&sandbox, "orphan").await?);
+    Ok(())
+}
+
+async fn a_splice_into_stdout_cannot_hold_up_the_guest(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    for call in ["os.splice(a.fileno(), 1, 9)", "os.sendfile(1, a.fileno(), None, 9)"] {
+        let script = format!(
+            "import os, signal, socket, time\nsignal.alarm(40)\na, b = socket.socketpair(); b.send(b'x')\n\
+             try:\n  while True: {call}\nexcept OSError: time.sleep(7000)"
+        );
+        assert_eq!(
+            sandbox.exec(["python3", "-c", &script]).timeout(secs(0.5)).await?.outcome,
+            Outcome::TimedOut
+        );
+    }
     Ok(())
 }

@@ -15,6 +15,7 @@ cases! {
     special_files_are_left_out_by_name,
     a_link_from_inside_never_redirects_a_later_download,
     a_transfer_that_fails_leaves_nothing,
+    a_sparse_file_stays_sparse,
 }
 
 pub const ODD_TREE: &str = r#"
@@ -100,10 +101,23 @@ async fn a_transfer_that_fails_leaves_nothing(t: &Fixture) -> Result<()> {
     sh(&sandbox, "touch a; mkdir -p $(printf 'd/%.0s' $(seq 300))").await?;
     fails(sandbox.download(".", host.join("out")).await, ErrorCode::TooLarge);
     sh(&sandbox, "truncate -s 50G endless").await?;
+    fails(
+        sandbox.download("endless", host.join("out")).max_bytes(1 << 20).await,
+        ErrorCode::TooLarge,
+    );
     assert!(
         tokio::time::timeout(secs(0.05), sandbox.download("endless", host.join("out")))
             .await
             .is_err()
     );
     eventually("the host's folder was empty", async || Ok(host.read_dir()?.next().is_none())).await
+}
+
+async fn a_sparse_file_stays_sparse(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let sum =
+        sh(&sandbox, "truncate -s 20M f; echo middle >>f; truncate -s 40M f; cksum f").await?;
+    sandbox.download("f", t.path("f")).await?;
+    assert_eq!(t.shell("cksum f; test \"$(du -k f | cut -f1)\" -lt 1000").succeed().await?, sum);
+    Ok(())
 }

@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import shutil
 import socket
 import ssl
 
@@ -20,4 +21,7 @@ if __name__ == "__main__":
     with socket.create_server(("127.0.0.1", 0)) as server:
         socket.create_connection(("localhost", server.getsockname()[1])).close()
     assert os.ttyname(os.openpty()[1]).startswith("/dev/pts/")
+    shutil.copyfile(__file__, "copy")
+    os.nice(1)
+    os.sched_setaffinity(os.getpid(), os.sched_getaffinity(0))
     print("pool asyncio ssl server terminal")

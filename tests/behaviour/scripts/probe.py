@@ -33,6 +33,10 @@ CALLS = {
     "inject_into_terminal": ((16, 29), [-1, TIOCSTI]),
     "inject_with_high_bits": ((16, 29), [-1, 1 << 32 | TIOCSTI]),
     "limit_another_process": ((302, 261), [NO_PID, RLIMIT_CPU, ctypes.addressof(LIMIT)]),
+    "take_a_descriptor": ((438, 438), [-1]),
+    "schedule_the_guest": ((203, 122), [1]),
+    "prioritise_the_guest": ((141, 140), [99, 1]),
+    "prioritise_a_whole_user": ((141, 140), [2, NO_PID]),
     "packet_socket": ((41, 198), [socket.AF_PACKET, 0xFF]),
     "vsock": ((41, 198), [socket.AF_VSOCK, 0xFF]),
 }

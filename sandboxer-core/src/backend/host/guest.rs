@@ -32,13 +32,15 @@ const MAX_REPORT: usize = 16 << 10;
 /// Runs the launcher, and waits until its guest is confined. A failure there is `backend_failed`.
 pub async fn launch(program: &Path, launch: &Launch) -> Result<(ProcessStamp, Transport)> {
     let action = || "cannot start the launcher";
-    let (mut connection, stdin) = socket_pair().context(action)?;
+    let (connection, stdin) = socket_pair().context(action)?;
+    let mut connection = Transport::from(connection);
     let (report, stderr) = socket_pair().context(action)?;
     // The kernel then says who wrote, with the pid as we see it.
     rustix::net::sockopt::set_socket_passcred(&report, true).context(action)?;
     // Written before the launcher starts, so that it never waits for a caller that is cancelled.
     let plan = launch.encode().context(action)?;
-    let (sent, spawned) = tokio::join!(connection.write_all(&plan), spawn(program, stdin, stderr));
+    let (sent, spawned) =
+        tokio::join!(connection.writer.write_all(&plan), spawn(program, stdin, stderr));
     let launcher = Launcher(spawned.context(action)?);
 
     let failed = |message: String| Error::new(ErrorCode::BackendFailed, message);
@@ -55,7 +57,7 @@ pub async fn launch(program: &Path, launch: &Launch) -> Result<(ProcessStamp, Tr
     };
     drop(launcher);
     let stamp = sent.and_then(|()| ProcessStamp::of(pid)).context(|| "cannot find the guest")?;
-    Ok((stamp, connection.into()))
+    Ok((stamp, connection))
 }
 
 /// Our end, and the launcher's.

@@ -1,8 +1,11 @@
 //! The one description of an isolated sandbox's filesystem, for `namespace` and `bwrap` alike.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use sandboxer_guest::launch::{Access, Content, GUEST_PATH, Layout, Mount};
+use sandboxer_guest::launch::{
+    Access, Content, GUEST_PATH, Layout, Mount, can_scope_abstract_sockets,
+};
 use sandboxer_guest::wire::Context;
 
 use super::storage::Storage;
@@ -44,16 +47,12 @@ pub fn build(
     warnings: &mut Vec<String>,
 ) -> Result<Layout> {
     let (storage, host_id) = (Storage::of(site), system::unprivileged_id()?);
-    let state = site.state.path().canonicalize().context(|| "cannot find the state directory")?;
-    if storage.is_bound
-        && (state.starts_with(&storage.workspace) || storage.workspace.starts_with(&state))
-    {
-        let message =
-            format!("{:?} cannot be bound: it overlaps the state directory", storage.workspace);
-        return Err(Error::new(ErrorCode::Unsupported, message).with_hint(
-            "set SANDBOXER_STATE_DIR to a folder outside it, or use workspace.mode = \"copy\"",
-        ));
+    let state_dirs = site.state.with_neighbours();
+    if storage.is_bound {
+        check_bound(&storage.workspace, &state_dirs)?;
     }
+    let state_dirs: Vec<_> =
+        state_dirs.iter().filter_map(|path| path.canonicalize().ok()).collect();
     let access =
         if storage.is_bound && host_id.is_some() { Access::WriteAsOwner } else { Access::Write };
     let share_network = purpose == Purpose::Work && site.network() == NetworkMode::Open;
@@ -72,7 +71,7 @@ pub fn build(
         let mut extra = Vec::new();
         for path in &site.profile().read_only {
             let real = path.canonicalize().context(|| format!("cannot show {path:?}"))?;
-            if real.starts_with(&state) {
+            if state_dirs.iter().any(|state| real.starts_with(state)) {
                 return Err(site
                     .profile()
                     .mistake("read_only", format!("{path:?} is in the state directory")));
@@ -93,8 +92,43 @@ pub fn build(
         extra.sort_by_key(|mount| Path::new(&mount.target).components().count());
         extra.into_iter().try_for_each(|mount| add(&mut layout, mount))?;
     }
-    hide(&mut layout, &state);
+    for state in &state_dirs {
+        hide(&mut layout, state);
+    }
+    if share_network && !can_scope_abstract_sockets() {
+        warnings.push(
+            "with an open network, the workload can reach this host's abstract Unix sockets, such as X11's; \
+             Linux 6.12 with Landlock stops that"
+                .into(),
+        );
+    }
+    if access == Access::WriteAsOwner
+        && storage.workspace.metadata().is_ok_and(|it| it.mode() & 0o2000 != 0)
+    {
+        warnings.push(
+            "`chmod` will fail on set-group-id folders, since root's workload may set no such mode; \
+             run as the folder's owner"
+                .into(),
+        );
+    }
     Ok(layout)
+}
+
+/// A workload that could change a state directory, or a link on the way to one, would choose which
+/// program the next create runs.
+fn check_bound(folder: &Path, state_dirs: &[PathBuf]) -> Result<()> {
+    let overlaps = |state: &&PathBuf| {
+        state.canonicalize().is_ok_and(|state| folder.starts_with(state))
+            || state
+                .ancestors()
+                .any(|step| step.canonicalize().is_ok_and(|step| step.starts_with(folder)))
+    };
+    state_dirs.iter().find(overlaps).map_or(Ok(()), |state| {
+        let message =
+            format!("{folder:?} cannot be bound: it overlaps the state directory {state:?}");
+        Err(Error::new(ErrorCode::Unsupported, message)
+            .with_hint("keep state outside it, or use workspace.mode = \"copy\""))
+    })
 }
 
 fn host(target: impl AsRef<Path>, source: &Path, access: Access) -> Mount {

@@ -94,6 +94,8 @@ impl Guest {
     fn confined(mut self, layout: &Layout) -> Self {
         self.args.push("--confine".into());
         self.args.extend(layout.borrows_an_owner().then(|| "--no-set-id".into()));
+        let scope = layout.share_network && sys::can_scope_abstract_sockets();
+        self.args.extend(scope.then(|| "--scope-sockets".into()));
         self
     }
 

@@ -80,7 +80,7 @@ impl Commands {
             };
             let duration = started.elapsed();
             if matches!(exit, Exit::Cancelled | Exit::TimedOut) {
-                family.kill().await;
+                family.kill(&self.marks).await;
             }
             drop(slot);
             let _ = ended.set(());

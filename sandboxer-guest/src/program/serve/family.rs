@@ -4,7 +4,7 @@
 //! exited. A cgroup is not to be had in most sandboxes, and a subreaper for each command would die
 //! of the first `kill -9 -1`. So each command carries a mark: a unique, enormous hard limit on file
 //! locks. Linux has not enforced that limit since 2.4. It is inherited across `fork`, `exec`,
-//! `setsid` and `su`, and an unprivileged process cannot reset it.
+//! `setsid` and `su`, and an unprivileged process can only lower it.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
@@ -18,7 +18,9 @@ use crate::sys;
 /// How long to wait for the killed to be gone. One that is stuck in the kernel will go later.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Hands out marks.
+const MAX_CHASE: usize = 100;
+
+/// Hands out marks, each lower than the last.
 pub struct Marks(Cell<u64>);
 
 impl Marks {
@@ -43,10 +45,13 @@ pub struct Family {
 
 impl Family {
     /// Kills them, and waits until they are gone.
-    pub async fn kill(&self) {
-        let killed = kill(|process| {
-            process.session == self.leader || mark_of(process.pid) == Some(self.mark)
-        });
+    pub async fn kill(&self, marks: &Marks) {
+        // A mark that was never handed out has been lowered, so nobody else can vouch for it.
+        let is_ours = |mark| mark == self.mark || mark < marks.0.get();
+        let belongs = |process: &Process| {
+            process.session == self.leader || mark_of(process.pid).is_some_and(is_ours)
+        };
+        let killed = kill(belongs, || self.stop_the_newest());
         let started = Instant::now();
         while killed.iter().any(|pid| rustix::process::test_kill_process(*pid).is_ok())
             && started.elapsed() < LINGER
@@ -54,11 +59,33 @@ impl Family {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
+
+    /// A process that forks and exits, over and over, has moved on before a look at all of `/proc`
+    /// reaches it. It is always the newest, though.
+    fn stop_the_newest(&self) {
+        let mut previous = None;
+        for _ in 0..MAX_CHASE {
+            let loadavg = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+            let newest = loadavg.split_ascii_whitespace().next_back().and_then(parse_pid);
+            let Some(pid) =
+                newest.filter(|pid| newest != previous && mark_of(*pid) == Some(self.mark))
+            else {
+                return;
+            };
+            let _ = rustix::process::kill_process(pid, Signal::STOP);
+            previous = newest;
+        }
+    }
 }
 
-/// Kills every descendant of the guest, and waits until they are gone.
+/// Kills every descendant of the guest.
 pub fn kill_everyone() {
-    kill(|_| true);
+    if rustix::process::getpid().is_init() {
+        // The kernel would at our exit, but a workload can hold a lock that our exit waits for.
+        let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
+        return;
+    }
+    kill(|_| true, || ());
     let started = Instant::now();
     while started.elapsed() < LINGER {
         match rustix::process::wait(rustix::process::WaitOptions::NOHANG) {
@@ -72,19 +99,27 @@ pub fn kill_everyone() {
 /// Kills the guest's descendants that `belongs` picks, with their own descendants.
 ///
 /// They are stopped first, until a look finds no new one: the dead make room for more forks, and
-/// leave children whose ancestry is lost.
-fn kill(belongs: impl Fn(&Process) -> bool) -> HashSet<Pid> {
-    let (mut found, started) = (HashSet::new(), Instant::now());
+/// leave children whose ancestry is lost. A signal to a group also reaches a child being born.
+fn kill(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> HashSet<Pid> {
+    let (mut found, mut groups, started) = (HashSet::new(), HashSet::new(), Instant::now());
     loop {
         let known = found.len();
-        visit(&belongs, |pid| {
-            if found.insert(pid) {
-                let _ = rustix::process::kill_process(pid, Signal::STOP);
+        before_each_look();
+        visit(&belongs, |process| {
+            if found.insert(process.pid) {
+                let _ = rustix::process::kill_process(process.pid, Signal::STOP);
+            }
+            // Group 1 is the guest's, and as an argument to `kill` it would mean everyone.
+            if !process.group.is_init() && groups.insert(process.group) {
+                let _ = rustix::process::kill_process_group(process.group, Signal::STOP);
             }
         });
         if found.len() == known || started.elapsed() > LINGER {
             break;
         }
+    }
+    for group in groups {
+        let _ = rustix::process::kill_process_group(group, Signal::KILL);
     }
     for pid in &found {
         let _ = rustix::process::kill_process(*pid, Signal::KILL);
@@ -92,7 +127,7 @@ fn kill(belongs: impl Fn(&Process) -> bool) -> HashSet<Pid> {
     found
 }
 
-fn visit(belongs: impl Fn(&Process) -> bool, mut member: impl FnMut(Pid)) {
+fn visit(belongs: impl Fn(&Process) -> bool, mut member: impl FnMut(&Process)) {
     let mut children = HashMap::<Pid, Vec<Process>>::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         if let Some(process) = entry.file_name().to_str().and_then(Process::read) {
@@ -104,7 +139,7 @@ fn visit(belongs: impl Fn(&Process) -> bool, mut member: impl FnMut(Pid)) {
         for process in children.remove(&parent).unwrap_or_default() {
             let belongs = parent_belongs || belongs(&process);
             if belongs {
-                member(process.pid);
+                member(&process);
             }
             pending.push((process.pid, belongs));
         }
@@ -114,21 +149,27 @@ fn visit(belongs: impl Fn(&Process) -> bool, mut member: impl FnMut(Pid)) {
 struct Process {
     pid: Pid,
     parent: Pid,
+    group: Pid,
     session: Pid,
 }
 
 impl Process {
     fn read(name: &str) -> Option<Self> {
-        let pid = |text: &str| Pid::from_raw(text.parse::<u32>().ok()?.try_into().ok()?);
-        let own = pid(name)?;
+        let pid = parse_pid(name)?;
         let stat = fs::read(format!("/proc/{name}/stat")).ok()?;
         // The process chooses its name, which may hold anything; the last `)` ends it.
         let fields = stat.rsplit(|byte| *byte == b')').next()?;
-        let mut fields = std::str::from_utf8(fields).ok()?.split_ascii_whitespace();
-        let (parent, session) = (pid(fields.nth(1)?)?, pid(fields.nth(1)?));
-        // A session that began outside this pid namespace has no number in it.
-        Some(Self { pid: own, parent, session: session.unwrap_or(Pid::INIT) })
+        let mut ids =
+            std::str::from_utf8(fields).ok()?.split_ascii_whitespace().skip(1).map(parse_pid);
+        let parent = ids.next()??;
+        // A group or a session that began outside this pid namespace has no number in it.
+        let (group, session) = (ids.next()?.unwrap_or(Pid::INIT), ids.next()?.unwrap_or(Pid::INIT));
+        Some(Self { pid, parent, group, session })
     }
+}
+
+fn parse_pid(text: &str) -> Option<Pid> {
+    Pid::from_raw(text.parse::<u32>().ok()?.try_into().ok()?)
 }
 
 fn mark_of(pid: Pid) -> Option<u64> {

@@ -3,6 +3,7 @@
 //! One thread runs commands and connections. File calls run on a small pool, and a watchdog thread
 //! ends the sandbox on time whatever the others are doing.
 
+mod bpf;
 mod environment;
 mod exec;
 mod family;
@@ -17,7 +18,7 @@ mod start;
 mod watchdog;
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -45,6 +46,7 @@ pub fn run(options: Options) -> Result<(), Fault> {
         Some(path) => Some(listen(path)?),
         None => options.listen_fd.map(Into::into),
     };
+    let creator = options.creator.as_ref().and_then(|pidfd| pidfd.try_clone().ok());
     let watchdog = Watchdog::start(options.creator, options.epitaph).context(|| "cannot start")?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -55,8 +57,8 @@ pub fn run(options: Options) -> Result<(), Fault> {
     let serving = LocalSet::new().block_on(&runtime, async {
         let guest = Rc::new(Guest::new(watchdog)?);
         let stdio = take_stdio(options.stdio, options.report)?;
-        if let Some((reader, writer)) = stdio {
-            spawn_local(serve_stdio(Rc::clone(&guest), reader, writer, listener.is_some()));
+        if let Some(stdio) = stdio {
+            spawn_local(serve_stdio(Rc::clone(&guest), stdio, creator, listener.is_some()));
         }
         match listener {
             Some(listener) => accept(guest, listener).await,
@@ -78,28 +80,30 @@ pub fn listen(path: &Path) -> Result<std::os::unix::net::UnixListener, Fault> {
     listener.context(|| format!("cannot listen on {path:?}"))
 }
 
-/// The workload has the guest's user id. What keeps it off the guest is that the kernel delivers no
-/// signal to a PID 1 without a handler, and lets nobody trace, or reach through `/proc`, a process
-/// that is not dumpable.
+/// The workload has the guest's user id. What keeps it off the guest is that the kernel drops a
+/// `SIGKILL` or `SIGSTOP` sent to PID 1 from inside, all other signals are blocked, and nobody may
+/// trace, or reach through `/proc`, a process that is not dumpable.
 fn protect_self(options: &Options) -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     sys::reset_signals();
-    sys::block_signals(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGPIPE, libc::SIGXFSZ]);
+    sys::block_all_signals(true);
     // Where the guest is not PID 1, orphans must still come to it.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     rustix::thread::set_name(c"sandboxer-guest")?;
     if options.confine {
         rustix::thread::set_no_new_privs(true)?;
+        if options.scope_sockets {
+            sys::scope_abstract_sockets()?;
+        }
         sys::install_seccomp(&seccomp::filter(options.no_set_id))?;
     }
     Ok(())
 }
 
-type Reader = Box<dyn AsyncRead + Unpin>;
-type Writer = Box<dyn AsyncWrite + Unpin>;
+type Stdio = (Box<dyn AsyncRead + Unpin>, Box<dyn AsyncWrite + Unpin>);
 
 /// Moves the connection on stdio, if there is one, out of the way of the commands' own stdio.
-fn take_stdio(connected: bool, report: bool) -> io::Result<Option<(Reader, Writer)>> {
+fn take_stdio(connected: bool, report: bool) -> io::Result<Option<Stdio>> {
     let take = |fd| rustix::io::fcntl_dupfd_cloexec(fd, 3);
     let (stdin, stdout) = (take(rustix::stdio::stdin())?, take(rustix::stdio::stdout())?);
     let connection = connected.then(|| connection_on(stdin, stdout)).transpose()?;
@@ -114,7 +118,7 @@ fn take_stdio(connected: bool, report: bool) -> io::Result<Option<(Reader, Write
 }
 
 /// Stdio is two pipes or two sockets, depending on who made it.
-fn connection_on(stdin: OwnedFd, stdout: OwnedFd) -> io::Result<(Reader, Writer)> {
+fn connection_on(stdin: OwnedFd, stdout: OwnedFd) -> io::Result<Stdio> {
     if rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(&stdin)?.st_mode).is_fifo() {
         let reader = pipe::Receiver::from_owned_fd(stdin)?;
         return Ok((Box::new(reader), Box::new(pipe::Sender::from_owned_fd(stdout)?)));
@@ -126,8 +130,13 @@ fn connection_on(stdin: OwnedFd, stdout: OwnedFd) -> io::Result<(Reader, Writer)
     Ok((Box::new(adopt(stdin)?), Box::new(adopt(stdout)?)))
 }
 
-async fn serve_stdio(guest: Rc<Guest>, reader: Reader, writer: Writer, has_listener: bool) {
-    serve(&guest, reader, writer).await;
+async fn serve_stdio(
+    guest: Rc<Guest>,
+    (reader, writer): Stdio,
+    peer: Option<OwnedFd>,
+    has_listener: bool,
+) {
+    serve(&guest, reader, writer, peer).await;
     if !has_listener || !guest.is_claimed() {
         guest.watchdog.end(Ending::Abandoned);
     }
@@ -139,8 +148,12 @@ async fn accept(guest: Rc<Guest>, listener: std::os::unix::net::UnixListener) ->
     loop {
         match listener.accept().await {
             Ok((socket, _)) if is_from_outside(&socket) => {
-                let (guest, (reader, writer)) = (Rc::clone(&guest), socket.into_split());
-                spawn_local(async move { serve(&guest, reader, writer).await });
+                let guest = Rc::clone(&guest);
+                spawn_local(async move {
+                    let (peer, (reader, writer)) =
+                        (sys::peer_pidfd(socket.as_fd()), socket.into_split());
+                    serve(&guest, reader, writer, peer).await;
+                });
             }
             Ok(_) => {}
             // Out of descriptors: the caller waits in the backlog until one is free.
@@ -156,10 +169,19 @@ fn is_from_outside(socket: &UnixStream) -> bool {
         || socket.peer_cred().is_ok_and(|peer| peer.pid().is_none_or(|pid| pid == 0))
 }
 
-async fn serve(guest: &Rc<Guest>, reader: impl AsyncRead + Unpin, writer: impl AsyncWrite + Unpin) {
-    // A peer that fails the greeting has been sent our version, and can tell its user.
-    let _ = Server::serve(reader, writer, |request, stream| {
-        spawn_local(Rc::clone(guest).answer(request, stream));
-    })
-    .await;
+/// Serves a connection until it ends, or the `peer` process does: a child that it has forked may
+/// hold the socket open for long after.
+async fn serve(
+    guest: &Rc<Guest>,
+    reader: impl AsyncRead + Unpin,
+    writer: impl AsyncWrite + Unpin,
+    peer: Option<OwnedFd>,
+) {
+    let peer = peer.and_then(|pidfd| pipe::Receiver::from_owned_fd_unchecked(pidfd).ok());
+    let accept = |request, stream| drop(spawn_local(Rc::clone(guest).answer(request, stream)));
+    tokio::select! {
+        // A peer that fails the greeting has been sent our version, and can tell its user.
+        _ = Server::serve(reader, writer, accept) => {}
+        Some(()) = async { peer?.readable().await.ok() } => {}
+    }
 }

@@ -26,6 +26,8 @@ pub struct Options {
     pub confine: bool,
     /// Have the filter also refuse set-user-id and set-group-id modes.
     pub no_set_id: bool,
+    /// Also keep the workload from the abstract Unix sockets of processes outside.
+    pub scope_sockets: bool,
 }
 
 impl Options {
@@ -41,6 +43,7 @@ impl Options {
                 "--report" => options.report = true,
                 "--confine" => options.confine = true,
                 "--no-set-id" => options.no_set_id = true,
+                "--scope-sockets" => options.scope_sockets = true,
                 _ => return Err(usage()),
             }
         }

@@ -3,11 +3,10 @@
 //! It refuses the calls that reach beyond the namespaces, and those with a record of kernel bugs
 //! that ordinary tools do without. A call newer than this list is refused as unknown, so the set
 //! that is allowed never grows with the kernel.
-//!
-//! The program is assembled here, as filter libraries give one verdict for all matches, and cannot
-//! compare a call's number with a bound.
 
 use libc::{c_int, c_long, sock_filter};
+
+use super::bpf::{Filter, Test};
 
 #[cfg(target_arch = "x86_64")]
 const AUDIT_ARCH: u32 = 0xc000_003e;
@@ -20,6 +19,10 @@ compile_error!("the seccomp filter knows only x86-64 and little-endian AArch64")
 const NEWEST_CALL: u32 = 462;
 /// From 424 on, the numbers are the same on every architecture.
 const FCHMODAT2: c_long = 452;
+const SENDFILE: c_long = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
+
+const PRIO_USER: u32 = 2;
+const IOPRIO_WHO_USER: u32 = 3;
 
 const FORBIDDEN: &[c_long] = &[
     // Mounts and namespaces.
@@ -36,6 +39,8 @@ const FORBIDDEN: &[c_long] = &[
     libc::SYS_mount_setattr,
     libc::SYS_setns,
     libc::SYS_open_by_handle_at,
+    // Some kernels let it take descriptors from a child of the guest that is exiting.
+    libc::SYS_pidfd_getfd,
     // State that no namespace separates.
     libc::SYS_add_key,
     libc::SYS_request_key,
@@ -96,7 +101,7 @@ const SOCKET_FAMILIES: &[u32] =
 /// workload that writes to a folder as its owner, who may be root.
 pub fn filter(no_set_id: bool) -> Vec<sock_filter> {
     use Test::{AnyBit, NoneOf, OneOf};
-    let mut filter = Filter::new();
+    let mut filter = Filter::new(AUDIT_ARCH, NEWEST_CALL);
     for call in FORBIDDEN {
         filter.refuse(*call, &[], libc::EPERM);
     }
@@ -112,12 +117,38 @@ pub fn filter(no_set_id: bool) -> Vec<sock_filter> {
     // Typing into a terminal on behalf of its user.
     let injections = [libc::TIOCSTI as u32, libc::TIOCLINUX as u32];
     filter.refuse(libc::SYS_ioctl, &[(1, OneOf(&injections))], libc::EPERM);
-    // The limits of another process: those of the guest could be lowered until it died of them.
-    filter.refuse(libc::SYS_prlimit64, &[(0, NoneOf(&[0])), (2, Test::NotNull)], libc::EPERM);
+    protect_guest(&mut filter);
     if no_set_id {
         refuse_set_id(&mut filter);
     }
     filter.finish()
+}
+
+/// The workload has the guest's user id, which is all that these calls ask for.
+fn protect_guest(filter: &mut Filter) {
+    use Test::{NoneOf, NotNull, Null, OneOf};
+    // Its limits could be lowered until it died of them. Any of its threads names it for that.
+    filter.refuse(libc::SYS_prlimit64, &[(0, NoneOf(&[0])), (2, NotNull)], libc::EPERM);
+
+    // It could be starved: its main thread, and the watchdog, which is the next to be started.
+    let guest = OneOf(&[1, 2]);
+    for call in [libc::SYS_sched_setscheduler, libc::SYS_sched_setattr, libc::SYS_sched_setaffinity]
+    {
+        filter.refuse(call, &[(0, guest)], libc::EPERM);
+    }
+    for (call, whole_user) in
+        [(libc::SYS_setpriority, PRIO_USER), (libc::SYS_ioprio_set, IOPRIO_WHO_USER)]
+    {
+        filter.refuse(call, &[(1, guest)], libc::EPERM);
+        filter.refuse(call, &[(0, OneOf(&[whole_user]))], libc::EPERM);
+    }
+
+    // It could be made to wait. A splice holds its pipe's lock while it waits on a socket, which
+    // only the forms without an offset can do; and a lease holds up whoever opens the file. After
+    // `EINVAL`, programs do without.
+    filter.refuse(libc::SYS_splice, &[(1, Null)], libc::EINVAL);
+    filter.refuse(SENDFILE, &[(2, Null)], libc::EINVAL);
+    filter.refuse(libc::SYS_fcntl, &[(1, OneOf(&[libc::F_SETLEASE as u32]))], libc::EINVAL);
 }
 
 fn refuse_set_id(filter: &mut Filter) {
@@ -142,96 +173,4 @@ fn refuse_set_id(filter: &mut Filter) {
     #[cfg(target_arch = "x86_64")]
     filter.refuse(libc::SYS_open, &[(1, creates), (2, set_id)], libc::EPERM);
     filter.refuse(libc::SYS_openat2, &[], libc::ENOSYS);
-}
-
-/// A test of one argument. All but `NotNull` look at its low 32 bits alone, as the kernel does for
-/// these calls: a comparison of all 64 could be dodged with junk in the high ones.
-#[derive(Clone, Copy)]
-enum Test<'a> {
-    AnyBit(u32),
-    OneOf(&'a [u32]),
-    NoneOf(&'a [u32]),
-    NotNull,
-}
-
-/// Offsets in `struct seccomp_data`.
-const NUMBER: u32 = 0;
-const ARCH: u32 = 4;
-const ARGUMENTS: u32 = 16;
-
-const ALLOW: sock_filter = verdict(libc::SECCOMP_RET_ALLOW);
-
-struct Filter(Vec<sock_filter>);
-
-impl Filter {
-    fn new() -> Self {
-        Self(vec![
-            // Another ABI has other numbers, so none of the rules would mean anything.
-            load(ARCH),
-            jump(libc::BPF_JEQ, AUDIT_ARCH, 1, 0),
-            verdict(libc::SECCOMP_RET_KILL_PROCESS),
-            load(NUMBER),
-            jump(libc::BPF_JGT, NEWEST_CALL, 0, 1),
-            error(libc::ENOSYS),
-        ])
-    }
-
-    /// Fails `call` with `errno` if all of `tests` hold, and allows it otherwise.
-    fn refuse(&mut self, call: c_long, tests: &[(u32, Test)], errno: c_int) {
-        let mut body = Vec::new();
-        // Each test jumps over the `ALLOW` that follows it if it holds.
-        for (argument, test) in tests {
-            let low_half = ARGUMENTS + 8 * argument;
-            body.push(load(low_half));
-            match test {
-                Test::AnyBit(bits) => body.push(jump(libc::BPF_JSET, *bits, 1, 0)),
-                Test::OneOf(values) => body.extend(
-                    (values.iter().zip((1..=values.len()).rev()))
-                        .map(|(value, past_allow)| jump(libc::BPF_JEQ, *value, past_allow, 0)),
-                ),
-                Test::NoneOf(values) => body.extend(
-                    (values.iter().zip((0..values.len()).rev())).map(|(value, to_allow)| {
-                        jump(libc::BPF_JEQ, *value, to_allow, (to_allow == 0).into())
-                    }),
-                ),
-                Test::NotNull => body.extend([
-                    jump(libc::BPF_JEQ, 0, 0, 3),
-                    load(low_half + 4),
-                    jump(libc::BPF_JEQ, 0, 0, 1),
-                ]),
-            }
-            body.push(ALLOW);
-        }
-        body.push(error(errno));
-        self.0.push(jump(libc::BPF_JEQ, call as u32, 0, body.len()));
-        self.0.extend(body);
-    }
-
-    fn finish(mut self) -> Vec<sock_filter> {
-        self.0.push(ALLOW);
-        self.0
-    }
-}
-
-const fn load(offset: u32) -> sock_filter {
-    sock_filter {
-        code: (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16,
-        jt: 0,
-        jf: 0,
-        k: offset,
-    }
-}
-
-/// Skips `if_true` or `if_false` instructions.
-const fn jump(comparison: u32, value: u32, if_true: usize, if_false: usize) -> sock_filter {
-    let code = (libc::BPF_JMP | comparison | libc::BPF_K) as u16;
-    sock_filter { code, jt: if_true as u8, jf: if_false as u8, k: value }
-}
-
-const fn verdict(action: u32) -> sock_filter {
-    sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: action }
-}
-
-const fn error(errno: c_int) -> sock_filter {
-    verdict(libc::SECCOMP_RET_ERRNO | errno as u32)
 }

@@ -80,10 +80,7 @@ impl Watchdog {
         if let Ok(Some(file)) = epitaph.as_deref() {
             let _ = rustix::io::write(file, ending.word().as_bytes());
         }
-        // When PID 1 exits, the kernel does this.
-        if !rustix::process::getpid().is_init() {
-            family::kill_everyone();
-        }
+        family::kill_everyone();
         sys::exit_now(0)
     }
 

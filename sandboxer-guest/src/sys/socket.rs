@@ -1,0 +1,55 @@
+//! Who is at the other end of a Unix socket, and who may be.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr::null;
+
+use super::check;
+
+const SO_PEERPIDFD: libc::c_int = 77;
+
+const LANDLOCK_CREATE_RULESET_VERSION: libc::c_uint = 1;
+const LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET: u64 = 1;
+/// That of Linux 6.12.
+const LANDLOCK_ABI_WITH_SCOPES: libc::c_long = 6;
+
+/// A pidfd of the process that connected, on Linux 6.5 and later.
+pub fn peer_pidfd(socket: BorrowedFd) -> Option<OwnedFd> {
+    let (mut pidfd, mut size) = (-1, size_of::<libc::c_int>() as libc::socklen_t);
+    let (socket, value) = (socket.as_raw_fd(), (&raw mut pidfd).cast());
+    // SAFETY: the kernel writes at most `size` bytes to `value`, which has that many.
+    check(unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, SO_PEERPIDFD, value, &mut size) })
+        .ok()?;
+    // SAFETY: the call has just made this descriptor.
+    Some(unsafe { OwnedFd::from_raw_fd(pidfd) })
+}
+
+/// Whether this kernel can keep a sandbox that shares the host's network namespace from the host's
+/// abstract Unix sockets, which belong to that namespace.
+pub fn can_scope_abstract_sockets() -> bool {
+    // SAFETY: asking for the version reads no memory.
+    let abi = unsafe {
+        libc::syscall(
+            libc::SYS_landlock_create_ruleset,
+            null::<()>(),
+            0usize,
+            LANDLOCK_CREATE_RULESET_VERSION,
+        )
+    };
+    abi >= LANDLOCK_ABI_WITH_SCOPES
+}
+
+/// Does so for this thread, and all that it starts.
+pub fn scope_abstract_sockets() -> io::Result<()> {
+    // No rule on files, none on TCP, and one scope.
+    let attributes = [0, 0, LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET];
+    let size = size_of_val(&attributes);
+    // SAFETY: the kernel reads `size` bytes from `attributes`.
+    let ruleset =
+        check(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, &attributes, size, 0) })?;
+    // SAFETY: the call has just made this descriptor.
+    let ruleset = unsafe { OwnedFd::from_raw_fd(ruleset as _) };
+    // SAFETY: this call takes no pointer.
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })
+        .map(drop)
+}
