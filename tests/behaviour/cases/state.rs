@@ -115,7 +115,7 @@ async fn an_id_is_never_a_path(t: &Fixture) -> Result<()> {
 
 async fn a_full_disk_leaves_nothing_half_made(t: &Fixture) -> Result<()> {
     let script = r#"
-        mkdir disk repo; head -c 20M /dev/zero >repo/large; mount -t tmpfs -o size=8M,mode=700 tmpfs disk
+        mkdir disk repo; yes | head -c 20M >repo/large; mount -t tmpfs -o size=8M,mode=700 tmpfs disk
         export SANDBOXER_STATE_DIR="$PWD/disk"
         field() { sed -n "s/.*\"$1\": \"\(.*\)\".*/\1/p"; }
         id=$(sandboxer create | field sandbox_id)

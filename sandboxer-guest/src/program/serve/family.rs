@@ -51,11 +51,9 @@ impl Family {
         let belongs = |process: &Process| {
             process.session == self.leader || mark_of(process.pid).is_some_and(is_ours)
         };
-        let killed = kill(belongs, || self.stop_the_newest());
         let started = Instant::now();
-        while killed.iter().any(|pid| rustix::process::test_kill_process(*pid).is_ok())
-            && started.elapsed() < LINGER
-        {
+        // Until none is found: a fork that was under way when its process was stopped still ends.
+        while !kill(belongs, || self.stop_the_newest()).is_empty() && started.elapsed() < LINGER {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
