@@ -152,10 +152,12 @@ impl Exchange<'_, '_> {
                 }
             };
             self.output[index].push(&bytes);
-            if let Some(sink) = &mut self.sinks[index]
-                && let Err(error) = sink.take(&bytes).await
-            {
-                return Ok(Err(error));
+            if let Some(sink) = &mut self.sinks[index] {
+                if let Err(error) = sink.take(&bytes).await {
+                    return Ok(Err(error));
+                }
+                // Behind a slow callback more is always waiting, and a cancel must get its turn.
+                tokio::task::yield_now().await;
             }
             tokio::task::coop::consume_budget().await;
         }

@@ -13,8 +13,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-#[cfg(feature = "embed")]
-pub use capture::text as output_text;
 pub use exec::Exec;
 pub(crate) use exec::run_setup;
 pub use files::{FileInfo, FileKind, ReadFile, Remove, WriteFile};
@@ -22,6 +20,8 @@ use jiff::Timestamp;
 pub use result::{ExecResult, Outcome};
 use tokio::sync::Mutex;
 pub use transfer::{Transfer, TransferReport};
+#[cfg(feature = "embed")]
+pub use {capture::text as output_text, result::failure};
 
 use crate::channel::Channel;
 use crate::per_process::PerProcess;

@@ -104,18 +104,28 @@ impl ExecResult {
 
     /// The rest of a sentence about the command.
     pub(super) fn failure(&self) -> String {
-        let what = match (self.exit_code, self.signal, self.outcome) {
-            (Some(code), ..) => format!("exited with {code}"),
-            (_, _, Outcome::OutOfMemory) => "ran out of memory".into(),
-            (_, Some(signal), _) => format!("was killed by signal {signal}"),
-            (_, _, Outcome::TimedOut) => "timed out".into(),
-            _ => "was cancelled".into(),
-        };
-        let output = if self.stderr.is_empty() { self.stdout_text() } else { self.stderr_text() };
-        let lines: Vec<_> = output.trim_end().lines().collect();
-        let last = lines[lines.len().saturating_sub(QUOTED_LINES)..].iter();
-        last.fold(what, |text, line| format!("{text}\n  {}", printable(line)))
+        let said = if self.stderr.is_empty() { self.stdout_text() } else { self.stderr_text() };
+        failure(self.outcome, self.exit_code, self.signal, &said)
     }
+}
+
+/// How a command failed, and the end of what it `said`.
+pub fn failure(
+    outcome: Outcome,
+    exit_code: Option<i32>,
+    signal: Option<i32>,
+    said: &str,
+) -> String {
+    let what = match (outcome, exit_code, signal) {
+        (Outcome::OutOfMemory, ..) => "ran out of memory".into(),
+        (Outcome::TimedOut, ..) => "timed out".into(),
+        (_, Some(code), _) => format!("exited with {code}"),
+        (_, _, Some(signal)) => format!("was killed by signal {signal}"),
+        _ => "was cancelled".into(),
+    };
+    let lines: Vec<_> = said.trim_end().lines().collect();
+    let last = lines[lines.len().saturating_sub(QUOTED_LINES)..].iter();
+    last.fold(what, |text, line| format!("{text}\n  {}", printable(line)))
 }
 
 impl Serialize for ExecResult {

@@ -1,0 +1,344 @@
+/*
+ * libsandboxer: stateful, isolated places for AI agents to run commands.
+ *
+ * Errors. A function that can fail returns 0 for success and -1 for failure. On failure its results
+ * are set to NULL and, unless `error` is NULL, `*error` is a new error object; on success `*error`
+ * is NULL. A NULL where a value is needed, bad UTF-8 and bad JSON are errors like any other.
+ *
+ * Ownership. What comes back through a pointer to a pointer is yours: release it once, with the
+ * `_free` of its type, which takes NULL too. What a function returns as a `const` pointer belongs to
+ * the object that it came from, and lives as long. No argument is kept after a call returns.
+ *
+ * Text and options. Strings end with a NUL. Arguments and paths are any bytes; ids and JSON are
+ * UTF-8. `options` is a JSON object, or NULL for none. A duration in it is seconds or text such as
+ * "90s", and a size is bytes or text such as "1MiB". An unknown key is an error.
+ *
+ * Threads. Calls block. Any object may be used from many threads at once, but not while it is being
+ * freed. The library starts a few threads of its own on first use, installs no signal handler,
+ * raises no SIGPIPE, and leaves no child to be reaped. After a fork, both processes can go on using
+ * their handles.
+ *
+ * This file is generated from the Rust source by cbindgen.
+ */
+
+#ifndef SANDBOXER_H
+#define SANDBOXER_H
+
+#include <stddef.h>
+
+/**
+ * The operator's view of a state directory. It needs no identity.
+ */
+typedef struct sandboxer_broker sandboxer_broker;
+
+/**
+ * Bytes, or a record as JSON. A NUL follows them, so JSON can be used as a string.
+ */
+typedef struct sandboxer_buffer sandboxer_buffer;
+
+/**
+ * A switch with which one thread cancels the calls of others that were given it.
+ */
+typedef struct sandboxer_cancel sandboxer_cancel;
+
+/**
+ * Why a call failed.
+ */
+typedef struct sandboxer_error sandboxer_error;
+
+/**
+ * The end of a command that started.
+ */
+typedef struct sandboxer_result sandboxer_result;
+
+/**
+ * A handle on a sandbox, with the identity that its requests give.
+ */
+typedef struct sandboxer_sandbox sandboxer_sandbox;
+
+/**
+ * Takes output as it comes, on the thread that called `sandboxer_exec`. `stream` is 1 for stdout
+ * and 2 for stderr; `data` lasts until it returns. Returning anything but 0 kills the command,
+ * and fails the call with "io".
+ *
+ * It may call the library. It must not throw, `longjmp` or fork.
+ */
+typedef int (*sandboxer_output_fn)(void *user_data, int stream, const char *data, size_t len);
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * The library's version, such as "0.1.0".
+ */
+const char *sandboxer_version(void);
+
+/**
+ * Gives a broker. Options: "state_dir".
+ */
+int sandboxer_broker_new(const char *options, sandboxer_broker **broker, sandboxer_error **error);
+
+/**
+ * Gives the status of each sandbox, oldest first, as a JSON list. Options: "state", "project".
+ */
+int sandboxer_broker_list(const sandboxer_broker *broker,
+                          const char *options,
+                          sandboxer_buffer **statuses,
+                          sandboxer_error **error);
+
+/**
+ * Gives one sandbox's status, as JSON.
+ */
+int sandboxer_broker_get(const sandboxer_broker *broker,
+                         const char *sandbox_id,
+                         sandboxer_buffer **status,
+                         sandboxer_error **error);
+
+/**
+ * Kills what runs in a sandbox and removes its files.
+ */
+int sandboxer_broker_destroy(const sandboxer_broker *broker,
+                             const char *sandbox_id,
+                             sandboxer_error **error);
+
+/**
+ * Gives every request that was made of a sandbox, as a JSON list.
+ */
+int sandboxer_broker_audit(const sandboxer_broker *broker,
+                           const char *sandbox_id,
+                           sandboxer_buffer **entries,
+                           sandboxer_error **error);
+
+/**
+ * Tries each backend for real, and gives a JSON list with "backend", "ok" and any "error".
+ */
+int sandboxer_broker_doctor(const sandboxer_broker *broker,
+                            sandboxer_buffer **diagnoses,
+                            sandboxer_error **error);
+
+/**
+ * Removes the sandboxes that ended long ago, and what crashes left. Options: "older_than",
+ * "dry_run". `report` may be NULL; it is JSON, with "removed" and "failed".
+ */
+int sandboxer_broker_gc(const sandboxer_broker *broker,
+                        const char *options,
+                        sandboxer_buffer **report,
+                        sandboxer_error **error);
+
+void sandboxer_broker_free(sandboxer_broker *broker);
+
+/**
+ * Its bytes. NULL if `buffer` is.
+ */
+const char *sandboxer_buffer_data(const sandboxer_buffer *buffer);
+
+/**
+ * How many there are, without the NUL.
+ */
+size_t sandboxer_buffer_len(const sandboxer_buffer *buffer);
+
+void sandboxer_buffer_free(sandboxer_buffer *buffer);
+
+/**
+ * A switch that has not been triggered.
+ */
+sandboxer_cancel *sandboxer_cancel_new(void);
+
+/**
+ * Cancels the calls that have it, now and from now on. It is not for use in a signal handler.
+ */
+void sandboxer_cancel_trigger(const sandboxer_cancel *cancel);
+
+void sandboxer_cancel_free(sandboxer_cancel *cancel);
+
+/**
+ * A stable word for a program to branch on, such as "expired". NULL if `error` is.
+ */
+const char *sandboxer_error_code(const sandboxer_error *error);
+
+/**
+ * A sentence that names the cause. NULL if `error` is.
+ */
+const char *sandboxer_error_message(const sandboxer_error *error);
+
+/**
+ * The fix, or NULL if none is known.
+ */
+const char *sandboxer_error_hint(const sandboxer_error *error);
+
+void sandboxer_error_free(sandboxer_error *error);
+
+/**
+ * Runs a program with exactly the `argc` arguments of `argv`, and waits until it exits.
+ *
+ * A non-zero exit, a timeout and a cancel are results, not errors. Its stdin is `stdin_data`, or
+ * /dev/null if that is NULL. `on_output` and `cancel` may be NULL.
+ *
+ * Options: "cwd", "env" (an object), "timeout", "max_output", "merge_stderr", "user",
+ * "credential_routes" (a list).
+ */
+int sandboxer_exec(const sandboxer_sandbox *sandbox,
+                   const char *const *argv,
+                   size_t argc,
+                   const char *options,
+                   const void *stdin_data,
+                   size_t stdin_len,
+                   sandboxer_output_fn on_output,
+                   void *user_data,
+                   const sandboxer_cancel *cancel,
+                   sandboxer_result **result,
+                   sandboxer_error **error);
+
+/**
+ * The whole result as JSON, with its "outcome", "signal", "truncated" and "duration". NULL if
+ * `result` is.
+ */
+const char *sandboxer_result_json(const sandboxer_result *result);
+
+/**
+ * The command's exit code, or -1 if it did not exit by itself.
+ */
+int sandboxer_result_exit_code(const sandboxer_result *result);
+
+/**
+ * The `*len` bytes that were kept of stdout. No NUL follows them.
+ */
+const char *sandboxer_result_stdout(const sandboxer_result *result, size_t *len);
+
+/**
+ * The `*len` bytes that were kept of stderr. No NUL follows them.
+ */
+const char *sandboxer_result_stderr(const sandboxer_result *result, size_t *len);
+
+void sandboxer_result_free(sandboxer_result *result);
+
+/**
+ * Gives a file's contents. Options: "max_bytes", "user".
+ *
+ * Inside, a relative path starts at the working directory, and an absolute one is the sandbox's own.
+ */
+int sandboxer_read_file(const sandboxer_sandbox *sandbox,
+                        const char *path,
+                        const char *options,
+                        sandboxer_buffer **contents,
+                        sandboxer_error **error);
+
+/**
+ * Writes a whole file, or nothing, and makes its parents. Options: "mode" (a number), "user".
+ */
+int sandboxer_write_file(const sandboxer_sandbox *sandbox,
+                         const char *path,
+                         const void *data,
+                         size_t len,
+                         const char *options,
+                         sandboxer_error **error);
+
+/**
+ * Removes a file, a link or a folder. Options: "recursive".
+ */
+int sandboxer_remove(const sandboxer_sandbox *sandbox,
+                     const char *path,
+                     const char *options,
+                     sandboxer_error **error);
+
+/**
+ * Gives the entries of a folder, as a JSON list of what `sandboxer_stat` gives.
+ */
+int sandboxer_list_dir(const sandboxer_sandbox *sandbox,
+                       const char *path,
+                       sandboxer_buffer **entries,
+                       sandboxer_error **error);
+
+/**
+ * Gives the "name", "kind", "size", "mode" and "modified_at" of what is at a path, as JSON.
+ */
+int sandboxer_stat(const sandboxer_sandbox *sandbox,
+                   const char *path,
+                   sandboxer_buffer **entry,
+                   sandboxer_error **error);
+
+/**
+ * Copies a file or a tree of the host to exactly `path` inside. It has no options. `cancel` and
+ * `report` may be NULL; the report is JSON, with "files", "bytes" and "omitted".
+ */
+int sandboxer_upload(const sandboxer_sandbox *sandbox,
+                     const char *host_path,
+                     const char *path,
+                     const char *options,
+                     const sandboxer_cancel *cancel,
+                     sandboxer_buffer **report,
+                     sandboxer_error **error);
+
+/**
+ * The reverse of `sandboxer_upload`, which also works after the expiry. Options: "max_bytes".
+ */
+int sandboxer_download(const sandboxer_sandbox *sandbox,
+                       const char *path,
+                       const char *host_path,
+                       const char *options,
+                       const sandboxer_cancel *cancel,
+                       sandboxer_buffer **report,
+                       sandboxer_error **error);
+
+/**
+ * Creates a sandbox. `cancel` may be NULL; a create that it cancels is undone, and is "cancelled".
+ *
+ * Options: "profile", "repo", "backend", "image", "ttl", "overrides" (keys of a profile), "identity"
+ * (with "actor", "project", "session_id", "run_id"), "detach", "allow_unisolated", "state_dir".
+ */
+int sandboxer_create(const char *options,
+                     const sandboxer_cancel *cancel,
+                     sandboxer_sandbox **sandbox,
+                     sandboxer_error **error);
+
+/**
+ * Gives a handle on an existing sandbox. Options: "identity", "state_dir".
+ */
+int sandboxer_attach(const char *sandbox_id,
+                     const char *options,
+                     sandboxer_sandbox **sandbox,
+                     sandboxer_error **error);
+
+/**
+ * The sandbox's id. NULL if `sandbox` is.
+ */
+const char *sandboxer_id(const sandboxer_sandbox *sandbox);
+
+/**
+ * Gives its status, as JSON.
+ */
+int sandboxer_status(const sandboxer_sandbox *sandbox,
+                     sandboxer_buffer **status,
+                     sandboxer_error **error);
+
+/**
+ * Gives the part of its status that says how to reach it, as JSON.
+ */
+int sandboxer_build_reachability_report(const sandboxer_sandbox *sandbox,
+                                        sandboxer_buffer **report,
+                                        sandboxer_error **error);
+
+/**
+ * Moves its expiry to `seconds` from now. `status` may be NULL.
+ */
+int sandboxer_set_ttl(const sandboxer_sandbox *sandbox,
+                      double seconds,
+                      sandboxer_buffer **status,
+                      sandboxer_error **error);
+
+/**
+ * Kills what runs in it and removes its files. It can be repeated. The handle is still to be freed.
+ */
+int sandboxer_destroy(const sandboxer_sandbox *sandbox, sandboxer_error **error);
+
+/**
+ * Frees the handle, and stops nothing.
+ */
+void sandboxer_sandbox_free(sandboxer_sandbox *sandbox);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* SANDBOXER_H */

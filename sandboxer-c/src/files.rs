@@ -1,0 +1,174 @@
+use std::ffi::{c_int, c_void};
+
+use sandboxer_core::{Error, ErrorCode, ReadFile, Result, Transfer, WriteFile};
+use serde::Deserialize;
+
+use crate::buffer::sandboxer_buffer;
+use crate::cancel::{sandboxer_cancel, triggered};
+use crate::error::sandboxer_error;
+use crate::guard::{block_on, guard, offer, produce};
+use crate::options::{self, Amount, Nothing};
+use crate::pointer::{Text, slice};
+use crate::sandbox::{inner, sandboxer_sandbox};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ReadOptions {
+    max_bytes: Option<Amount>,
+    user: Option<String>,
+}
+
+/// Gives a file's contents. Options: "max_bytes", "user".
+///
+/// Inside, a relative path starts at the working directory, and an absolute one is the sandbox's own.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_read_file(
+    sandbox: Option<&sandboxer_sandbox>,
+    path: Text,
+    options: Text,
+    contents: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    produce(contents, error, || {
+        let ReadOptions { max_bytes, user } = options::parse(&options)?;
+        let read =
+            user.into_iter().fold(inner(sandbox)?.read_file(path.bytes("path")?), ReadFile::user);
+        block_on(
+            max_bytes.map(Amount::size).transpose()?.into_iter().fold(read, ReadFile::max_bytes),
+        )
+        .map(sandboxer_buffer::new)
+    })
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WriteOptions {
+    mode: Option<u32>,
+    user: Option<String>,
+}
+
+/// Writes a whole file, or nothing, and makes its parents. Options: "mode" (a number), "user".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sandboxer_write_file(
+    sandbox: Option<&sandboxer_sandbox>,
+    path: Text,
+    data: *const c_void,
+    len: usize,
+    options: Text,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    guard(error, || {
+        // SAFETY: the header asks for `len` bytes.
+        let data = unsafe { slice("data", data.cast::<u8>(), len) }?;
+        let WriteOptions { mode, user } = options::parse(&options)?;
+        let write = user
+            .into_iter()
+            .fold(inner(sandbox)?.write_file(path.bytes("path")?, data), WriteFile::user);
+        block_on(mode.into_iter().fold(write, WriteFile::mode))
+    })
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct RemoveOptions {
+    recursive: bool,
+}
+
+/// Removes a file, a link or a folder. Options: "recursive".
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_remove(
+    sandbox: Option<&sandboxer_sandbox>,
+    path: Text,
+    options: Text,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    guard(error, || {
+        let RemoveOptions { recursive } = options::parse(&options)?;
+        block_on(inner(sandbox)?.remove(path.bytes("path")?).recursive(recursive))
+    })
+}
+
+/// Gives the entries of a folder, as a JSON list of what `sandboxer_stat` gives.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_list_dir(
+    sandbox: Option<&sandboxer_sandbox>,
+    path: Text,
+    entries: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    produce(entries, error, || {
+        sandboxer_buffer::json(block_on(inner(sandbox)?.list_dir(path.bytes("path")?))?)
+    })
+}
+
+/// Gives the "name", "kind", "size", "mode" and "modified_at" of what is at a path, as JSON.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_stat(
+    sandbox: Option<&sandboxer_sandbox>,
+    path: Text,
+    entry: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    produce(entry, error, || {
+        sandboxer_buffer::json(block_on(inner(sandbox)?.stat(path.bytes("path")?))?)
+    })
+}
+
+/// Copies a file or a tree of the host to exactly `path` inside. It has no options. `cancel` and
+/// `report` may be NULL; the report is JSON, with "files", "bytes" and "omitted".
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_upload(
+    sandbox: Option<&sandboxer_sandbox>,
+    host_path: Text,
+    path: Text,
+    options: Text,
+    cancel: Option<&sandboxer_cancel>,
+    report: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(report, error, || {
+        let Nothing {} = options::parse(&options)?;
+        transfer(inner(sandbox)?.upload(host_path.bytes("host_path")?, path.bytes("path")?), cancel)
+    })
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DownloadOptions {
+    max_bytes: Option<Amount>,
+}
+
+/// The reverse of `sandboxer_upload`, which also works after the expiry. Options: "max_bytes".
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_download(
+    sandbox: Option<&sandboxer_sandbox>,
+    path: Text,
+    host_path: Text,
+    options: Text,
+    cancel: Option<&sandboxer_cancel>,
+    report: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(report, error, || {
+        let DownloadOptions { max_bytes } = options::parse(&options)?;
+        let download = inner(sandbox)?.download(path.bytes("path")?, host_path.bytes("host_path")?);
+        transfer(
+            max_bytes
+                .map(Amount::size)
+                .transpose()?
+                .into_iter()
+                .fold(download, Transfer::max_bytes),
+            cancel,
+        )
+    })
+}
+
+fn transfer(transfer: Transfer, cancel: Option<&sandboxer_cancel>) -> Result<sandboxer_buffer> {
+    block_on(async {
+        tokio::select! {
+            biased;
+            () = triggered(cancel) => Err(Error::new(ErrorCode::Cancelled, "the transfer was cancelled")),
+            report = transfer => sandboxer_buffer::json(report?),
+        }
+    })
+}

@@ -1,0 +1,30 @@
+"""Stateful, isolated places for AI agents to run commands.
+
+with sandboxer.Sandbox.create(repo="my-project") as sandbox:
+    sandbox.write_file("hello.py", "print(6 * 7)")
+    print(sandbox.exec(["python3", "hello.py"], timeout=10).stdout_text)
+"""
+
+from . import _native, errors, records
+from ._async_sandbox import AsyncSandbox
+from ._broker import Broker
+from ._sandbox import Sandbox
+from .errors import SandboxerError, SandboxerWarning
+from .records import ExecResult, FileInfo, Identity, Status, build_reachability_report
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "AsyncSandbox",
+    "Broker",
+    "ExecResult",
+    "FileInfo",
+    "Identity",
+    "Sandbox",
+    "SandboxerError",
+    "SandboxerWarning",
+    "Status",
+    "build_reachability_report",
+    "errors",
+    "records",
+]

@@ -1,0 +1,56 @@
+"""The operator's view."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any
+
+from . import _native
+from ._types import Duration, Text
+from ._waiting import wait
+from .records import AuditEntry, Diagnosis, GcReport, Status
+
+
+class Broker:
+    """Every sandbox of one state directory, whichever process made it. It needs no identity.
+
+    Its methods block. From asyncio, call them through `asyncio.to_thread`.
+    """
+
+    __slots__ = ("_inner",)
+
+    def __init__(self, state_dir: Text | None = None) -> None:
+        """The default is `SANDBOXER_STATE_DIR`, or else `$XDG_STATE_HOME/sandboxer`."""
+        self._inner = _native.Broker(state_dir)
+
+    def list(
+        self, *, state: str | None = None, project: str | None = None
+    ) -> builtins.list[Status]:
+        """The sandboxes, oldest first. One whose record cannot be read is listed as `failed`."""
+        return wait(self._inner.list(state, project))
+
+    def get(self, id: str) -> Status:
+        """One sandbox's status."""
+        return wait(self._inner.get(id))
+
+    def destroy(self, id: str) -> None:
+        """Kills what runs in a sandbox and removes its files. Its record stays until `gc`."""
+        wait(self._inner.destroy(id))
+
+    def audit(self, id: str) -> builtins.list[AuditEntry]:
+        """Every request that was made of a sandbox, refused ones included, oldest first."""
+        return wait(self._inner.audit(id))
+
+    def doctor(self) -> builtins.list[Diagnosis]:
+        """Tries each backend for real, and gives the cause and the fix for one that fails."""
+        return wait(self._inner.doctor())
+
+    def gc(self, *, older_than: Duration | None = None, dry_run: bool = False) -> GcReport:
+        """Removes what ended `older_than` ago, by default a day, and what crashes left."""
+        return wait(self._inner.gc(older_than, dry_run))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Broker, (self._inner.state_dir,)
+
+    def __repr__(self) -> str:
+        return f"Broker(state_dir={str(self._inner.state_dir)!r})"

@@ -1,0 +1,87 @@
+"""What `Sandbox` and `AsyncSandbox` share: everything but the waiting."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from . import _native
+from ._types import Text
+from .errors import SandboxerWarning
+from .records import Identity
+
+_H = TypeVar("_H", bound="Handle")
+
+
+class Handle:
+    __slots__ = ("__weakref__", "_creator", "_identity", "_inner", "_state_dir")
+
+    _inner: _native.Sandbox
+    _identity: Identity | None
+    _state_dir: Path
+    _creator: int | None
+
+    def __init__(self) -> None:
+        name = type(self).__name__
+        raise TypeError(f"use {name}.create() or {name}.attach()")
+
+    @classmethod
+    def _wrap(
+        cls: type[_H],
+        native: _native.Sandbox,
+        broker: _native.Broker,
+        identity: Identity | None,
+        *,
+        created: bool,
+    ) -> _H:
+        self = object.__new__(cls)
+        self._inner, self._identity, self._state_dir = native, identity, broker.state_dir
+        self._creator = os.getpid() if created else None
+        return self
+
+    @classmethod
+    def _attach(
+        cls: type[_H], sandbox_id: str, identity: Identity | None, state_dir: Text | None
+    ) -> _H:
+        broker = _native.Broker(state_dir)
+        return cls._wrap(broker.attach(sandbox_id, identity), broker, identity, created=False)
+
+    @property
+    def id(self) -> str:
+        """The sandbox's id, with which any process can attach to it."""
+        return self._inner.id
+
+    @property
+    def _is_ours_to_destroy(self) -> bool:
+        # A forked child leaves its parent's `with` block too.
+        return self._creator == os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self)._attach, (self.id, self._identity, self._state_dir)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+
+def warn(messages: list[str], stacklevel: int) -> None:
+    for message in messages:
+        warnings.warn(message, SandboxerWarning, stacklevel=stacklevel + 1)
+
+
+def to_json(overrides: Mapping[str, Any] | None) -> str | None:
+    return None if overrides is None else json.dumps(overrides, default=_plain, allow_nan=False)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a profile cannot hold a {type(value).__name__}")

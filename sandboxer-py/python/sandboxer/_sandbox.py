@@ -1,0 +1,177 @@
+"""The blocking handle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from . import _native
+from ._handle import Handle, to_json, warn
+from ._types import Argv, Data, Duration, Env, Size, Text
+from ._waiting import wait
+from .errors import SandboxNotFoundError
+from .records import ExecResult, FileInfo, Identity, Status, TransferReport
+
+
+class Sandbox(Handle):
+    """A handle on a sandbox, from `create` or `attach`.
+
+    It can be shared by threads, used after a fork, and pickled for another process. Dropping it
+    stops nothing: a sandbox ends when it is destroyed, when it expires, or with its creator.
+
+    Inside, a relative path starts at the working directory and an absolute one is the sandbox's
+    own. File calls have the workload's permissions.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def create(
+        cls,
+        profile: Text | None = None,
+        *,
+        repo: Text | None = None,
+        backend: str | None = None,
+        image: str | None = None,
+        ttl: Duration | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        identity: Identity | None = None,
+        detach: bool = False,
+        allow_unisolated: bool = False,
+        state_dir: Text | None = None,
+    ) -> Sandbox:
+        """Creates a sandbox. Leaving a `with` block on it destroys it.
+
+        Args:
+            profile: A profile's name or path. The default is `agent-dev`.
+            repo: The folder that the workspace is a copy of. Without one, it starts empty.
+            backend: Overrides the profile's.
+            image: Overrides the profile's.
+            ttl: Overrides the profile's time to live.
+            overrides: Any keys of the profile, as in `{"exec": {"timeout": 30}}`.
+            identity: What the sandbox is bound to, and `attach` must repeat.
+            detach: Lets it outlive this process, until its expiry.
+            allow_unisolated: Consents to a backend that has no isolation.
+            state_dir: In place of `SANDBOXER_STATE_DIR` or `$XDG_STATE_HOME/sandboxer`.
+
+        Warns:
+            SandboxerWarning: For each of the status's `warnings`.
+        """
+        broker = _native.Broker(state_dir)
+        settings = (profile, repo, backend, image, ttl, to_json(overrides))
+        native, warnings = wait(broker.create(*settings, identity, detach, allow_unisolated))
+        try:
+            warn(warnings, stacklevel=2)
+        except BaseException:
+            wait(native.destroy())
+            raise
+        return cls._wrap(native, broker, identity, created=True)
+
+    @classmethod
+    def attach(
+        cls, sandbox_id: str, *, identity: Identity | None = None, state_dir: Text | None = None
+    ) -> Sandbox:
+        """A handle on an existing sandbox. Leaving a `with` block on it only lets go.
+
+        Each request gives `identity`, and is refused unless that is the sandbox's.
+        """
+        return cls._attach(sandbox_id, identity, state_dir)
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_ours_to_destroy:
+            with suppress(SandboxNotFoundError):  # It had ended, and `gc` has been by.
+                self.destroy()
+
+    def status(self) -> Status:
+        """The sandbox's status, as of now."""
+        return wait(self._inner.status())
+
+    def set_ttl(self, duration: Duration) -> Status:
+        """Moves the expiry to `duration` from now, within the profile's `max_ttl`."""
+        return wait(self._inner.set_ttl(duration))
+
+    def destroy(self) -> None:
+        """Kills what runs in the sandbox and removes its files. It can be repeated."""
+        wait(self._inner.destroy())
+
+    def exec(
+        self,
+        argv: Argv,
+        *,
+        cwd: Text | None = None,
+        env: Env | None = None,
+        stdin: Data | None = None,
+        timeout: Duration | None = None,
+        max_output: Size | None = None,
+        merge_stderr: bool = False,
+        user: str | None = None,
+        credential_routes: Iterable[str] = (),
+        on_stdout: Callable[[bytes], object] | None = None,
+        on_stderr: Callable[[bytes], object] | None = None,
+    ) -> ExecResult:
+        """Runs a program with exactly these arguments, and waits until it exits.
+
+        A non-zero exit and a timeout are results, not errors. Children that it leaves in the
+        background go on. A timeout, a Ctrl-C or an exception in a callback kills all it started.
+
+        Args:
+            argv: Never a string. For a shell, say so: `["sh", "-c", text]`.
+            cwd: The folder to start in.
+            env: Variables to add to the profile's.
+            stdin: Its input, which is otherwise `/dev/null`.
+            timeout: Counted from its start. The default is the profile's.
+            max_output: How much of each stream to keep: the first half and the last half.
+            merge_stderr: Sends its stderr into its stdout.
+            user: The account to run as, on a backend that has accounts.
+            credential_routes: Ids from the profile's catalog, to be checked and audited.
+            on_stdout: Called in this thread with all of stdout, as it comes.
+            on_stderr: The same for stderr.
+        """
+        options = (cwd, env, stdin, timeout, max_output, merge_stderr, user, credential_routes)
+        call = self._inner.exec(argv, *options, (on_stdout is not None, on_stderr is not None))
+        return wait(call, (on_stdout, on_stderr))
+
+    def read_file(
+        self, path: Text, *, max_bytes: Size | None = None, user: str | None = None
+    ) -> bytes:
+        """A file's contents. One larger than `max_bytes`, by default 256 MiB, is `too_large`."""
+        return wait(self._inner.read_file(path, max_bytes, user))
+
+    def read_text(self, path: Text) -> str:
+        """A file's contents, which must be UTF-8. Line ends are left as they are."""
+        return wait(self._inner.read_text(path))
+
+    def write_file(
+        self, path: Text, data: Data, *, mode: int | None = None, user: str | None = None
+    ) -> None:
+        """Writes a whole file, or nothing. It makes the parents, and keeps an existing mode."""
+        wait(self._inner.write_file(path, data, mode, user))
+
+    def remove(self, path: Text, *, recursive: bool = False) -> None:
+        """Removes a file, a link or a folder, which must be empty unless `recursive`."""
+        wait(self._inner.remove(path, recursive))
+
+    def list_dir(self, path: Text = ".") -> list[FileInfo]:
+        """The entries of a folder, sorted by name."""
+        return wait(self._inner.list_dir(path))
+
+    def stat(self, path: Text) -> FileInfo:
+        """What is at `path`. A link is not followed."""
+        return wait(self._inner.stat(path))
+
+    def upload(self, host_path: Text, path: Text) -> TransferReport:
+        """Copies a file or a tree of the host to exactly `path` inside."""
+        return wait(self._inner.upload(host_path, path))
+
+    def download(
+        self, path: Text, host_path: Text, *, max_bytes: Size | None = None
+    ) -> TransferReport:
+        """Copies a file or a tree to exactly `host_path`, even after the sandbox has expired.
+
+        More than `max_bytes`, by default 16 GiB, is `too_large`.
+        """
+        return wait(self._inner.download(path, host_path, max_bytes))

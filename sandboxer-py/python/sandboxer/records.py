@@ -1,0 +1,295 @@
+"""What calls return. Each record is frozen, pickles, and has `to_dict()` for its JSON form."""
+
+from __future__ import annotations
+
+import base64
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from . import _native
+from ._record import Record
+from .errors import CommandFailedError, SandboxerError
+
+__all__ = [
+    "AuditEntry",
+    "Diagnosis",
+    "Enforced",
+    "ExecResult",
+    "Execution",
+    "FileInfo",
+    "GcFailure",
+    "GcReport",
+    "Identity",
+    "Limits",
+    "Reachability",
+    "ReachabilityReport",
+    "Status",
+    "TransferReport",
+    "build_reachability_report",
+]
+
+
+@dataclass(frozen=True, repr=False)
+class Identity(Record):
+    """What a sandbox is bound to. Each part is any text of up to 256 bytes.
+
+    Every request that reaches inside must repeat all four. It stops mix-ups, and is no secret.
+    """
+
+    actor: str = "user"
+    project: str = "default"
+    session_id: str | None = None
+    run_id: str | None = None
+
+    def _fields(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@dataclass(frozen=True, repr=False)
+class ExecResult(Record):
+    """The end of a command that started.
+
+    Attributes:
+        outcome: `exited`, `signaled`, `timed_out`, `out_of_memory` or `cancelled`.
+        exit_code: Its exit code, if it exited.
+        signal: The signal, if it was signaled.
+        stdout: All of stdout, or the first and the last half of `max_output`.
+        stderr: The same of stderr.
+        stdout_total: How many bytes it wrote to stdout.
+        stderr_total: How many bytes it wrote to stderr.
+        truncated: Whether any bytes of either were not kept.
+        duration: How long it ran, in seconds.
+    """
+
+    outcome: str
+    exit_code: int | None
+    signal: int | None
+    stdout: bytes
+    stderr: bytes
+    stdout_total: int
+    stderr_total: int
+    truncated: bool
+    duration: float
+
+    @property
+    def ok(self) -> bool:
+        """Whether it exited with 0."""
+        return self.exit_code == 0
+
+    @property
+    def stdout_text(self) -> str:
+        """`stdout` as text: lossy, and with any cut marked."""
+        return _native.output_text(self.stdout, self.stdout_total)
+
+    @property
+    def stderr_text(self) -> str:
+        """`stderr` as text: lossy, and with any cut marked."""
+        return _native.output_text(self.stderr, self.stderr_total)
+
+    def check(self) -> ExecResult:
+        """Returns this result if it is `ok`, and otherwise raises `CommandFailedError`."""
+        if self.ok:
+            return self
+        said = self.stderr_text or self.stdout_text
+        error = CommandFailedError(_native.failure(self.outcome, self.exit_code, self.signal, said))
+        error.result = self
+        raise error
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form, in which output is text, with base64 beside any that is not exact."""
+        fields = super().to_dict()
+        for name, text in (("stdout", self.stdout_text), ("stderr", self.stderr_text)):
+            if text.encode() != fields[name]:
+                fields[f"{name}_base64"] = base64.b64encode(fields[name]).decode()
+            fields[name] = text
+        return fields
+
+    def __repr__(self) -> str:
+        def brief(data: bytes) -> str:
+            return repr(data) if len(data) <= 80 else f"{data[:80]!r}..."
+
+        number = self.signal if self.exit_code is None else self.exit_code
+        end = self.outcome if number is None else f"{self.outcome} {number}"
+        output = f"stdout={brief(self.stdout)} stderr={brief(self.stderr)}"
+        return f"<ExecResult {end} after {self.duration:.3f}s {output}>"
+
+
+@dataclass(frozen=True, repr=False)
+class FileInfo(Record):
+    """What is at a path inside.
+
+    Attributes:
+        name: The last part of the path. A byte that is not UTF-8 is a lone surrogate, as in `os`.
+        kind: `file`, `directory`, `symlink` or `other`.
+        size: In bytes.
+        mode: The permission bits.
+        modified_at: When its contents last changed.
+    """
+
+    name: str
+    kind: str
+    size: int
+    mode: int
+    modified_at: datetime
+
+    @classmethod
+    def _from_parts(cls, name: bytes, kind: str, size: int, mode: int, micros: int) -> FileInfo:
+        epoch = datetime.fromtimestamp(0, timezone.utc)
+        # The workload chooses the time, and `datetime` starts at the year 1.
+        since = max(
+            timedelta(microseconds=micros), datetime.min.replace(tzinfo=timezone.utc) - epoch
+        )
+        return cls(name.decode("utf-8", "surrogateescape"), kind, size, mode, epoch + since)
+
+
+@dataclass(frozen=True, repr=False)
+class TransferReport(Record):
+    """What an upload or a download moved, and the pipes, sockets and devices that it left out."""
+
+    files: int
+    bytes: int
+    omitted: list[str]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Reachability(Record):
+    """Where a sandbox is. Which fields are set depends on the backend."""
+
+    pid: int | None = None
+    workspace_dir: str | None = None
+    engine: str | None = None
+    name: str | None = None
+    ssh: str | None = None
+    remote_dir: str | None = None
+    ssh_command: str | None = None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Execution(Record):
+    """How commands get to a sandbox: `mode` is `owner-mediated` or `ssh`."""
+
+    mode: str
+    owner_exec: bool
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Limits(Record):
+    """Limits on a whole sandbox. Memory and disk are in bytes."""
+
+    memory: int | None = None
+    cpus: float | None = None
+    pids: int | None = None
+    disk: int | None = None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Enforced(Record):
+    """What really holds in a sandbox."""
+
+    isolation: str
+    network: str
+    seccomp: bool
+    guest_protected: bool
+    limits: Limits
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Status(Record):
+    """A sandbox, as of one moment.
+
+    Attributes:
+        state: `provisioning`, `ready`, `expired`, `stopped`, `failed` or `destroyed`.
+        reason: Why it is in that state, such as `creator_exited`.
+        expires_at: When it stops by itself. It has none until it is ready.
+        workdir: Where commands start, inside.
+        warnings: What will not work inside, each with its fix.
+    """
+
+    sandbox_id: str
+    state: str
+    reason: str | None = None
+    profile: str
+    backend: str
+    identity: Identity
+    created_at: datetime
+    expires_at: datetime | None
+    workdir: str
+    reachability: Reachability
+    execution: Execution
+    enforced: Enforced
+    warnings: list[str]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ReachabilityReport(Record):
+    """The part of a `Status` that says how to reach the sandbox."""
+
+    sandbox_id: str
+    state: str
+    reachability: Reachability
+    execution: Execution
+
+
+def build_reachability_report(status: Status) -> ReachabilityReport:
+    """Picks from `status` what a harness needs in order to reach the sandbox."""
+    return ReachabilityReport(
+        sandbox_id=status.sandbox_id,
+        state=status.state,
+        reachability=status.reachability,
+        execution=status.execution,
+    )
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class AuditEntry(Record):
+    """A request and how it ended. It never holds a variable's value, stdin or file contents.
+
+    Attributes:
+        op: The name of the method, or `setup`.
+        identity: The one that the request gave. An operator's request has none.
+        outcome: `ok`, a command's outcome, an error's code, or `unfinished`.
+    """
+
+    time: datetime
+    op: str
+    identity: Identity | None = None
+    argv: list[str] = field(default_factory=list)
+    cwd: str | None = None
+    env_names: list[str] = field(default_factory=list)
+    credential_routes: list[str] = field(default_factory=list)
+    user: str | None = None
+    path: str | None = None
+    host_path: str | None = None
+    ttl: float | None = None
+    outcome: str
+    exit_code: int | None = None
+    signal: int | None = None
+    duration: float | None = None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Diagnosis(Record):
+    """Whether a backend works on this host. If not, `error` has the cause and the fix."""
+
+    backend: str
+    ok: bool
+    error: SandboxerError | None = None
+    capabilities: list[str]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class GcFailure(Record):
+    """A sandbox that `gc` could not remove, and why."""
+
+    sandbox_id: str
+    error: SandboxerError
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class GcReport(Record):
+    """The ids of the sandboxes that `gc` removed, or that it would."""
+
+    removed: list[str]
+    failed: list[GcFailure]
+    dry_run: bool

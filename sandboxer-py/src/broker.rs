@@ -1,0 +1,151 @@
+//! The broker's methods.
+
+use std::path::PathBuf;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use sandboxer_core::{Create, State};
+
+use crate::argument::{self, Any};
+use crate::call::Call;
+use crate::outcome::{Outcome, raise};
+use crate::sandbox::Sandbox;
+
+#[pyclass(frozen, module = "sandboxer._native")]
+pub struct Broker(sandboxer_core::Broker);
+
+impl Broker {
+    fn call<F>(&self, py: Python, work: impl FnOnce(sandboxer_core::Broker) -> F) -> PyResult<Call>
+    where
+        F: Future<Output = sandboxer_core::Result<Outcome>> + Send + 'static,
+    {
+        // An operator's call is never left half done, so it goes on if Python gives up.
+        Call::start(py, |_| work(self.0.clone()))
+    }
+}
+
+#[pymethods]
+impl Broker {
+    #[new]
+    fn new(py: Python, state_dir: Option<Any>) -> PyResult<Self> {
+        let mut builder = sandboxer_core::Broker::builder();
+        if let Some(path) = state_dir {
+            builder = builder.state_dir(argument::host_path("state_dir", &path)?);
+        }
+        builder.build().map(Self).map_err(|error| raise(py, &error))
+    }
+
+    #[getter]
+    fn state_dir(&self) -> PathBuf {
+        self.0.state_dir().into()
+    }
+
+    #[allow(clippy::too_many_arguments)]
+    fn create(
+        &self,
+        py: Python,
+        profile: Option<Any>,
+        repo: Option<Any>,
+        backend: Option<String>,
+        image: Option<String>,
+        ttl: Option<Any>,
+        overrides: Option<&str>,
+        identity: Option<Any>,
+        detach: bool,
+        allow_unisolated: bool,
+    ) -> PyResult<Call> {
+        let mut create = self
+            .0
+            .create()
+            .identity(argument::identity(identity)?)
+            .detach(detach)
+            .allow_unisolated(allow_unisolated);
+        if let Some(profile) = profile {
+            // A `Path` is a path even if it looks like a name.
+            let is_text = profile.is_instance_of::<pyo3::types::PyString>();
+            create =
+                create.profile(if is_text { argument::reference } else { argument::host_path }(
+                    "profile", &profile,
+                )?);
+        }
+        if let Some(repo) = repo {
+            create = create.repo(argument::host_path("repo", &repo)?);
+        }
+        if let Some(json) = overrides {
+            create = create.overrides(
+                serde_json::from_str(json)
+                    .map_err(|error| PyValueError::new_err(error.to_string()))?,
+            );
+        }
+        if let Some(ttl) = ttl {
+            create = create.ttl(argument::duration("ttl", &ttl)?);
+        }
+        create = backend.into_iter().fold(create, Create::backend);
+        create = image.into_iter().fold(create, Create::image);
+
+        Call::start(py, |link| async move {
+            let sandbox = create.cancel_on(link.cancelled()).await?;
+            let warnings = sandbox.status().await.map(|status| status.warnings).unwrap_or_default();
+            let handle = Sandbox(sandbox.clone());
+            link.finish(Ok(Outcome::new(|py| (handle, warnings).into_py_any(py))));
+            // Python may give up at the very moment at which the sandbox is ready.
+            if !link.is_taken().await {
+                sandbox.destroy().await?;
+            }
+            Ok(Outcome::none(()))
+        })
+    }
+
+    fn attach(&self, py: Python, sandbox_id: &str, identity: Option<Any>) -> PyResult<Sandbox> {
+        self.0
+            .attach(sandbox_id, argument::identity(identity)?)
+            .map(Sandbox)
+            .map_err(|error| raise(py, &error))
+    }
+
+    fn list(&self, py: Python, state: Option<String>, project: Option<String>) -> PyResult<Call> {
+        self.call(py, |broker| async move {
+            let state = state.map(|state| state.parse::<State>()).transpose()?;
+            let list = state.into_iter().fold(broker.list(), |list, state| list.state(state));
+            Ok(Outcome::record(
+                "Status",
+                &project.into_iter().fold(list, |list, project| list.project(project)).await?,
+            ))
+        })
+    }
+
+    fn get(&self, py: Python, sandbox_id: String) -> PyResult<Call> {
+        self.call(py, |broker| async move {
+            Ok(Outcome::record("Status", &broker.get(sandbox_id).await?))
+        })
+    }
+
+    fn destroy(&self, py: Python, sandbox_id: String) -> PyResult<Call> {
+        self.call(py, |broker| async move { broker.destroy(sandbox_id).await.map(Outcome::none) })
+    }
+
+    fn audit(&self, py: Python, sandbox_id: String) -> PyResult<Call> {
+        self.call(py, |broker| async move {
+            Ok(Outcome::record("AuditEntry", &broker.audit(sandbox_id).await?))
+        })
+    }
+
+    fn doctor(&self, py: Python) -> PyResult<Call> {
+        self.call(
+            py,
+            |broker| async move { Ok(Outcome::record("Diagnosis", &broker.doctor().await)) },
+        )
+    }
+
+    fn gc(&self, py: Python, older_than: Option<Any>, dry_run: bool) -> PyResult<Call> {
+        let older_than =
+            older_than.map(|age| argument::duration("older_than", &age)).transpose()?;
+        self.call(py, |broker| async move {
+            let gc = older_than
+                .into_iter()
+                .fold(broker.gc().dry_run(dry_run), |gc, age| gc.older_than(age));
+            Ok(Outcome::record("GcReport", &gc.await?))
+        })
+    }
+}

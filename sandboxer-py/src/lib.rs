@@ -1,0 +1,53 @@
+//! `sandboxer._native`, on which the Python package stands.
+//!
+//! Each method converts its arguments, starts the work on sandboxer's own threads, and returns a
+//! `Call` that Python waits for. No Rust thread ever enters the interpreter, and no Python thread
+//! ever waits in Rust. So the GIL, signals, threads at exit and `fork` need no care beyond Python's
+//! own.
+
+mod argument;
+mod broker;
+mod call;
+mod log;
+mod outcome;
+mod sandbox;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::{broker::Broker, call::Call, log::take_log, sandbox::Sandbox};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn main(py: Python, argv: Vec<OsString>) -> u8 {
+        py.detach(|| sandboxer_cli::main(argv))
+    }
+
+    #[pyfunction]
+    fn failure(
+        py: Python,
+        outcome: &str,
+        exit_code: Option<i32>,
+        signal: Option<i32>,
+        said: &str,
+    ) -> PyResult<String> {
+        let outcome = outcome.parse().map_err(|error| super::outcome::raise(py, &error))?;
+        Ok(format!(
+            "the command {}",
+            sandboxer_core::embed::failure(outcome, exit_code, signal, said)
+        ))
+    }
+
+    #[pyfunction]
+    fn output_text(kept: &[u8], total: u64) -> String {
+        sandboxer_core::embed::output_text(kept, total)
+    }
+}

@@ -1,0 +1,173 @@
+//! A sandbox's methods.
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use sandboxer_core::{Exec, ReadFile, Transfer, WriteFile};
+
+use crate::argument::{self, Any};
+use crate::call::Call;
+use crate::outcome::Outcome;
+
+#[pyclass(frozen, module = "sandboxer._native")]
+pub struct Sandbox(pub sandboxer_core::Sandbox);
+
+impl Sandbox {
+    fn call<F>(&self, py: Python, work: impl FnOnce(sandboxer_core::Sandbox) -> F) -> PyResult<Call>
+    where
+        F: Future<Output = sandboxer_core::Result<Outcome>> + Send + 'static,
+    {
+        Call::run(py, work(self.0.clone()))
+    }
+}
+
+#[pymethods]
+impl Sandbox {
+    #[getter]
+    fn id(&self) -> &str {
+        self.0.id().as_str()
+    }
+
+    fn status(&self, py: Python) -> PyResult<Call> {
+        self.call(
+            py,
+            |sandbox| async move { Ok(Outcome::record("Status", &sandbox.status().await?)) },
+        )
+    }
+
+    /// This and `destroy` go on if Python gives up, so that neither is left half done.
+    fn set_ttl(&self, py: Python, duration: Any) -> PyResult<Call> {
+        let (sandbox, ttl) = (self.0.clone(), argument::duration("duration", &duration)?);
+        Call::start(
+            py,
+            |_| async move { Ok(Outcome::record("Status", &sandbox.set_ttl(ttl).await?)) },
+        )
+    }
+
+    fn destroy(&self, py: Python) -> PyResult<Call> {
+        let sandbox = self.0.clone();
+        Call::start(py, |_| async move { sandbox.destroy().await.map(Outcome::none) })
+    }
+
+    #[allow(clippy::too_many_arguments)]
+    fn exec(
+        &self,
+        py: Python,
+        argv: Any,
+        cwd: Option<Any>,
+        env: Option<Any>,
+        stdin: Option<Any>,
+        timeout: Option<Any>,
+        max_output: Option<Any>,
+        merge_stderr: bool,
+        user: Option<String>,
+        credential_routes: Any,
+        streamed: (bool, bool),
+    ) -> PyResult<Call> {
+        let (sandbox, argv) = (self.0.clone(), argument::words("argv", &argv)?);
+        let cwd = cwd.map(|cwd| argument::word("cwd", &cwd)).transpose()?;
+        let env = env.as_ref().map(argument::variables).transpose()?;
+        let stdin = stdin.map(|stdin| argument::data("stdin", &stdin)).transpose()?;
+        let timeout = timeout.map(|timeout| argument::duration("timeout", &timeout)).transpose()?;
+        let max_output = max_output.map(|size| argument::size("max_output", &size)).transpose()?;
+        let routes = argument::words("credential_routes", &credential_routes)?;
+
+        Call::start(py, |link| async move {
+            let routes = routes.iter().map(|route| route.to_string_lossy());
+            let mut exec = sandbox.exec(argv).merge_stderr(merge_stderr).credential_routes(routes);
+            exec = cwd.into_iter().fold(exec, Exec::cwd);
+            exec =
+                env.into_iter().flatten().fold(exec, |exec, (name, value)| exec.env(name, value));
+            exec = stdin.into_iter().fold(exec, Exec::stdin);
+            exec = timeout.into_iter().fold(exec, Exec::timeout);
+            exec = max_output.into_iter().fold(exec, Exec::max_output);
+            exec = user.into_iter().fold(exec, Exec::user);
+            exec = streamed.0.then(|| link.output(0)).into_iter().fold(exec, Exec::stdout_to);
+            exec = streamed.1.then(|| link.output(1)).into_iter().fold(exec, Exec::stderr_to);
+            exec.cancel_on(link.cancelled()).await.map(Outcome::exec_result)
+        })
+    }
+
+    fn read_file(
+        &self,
+        py: Python,
+        path: Any,
+        max_bytes: Option<Any>,
+        user: Option<String>,
+    ) -> PyResult<Call> {
+        let path = argument::word("path", &path)?;
+        let max_bytes = max_bytes.map(|size| argument::size("max_bytes", &size)).transpose()?;
+        self.call(py, |sandbox| async move {
+            let read = max_bytes.into_iter().fold(sandbox.read_file(path), ReadFile::max_bytes);
+            user.into_iter().fold(read, ReadFile::user).await.map(Outcome::bytes)
+        })
+    }
+
+    fn read_text(&self, py: Python, path: Any) -> PyResult<Call> {
+        let path = argument::word("path", &path)?;
+        self.call(py, |sandbox| async move {
+            let text = sandbox.read_text(path).await?;
+            Ok(Outcome::new(|py| text.into_py_any(py)))
+        })
+    }
+
+    fn write_file(
+        &self,
+        py: Python,
+        path: Any,
+        data: Any,
+        mode: Option<u32>,
+        user: Option<String>,
+    ) -> PyResult<Call> {
+        let (path, data) = (argument::word("path", &path)?, argument::data("data", &data)?);
+        self.call(py, |sandbox| async move {
+            let write = mode.into_iter().fold(sandbox.write_file(path, data), WriteFile::mode);
+            user.into_iter().fold(write, WriteFile::user).await.map(Outcome::none)
+        })
+    }
+
+    fn remove(&self, py: Python, path: Any, recursive: bool) -> PyResult<Call> {
+        let path = argument::word("path", &path)?;
+        self.call(py, |sandbox| async move {
+            sandbox.remove(path).recursive(recursive).await.map(Outcome::none)
+        })
+    }
+
+    fn list_dir(&self, py: Python, path: Any) -> PyResult<Call> {
+        let path = argument::word("path", &path)?;
+        self.call(py, |sandbox| async move {
+            Ok(Outcome::file_infos(sandbox.list_dir(path).await?, true))
+        })
+    }
+
+    fn stat(&self, py: Python, path: Any) -> PyResult<Call> {
+        let path = argument::word("path", &path)?;
+        self.call(py, |sandbox| async move {
+            Ok(Outcome::file_infos(vec![sandbox.stat(path).await?], false))
+        })
+    }
+
+    fn upload(&self, py: Python, host_path: Any, path: Any) -> PyResult<Call> {
+        let (host_path, path) =
+            (argument::host_path("host_path", &host_path)?, argument::word("path", &path)?);
+        self.call(py, |sandbox| async move {
+            Ok(Outcome::record("TransferReport", &sandbox.upload(host_path, path).await?))
+        })
+    }
+
+    fn download(
+        &self,
+        py: Python,
+        path: Any,
+        host_path: Any,
+        max_bytes: Option<Any>,
+    ) -> PyResult<Call> {
+        let (path, host_path) =
+            (argument::word("path", &path)?, argument::host_path("host_path", &host_path)?);
+        let max_bytes = max_bytes.map(|size| argument::size("max_bytes", &size)).transpose()?;
+        self.call(py, |sandbox| async move {
+            let download =
+                max_bytes.into_iter().fold(sandbox.download(path, host_path), Transfer::max_bytes);
+            Ok(Outcome::record("TransferReport", &download.await?))
+        })
+    }
+}

@@ -1,0 +1,295 @@
+/* The C interface, as a C host uses it. `tests/c/run` builds this with AddressSanitizer. */
+#define _POSIX_C_SOURCE 200809L
+
+#include <pthread.h>
+#include <sandboxer.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+static sandboxer_error *error;
+
+static void check(int holds, const char *what, int line) {
+  if (!holds) {
+    const char *said = sandboxer_error_message(error);
+    fprintf(stderr, "line %d: %s (%s)\n", line, what, said ? said : "no error");
+    exit(1);
+  }
+}
+
+static int failed_with(int returned, const char *code) {
+  if (returned != -1 || !error || strcmp(sandboxer_error_code(error), code) != 0) return 0;
+  sandboxer_error_free(error);
+  error = NULL;
+  return 1;
+}
+
+#define CHECK(holds) check(!!(holds), #holds, __LINE__)
+#define OK(call) CHECK((call) == 0 && !error)
+#define FAILS(call, code) CHECK(failed_with(call, code))
+
+/* Whether the buffer holds `text`. It is freed. */
+static int holds(sandboxer_buffer *buffer, const char *text) {
+  int found = strstr(sandboxer_buffer_data(buffer), text) != NULL;
+  sandboxer_buffer_free(buffer);
+  return found;
+}
+
+static int sh(sandboxer_sandbox *sandbox, const char *script, const char *options,
+              sandboxer_output_fn on_output, void *user_data, sandboxer_cancel *cancel,
+              sandboxer_result **result) {
+  const char *argv[] = {"sh", "-c", script};
+  return sandboxer_exec(sandbox, argv, 3, options, NULL, 0, on_output, user_data, cancel, result, &error);
+}
+
+static int exit_code_of(sandboxer_sandbox *sandbox, const char *script) {
+  sandboxer_result *result;
+  OK(sh(sandbox, script, NULL, NULL, NULL, NULL, &result));
+  int code = sandboxer_result_exit_code(result);
+  sandboxer_result_free(result);
+  return code;
+}
+
+static void bytes_are_exact_in_both_directions(sandboxer_sandbox *sandbox) {
+  const char *argv[] = {"sh", "-c", "cat; printf %s \"$0$A\" >&2; exit 3", "\xfe"};
+  sandboxer_result *result;
+  size_t len;
+  OK(sandboxer_exec(sandbox, argv, 4, "{\"env\": {\"A\": \"a\"}, \"timeout\": \"1m\"}", "\377\376\0ok", 5,
+                    NULL, NULL, NULL, &result, &error));
+  const char *out = sandboxer_result_stdout(result, &len);
+  CHECK(len == 5 && memcmp(out, "\377\376\0ok", 5) == 0);
+  const char *err = sandboxer_result_stderr(result, &len);
+  CHECK(len == 2 && memcmp(err, "\376a", 2) == 0);
+  CHECK(sandboxer_result_exit_code(result) == 3);
+  CHECK(strstr(sandboxer_result_json(result), "\"stdout_base64\":\"//4Ab2s=\""));
+  sandboxer_result_free(result);
+}
+
+static void a_timeout_is_a_result(sandboxer_sandbox *sandbox) {
+  sandboxer_result *result;
+  OK(sh(sandbox, "sleep 600", "{\"timeout\": 0.05}", NULL, NULL, NULL, &result));
+  CHECK(sandboxer_result_exit_code(result) == -1);
+  CHECK(strstr(sandboxer_result_json(result), "\"outcome\":\"timed_out\""));
+  sandboxer_result_free(result);
+}
+
+struct tally {
+  size_t bytes[3];
+  pthread_t thread;
+};
+
+static int count(void *user_data, int stream, const char *data, size_t len) {
+  struct tally *tally = user_data;
+  CHECK(pthread_equal(tally->thread, pthread_self()) && data[len - 1] != '\0');
+  tally->bytes[stream] += len;
+  return 0;
+}
+
+static void output_streams_to_the_calling_thread(sandboxer_sandbox *sandbox) {
+  struct tally tally = {{0, 0, 0}, pthread_self()};
+  sandboxer_result *result;
+  OK(sh(sandbox, "seq 2000000; echo x >&2", "{\"max_output\": 0}", count, &tally, NULL, &result));
+  CHECK(tally.bytes[1] == 14888896 && tally.bytes[2] == 2);
+  sandboxer_result_free(result);
+}
+
+static int write_and_refuse(void *sandbox, int stream, const char *data, size_t len) {
+  OK(sandboxer_write_file(sandbox, "seen", data, len, NULL, &error));
+  return stream;
+}
+
+static void a_callback_can_call_the_library_and_stop_the_command(sandboxer_sandbox *sandbox) {
+  sandboxer_result *result;
+  FAILS(sh(sandbox, "echo $$; exec sleep 600", NULL, write_and_refuse, sandbox, NULL, &result), "io");
+  CHECK(!result && exit_code_of(sandbox, "test -s seen && ! kill -0 $(cat seen) 2>/dev/null") == 0);
+}
+
+static void nap(long milliseconds) {
+  struct timespec time = {0, milliseconds * 1000000};
+  nanosleep(&time, NULL);
+}
+
+static void *trigger_soon(void *cancel) {
+  nap(200);
+  sandboxer_cancel_trigger(cancel);
+  return NULL;
+}
+
+static int dawdle(void *user_data, int stream, const char *data, size_t len) {
+  (void)user_data, (void)stream, (void)data, (void)len;
+  nap(20);
+  return 0;
+}
+
+static void another_thread_can_cancel_even_a_flood(sandboxer_sandbox *sandbox) {
+  sandboxer_cancel *cancel = sandboxer_cancel_new();
+  sandboxer_result *result;
+  sandboxer_sandbox *other;
+  pthread_t thread;
+  CHECK(pthread_create(&thread, NULL, trigger_soon, cancel) == 0);
+  OK(sh(sandbox, "yes", "{\"timeout\": 60}", dawdle, NULL, cancel, &result));
+  CHECK(strstr(sandboxer_result_json(result), "\"outcome\":\"cancelled\""));
+  pthread_join(thread, NULL);
+  FAILS(sandboxer_create(NULL, cancel, &other, &error), "cancelled");
+  FAILS(sandboxer_upload(sandbox, "/etc/passwd", "x", NULL, cancel, NULL, &error), "cancelled");
+  sandboxer_result_free(result);
+  sandboxer_cancel_free(cancel);
+}
+
+static void files_go_in_and_out(sandboxer_sandbox *sandbox) {
+  sandboxer_buffer *buffer;
+  OK(sandboxer_write_file(sandbox, "d/f", "a\0b", 3, "{\"mode\": 384}", &error));
+  OK(sandboxer_write_file(sandbox, "d/\xff", NULL, 0, NULL, &error));
+  OK(sandboxer_download(sandbox, "d", "out", NULL, NULL, NULL, &error));
+  OK(sandboxer_upload(sandbox, "out", "e", NULL, NULL, &buffer, &error));
+  CHECK(holds(buffer, "\"files\":2"));
+  OK(sandboxer_read_file(sandbox, "e/f", NULL, &buffer, &error));
+  CHECK(sandboxer_buffer_len(buffer) == 3 && memcmp(sandboxer_buffer_data(buffer), "a\0b", 4) == 0);
+  sandboxer_buffer_free(buffer);
+  FAILS(sandboxer_read_file(sandbox, "e/f", "{\"max_bytes\": 2}", &buffer, &error), "too_large");
+  FAILS(sandboxer_download(sandbox, "d", "cut", "{\"max_bytes\": 2}", NULL, NULL, &error), "too_large");
+  OK(sandboxer_stat(sandbox, "e/f", &buffer, &error));
+  CHECK(holds(buffer, "\"mode\":384"));
+  OK(sandboxer_remove(sandbox, "d", "{\"recursive\": true}", &error));
+  OK(sandboxer_list_dir(sandbox, ".", &buffer, &error));
+  CHECK(holds(buffer, "[{\"name\":\"e\",\"kind\":\"directory\""));
+}
+
+static void the_broker_sees_a_sandbox_through_its_life(sandboxer_sandbox *sandbox) {
+  const char *id = sandboxer_id(sandbox);
+  sandboxer_broker *broker;
+  sandboxer_sandbox *stranger;
+  sandboxer_buffer *json;
+  OK(sandboxer_attach(id, "{\"identity\": {\"actor\": \"other\"}}", &stranger, &error));
+  CHECK(sandboxer_set_ttl(stranger, 60, NULL, &error) == -1 && sandboxer_error_hint(error));
+  FAILS(-1, "identity_mismatch");
+  sandboxer_sandbox_free(stranger);
+  OK(sandboxer_set_ttl(sandbox, 60, NULL, &error));
+  OK(sandboxer_build_reachability_report(sandbox, &json, &error));
+  CHECK(holds(json, "\"mode\":\"owner-mediated\""));
+
+  OK(sandboxer_broker_new(NULL, &broker, &error));
+  OK(sandboxer_broker_list(broker, "{\"state\": \"ready\", \"project\": \"c\"}", &json, &error));
+  CHECK(holds(json, id));
+  OK(sandboxer_broker_audit(broker, id, &json, &error));
+  CHECK(holds(json, "identity_mismatch"));
+  OK(sandboxer_broker_destroy(broker, id, &error));
+  OK(sandboxer_status(sandbox, &json, &error));
+  CHECK(holds(json, "\"state\":\"destroyed\""));
+  OK(sandboxer_broker_gc(broker, "{\"older_than\": 0, \"dry_run\": true}", &json, &error));
+  CHECK(holds(json, id));
+  OK(sandboxer_broker_get(broker, id, &json, &error));
+  CHECK(holds(json, "\"actor\":\"agt\""));
+  OK(sandboxer_broker_doctor(broker, &json, &error));
+  CHECK(holds(json, "\"backend\":\"namespace\",\"ok\":true"));
+  sandboxer_broker_free(broker);
+}
+
+static void bad_input_is_an_error_object(sandboxer_sandbox *sandbox) {
+  const char *bad = "invalid_request", *with_null[] = {"echo", NULL};
+  const char *options[] = {"", "{", "[]", "{\"reop\": \".\"}", "{\"ttl\": true}", "{\"ttl\": -1}", "{\"repo\": \"\xff\"}"};
+  sandboxer_sandbox *other = sandbox;
+  sandboxer_result *result;
+  sandboxer_buffer *buffer;
+  for (size_t i = 0; i < sizeof options / sizeof *options; i++) {
+    FAILS(sandboxer_create(options[i], NULL, &other, &error), bad);
+    CHECK(!other);
+  }
+  FAILS(sandboxer_create(NULL, NULL, NULL, &error), bad);
+  FAILS(sandboxer_attach(NULL, NULL, &other, &error), bad);
+  FAILS(sandboxer_attach("\xff", NULL, &other, &error), bad);
+  FAILS(sh(NULL, "true", NULL, NULL, NULL, NULL, &result), bad);
+  FAILS(sandboxer_exec(sandbox, NULL, 1, NULL, NULL, 0, NULL, NULL, NULL, &result, &error), bad);
+  FAILS(sandboxer_exec(sandbox, NULL, 0, NULL, NULL, 0, NULL, NULL, NULL, &result, &error), bad);
+  FAILS(sandboxer_exec(sandbox, with_null, 2, NULL, NULL, 0, NULL, NULL, NULL, &result, &error), bad);
+  FAILS(sandboxer_write_file(sandbox, "f", NULL, 1, NULL, &error), bad);
+  FAILS(sandboxer_write_file(sandbox, "f", "x", (size_t)-1, NULL, &error), bad);
+  FAILS(sandboxer_read_file(sandbox, NULL, NULL, &buffer, &error), bad);
+  FAILS(sandboxer_set_ttl(sandbox, -1, NULL, &error), bad);
+  FAILS(sandboxer_broker_list(NULL, NULL, &buffer, &error), bad);
+  CHECK(sandboxer_destroy(NULL, NULL) == -1);
+  CHECK(!sandboxer_id(NULL) && !sandboxer_error_code(NULL) && !sandboxer_result_json(NULL));
+  sandboxer_sandbox_free(NULL), sandboxer_broker_free(NULL), sandboxer_result_free(NULL);
+  sandboxer_buffer_free(NULL), sandboxer_cancel_free(NULL), sandboxer_error_free(NULL);
+}
+
+static void *write_a_lot(void *sandbox) {
+  static char block[4 << 20];
+  while (sandboxer_write_file(sandbox, "f", block, sizeof block, NULL, NULL) == 0) continue;
+  return NULL;
+}
+
+/* SIGPIPE has its default action here, so one write to a dead guest would end the test. */
+static void a_guest_that_dies_in_a_write_raises_no_sigpipe(sandboxer_sandbox *unused) {
+  (void)unused;
+  for (int round = 0; round < 20; round++) {
+    sandboxer_sandbox *sandbox;
+    pthread_t thread;
+    OK(sandboxer_create(NULL, NULL, &sandbox, &error));
+    CHECK(pthread_create(&thread, NULL, write_a_lot, sandbox) == 0);
+    nap(5 + round);
+    OK(sandboxer_destroy(sandbox, &error));
+    pthread_join(thread, NULL);
+    sandboxer_sandbox_free(sandbox);
+  }
+}
+
+static void both_sides_of_a_fork_work(sandboxer_sandbox *sandbox) {
+  int status;
+  CHECK(exit_code_of(sandbox, "true") == 0);
+  pid_t child = fork();
+  if (child == 0) {
+    int code = exit_code_of(sandbox, "touch child; exit 5");
+    sandboxer_sandbox_free(sandbox);
+    _exit(code);
+  }
+  CHECK(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == 5);
+  CHECK(exit_code_of(sandbox, "test -e child") == 0);
+}
+
+static void a_host_that_ignores_sigchld_gets_the_right_exit_code(sandboxer_sandbox *unused) {
+  sandboxer_sandbox *sandbox;
+  (void)unused;
+  signal(SIGCHLD, SIG_IGN);
+  OK(sandboxer_create(NULL, NULL, &sandbox, &error));
+  CHECK(exit_code_of(sandbox, "exit 7") == 7);
+  OK(sandboxer_destroy(sandbox, &error));
+  sandboxer_sandbox_free(sandbox);
+  signal(SIGCHLD, SIG_DFL);
+}
+
+static int run(const char *name, void (*test)(sandboxer_sandbox *)) {
+  sandboxer_sandbox *sandbox;
+  printf("%s\n", name);
+  fflush(stdout);
+  alarm(120);
+  OK(sandboxer_create("{\"identity\": {\"actor\": \"agt\", \"project\": \"c\"}, \"ttl\": 300}", NULL, &sandbox, &error));
+  test(sandbox);
+  OK(sandboxer_destroy(sandbox, &error));
+  sandboxer_sandbox_free(sandbox);
+  return 1;
+}
+
+#define RUN(test) run(#test, test)
+
+int main(void) {
+  int passed = 0;
+  signal(SIGPIPE, SIG_DFL);
+  passed += RUN(bytes_are_exact_in_both_directions);
+  passed += RUN(a_timeout_is_a_result);
+  passed += RUN(output_streams_to_the_calling_thread);
+  passed += RUN(a_callback_can_call_the_library_and_stop_the_command);
+  passed += RUN(another_thread_can_cancel_even_a_flood);
+  passed += RUN(files_go_in_and_out);
+  passed += RUN(the_broker_sees_a_sandbox_through_its_life);
+  passed += RUN(bad_input_is_an_error_object);
+  passed += RUN(a_guest_that_dies_in_a_write_raises_no_sigpipe);
+  passed += RUN(both_sides_of_a_fork_work);
+  passed += RUN(a_host_that_ignores_sigchld_gets_the_right_exit_code);
+  printf("C: %d passed, 0 failed\n", passed);
+  return 0;
+}
