@@ -1,8 +1,10 @@
 """Stateful, isolated places for AI agents to run commands.
 
-with sandboxer.Sandbox.create(repo="my-project") as sandbox:
-    sandbox.write_file("hello.py", "print(6 * 7)")
-    print(sandbox.exec(["python3", "hello.py"], timeout=10).stdout_text)
+For example::
+
+    with sandboxer.Sandbox.create(repo="my-project") as sandbox:
+        sandbox.write_file("hello.py", "print(6 * 7)")
+        print(sandbox.exec(["python3", "hello.py"], timeout=10).stdout_text)
 """
 
 from . import _native, errors, records

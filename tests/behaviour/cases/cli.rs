@@ -13,7 +13,7 @@ cases! {
     verbs_print_tables_to_a_terminal,
     errors_and_wrong_usage_have_their_own_codes,
     profiles_are_found_by_name_or_path_and_never_in_the_repo,
-    completions_cover_every_verb,
+    bash_completes_a_verb,
 }
 
 async fn run_tests_a_python_project_and_destroys_the_sandbox(t: &Fixture) -> Result<()> {
@@ -202,7 +202,7 @@ async fn profiles_are_found_by_name_or_path_and_never_in_the_repo(t: &Fixture) -
     Ok(())
 }
 
-async fn completions_cover_every_verb(t: &Fixture) -> Result<()> {
+async fn bash_completes_a_verb(t: &Fixture) -> Result<()> {
     let complete = "sandboxer completions bash >script; bash -c '. ./script; COMP_WORDS=(sandboxer d); COMP_CWORD=1; \
         _sandboxer sandboxer d sandboxer; echo ${COMPREPLY[@]}'";
     assert_eq!(t.shell(complete).succeed().await?, "destroy doctor\n");
