@@ -60,6 +60,11 @@ pub struct Status {
     pub enforced: Enforced,
     /// What will not work inside, each with its fix.
     pub warnings: Vec<String>,
+    /// The credentials that were left out of the copy of the repo, relative to it.
+    pub withheld: Vec<String>,
+    /// The machine that it runs on, if that is another one which shares this state directory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
 }
 
 /// Where a sandbox is. Which fields are set depends on the backend.

@@ -7,7 +7,7 @@ mod base85;
 mod baseline;
 mod compare;
 mod diff;
-mod git_index;
+pub(crate) mod git_index;
 mod patch;
 mod rules;
 #[cfg(test)]

@@ -48,6 +48,8 @@ impl Profile {
             .collect::<Result<_>>()?;
         workspace::excludes(&self.workspace.exclude)
             .map_err(|cause| self.mistake("workspace.exclude", cause))?;
+        workspace::excludes(&self.workspace.include)
+            .map_err(|cause| self.mistake("workspace.include", cause))?;
 
         if self.ttl > self.max_ttl {
             let cause =

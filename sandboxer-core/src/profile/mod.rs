@@ -140,6 +140,8 @@ pub struct Workspace {
     pub mode: WorkspaceMode,
     /// Gitignore patterns of what is not copied.
     pub exclude: Vec<String>,
+    /// Gitignore patterns of credentials that are copied all the same.
+    pub include: Vec<String>,
 }
 
 crate::words! {

@@ -18,7 +18,8 @@ use crate::{
     SandboxId, State, Status,
 };
 
-const VERSION: u32 = 1;
+/// Version 1 lacks only fields that have a default.
+const VERSION: u32 = 2;
 const FILE: &str = "record.json";
 const NEXT: &str = "record.json.new";
 
@@ -61,6 +62,8 @@ pub(crate) struct Record {
     #[serde(default)]
     pub members: Vec<Member>,
     pub warnings: Vec<String>,
+    #[serde(default)]
+    pub withheld: Vec<String>,
 }
 
 impl Record {
@@ -91,6 +94,7 @@ impl Record {
             shares_loopback: false,
             members: Vec::new(),
             warnings: Vec::new(),
+            withheld: Vec::new(),
         }
     }
 
@@ -147,6 +151,8 @@ impl Record {
             execution: Execution { mode, owner_exec: self.owner_exec },
             enforced: self.enforced,
             warnings: self.warnings,
+            withheld: self.withheld,
+            host: None,
         }
     }
 }
@@ -164,7 +170,9 @@ impl Folder {
         let (id, path) = (self.id(), self.path().join(FILE));
         let parsed = parse_versioned(bytes, VERSION, format_args!("the record {path:?}"));
         let error = match parsed {
-            Ok(record @ Record { version: VERSION, .. }) if record.id == *id => return Ok(record),
+            Ok(record @ Record { version: 1.., .. }) if record.id == *id => {
+                return Ok(Record { version: VERSION, ..record });
+            }
             Ok(_) => Error::new(
                 ErrorCode::StateCorrupt,
                 format!("the record {path:?} is not this sandbox's"),

@@ -16,11 +16,15 @@ use crate::wire::{Context, Fault, FaultKind};
 const MAX_SPLICE: u64 = 32 << 20;
 
 type Filter<'a> = Box<dyn FnMut(&Path, bool) -> bool + 'a>;
+type Rewriter<'a> = Box<dyn FnMut(&Path, &File) -> Result<Option<Vec<u8>>, Fault> + 'a>;
 
 /// The file or tree at a path, as a [`Source`]. A link is followed only if it is that path itself.
 pub struct Pack<'a> {
     root: PathBuf,
     keep: Filter<'a>,
+    rewrite: Option<Rewriter<'a>>,
+    /// What is sent in place of the current file's contents.
+    rewritten: Option<Vec<u8>>,
     /// The open folders, each with the names still to visit.
     folders: Vec<(OwnedFd, std::vec::IntoIter<OsString>)>,
     /// The innermost open folder, relative to the root.
@@ -44,12 +48,23 @@ impl<'a> Pack<'a> {
         Self {
             root,
             keep,
+            rewrite: None,
+            rewritten: None,
             folders: Vec::new(),
             folder: PathBuf::new(),
             file: None,
             is_lenient: false,
             is_linkless: false,
         }
+    }
+
+    /// Lets `rewrite` give other contents for a file in the tree, given its path relative to the root.
+    /// It must not move the position of a file that it leaves as it is.
+    pub fn rewriting(
+        self,
+        rewrite: impl FnMut(&Path, &File) -> Result<Option<Vec<u8>>, Fault> + 'a,
+    ) -> Self {
+        Self { rewrite: Some(Box::new(rewrite)), ..self }
     }
 
     /// Also leaves out, by name, what may not be read.
@@ -134,7 +149,12 @@ impl Source for Pack<'_> {
                 return Ok(Entry::Up);
             };
             match self.visit(&name) {
-                Ok(Some(entry)) => return Ok(entry),
+                Ok(Some(entry)) => {
+                    if let (Some(rewrite), Some((file, ..))) = (&mut self.rewrite, &self.file) {
+                        self.rewritten = rewrite(&self.folder.join(name), file)?;
+                    }
+                    return Ok(entry);
+                }
                 // Deleted since the folder was listed.
                 Ok(None) | Err(Errno::NOENT) => {}
                 Err(Errno::ACCESS) if self.is_lenient => return Ok(Entry::Special { name }),
@@ -147,6 +167,11 @@ impl Source for Pack<'_> {
     }
 
     fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<u64>, Fault> {
+        if let Some(contents) = self.rewritten.take() {
+            self.file = None;
+            let length = contents.len() as u64;
+            return sink.write(contents.into()).map(|()| Some(length));
+        }
         let Some((file, path, left @ 1..)) = &mut self.file else { return Ok(None) };
         let moved = match sink.splice(file, MAX_SPLICE.min(*left)) {
             Some(moved) => moved,

@@ -28,4 +28,4 @@ pub use process::{MAX_RING, ProcessAction, ProcessInfo, Size, Spawn};
 pub use stream::Stream;
 
 /// The version of the protocol. Both ends must speak the same one.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;

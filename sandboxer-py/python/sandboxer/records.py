@@ -271,6 +271,8 @@ class Status(Record):
         expires_at: When it stops by itself. It has none until it is ready.
         workdir: Where commands start, inside.
         warnings: What will not work inside, each with its fix.
+        withheld: The credentials that were left out of the copy of the repo.
+        host: The machine that it runs on, if that is another one which shares the state directory.
     """
 
     sandbox_id: str
@@ -286,6 +288,8 @@ class Status(Record):
     execution: Execution
     enforced: Enforced
     warnings: list[str]
+    withheld: list[str]
+    host: str | None = None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

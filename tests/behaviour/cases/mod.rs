@@ -1,13 +1,17 @@
 mod accounts;
 mod audit;
 mod background;
+mod caps;
 mod changes;
 mod cli;
 mod compose;
 mod containers;
+mod credentials;
+mod endings;
 mod engines;
 mod exec;
 mod exhaustion;
+mod exposure;
 mod faults;
 mod files;
 mod hosts;
@@ -26,6 +30,7 @@ mod network;
 mod output;
 mod processes;
 mod refusals;
+mod sharing_state;
 mod snapshots;
 mod ssh;
 mod state;
@@ -44,7 +49,12 @@ pub fn on_every_backend() -> Vec<Case> {
         accounts::cases,
         audit::cases,
         background::cases,
+        caps::cases,
         changes::cases,
+        credentials::cases,
+        endings::cases,
+        exposure::cases,
+        sharing_state::cases,
         exec::cases,
         files::cases,
         inside::cases,

@@ -71,7 +71,7 @@ async fn a_damaged_record_hides_no_other_sandbox(t: &Fixture) -> Result<()> {
 async fn a_record_of_a_later_release_is_left_alone(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     sandbox.destroy().await?;
-    edit_record(t, &sandbox, |record| *record = json!({"version": 2, "all": "new"}))?;
+    edit_record(t, &sandbox, |record| *record = json!({"version": 99, "all": "new"}))?;
     fails(sandbox.status().await, ErrorCode::StateTooNew);
     fails(sandbox.destroy().await, ErrorCode::StateTooNew);
     assert_eq!(t.broker.list().await?[0].reason.as_deref(), Some("state_too_new"));
