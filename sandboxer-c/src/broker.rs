@@ -123,10 +123,12 @@ pub extern "C" fn sandboxer_broker_doctor(
 struct GcOptions {
     older_than: Option<Amount>,
     dry_run: bool,
+    all: bool,
 }
 
-/// Removes the sandboxes that ended long ago, and what crashes left. Options: "older_than",
-/// "dry_run". `report` may be NULL; it is JSON, with "removed" and "failed".
+/// Removes the sandboxes that ended long ago, and what crashes left; but not those whose changes were
+/// never applied, pulled or snapshotted. Options: "older_than", "dry_run", "all". `report` may be NULL; it
+/// is JSON, with "removed", "spared" and "failed".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_broker_gc(
     broker: Option<&sandboxer_broker>,
@@ -135,8 +137,8 @@ pub extern "C" fn sandboxer_broker_gc(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(report, error, || {
-        let GcOptions { older_than, dry_run } = options::parse(&options)?;
-        let gc = inner(broker)?.gc().dry_run(dry_run);
+        let GcOptions { older_than, dry_run, all } = options::parse(&options)?;
+        let gc = inner(broker)?.gc().dry_run(dry_run).all(all);
         sandboxer_buffer::json(block_on(
             older_than.map(Amount::duration).transpose()?.into_iter().fold(gc, Gc::older_than),
         )?)

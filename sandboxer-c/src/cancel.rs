@@ -1,4 +1,4 @@
-use sandboxer_core::{Error, ErrorCode, Result};
+use sandboxer_core::{Result, cancellable};
 use tokio::sync::SetOnce;
 
 use crate::guard::block_on;
@@ -14,18 +14,12 @@ pub(crate) async fn triggered(cancel: Option<&sandboxer_cancel>) {
     }
 }
 
-/// Does work that is cancelled by being dropped.
+/// Does work until it is cancelled. A change is settled before this returns.
 pub(crate) fn until<T>(
     cancel: Option<&sandboxer_cancel>,
     work: impl IntoFuture<Output = Result<T>>,
 ) -> Result<T> {
-    block_on(async {
-        tokio::select! {
-            biased;
-            () = triggered(cancel) => Err(Error::new(ErrorCode::Cancelled, "the call was cancelled")),
-            result = work => result,
-        }
-    })
+    block_on(cancellable(work, triggered(cancel)))
 }
 
 /// A switch that has not been triggered.
@@ -34,7 +28,8 @@ pub extern "C" fn sandboxer_cancel_new() -> Box<sandboxer_cancel> {
     Box::new(sandboxer_cancel(SetOnce::new()))
 }
 
-/// Cancels the calls that have it, now and from now on. It is not for use in a signal handler.
+/// Cancels the calls that have it, now and from now on. A call that changes something fails with
+/// "cancelled" only if nothing has changed. It is not for use in a signal handler.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_cancel_trigger(cancel: Option<&sandboxer_cancel>) {
     if let Some(cancel) = cancel {

@@ -3,10 +3,11 @@ use std::ffi::c_int;
 use sandboxer_core::{Compare, Diff, Result};
 use serde::Deserialize;
 
+use crate::broker::{self, sandboxer_broker};
 use crate::buffer::sandboxer_buffer;
 use crate::cancel::{sandboxer_cancel, until};
 use crate::error::sandboxer_error;
-use crate::guard::{block_on, guard, produce};
+use crate::guard::{block_on, offer, produce};
 use crate::options::{self, Nothing};
 use crate::pointer::{Text, required};
 use crate::sandbox::{inner, sandboxer_sandbox};
@@ -18,14 +19,15 @@ fn diff(changes: Option<&sandboxer_changes>) -> Result<&Diff> {
     Ok(&required("changes", changes)?.0)
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct DiffOptions {
     since: Option<String>,
+    ignored: bool,
 }
 
-/// Gives what has changed in the workspace since the sandbox became ready, also after its expiry.
-/// Options: "since", a snapshot to compare with instead. `cancel` may be NULL.
+/// Gives what has changed in the workspace through every fork and snapshot, also after the expiry.
+/// Options: "since", a snapshot to compare with instead; "ignored". `cancel` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_diff(
     sandbox: Option<&sandboxer_sandbox>,
@@ -35,13 +37,16 @@ pub extern "C" fn sandboxer_diff(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(changes, error, || {
-        let DiffOptions { since } = options::parse(&options)?;
-        until(cancel, since.into_iter().fold(inner(sandbox)?.diff(), Compare::since))
-            .map(sandboxer_changes)
+        let DiffOptions { since, ignored } = options::parse(&options)?;
+        until(
+            cancel,
+            since.into_iter().fold(inner(sandbox)?.diff().ignored(ignored), Compare::since),
+        )
+        .map(sandboxer_changes)
     })
 }
 
-/// Gives JSON with "changes" (each with "path" and "kind") and "omitted".
+/// Gives JSON with "changes" (each with "path" and "kind"), "branches" and "omitted".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_changes_json(
     changes: Option<&sandboxer_changes>,
@@ -61,8 +66,14 @@ pub extern "C" fn sandboxer_changes_patch(
     produce(patch, error, || diff(changes)?.patch().map(sandboxer_buffer::new))
 }
 
-/// Makes the changes in a folder of the host, all or none: "conflict" if a path that they touch is no
-/// longer as in the base. It has no options.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ApplyOptions {
+    dry_run: bool,
+}
+
+/// Makes a folder of the host match the sandbox, wholly or not at all, and brings its branches: /// "conflict" if the host has its own changes to one of those paths. `folder` may be NULL, for the repo
+/// that the sandbox was created on. Options: "dry_run".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_changes_apply(
     changes: Option<&sandboxer_changes>,
@@ -70,9 +81,39 @@ pub extern "C" fn sandboxer_changes_apply(
     options: Text,
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
-    guard(error, || {
+    sandboxer_changes_apply_report(changes, folder, options, None, error)
+}
+
+/// The same, and gives JSON with "folder", "changes", "refs" and "omitted". `report` may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_changes_apply_report(
+    changes: Option<&sandboxer_changes>,
+    folder: Text,
+    options: Text,
+    report: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(report, error, || {
+        let ApplyOptions { dry_run } = options::parse(&options)?;
+        let diff = diff(changes)?;
+        let apply = folder.optional().map_or_else(|| diff.apply_to_source(), |it| diff.apply(it));
+        sandboxer_buffer::json(block_on(apply.dry_run(dry_run))?)
+    })
+}
+
+/// Puts back what the last apply or pull in `folder` replaced or deleted, and removes what it added. It
+/// has no options. `report` may be NULL; it is as that of an apply, with "kept".
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_broker_undo(
+    broker: Option<&sandboxer_broker>,
+    folder: Text,
+    options: Text,
+    report: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(report, error, || {
         let Nothing {} = options::parse(&options)?;
-        block_on(diff(changes)?.apply(folder.bytes("folder")?))
+        sandboxer_buffer::json(block_on(broker::inner(broker)?.undo(folder.bytes("folder")?))?)
     })
 }
 

@@ -137,13 +137,15 @@ pub extern "C" fn sandboxer_upload(
     })
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct DownloadOptions {
+    overwrite: bool,
     max_bytes: Option<Amount>,
 }
 
-/// The reverse of `sandboxer_upload`, which also works after the expiry. Options: "max_bytes".
+/// The reverse of `sandboxer_upload`, which also works after the expiry. A tree that would replace the
+/// host's own changes is a "conflict". Options: "overwrite", "max_bytes".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_download(
     sandbox: Option<&sandboxer_sandbox>,
@@ -155,14 +157,14 @@ pub extern "C" fn sandboxer_download(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(report, error, || {
-        let DownloadOptions { max_bytes } = options::parse(&options)?;
+        let DownloadOptions { overwrite, max_bytes } = options::parse(&options)?;
         let download = inner(sandbox)?.download(path.bytes("path")?, host_path.bytes("host_path")?);
         transfer(
             max_bytes
                 .map(Amount::size)
                 .transpose()?
                 .into_iter()
-                .fold(download, Transfer::max_bytes),
+                .fold(download.overwrite(overwrite), Transfer::max_bytes),
             cancel,
         )
     })

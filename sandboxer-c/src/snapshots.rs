@@ -21,8 +21,8 @@ struct SnapshotOptions {
 }
 
 /// Takes a snapshot, also after the expiry. Options: "label", "kind", "replace". `cancel` and
-/// `snapshot` may be NULL; that is JSON, with "snapshot_id", "label", "kind", "size", "created_at",
-/// "sandbox_id" and "omits".
+/// `snapshot` may be NULL; that is JSON, with "snapshot_id", "label", "project", "automatic", "kind",
+/// "size", "created_at", "sandbox_id" and "omits".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_snapshot(
     sandbox: Option<&sandboxer_sandbox>,
@@ -40,7 +40,7 @@ pub extern "C" fn sandboxer_snapshot(
     })
 }
 
-/// Returns the workspace to a "workspace" snapshot, by id or label, and ends every process. `cancel`
+/// Returns the sandbox's files to a snapshot, by id or label, and ends every process. `cancel`
 /// may be NULL. It has no options.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_rollback(
@@ -50,9 +50,23 @@ pub extern "C" fn sandboxer_rollback(
     cancel: Option<&sandboxer_cancel>,
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
-    guard(error, || {
+    sandboxer_rollback_report(sandbox, snapshot, options, cancel, None, error)
+}
+
+/// The same, and gives the snapshot of what was replaced, with which it can be undone. `replaced` may be
+/// NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_rollback_report(
+    sandbox: Option<&sandboxer_sandbox>,
+    snapshot: Text,
+    options: Text,
+    cancel: Option<&sandboxer_cancel>,
+    replaced: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(replaced, error, || {
         let Nothing {} = options::parse(&options)?;
-        until(cancel, inner(sandbox)?.rollback(snapshot.utf8("snapshot")?))
+        sandboxer_buffer::json(until(cancel, inner(sandbox)?.rollback(snapshot.utf8("snapshot")?))?)
     })
 }
 
@@ -94,7 +108,14 @@ pub extern "C" fn sandboxer_broker_snapshots(
     })
 }
 
-/// Writes a snapshot to a file, whole or not at all. `cancel` may be NULL. It has no options.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ExportOptions {
+    with_secrets: bool,
+}
+
+/// Writes a snapshot to a file, whole or not at all, and without its credentials. Options:
+/// "with_secrets". `cancel` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_broker_export_snapshot(
     broker: Option<&sandboxer_broker>,
@@ -104,26 +125,39 @@ pub extern "C" fn sandboxer_broker_export_snapshot(
     cancel: Option<&sandboxer_cancel>,
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
-    guard(error, || {
-        let Nothing {} = options::parse(&options)?;
-        until(
-            cancel,
-            broker::inner(broker)?.export_snapshot(snapshot.utf8("snapshot")?, path.bytes("path")?),
-        )
-        .map(drop)
+    sandboxer_broker_export_snapshot_report(broker, snapshot, path, options, cancel, None, error)
+}
+
+/// The same, and gives the snapshot, whose "withheld" names the credentials. `exported` may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_broker_export_snapshot_report(
+    broker: Option<&sandboxer_broker>,
+    snapshot: Text,
+    path: Text,
+    options: Text,
+    cancel: Option<&sandboxer_cancel>,
+    exported: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(exported, error, || {
+        let ExportOptions { with_secrets } = options::parse(&options)?;
+        let export =
+            broker::inner(broker)?.export_snapshot(snapshot.utf8("snapshot")?, path.bytes("path")?);
+        sandboxer_buffer::json(until(cancel, export.with_secrets(with_secrets))?)
     })
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct ImportOptions {
+    project: Option<String>,
     label: Option<String>,
     replace: bool,
     max_bytes: Option<Amount>,
 }
 
-/// Adds the snapshot in a file. Options: "label", "replace", "max_bytes". `cancel` and `snapshot` may
-/// be NULL.
+/// Adds the snapshot in a file. Options: "label", "project", "replace", "max_bytes". `cancel` and
+/// `snapshot` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_broker_import_snapshot(
     broker: Option<&sandboxer_broker>,
@@ -134,8 +168,9 @@ pub extern "C" fn sandboxer_broker_import_snapshot(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(snapshot, error, || {
-        let ImportOptions { label, replace, max_bytes } = options::parse(&options)?;
+        let ImportOptions { project, label, replace, max_bytes } = options::parse(&options)?;
         let import = broker::inner(broker)?.import_snapshot(path.bytes("path")?).replace(replace);
+        let import = project.into_iter().fold(import, Import::project);
         let import =
             max_bytes.map(Amount::size).transpose()?.into_iter().fold(import, Import::max_bytes);
         sandboxer_buffer::json(until(cancel, label.into_iter().fold(import, Import::label))?)

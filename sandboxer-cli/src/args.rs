@@ -171,6 +171,9 @@ pub enum Verb {
         /// Only say what would be removed
         #[arg(long)]
         dry_run: bool,
+        /// Also remove those whose changes were never applied, pulled or snapshotted
+        #[arg(long)]
+        all: bool,
     },
     /// Show every request that was made of a sandbox
     Audit(Operator),
@@ -191,6 +194,9 @@ pub enum Verb {
         path: PathBuf,
         /// The exact path that it gets on the host
         host_path: PathBuf,
+        /// Also replace files that have been changed on the host
+        #[arg(long)]
+        overwrite: bool,
         /// Give up if it is larger than this [default: 16GiB]
         #[arg(long, value_name = "SIZE", value_parser = size)]
         max_bytes: Option<u64>,
@@ -203,11 +209,20 @@ pub enum Verb {
         #[arg(long, conflicts_with = "json")]
         stat: bool,
     },
-    /// Make the workspace's changes in a folder of the host, all or none
+    /// Make a folder of the host match the workspace, and bring its commits
     Apply {
         #[command(flatten)]
         diff: DiffArgs,
-        /// The folder, which is usually the repo that the sandbox was created on
+        /// The folder [default: the repo that the sandbox was created on]
+        #[arg(value_hint = ValueHint::DirPath)]
+        dir: Option<PathBuf>,
+        /// Only check, and say what would be done
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Put back what the last apply or pull in a folder replaced
+    Undo {
+        /// The folder
         #[arg(value_hint = ValueHint::DirPath)]
         dir: PathBuf,
     },
@@ -217,7 +232,7 @@ pub enum Verb {
         target: Target,
         /// A name for the snapshot
         label: Option<String>,
-        /// workspace, podman, docker or multipass [default: the backend's own, else workspace]
+        /// filesystem, workspace, podman, docker or multipass [default: the backend's own, else filesystem]
         #[arg(long)]
         kind: Option<SnapKind>,
         /// Take the label from any snapshot that has it
@@ -229,11 +244,11 @@ pub enum Verb {
         #[command(subcommand)]
         verb: Option<SnapshotsVerb>,
     },
-    /// Return the workspace to a snapshot, and end every process
+    /// Return a sandbox's files to a snapshot, and end every process
     Rollback {
         #[command(flatten)]
         target: Target,
-        /// The id or the label of a `workspace` snapshot
+        /// The id or the label of the snapshot
         snapshot: String,
     },
     /// Create a sandbox with the files that another has now
@@ -294,6 +309,9 @@ pub enum SnapshotsVerb {
         snapshot: String,
         /// The file to write
         file: PathBuf,
+        /// Also export files of credentials, and every variable of the profile
+        #[arg(long)]
+        with_secrets: bool,
     },
     /// Add the one in a file
     Import {
@@ -302,6 +320,9 @@ pub enum SnapshotsVerb {
         /// A label for it [default: the one in the file]
         #[arg(long)]
         label: Option<String>,
+        /// The project that the label belongs to [default: the one in the file]
+        #[arg(long, env = "SANDBOXER_PROJECT")]
+        project: Option<String>,
         /// Take the label from any snapshot that has it
         #[arg(long)]
         replace: bool,
@@ -323,6 +344,9 @@ pub struct DiffArgs {
     /// Compare with this snapshot, and not with the workspace as it began
     #[arg(long, value_name = "SNAPSHOT")]
     pub since: Option<String>,
+    /// Also take the files that git would ignore
+    #[arg(long)]
+    pub ignored: bool,
 }
 
 #[derive(Args)]

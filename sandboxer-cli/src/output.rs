@@ -63,6 +63,10 @@ pub fn warn(message: impl std::fmt::Display) {
     say(style("warning:").yellow(), message);
 }
 
+pub fn note(message: impl std::fmt::Display) {
+    say(style("note:").cyan(), message);
+}
+
 /// Our name comes first: stderr may also carry the command's own words.
 fn say(label: console::StyledObject<&str>, message: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "sandboxer: {} {message}", label.for_stderr().bold());

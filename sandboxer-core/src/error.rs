@@ -194,6 +194,7 @@ impl From<Fault> for Error {
             FaultKind::NoSpace => ErrorCode::NoSpace,
             FaultKind::Exhausted => ErrorCode::ResourceExhausted,
             FaultKind::Io => ErrorCode::Io,
+            FaultKind::Cancelled => ErrorCode::Cancelled,
         };
         let error = Self::new(code, printable(&fault.message));
         match code {

@@ -21,12 +21,15 @@
 //! all sandboxes in a state directory. To add a kind of sandbox, implement [`backend::Backend`].
 //!
 //! Calls that take options return a builder, which is sent by awaiting it. Everything runs on the
-//! caller's Tokio runtime, which needs its I/O and time drivers. Dropping a future cancels the call.
+//! caller's Tokio runtime, which needs its I/O and time drivers. Dropping a future cancels the call,
+//! and the handle's next call waits until that is settled; [`cancellable`] also tells how it ended.
 //!
 //! What these pages show keeps working in later releases. Hidden items are for sandboxer's own crates.
 
+mod apply;
 pub mod backend;
 mod broker;
+mod cancel;
 mod changes;
 mod channel;
 #[cfg(feature = "embed")]
@@ -49,12 +52,15 @@ mod status;
 mod units;
 mod workspace;
 
+pub use apply::{Apply, ApplyReport, Undo};
 pub use broker::{
-    Broker, BrokerBuilder, Create, Diagnosis, Doctor, Export, Gc, GcFailure, GcReport, Import, List,
+    Broker, BrokerBuilder, Create, Diagnosis, Doctor, Export, Gc, GcFailure, GcReport, Import,
+    List, Spared,
 };
+pub use cancel::cancellable;
 #[doc(hidden)]
 pub use changes::LineCounts;
-pub use changes::{Change, ChangeKind, Diff};
+pub use changes::{Branch, Change, ChangeKind, Diff};
 pub use error::{Error, ErrorCode, Result};
 pub use id::SandboxId;
 pub use identity::Identity;

@@ -1,4 +1,5 @@
-//! The contents of many files in one, with an index at its end. It holds a diff, or a diff's base.
+//! The contents of many files in one, with an index at its end. It holds a diff, a diff's base, or
+//! the files that a write to the host has replaced.
 //!
 //! After the contents come the index in postcard, its offset (8 bytes, big-endian) and [`MAGIC`].
 
@@ -10,14 +11,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::tree::inventory::Kind;
+use crate::tree::is_hole;
 
-/// Its last byte is the version of the format.
-pub const MAGIC: &[u8; 8] = b"sbxbndl\x01";
+/// Its last byte is the version of the format. The index of a later version goes on where that of
+/// the one before ends.
+pub const MAGIC: &[u8; 8] = b"sbxbndl\x02";
 
 const BUFFER: usize = 256 << 10;
 
-/// A run of zeros this long is left as a hole.
-const MIN_HOLE: usize = 64 << 10;
+/// More than the limits on paths allow. A bundle may have come from another machine.
+pub const MAX_INDEX: u64 = 2 << 30;
+/// Anything shorter is gathered in the buffer.
+const MIN_WRITE: usize = 64 << 10;
 
 /// A file's contents, or a link's target, in a bundle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,19 +33,24 @@ pub struct Blob {
     pub length: u64,
 }
 
-/// One path of a diff. The index of a diff's bundle is a list of these, sorted by path.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub struct Delta {
-    pub path: Vec<u8>,
-    pub old: Option<Blob>,
-    pub new: Option<Blob>,
-}
-
 impl Blob {
     /// Reads it from `bundle`, whose position is left alone.
     pub fn reader(self, bundle: &File) -> impl Read {
         Section { bundle, offset: self.offset }.take(self.length)
+    }
+
+    /// Fills an empty file with it, and leaves holes for long runs of zeros.
+    pub fn write_to(self, bundle: &File, file: &File) -> io::Result<()> {
+        let mut reader = self.reader(bundle);
+        let mut chunk = vec![0; MIN_WRITE.min(self.length as usize)];
+        let mut offset = 0;
+        while let length @ 1.. = reader.read(&mut chunk)? {
+            if !is_hole(&chunk[..length]) {
+                file.write_all_at(&chunk[..length], offset)?;
+            }
+            offset += length as u64;
+        }
+        file.set_len(offset)
     }
 
     /// All of it.
@@ -81,16 +91,24 @@ impl Writer {
 
     /// Adds to the contents.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        if bytes.len() < MIN_HOLE {
+        if bytes.len() < MIN_WRITE {
             self.buffer.extend_from_slice(bytes);
             return if self.buffer.len() < BUFFER { Ok(()) } else { self.file().map(drop) };
         }
-        let end = self.end();
-        match bytes.iter().all(|byte| *byte == 0) {
-            true => self.file()?.set_len(end + bytes.len() as u64)?,
-            false => self.file()?.write_all_at(bytes, end)?,
+        if is_hole(bytes) {
+            return self.skip(bytes.len() as u64);
         }
+        let end = self.end();
+        self.file()?.write_all_at(bytes, end)?;
         self.flushed += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// Adds zeros that take no room.
+    pub fn skip(&mut self, length: u64) -> io::Result<()> {
+        let end = self.end().saturating_add(length);
+        self.file()?.set_len(end)?;
+        self.flushed = end;
         Ok(())
     }
 
@@ -132,25 +150,42 @@ impl Writer {
     }
 }
 
-/// The index of a complete bundle. The error is `Unsupported` for one of another version.
+fn damaged() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "it is damaged")
+}
+
+/// The index of a complete bundle. The error is `Unsupported` for one of a later version.
 pub fn index<T: DeserializeOwned>(bundle: &File) -> io::Result<T> {
-    let damaged = || io::Error::new(io::ErrorKind::InvalidData, "it is damaged");
+    decode(&index_bytes(bundle)?).map(|(index, _)| index)
+}
+
+/// The value at the start of `bytes`, and what follows it.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<(T, &[u8])> {
+    postcard::take_from_bytes(bytes).map_err(|_| damaged())
+}
+
+/// The reverse of [`decode`].
+pub fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(io::Error::other)
+}
+
+/// That index, not yet decoded.
+pub fn index_bytes(bundle: &File) -> io::Result<Vec<u8>> {
     let (mut trailer, end) =
         ([0; 16], bundle.metadata()?.len().checked_sub(16).ok_or_else(damaged)?);
     bundle.read_exact_at(&mut trailer, end)?;
     let (offset, magic) = trailer.split_first_chunk().ok_or_else(damaged)?;
-    if magic != MAGIC {
-        let is_ours = magic[..7] == MAGIC[..7];
-        return Err(if is_ours {
-            io::Error::new(io::ErrorKind::Unsupported, "a later release wrote it")
-        } else {
-            damaged()
-        });
+    if magic[..7] != MAGIC[..7] {
+        return Err(damaged());
+    }
+    if magic[7] > MAGIC[7] {
+        return Err(io::Error::new(io::ErrorKind::Unsupported, "a later release wrote it"));
     }
     let offset = u64::from_be_bytes(*offset);
-    let mut bytes = vec![0; end.checked_sub(offset).ok_or_else(damaged)? as usize];
+    let length = end.checked_sub(offset).filter(|length| *length <= MAX_INDEX);
+    let mut bytes = vec![0; length.ok_or_else(damaged)? as usize];
     bundle.read_exact_at(&mut bytes, offset)?;
-    postcard::from_bytes(&bytes).map_err(|_| damaged())
+    Ok(bytes)
 }
 
 /// The folder in which an `apply` keeps its work.

@@ -3,7 +3,7 @@
 //! This crate is a part of `sandboxer-core` and makes no promise of a stable API.
 //!
 //! - [`wire`], [`tree`], [`tunnel`] and [`cgroup`] are used by both ends of a connection.
-//! - [`launch`], [`errand`], [`egress`] and [`bundle`] are what the host asks of the roles that run
+//! - [`launch`], [`errand`], [`egress`], [`plan`] and [`bundle`] are what the host asks of the roles that run
 //!   beside it, and [`remote`] of those on another machine.
 //! - [`program`] is the guest itself, which `build.rs` links statically and `embedded` carries.
 
@@ -14,6 +14,7 @@ pub mod egress;
 pub mod embedded;
 pub mod errand;
 pub mod launch;
+pub mod plan;
 pub mod program;
 pub mod remote;
 #[allow(unsafe_code)]

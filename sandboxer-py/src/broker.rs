@@ -135,11 +135,18 @@ impl Broker {
         })
     }
 
-    fn export_snapshot(&self, py: Python, snapshot: Any, path: Any) -> PyResult<Call> {
+    fn export_snapshot(
+        &self,
+        py: Python,
+        snapshot: Any,
+        path: Any,
+        with_secrets: bool,
+    ) -> PyResult<Call> {
         let (broker, snapshot, path) =
             (self.0.clone(), argument::snapshot(&snapshot)?, argument::host_path("path", &path)?);
         Call::run(py, async move {
-            Ok(Outcome::record("Snapshot", &broker.export_snapshot(snapshot, path).await?))
+            let export = broker.export_snapshot(snapshot, path).with_secrets(with_secrets);
+            Ok(Outcome::record("Snapshot", &export.await?))
         })
     }
 
@@ -148,6 +155,7 @@ impl Broker {
         py: Python,
         path: Any,
         label: Option<String>,
+        project: Option<String>,
         replace: bool,
         max_bytes: Option<Any>,
     ) -> PyResult<Call> {
@@ -157,6 +165,7 @@ impl Broker {
             let import = label
                 .into_iter()
                 .fold(broker.import_snapshot(path).replace(replace), Import::label);
+            let import = project.into_iter().fold(import, Import::project);
             Ok(Outcome::record(
                 "Snapshot",
                 &max_bytes.into_iter().fold(import, Import::max_bytes).await?,
@@ -181,13 +190,22 @@ impl Broker {
         })
     }
 
-    fn gc(&self, py: Python, older_than: Option<Any>, dry_run: bool) -> PyResult<Call> {
+    fn undo(&self, py: Python, folder: Any) -> PyResult<Call> {
+        let broker = self.0.clone();
+        let folder = argument::host_path("dir", &folder)?;
+        Call::run(
+            py,
+            async move { Ok(Outcome::record("ApplyReport", &broker.undo(folder).await?)) },
+        )
+    }
+
+    fn gc(&self, py: Python, older_than: Option<Any>, dry_run: bool, all: bool) -> PyResult<Call> {
         let older_than =
             older_than.map(|age| argument::duration("older_than", &age)).transpose()?;
         self.call(py, |broker| async move {
             let gc = older_than
                 .into_iter()
-                .fold(broker.gc().dry_run(dry_run), |gc, age| gc.older_than(age));
+                .fold(broker.gc().dry_run(dry_run).all(all), |gc, age| gc.older_than(age));
             Ok(Outcome::record("GcReport", &gc.await?))
         })
     }

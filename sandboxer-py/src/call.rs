@@ -79,15 +79,12 @@ impl Taker for Link {
     }
 }
 
-/// Drops `work` if Python gives up first.
+/// Cancels `work` if Python gives up first. A change is settled before this returns.
 pub async fn unless_cancelled<T>(
     link: &Link,
     work: impl IntoFuture<Output = sandboxer_core::Result<T>>,
 ) -> sandboxer_core::Result<T> {
-    tokio::select! {
-        result = work => result,
-        () = link.cancelled() => Err(Error::new(ErrorCode::Cancelled, "the call was cancelled")),
-    }
+    sandboxer_core::cancellable(work, link.cancelled()).await
 }
 
 /// Hands over a result. Python may give up at that very moment, and it is then taken back.
@@ -143,7 +140,7 @@ impl Call {
         Ok(Self(link.into()))
     }
 
-    /// Starts work that is cancelled by being dropped.
+    /// Starts work that is cancelled as any call of the library is.
     pub fn run(
         py: Python,
         work: impl Future<Output = sandboxer_core::Result<Outcome>> + Send + 'static,
@@ -181,6 +178,10 @@ impl Call {
             finished,
             settled,
         ))
+    }
+
+    fn has_succeeded(&self) -> PyResult<bool> {
+        Ok(matches!(self.link()?.news().result, Some(Ok(_))))
     }
 
     fn result(&self, py: Python) -> PyResult<Py<PyAny>> {

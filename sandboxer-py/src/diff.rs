@@ -14,7 +14,7 @@ use crate::outcome::{Outcome, raise};
 pub struct Diff(sandboxer_core::Diff);
 
 impl Diff {
-    /// The diff, its changes and its omissions. Paths are bytes, since they need not be UTF-8.
+    /// The diff, its changes, its branches and its omissions. Paths are bytes, since they need not be UTF-8.
     pub fn outcome(diff: sandboxer_core::Diff) -> Outcome {
         Outcome::new(move |py| {
             let bytes = |path: &PathBuf| PyBytes::new(py, path.as_os_str().as_encoded_bytes());
@@ -24,18 +24,18 @@ impl Diff {
                 .map(|change| (bytes(&change.path), change.kind.as_str()))
                 .collect();
             let omitted: Vec<_> = diff.omitted.iter().map(bytes).collect();
-            (Self(diff), changes, omitted).into_py_any(py)
+            let branches = Outcome::record("Branch", &diff.branches).into_object(py)?;
+            (Self(diff), changes, branches, omitted).into_py_any(py)
         })
     }
 }
 
 #[pymethods]
 impl Diff {
-    #[new]
-    fn new(py: Python, packed: &[u8], state_dir: Option<PathBuf>) -> PyResult<Self> {
-        sandboxer_core::Diff::from_bytes(packed, state_dir)
-            .map(Self)
-            .map_err(|error| raise(py, &error))
+    #[staticmethod]
+    fn unpack(py: Python, packed: &[u8], state_dir: Option<PathBuf>) -> PyResult<Py<PyAny>> {
+        let diff = sandboxer_core::Diff::from_bytes(packed, state_dir);
+        Self::outcome(diff.map_err(|error| raise(py, &error))?).into_object(py)
     }
 
     fn pack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
@@ -47,8 +47,12 @@ impl Diff {
         Call::run(py, sandboxer_core::embed::blocking(move |_| diff.patch().map(Outcome::bytes)))
     }
 
-    fn apply(&self, py: Python, folder: Any) -> PyResult<Call> {
-        let (diff, folder) = (self.0.clone(), argument::host_path("dir", &folder)?);
-        Call::start(py, |_| async move { diff.apply(folder).await.map(Outcome::none) })
+    fn apply(&self, py: Python, folder: Option<Any>, dry_run: bool) -> PyResult<Call> {
+        let diff = self.0.clone();
+        let folder = folder.map(|folder| argument::host_path("dir", &folder)).transpose()?;
+        Call::run(py, async move {
+            let apply = folder.map_or_else(|| diff.apply_to_source(), |folder| diff.apply(folder));
+            Ok(Outcome::record("ApplyReport", &apply.dry_run(dry_run).await?))
+        })
     }
 }

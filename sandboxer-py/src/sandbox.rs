@@ -257,10 +257,14 @@ impl Sandbox {
         })
     }
 
-    fn diff(&self, py: Python, since: Option<Any>) -> PyResult<Call> {
+    fn diff(&self, py: Python, since: Option<Any>, ignored: bool) -> PyResult<Call> {
         let since = since.as_ref().map(argument::snapshot).transpose()?;
         self.call(py, |sandbox| async move {
-            since.into_iter().fold(sandbox.diff(), Compare::since).await.map(Diff::outcome)
+            since
+                .into_iter()
+                .fold(sandbox.diff().ignored(ignored), Compare::since)
+                .await
+                .map(Diff::outcome)
         })
     }
 
@@ -285,7 +289,9 @@ impl Sandbox {
 
     fn rollback(&self, py: Python, snapshot: Any) -> PyResult<Call> {
         let snapshot = argument::snapshot(&snapshot)?;
-        self.call(py, |sandbox| async move { sandbox.rollback(snapshot).await.map(Outcome::none) })
+        self.call(py, |sandbox| async move {
+            Ok(Outcome::record("Snapshot", &sandbox.rollback(snapshot).await?))
+        })
     }
 
     fn fork(&self, py: Python, identity: Option<Any>, detach: bool) -> PyResult<Call> {
@@ -310,6 +316,7 @@ impl Sandbox {
         py: Python,
         path: Any,
         host_path: Any,
+        overwrite: bool,
         max_bytes: Option<Any>,
     ) -> PyResult<Call> {
         let (path, host_path) =
@@ -318,7 +325,7 @@ impl Sandbox {
         self.call(py, |sandbox| async move {
             let download =
                 max_bytes.into_iter().fold(sandbox.download(path, host_path), Transfer::max_bytes);
-            Ok(Outcome::record("TransferReport", &download.await?))
+            Ok(Outcome::record("TransferReport", &download.overwrite(overwrite).await?))
         })
     }
 }

@@ -153,8 +153,11 @@ inside! {
 inside! {
     /// A comparison.
     DiffRequest {
-        /// The id of a snapshot of this sandbox. The default is its state when it became ready.
+        /// The id of a snapshot of this sandbox. The default is the repo as it was at the start.
         pub since: Option<String>,
+        /// Whether files that git would ignore count.
+        #[serde(default)]
+        pub ignored: bool,
     }
 }
 
@@ -166,7 +169,7 @@ inside! {
 inside! {
     /// A snapshot to go back to.
     RollbackRequest {
-        /// The id of a `workspace` snapshot of this sandbox.
+        /// The id of a snapshot of this sandbox.
         pub snapshot: String,
     }
 }
@@ -174,6 +177,13 @@ inside! {
 inside! {
     /// A fork, which gets the same identity.
     ForkRequest {}
+}
+
+/// A rollback that has been made.
+#[derive(Serialize, JsonSchema)]
+pub struct RolledBack {
+    /// The id of a snapshot of what it replaced. A rollback to that undoes it.
+    pub replaced: String,
 }
 
 /// A file's contents.

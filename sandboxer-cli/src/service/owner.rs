@@ -184,7 +184,9 @@ impl Owner {
 
     pub async fn collect(&self, older_than: Duration) {
         self.review().await;
-        match self.broker.gc().older_than(older_than).await {
+        // Others may use the same state directory.
+        let own: Vec<_> = self.tenants().keys().cloned().collect();
+        match self.broker.gc().only(own).older_than(older_than).await {
             Ok(report) => report.failed.iter().for_each(|it| {
                 output::warn(format_args!("gc cannot remove {}: {}", it.sandbox_id, it.error))
             }),

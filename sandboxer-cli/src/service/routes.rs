@@ -156,9 +156,10 @@ async fn remove(call: Call, request: RemoveRequest) -> Result<Done> {
 
 async fn diff(call: Call, request: DiffRequest) -> Result<Changes> {
     let sandbox = call.attach(request.identity)?;
+    let compare = sandbox.diff().ignored(request.ignored);
     let diff = match request.since {
-        Some(since) => sandbox.diff().since(call.owner.snapshot(call.id()?, &since).await?).await?,
-        None => sandbox.diff().await?,
+        Some(since) => compare.since(call.owner.snapshot(call.id()?, &since).await?).await?,
+        None => compare.await?,
     };
     let written = tokio::task::spawn_blocking(move || {
         // Pages that are never written take no memory.
@@ -179,7 +180,8 @@ async fn diff(call: Call, request: DiffRequest) -> Result<Changes> {
 
 /// It has no label, since all who use the service would share those.
 async fn snapshot(call: Call, request: SnapshotRequest) -> Result<Snapshot> {
-    if call.owner.snapshots(call.id()?).await?.len() >= MAX_SNAPSHOTS {
+    let snapshots = call.owner.snapshots(call.id()?).await?;
+    if snapshots.iter().filter(|snapshot| !snapshot.automatic).count() >= MAX_SNAPSHOTS {
         let message = format!("the service keeps at most {MAX_SNAPSHOTS} snapshots of a sandbox");
         return Err(Error::new(ErrorCode::ResourceExhausted, message)
             .with_hint("delete one")
@@ -201,10 +203,10 @@ async fn delete_snapshot(call: Call, (): ()) -> Result<Done> {
     Ok(Done {})
 }
 
-async fn rollback(call: Call, request: RollbackRequest) -> Result<Done> {
+async fn rollback(call: Call, request: RollbackRequest) -> Result<RolledBack> {
     let snapshot = call.owner.snapshot(call.id()?, &request.snapshot).await?;
-    call.attach(request.identity)?.rollback(snapshot).await?;
-    Ok(Done {})
+    let replaced = call.attach(request.identity)?.rollback(snapshot).await?;
+    Ok(RolledBack { replaced: replaced.snapshot_id })
 }
 
 async fn fork(call: Call, request: ForkRequest) -> Result<Created> {

@@ -1,27 +1,60 @@
-//! `diff` and `apply`.
+//! `diff`, `apply` and `undo`.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use sandboxer_core::{Compare, Diff, Result};
+use sandboxer_core::{ApplyReport, Branch, Change, Diff, Result};
 
 use super::Context;
 use crate::args::DiffArgs;
 use crate::output::{self, is_broken_pipe};
 use crate::patch::{self, Painter};
 
-async fn compare(cx: &Context, DiffArgs { target, since }: DiffArgs) -> Result<Diff> {
-    let diff = since.into_iter().fold(cx.attach(target)?.diff(), Compare::since).await?;
-    for path in &diff.omitted {
+const NAMED_OMISSIONS: usize = 5;
+
+async fn compare(cx: &Context, DiffArgs { target, since, ignored }: DiffArgs) -> Result<Diff> {
+    let sandbox = cx.attach(target)?;
+    let mut compare = sandbox.diff().ignored(ignored);
+    if let Some(snapshot) = since {
+        compare = compare.since(snapshot);
+    }
+    compare.await
+}
+
+fn warn_of(omitted: &[PathBuf]) {
+    let (commits, files): (Vec<_>, Vec<_>) =
+        omitted.iter().partition(|path| path.ends_with(".git"));
+    for git_dir in commits {
         output::warn(format_args!(
-            "left out {path:?}: it may not be read, or no patch can hold it"
+            "left out the commits in {git_dir:?}: that takes git, and such a repository in the folder; `pull` has them"
         ));
     }
-    Ok(diff)
+    let named = &files[..files.len().min(NAMED_OMISSIONS)];
+    let more = match files.len() - named.len() {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    };
+    if !named.is_empty() {
+        output::warn(format_args!(
+            "left out {named:?}{more}: ignored by git (see --ignored), unreadable, or unfit for a patch"
+        ));
+    }
 }
 
 pub async fn diff(cx: &Context, args: DiffArgs, stat: bool) -> Result<()> {
     let diff = compare(cx, args).await?;
+    warn_of(&diff.omitted);
+    for Branch { name, commit, repository, .. } in diff.branches.iter().filter(|_| !cx.output.json)
+    {
+        let place = if repository == Path::new(".") {
+            String::new()
+        } else {
+            format!(" of {repository:?}")
+        };
+        output::note(format_args!(
+            "the branch {name:?}{place} is now at {commit:.12}; `apply` brings its commits"
+        ));
+    }
     if cx.output.json {
         return cx.output.show(&diff, String::new);
     } else if stat {
@@ -39,16 +72,37 @@ pub async fn diff(cx: &Context, args: DiffArgs, stat: bool) -> Result<()> {
     }
 }
 
-pub async fn apply(cx: &Context, args: DiffArgs, folder: &Path) -> Result<()> {
-    let diff = compare(cx, args).await?;
-    diff.apply(folder).await?;
-    cx.output.show(&diff, || match &diff.changes[..] {
-        [] => "nothing has changed\n".into(),
-        changes => {
-            let row = |change: &sandboxer_core::Change| {
-                [change.kind.to_string(), change.path.display().to_string()]
-            };
-            crate::table::rows(["APPLIED", "PATH"], changes.iter().map(row))
-        }
+pub async fn apply(
+    cx: &Context,
+    args: DiffArgs,
+    folder: Option<PathBuf>,
+    dry_run: bool,
+) -> Result<u8> {
+    let apply = async {
+        let diff = compare(cx, args).await?;
+        let apply = folder.map_or_else(|| diff.apply_to_source(), |folder| diff.apply(folder));
+        apply.dry_run(dry_run).await
+    };
+    let heading = if dry_run { "WOULD APPLY" } else { "APPLIED" };
+    super::long(|_| apply, |report| show(cx, &report, heading)).await
+}
+
+pub async fn undo(cx: &Context, folder: &Path) -> Result<u8> {
+    super::long(|_| cx.broker.undo(folder), |report| show(cx, &report, "UNDONE")).await
+}
+
+fn show(cx: &Context, report: &ApplyReport, heading: &str) -> Result<()> {
+    warn_of(&report.omitted);
+    cx.output.show(report, || {
+        let row = |change: &Change| [change.kind.to_string(), change.path.display().to_string()];
+        let refs = report.refs.iter().map(|name| ["commits".into(), name.clone()]);
+        let rows: Vec<_> = report.changes.iter().map(row).chain(refs).collect();
+        let table = match rows.is_empty() {
+            true => format!("nothing to change in {:?}\n", report.folder),
+            false => crate::table::rows([heading, "PATH"], rows.into_iter()),
+        };
+        let kept =
+            report.kept.iter().map(|kept| format!("what it replaced is in {kept:?} for a week\n"));
+        table + &String::from_iter(kept)
     })
 }

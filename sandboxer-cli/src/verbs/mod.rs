@@ -13,7 +13,9 @@ mod transfer;
 
 use clap::CommandFactory;
 pub use command::CANNOT_RUN;
-use sandboxer_core::{Broker, Result, Sandbox, Transfer, build_reachability_report};
+use sandboxer_core::{
+    Broker, ErrorCode, Result, Sandbox, Transfer, build_reachability_report, cancellable,
+};
 
 use crate::args::{Cli, SnapshotsVerb, Target, Verb};
 use crate::output::{self, Output};
@@ -39,12 +41,13 @@ async fn long<T, F: IntoFuture<Output = Result<T>>>(
     show: impl FnOnce(T) -> Result<()>,
 ) -> Result<u8> {
     let (mut signals, meter) = (Signals::catch()?, Meter::new());
-    let result = tokio::select! {
-        result = work(&meter) => result?,
-        () = signals.arrival() => return Ok(signals.exit_code().unwrap_or(1)),
-    };
+    let result = cancellable(work(&meter), signals.arrival()).await;
     drop(meter);
-    show(result).map(|()| 0)
+    match (result, signals.exit_code()) {
+        (Err(error), Some(code)) if error.code() == ErrorCode::Cancelled => Ok(code),
+        // A change that was made in spite of a signal is reported as made.
+        (result, _) => show(result?).map(|()| 0),
+    }
 }
 
 /// Returns the exit code.
@@ -73,11 +76,11 @@ pub async fn dispatch(verb: Verb, cx: &Context) -> Result<u8> {
         Verb::Push { target, host_path, path } => {
             return transfer::copy(cx, cx.attach(target)?.upload(host_path, path)).await;
         }
-        Verb::Pull { target, path, host_path, max_bytes } => {
+        Verb::Pull { target, path, host_path, overwrite, max_bytes } => {
             let sandbox = cx.attach(target)?;
             let download =
                 max_bytes.into_iter().fold(sandbox.download(path, host_path), Transfer::max_bytes);
-            return transfer::copy(cx, download).await;
+            return transfer::copy(cx, download.overwrite(overwrite)).await;
         }
         Verb::Snapshot { target, label, kind, replace } => {
             return snapshots::take(cx, &cx.attach(target)?, label, kind, replace).await;
@@ -89,7 +92,11 @@ pub async fn dispatch(verb: Verb, cx: &Context) -> Result<u8> {
             return snapshots::rollback(cx, &cx.attach(target)?, &snapshot).await;
         }
         Verb::Fork { target, new } => return snapshots::fork(cx, target, new).await,
-        Verb::Gc { older_than, dry_run } => return operate::gc(cx, older_than, dry_run).await,
+        Verb::Apply { diff, dir, dry_run } => return changes::apply(cx, diff, dir, dry_run).await,
+        Verb::Undo { dir } => return changes::undo(cx, &dir).await,
+        Verb::Gc { older_than, dry_run, all } => {
+            return operate::gc(cx, older_than, dry_run, all).await;
+        }
         Verb::Doctor { backend } => return host::doctor(cx, backend).await,
         Verb::Spawn { target, start, tty, argv } => {
             live::spawn(cx, &cx.attach(target)?, start, &argv, tty).await
@@ -104,7 +111,7 @@ pub async fn dispatch(verb: Verb, cx: &Context) -> Result<u8> {
         Verb::Revoke { target, name } => members::revoke(cx, &cx.attach(target)?, &name).await,
         Verb::Members(target) => members::list(cx, &cx.attach(target)?).await,
         Verb::Diff { diff, stat } => changes::diff(cx, diff, stat).await,
-        Verb::Apply { diff, dir } => changes::apply(cx, diff, &dir).await,
+
         Verb::Serve(args) => crate::service::run(cx, args).await,
         Verb::Install { backend, yes } => install::run(cx, backend, yes).await,
         Verb::Get(sandbox) => output.show_record(&broker.get(sandbox.id).await?),

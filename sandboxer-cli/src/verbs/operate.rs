@@ -44,10 +44,15 @@ pub async fn destroy(cx: &Context, id: &str) -> Result<()> {
     cx.output.show(&status, || format!("destroyed {id}\n"))
 }
 
-pub async fn gc(cx: &Context, older_than: Option<Duration>, dry_run: bool) -> Result<u8> {
+pub async fn gc(
+    cx: &Context,
+    older_than: Option<Duration>,
+    dry_run: bool,
+    all: bool,
+) -> Result<u8> {
     let report = older_than
         .into_iter()
-        .fold(cx.broker.gc().dry_run(dry_run), |gc, age| gc.older_than(age))
+        .fold(cx.broker.gc().dry_run(dry_run).all(all), |gc, age| gc.older_than(age))
         .await?;
     cx.output.show(&report, || {
         let verb = if dry_run { "would remove" } else { "removed" };
@@ -56,7 +61,11 @@ pub async fn gc(cx: &Context, older_than: Option<Duration>, dry_run: bool) -> Re
             .failed
             .iter()
             .map(|it| format!("cannot remove {}: {}\n", it.sandbox_id, it.error));
-        Some(removed.chain(failed).collect::<String>())
+        let spared = report.spared.iter().map(|it| {
+    let (id, size) = (&it.sandbox_id, indicatif::HumanBytes(it.size));
+    format!("spared {id} ({size}): its changes were never applied, pulled or snapshotted; --all removes it\n")
+});
+Some(removed.chain(spared).chain(failed).collect::<String>())
             .filter(|text| !text.is_empty())
             .unwrap_or("nothing to remove\n".into())
     })?;

@@ -33,10 +33,15 @@ pub async fn take(
 }
 
 pub async fn rollback(cx: &Context, sandbox: &Sandbox, snapshot: &str) -> Result<u8> {
-    let report = json!({ "sandbox_id": sandbox.id(), "snapshot": snapshot });
+    let id = sandbox.id();
     super::long(
         |meter| sandbox.rollback(snapshot).on_progress(meter.listener()),
-        |()| cx.output.show(&report, || format!("rolled {} back to {snapshot}\n", sandbox.id())),
+        |Snapshot { snapshot_id: replaced, .. }| {
+            let report = json!({ "sandbox_id": id, "snapshot": snapshot, "replaced": replaced });
+            cx.output.show(&report, || {
+                format!("rolled {id} back to {snapshot}; to undo that, roll back to {replaced}\n")
+            })
+        },
     )
     .await
 }
@@ -68,13 +73,20 @@ pub async fn manage(cx: &Context, verb: SnapshotsVerb) -> Result<u8> {
     match verb {
         SnapshotsVerb::List => {
             let snapshots = broker.snapshots().await?;
-            let heading = ["ID", "LABEL", "KIND", "SIZE", "CREATED", "SANDBOX"];
+            let heading = ["ID", "LABEL", "PROJECT", "KIND", "SIZE", "CREATED", "SANDBOX"];
             output.show(&snapshots, || table::rows(heading, snapshots.iter().map(row))).map(|()| 0)
         }
-        SnapshotsVerb::Export { snapshot, file } => {
+        SnapshotsVerb::Export { snapshot, file, with_secrets } => {
+            let export = broker.export_snapshot(snapshot, &file).with_secrets(with_secrets);
             super::long(
-                |meter| broker.export_snapshot(snapshot, &file).on_progress(meter.listener()),
+                |meter| export.on_progress(meter.listener()),
                 |snapshot| {
+                    if !snapshot.withheld.is_empty() {
+                        let withheld = &snapshot.withheld;
+                        output::note(format_args!(
+                            "withheld {withheld:?}; --with-secrets exports them"
+                        ));
+                    }
                     output.show(&snapshot, || {
                         format!("exported {} to {file:?}\n", snapshot.snapshot_id)
                     })
@@ -82,10 +94,11 @@ pub async fn manage(cx: &Context, verb: SnapshotsVerb) -> Result<u8> {
             )
             .await
         }
-        SnapshotsVerb::Import { file, label, replace, max_bytes } => {
+        SnapshotsVerb::Import { file, label, project, replace, max_bytes } => {
             let import = label
                 .into_iter()
                 .fold(broker.import_snapshot(file).replace(replace), Import::label);
+            let import = project.into_iter().fold(import, Import::project);
             let import = max_bytes.into_iter().fold(import, Import::max_bytes);
             super::long(
                 |meter| import.on_progress(meter.listener()),
@@ -102,10 +115,12 @@ pub async fn manage(cx: &Context, verb: SnapshotsVerb) -> Result<u8> {
     }
 }
 
-fn row(snapshot: &Snapshot) -> [String; 6] {
+fn row(snapshot: &Snapshot) -> [String; 7] {
+    let unlabelled = if snapshot.automatic { "(before a rollback)" } else { "" };
     [
         snapshot.snapshot_id.clone(),
-        snapshot.label.clone().unwrap_or_default(),
+        snapshot.label.clone().unwrap_or(unlabelled.into()),
+        snapshot.project.clone().unwrap_or_default(),
         snapshot.kind.to_string(),
         HumanBytes(snapshot.size).to_string(),
         format!("{:.0}", snapshot.created_at),

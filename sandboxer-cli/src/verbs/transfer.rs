@@ -12,7 +12,9 @@ pub async fn copy(cx: &Context, transfer: Transfer<'_>) -> Result<u8> {
 
 fn show(cx: &Context, report: &TransferReport) -> Result<()> {
     for path in &report.omitted {
-        output::warn(format_args!("left out {path:?}: it is a pipe, a socket or a device"));
+        output::warn(format_args!(
+            "left out {path:?}: it is a pipe, a socket, a device or a git directory"
+        ));
     }
     let files = if report.files == 1 {
         "1 file".into()

@@ -28,7 +28,7 @@ use std::sync::Arc;
 pub use archive::{Archive, Saved, Shelf};
 /// Implementations of [`Backend`] need this attribute.
 pub use async_trait::async_trait;
-pub(crate) use errand::Tool;
+pub(crate) use errand::{Tool, find_program};
 pub use estate::Estate;
 pub(crate) use host::{SYSTEM_PATHS, unprivileged_id};
 use jiff::Timestamp;
@@ -106,6 +106,13 @@ pub trait Backend: Send + Sync + 'static {
         Err(unsupported(self.name(), "reach the files of a sandbox that has ended"))
     }
 
+    /// The workspace, the home, `/tmp` and `/var/tmp`, if they are plain folders in [`Site::dir`]. A
+    /// rollback then moves what it replaces, and does not copy it.
+    #[doc(hidden)]
+    fn host_folders(&self, _site: &Site) -> Option<[PathBuf; 4]> {
+        None
+    }
+
     /// Where it keeps snapshots of its own kind, if it has one. `workspace` snapshots need none.
     fn archive(&self) -> Option<&dyn Archive> {
         None
@@ -166,7 +173,10 @@ crate::words! {
         SetupNetwork = "setup_network",
         /// The files of a sandbox that has ended can still be read.
         Reopen = "reopen",
-        /// A snapshot of its own kind restarts the machine. It leaves a new guest, for the broker to claim.
+        /// The workload's home and temporary folders are the sandbox's own, so that a `filesystem` snapshot
+/// may hold them and a rollback replace them.
+PrivateFolders = "private_folders",
+/// A snapshot of its own kind restarts the machine. It leaves a new guest, for the broker to claim.
         ColdSnapshots = "cold_snapshots",
     }
 }

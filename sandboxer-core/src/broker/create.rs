@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::provision::{Order, Provisioning};
 use super::seed::Reference;
 use super::{Broker, selection};
+use crate::apply::refuse_sandbox_links;
 use crate::backend::{Capability, unsupported};
 use crate::profile::{Override, WorkspaceMode};
 use crate::progress::Listener;
@@ -69,7 +70,7 @@ impl<'a> Create<'a> {
         Self { roots: Some(roots.into_iter().map(|root| root.as_ref().into()).collect()), ..self }
     }
 
-    /// Starts from a snapshot, by id or label, and not from a repo. `setup` does not run. Unless
+    /// Starts from a snapshot, by id or by a label of its project, and not from a repo. `setup` does not run. Unless
     /// another profile is given, that of the snapshot's sandbox is used.
     pub fn snapshot(self, snapshot: impl AsRef<str>) -> Self {
         Self { snapshot: Some(Reference::Name(snapshot.as_ref().into())), ..self }
@@ -153,20 +154,22 @@ impl<'a> Create<'a> {
         };
         self.identity.check()?;
         let (profile, overrides) = (self.profile.as_deref(), self.overrides);
-        let (seed, profile, source, snapshot_id) = match (self.snapshot, self.repo) {
+        let (seed, profile, source, parent) = match (self.snapshot, self.repo) {
             (Some(_), Some(_)) => {
                 return Err(Error::invalid(
                     "a sandbox starts from a repo or from a snapshot, not from both",
                 ));
             }
             (Some(reference), None) => {
-                let (seed, profile, record) = broker.seed(reference, profile, overrides).await?;
-                let (source, id) =
-                    record.map(|record| (record.source, record.snapshot.snapshot_id)).unzip();
-                (Some(seed), profile, source.flatten(), id)
+                let project = &self.identity.project;
+                let (seed, profile, record) =
+                    broker.seed(reference, project, profile, overrides).await?;
+                let source = record.as_ref().and_then(|record| record.source.clone());
+                (Some(seed), profile, source, record)
             }
             (None, repo) => {
                 let profile = broker.load_profile(profile, overrides)?;
+                repo.as_deref().map(refuse_sandbox_links).transpose()?;
                 let resolve = |repo: PathBuf| match &self.roots {
                     Some(roots) => workspace::resolve_within(&repo, roots, broker.state_dir()),
                     None => workspace::resolve(&repo),
@@ -192,7 +195,7 @@ impl<'a> Create<'a> {
             profile,
             source,
             seed,
-            snapshot_id,
+            parent,
             identity: self.identity,
             detach: self.detach,
             listener: self.listener,

@@ -60,6 +60,7 @@ impl Broker {
 
     /// Removes what its diffs start from, and the slot that it rests on if nothing else needs that.
     async fn drop_base(&self, folder: &Folder, record: &Record) -> Result<()> {
+        self.drop_automatic_snapshots(folder, 0).await?;
         let changes = folder.changes();
         if changes.exists() {
             workspace::blocking(move |_| remove_tree(&changes)).await?;

@@ -9,13 +9,16 @@ use sandboxer_guest::wire::{Context, FileAction};
 use super::provision::{Order, Unfinished};
 use super::seed::Seed;
 use crate::backend::{Backend, Capability, Cargo};
-use crate::changes::{Base, Baseline, Place};
+use crate::changes::{Base, Baseline, Outer, Place};
 use crate::channel::Channel;
 use crate::profile::WorkspaceMode;
 use crate::snapshot::{self, Slot};
-use crate::state::{Lock, SNAPSHOTS};
+use crate::state::{Lock, SNAPSHOTS, remove_tree};
 use crate::workspace::{self, Selection, View};
 use crate::{ErrorCode, Result};
+
+/// In the sandbox's folder of changes, while `setup` runs.
+const BEFORE_SETUP: &str = "before-setup";
 
 impl Unfinished {
     /// Before there is a sandbox: settles what it rests on, and gives what is to be copied into it.
@@ -137,6 +140,35 @@ impl Unfinished {
         cargo.delivered(copied).map(|()| self.record.warnings.extend(cargo.warning()))
     }
 
+    /// Before `setup`, so that an apply can tell the host's files as they were copied.
+    pub(super) async fn note_what_was_copied(&self, guest: &Channel, order: &Order) -> Result<()> {
+        match self.capture(guest, order, self.folder.changes().join(BEFORE_SETUP)).await {
+            // The base will then fail too, and say so.
+            Err(error)
+                if matches!(error.code(), ErrorCode::TooLarge | ErrorCode::PermissionDenied) =>
+            {
+                Ok(())
+            }
+            captured => captured,
+        }
+    }
+
+    async fn capture(&self, guest: &Channel, order: &Order, to: PathBuf) -> Result<()> {
+        let place = Place::workspace(guest.clone(), self.record.superuser());
+        let changes = self.folder.changes();
+        let outer = order.source.as_deref().and_then(Outer::of);
+        let writing = Arc::clone(&self.writing).lock_owned().await;
+        let captured = workspace::blocking(move |unwanted| {
+            let _writing = writing;
+            std::fs::create_dir_all(&changes).context(|| format!("cannot make {changes:?}"))?;
+            let earlier = changes.join(BEFORE_SETUP);
+            let before_setup = earlier.exists().then(|| Baseline::open(&earlier)).transpose()?;
+            Baseline::capture(&place, outer.as_ref(), before_setup.as_ref(), &to, unwanted)?;
+            before_setup.map_or(Ok(()), |_| remove_tree(&earlier))
+        });
+        captured.await
+    }
+
     /// `began_empty` says that the backend made the workspace as an empty folder.
     #[tracing::instrument(level = "debug", skip_all)]
     pub(super) async fn take_base(
@@ -145,22 +177,21 @@ impl Unfinished {
         began_empty: bool,
         order: &Order,
     ) -> Result<Base> {
+        if let (Some(Seed::Tree(slot) | Seed::Saved(slot)), Some(base)) =
+            (&order.seed, order.parent.as_ref().and_then(|parent| parent.base))
+        {
+            if base == Base::Captured {
+                slot.share_first_baseline(&self.folder.baseline())?;
+            }
+            return Ok(base);
+        }
         let is_frozen = self.record.slot.is_some() && !matches!(order.seed, Some(Seed::Saved(_)));
         match (began_empty && order.profile.setup.is_empty(), is_frozen, &order.source) {
             (true, true, _) => return Ok(Base::Frozen),
             (true, false, None) => return Ok(Base::Empty),
             _ => {}
         }
-        let (place, folder) =
-            (Place::Guest(guest.clone(), self.record.superuser()), self.folder.clone());
-        let git_dir = order.source.as_deref().and_then(workspace::foreign_git_dir);
-        let writing = Arc::clone(&self.writing).lock_owned().await;
-        let captured = workspace::blocking(move |unwanted| {
-            let (_writing, changes) = (writing, folder.changes());
-            std::fs::create_dir_all(&changes).context(|| format!("cannot make {changes:?}"))?;
-            Baseline::capture(&place, git_dir.as_deref(), &folder.baseline(), unwanted)
-        });
-        match captured.await {
+        match self.capture(guest, order, self.folder.baseline()).await {
             Err(error)
                 if matches!(error.code(), ErrorCode::TooLarge | ErrorCode::PermissionDenied) =>
             {

@@ -1,14 +1,22 @@
 //! Removing what has ended, and what a crash left.
 
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sandboxer_guest::tree::Force;
 use serde::Serialize;
 
 use super::Broker;
-use crate::backend::{Estate, guest_answers};
+use crate::apply::Journal;
+use crate::backend::{Capability, Estate, guest_answers};
+use crate::changes::{Place, View};
+use crate::snapshot::Slot;
 use crate::state::{Folder, Record};
-use crate::{Error, ErrorCode, Result, SandboxId, State};
+use crate::workspace;
+use crate::{Error, ErrorCode, Result, SandboxId, Snapshot, State};
 
 /// A collection, from [`Broker::gc`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -16,6 +24,8 @@ pub struct Gc<'a> {
     broker: &'a Broker,
     older_than: Duration,
     dry_run: bool,
+    all: bool,
+    only: Option<HashSet<SandboxId>>,
 }
 
 /// What a collection did.
@@ -24,10 +34,29 @@ pub struct Gc<'a> {
 pub struct GcReport {
     /// The sandboxes that were removed, or that would be.
     pub removed: Vec<SandboxId>,
-    /// Those that could not be.
+    /// Those that were left because they hold work that is nowhere else.
+    pub spared: Vec<Spared>,
+    /// Those that could not be removed.
     pub failed: Vec<GcFailure>,
     /// Whether it only looked.
     pub dry_run: bool,
+}
+
+/// A sandbox whose changes were never applied, pulled or snapshotted.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Spared {
+    /// Its id.
+    pub sandbox_id: SandboxId,
+    /// The bytes in its workspace, and in the files that it wrote elsewhere.
+    pub size: u64,
+}
+
+/// What a collection makes of one sandbox.
+enum Verdict {
+    Stays,
+    Spared { size: u64 },
+    Goes,
 }
 
 /// A sandbox that a collection could not remove.
@@ -42,10 +71,11 @@ pub struct GcFailure {
 
 impl Broker {
     /// Removes the sandboxes that ended more than a day ago, with their files, records and audit
-    /// logs, and whatever a crash left. It spares those that run, those of a later release, and
-    /// snapshots.
+    /// logs, and whatever a crash left. It spares those that run, those whose changes were never
+    /// applied, pulled or snapshotted, those of a later release, and snapshots.
     pub fn gc(&self) -> Gc<'_> {
-        Gc { broker: self, older_than: Duration::from_secs(24 * 3600), dry_run: false }
+        let older_than = Duration::from_secs(24 * 3600);
+        Gc { broker: self, older_than, dry_run: false, all: false, only: None }
     }
 }
 
@@ -60,14 +90,28 @@ impl Gc<'_> {
         Self { dry_run, ..self }
     }
 
+    /// Also removes those whose changes were never applied, pulled or snapshotted.
+    pub fn all(self, all: bool) -> Self {
+        Self { all, ..self }
+    }
+
+    /// Looks at no sandbox but these.
+    pub fn only(self, sandboxes: impl IntoIterator<Item = SandboxId>) -> Self {
+        Self { only: Some(sandboxes.into_iter().collect()), ..self }
+    }
+
     #[tracing::instrument(name = "gc", skip_all)]
     async fn send(self) -> Result<GcReport> {
         let mut report = GcReport { dry_run: self.dry_run, ..GcReport::default() };
-        for folder in self.broker.state().folders()? {
+        let snapshots = self.broker.snapshots().await?;
+        let mut folders = self.broker.state().folders()?;
+        folders.retain(|folder| self.only.as_ref().is_none_or(|only| only.contains(folder.id())));
+        for folder in folders {
             let sandbox_id = folder.id().clone();
-            match self.collect(&folder).await {
-                Ok(true) => report.removed.push(sandbox_id),
-                Ok(false) => {}
+            match self.collect(&folder, &snapshots).await {
+                Ok(Verdict::Goes) => report.removed.push(sandbox_id),
+                Ok(Verdict::Spared { size }) => report.spared.push(Spared { sandbox_id, size }),
+                Ok(Verdict::Stays) => {}
                 Err(error)
                     if matches!(
                         error.code(),
@@ -87,17 +131,37 @@ impl Gc<'_> {
         }
         report.removed.sort();
         report.removed.dedup();
+        report.spared.sort_by(|a, b| a.sandbox_id.cmp(&b.sandbox_id));
         if !self.dry_run {
             self.broker.state().remove_old_guests();
             for key in self.broker.state().slot_keys() {
                 self.broker.let_go_of(&key).await;
             }
+            self.prune_journal().await?;
         }
         Ok(report)
     }
 
-    async fn collect(&self, folder: &Folder) -> Result<bool> {
-        let Some(lock) = folder.try_lock()? else { return Ok(false) };
+    /// What a sandbox has written to the host is remembered for as long as it has an heir.
+    async fn prune_journal(&self) -> Result<()> {
+        let state = self.broker.state();
+        let mut remembered = HashSet::new();
+        for folder in state.folders()? {
+            remembered.insert(folder.id().clone());
+            remembered.extend(folder.read().map(|record| record.ancestors).unwrap_or_default());
+        }
+        for key in state.slot_keys() {
+            let record = Slot::open(state, &key).await?.and_then(|slot| slot.read().ok());
+            remembered.extend(record.into_iter().flat_map(|record| record.lineage));
+        }
+        let journal = Journal(state.clone());
+        journal.expire();
+        journal.forget_all_but(&remembered);
+        Ok(())
+    }
+
+    async fn collect(&self, folder: &Folder, snapshots: &[Snapshot]) -> Result<Verdict> {
+        let Some(lock) = folder.try_lock()? else { return Ok(Verdict::Stays) };
         let (record, is_garbage) = match folder.read() {
             Ok(mut record) => {
                 let was_provisioning = record.state == State::Provisioning;
@@ -118,10 +182,43 @@ impl Gc<'_> {
             ),
             Err(error) => return Err(error),
         };
-        if is_garbage && !self.dry_run {
+        if !is_garbage {
+            return Ok(Verdict::Stays);
+        }
+        if !self.all
+            && let Some(size) = self.unsaved_work(folder, record.as_ref(), snapshots).await?
+        {
+            return Ok(Verdict::Spared { size });
+        }
+        if !self.dry_run {
             self.broker.erase(folder, &lock, record.as_ref()).await?;
         }
-        Ok(is_garbage)
+        Ok(Verdict::Goes)
+    }
+
+    /// The size of its files, if it holds work that is nowhere else.
+    async fn unsaved_work(
+        &self,
+        folder: &Folder,
+        record: Option<&Record>,
+        snapshots: &[Snapshot],
+    ) -> Result<Option<u64>> {
+        let Some(record) = record else {
+            // With no record to compare by, any files may be work.
+            let path = folder.path().to_owned();
+            return workspace::blocking(move |unwanted| bytes_in_subfolders(path, unwanted)).await;
+        };
+        let can_reopen =
+            self.broker.backend(&record.backend)?.capabilities().contains(&Capability::Reopen);
+        if !can_reopen || !matches!(record.state, State::Expired | State::Stopped) {
+            return Ok(None);
+        }
+        let sandbox = self.broker.attach(&record.id, record.identity.clone())?;
+        sandbox.unsaved_work(snapshots).await.map_err(|error| {
+            error
+                .because("it is kept, since it may hold work")
+                .with_hint("`destroy` it, or collect it with `all` (`--all`)")
+        })
     }
 
     fn is_old(&self, record: &Record) -> bool {
@@ -132,3 +229,11 @@ impl Gc<'_> {
 }
 
 crate::awaitable!(Gc => GcReport);
+
+/// `None` if they hold no file. The files beside them are sandboxer's own.
+fn bytes_in_subfolders(folder: PathBuf, unwanted: &AtomicBool) -> Result<Option<u64>> {
+    let place = Place::Folder(folder, Force::Yes);
+    let files = View::new(&place, unwanted).leaves_below(vec![Vec::new()], |_, _| true)?;
+    let inner = files.iter().filter(|(path, _)| path.contains(&b'/'));
+    Ok(inner.map(|(_, info)| info.size).reduce(u64::saturating_add))
+}

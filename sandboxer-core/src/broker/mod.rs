@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 pub use create::Create;
 pub use doctor::{Diagnosis, Doctor};
-pub use gc::{Gc, GcFailure, GcReport};
+pub use gc::{Gc, GcFailure, GcReport, Spared};
 use jiff::Timestamp;
 pub use list::List;
 pub use portable::{Export, Import};
@@ -27,7 +27,7 @@ pub(crate) use snapshots::Naming;
 use crate::backend::{self, Backend, Condition, Site};
 use crate::profile::{self, Override, Profile, ProfileEntry};
 use crate::state::{Folder, Presence, Record, StateDir};
-use crate::{AuditEntry, Error, ErrorCode, Identity, Result, Sandbox, State, Status};
+use crate::{AuditEntry, Error, ErrorCode, Identity, Result, Sandbox, State, Status, Undo};
 
 /// The operator's view of a state directory. It is cheap to clone, and holds no resource: any
 /// number of brokers, in any number of processes, can share one directory.
@@ -107,6 +107,13 @@ impl Broker {
     pub async fn audit(&self, sandbox_id: impl AsRef<str>) -> Result<Vec<AuditEntry>> {
         let folder = self.folder(sandbox_id)?;
         crate::workspace::blocking(move |_| folder.audit()).await
+    }
+
+    /// Puts back what the last apply or pull in `folder`, or below it, replaced or deleted, and removes
+    /// what it added. Called again, it undoes the one before. Each can be undone for a week. It fails with
+    /// `conflict` if one of those files has been changed since.
+    pub fn undo(&self, folder: impl AsRef<Path>) -> Undo<'_> {
+        Undo { state: self.state(), folder: folder.as_ref().into() }
     }
 
     /// The profiles that can be named.

@@ -1,15 +1,20 @@
 //! Moving a snapshot between machines, as one file.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
+use sandboxer_guest::tree::{MAX_OMITTED, Pack};
 use sandboxer_guest::wire::Context;
 
 use super::{Broker, Naming};
+use crate::apply::refuse_sandbox_links;
 use crate::backend::Shelf;
+use crate::cancel::{Abandoned, Cancel, settle};
+use crate::changes::{Base, Baseline};
 use crate::progress::Listener;
-use crate::snapshot::{self, Header, Opened, Slot, SlotRecord};
+use crate::snapshot::{self, Header, Opened, Output, Part, Slot, SlotRecord, Thawed};
 use crate::state::remove_tree;
-use crate::{Progress, Result, Snapshot, workspace};
+use crate::{Error, ErrorCode, Progress, Result, Snapshot, workspace};
 
 /// An export, from [`Broker::export_snapshot`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -17,6 +22,7 @@ pub struct Export<'a> {
     broker: &'a Broker,
     snapshot: String,
     path: PathBuf,
+    with_secrets: bool,
     listener: Listener,
 }
 
@@ -26,17 +32,20 @@ pub struct Import<'a> {
     broker: &'a Broker,
     path: PathBuf,
     naming: Naming,
+    project: Option<String>,
     max_bytes: u64,
     listener: Listener,
 }
 
 impl Broker {
     /// Writes a snapshot to a file, which appears whole or not at all and replaces any that is there.
+    /// Credentials are left out, and the result's [`withheld`](Snapshot::withheld) names them.
     pub fn export_snapshot(&self, snapshot: impl AsRef<str>, path: impl AsRef<Path>) -> Export<'_> {
         Export {
             broker: self,
             snapshot: snapshot.as_ref().into(),
             path: path.as_ref().into(),
+            with_secrets: false,
             listener: Listener::default(),
         }
     }
@@ -49,6 +58,7 @@ impl Broker {
             broker: self,
             path: path.as_ref().into(),
             naming,
+            project: None,
             max_bytes: snapshot::MAX_BYTES,
             listener,
         }
@@ -56,6 +66,10 @@ impl Broker {
 }
 
 impl Export<'_> {
+    /// Also exports files of credentials, the secrets in git's config, and all variables of the profile.
+    pub fn with_secrets(self, with_secrets: bool) -> Self {
+        Self { with_secrets, ..self }
+    }
     /// Reports the work as it goes.
     pub fn on_progress(self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self { listener: Listener::new(callback), ..self }
@@ -63,27 +77,76 @@ impl Export<'_> {
 
     #[tracing::instrument(name = "export", skip_all)]
     async fn send(self) -> Result<Snapshot> {
-        let Self { broker, path, listener, .. } = self;
+        let Self { broker, snapshot, path, with_secrets, listener } = self;
+        let broker = broker.clone();
         let path = std::path::absolute(&path).context(|| format!("cannot write {path:?}"))?;
-        let slot = broker.names().find(&self.snapshot).await?;
-        let snapshot = broker.names().snapshot(&slot)?;
+        refuse_sandbox_links(&path)?;
+        settle(Abandoned::default(), |cancel| async move {
+            let slot = cancel.or(broker.names().find_anywhere(&snapshot)).await?;
+            slot.must_be_whole()?;
+            let snapshot = broker.names().snapshot(&slot)?;
+            let archive = broker.archive(&snapshot)?;
+            let export = |scratch: Slot| async move {
+                if let Some(archive) = archive {
+                    listener.tell(Progress::Engine { step: "saving the image" });
+                    cancel
+                        .or(archive.export(&Shelf { slot: slot.clone() }, &scratch.tree()))
+                        .await?;
+                }
+                let writer = Writer { slot, scratch, with_secrets, listener };
+                workspace::blocking_until(&cancel, move |unwanted| {
+                    writer.write(snapshot, &path, unwanted)
+                })
+                .await
+            };
+            broker.with_new_slot(export).await
+        })
+        .await
+    }
+}
+
+/// The part of an export that may block.
+struct Writer {
+    slot: Slot,
+    /// For temporary files. Its tree is the image, if the snapshot is one.
+    scratch: Slot,
+    with_secrets: bool,
+    listener: Listener,
+}
+
+impl Writer {
+    fn write(
+        &self,
+        mut snapshot: Snapshot,
+        path: &Path,
+        unwanted: &AtomicBool,
+    ) -> Result<Snapshot> {
+        let Self { slot, scratch, listener, .. } = self;
+        let SlotRecord { heritage, base, .. } = slot.read()?;
+        let mut profile = heritage.portable();
+        if !self.with_secrets {
+            snapshot
+                .withheld
+                .extend(profile.take_secrets().iter().map(|name| format!("env.{name}")));
+        }
+        let mut output = Output::new(path)?;
+        let parts = if snapshot.kind.is_trees() { slot.parts() } else { vec![Part::Workspace] };
+        if snapshot.kind.is_trees() {
+            for part in &parts {
+                let tree = slot.part(*part);
+                output.add(&mut Thawed::new(&tree, Pack::new(&tree))?, listener, unwanted)?;
+            }
+        } else {
+            output.add(&mut Pack::new(&scratch.tree()), listener, unwanted)?;
+        }
+        if base == Some(Base::Captured) {
+            Baseline::open(&slot.first_baseline())?.copy_part(&scratch.baseline(), |_| true)?;
+            output.add(&mut Pack::new(&scratch.baseline()), listener, unwanted)?;
+        }
+        snapshot.withheld.truncate(MAX_OMITTED);
         let header =
-            Header { snapshot: snapshot.clone(), profile: slot.read()?.heritage.portable() };
-        let teller = listener.clone();
-        let write = |slot: Slot| {
-            workspace::blocking(move |unwanted| {
-                snapshot::write_file(&path, &header, &slot.tree(), &listener, unwanted)
-            })
-        };
-        let Some(archive) = broker.archive(&snapshot)? else {
-            return write(slot).await.map(|()| snapshot);
-        };
-        let through = |scratch: Slot| async move {
-            teller.tell(Progress::Engine { step: "saving the image" });
-            archive.export(&Shelf { slot }, &scratch.tree()).await?;
-            write(scratch).await
-        };
-        broker.with_new_slot(through).await.map(|()| snapshot)
+            Header { snapshot: Snapshot { automatic: false, ..snapshot }, profile, parts, base };
+        output.finish(&header).map(|()| header.snapshot)
     }
 }
 
@@ -94,6 +157,11 @@ impl Import<'_> {
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.naming.label = Some(label.into());
         self
+    }
+
+    /// Makes its label this project's, and not that of the project in the file.
+    pub fn project(self, project: impl Into<String>) -> Self {
+        Self { project: Some(project.into()), ..self }
     }
 
     /// Takes the label from any snapshot that has it. That one stays, under its id.
@@ -114,36 +182,86 @@ impl Import<'_> {
 
     #[tracing::instrument(name = "import", skip_all)]
     async fn send(self) -> Result<Snapshot> {
-        let Self { broker, path, mut naming, max_bytes, listener } = self;
-        let opened = workspace::blocking(move |_| Opened::new(&path)).await?;
-        let Header { snapshot, profile } = &opened.header;
-        broker.check_id(&snapshot.snapshot_id)?;
-        naming.label = naming.label.or(snapshot.label.clone());
-        let archive = broker.archive(snapshot)?;
-        let mut record = SlotRecord::new(
-            Snapshot { label: None, ..snapshot.clone() },
-            profile.clone().portable(),
-            None,
-        );
+        let Self { broker, path, naming, project, max_bytes, listener } = self;
+        let broker = broker.clone();
+        settle(Abandoned::default(), |cancel| async move {
+            let mut opened = cancel.or(workspace::blocking(move |_| Opened::new(&path))).await?;
+            let snapshot = &mut opened.header.snapshot;
+            snapshot.project = project.or(snapshot.project.take());
+            let reader = Reader { opened, room: max_bytes, listener };
+            broker.with_new_slot(|slot| import(&broker, slot, reader, naming, cancel)).await
+        })
+        .await
+    }
+}
 
-        let fill = |slot: Slot| async move {
-            let shelf = Shelf { slot: slot.clone() };
-            slot.write(&record)?;
-            archive.map_or(Ok(()), |archive| archive.prepare(&shelf, None))?;
-            broker.check_naming(&slot, &record.snapshot, &naming).await?;
-            let (filled, teller, is_tree) = (slot.clone(), listener.clone(), archive.is_none());
-            let unpack = move |unwanted: &_| {
-                opened.unpack(&filled.tree(), is_tree, max_bytes, &teller, unwanted)
-            };
-            record.snapshot.size = workspace::blocking(unpack).await?.bytes;
-            if let Some(archive) = archive {
-                listener.tell(Progress::Engine { step: "loading the image" });
-                record.snapshot.size = archive.import(&shelf, &slot.tree(), max_bytes).await?.size;
-                remove_tree(&slot.tree())?;
+async fn import(
+    broker: &Broker,
+    slot: Slot,
+    reader: Reader,
+    mut naming: Naming,
+    cancel: Cancel,
+) -> Result<Snapshot> {
+    let Header { snapshot, profile, base, .. } = &reader.opened.header;
+    broker.check_id(&snapshot.snapshot_id)?;
+    naming.label = naming.label.or(snapshot.label.clone());
+    let archive = broker.archive(snapshot)?;
+    let unnamed = Snapshot { label: None, automatic: false, ..snapshot.clone() };
+    let mut record = SlotRecord::new(unnamed, profile.clone().portable(), None);
+    record.base = base.filter(|base| *base != Base::Frozen);
+
+    let shelf = Shelf { slot: slot.clone() };
+    slot.write(&record, false)?;
+    archive.map_or(Ok(()), |archive| archive.prepare(&shelf, None))?;
+    cancel.or(broker.check_naming(&slot, &record.snapshot, &naming)).await?;
+    let (max_bytes, listener, filled) = (reader.room, reader.listener.clone(), slot.clone());
+    record.snapshot.size =
+        workspace::blocking_until(&cancel, move |unwanted| reader.read(&filled, unwanted)).await?;
+    if let Some(archive) = archive {
+        listener.tell(Progress::Engine { step: "loading the image" });
+        record.snapshot.size =
+            cancel.or(archive.import(&shelf, &slot.tree(), max_bytes)).await?.size;
+        remove_tree(&slot.tree())?;
+    }
+    cancel.or(slot.sync()).await?;
+    broker.publish(&slot, record, &naming).await
+}
+
+/// The part of an import that may block.
+struct Reader {
+    opened: Opened,
+    /// How much more it may expand to.
+    room: u64,
+    listener: Listener,
+}
+
+impl Reader {
+    /// Gives the bytes in its trees.
+    fn read(mut self, slot: &Slot, unwanted: &AtomicBool) -> Result<u64> {
+        let Header { snapshot, parts, base, .. } = &self.opened.header;
+        let (is_trees, has_base) = (snapshot.kind.is_trees(), *base == Some(Base::Captured));
+        let mut size = 0;
+        for part in parts.clone() {
+            let room = self.room - size;
+            size += self
+                .opened
+                .unpack(&slot.part(part), is_trees, room, &self.listener, unwanted)?
+                .bytes;
+        }
+        if has_base {
+            let base = slot.first_baseline();
+            let tally =
+                self.opened.unpack(&base, false, self.room - size, &self.listener, unwanted)?;
+            // Its holes are read as zeros, so they count here.
+            if tally.hole_bytes > self.room {
+                return Err(Error::new(
+                    ErrorCode::TooLarge,
+                    "the snapshot's base has more than its limit",
+                ));
             }
-            broker.publish(&slot, record, &naming).await
-        };
-        broker.with_new_slot(fill).await
+            Baseline::open(&base)?;
+        }
+        Ok(size)
     }
 }
 

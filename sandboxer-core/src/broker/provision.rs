@@ -17,7 +17,8 @@ use crate::channel::{Channel, Lease, PATIENCE, within};
 use crate::gateway::Gateway;
 use crate::profile::Profile;
 use crate::progress::Listener;
-use crate::sandbox::run_setup;
+use crate::sandbox::{restore_the_rest, run_setup};
+use crate::snapshot::SlotRecord;
 use crate::state::{Folder, Lock, ProcessStamp, Record};
 use crate::{AuditEntry, BoxFuture, Error, ErrorCode, Identity, Progress, Result, Sandbox, State};
 
@@ -26,7 +27,8 @@ pub struct Order {
     pub profile: Profile,
     pub source: Option<PathBuf>,
     pub seed: Option<Seed>,
-    pub snapshot_id: Option<String>,
+    /// The record of the snapshot that it starts from, if that is one of ours.
+    pub parent: Option<SlotRecord>,
     pub identity: Identity,
     pub detach: bool,
     pub listener: Listener,
@@ -69,6 +71,7 @@ impl Provisioning {
         record.profile_name = order.profile.name().into();
         record.profile = order.profile.clone();
         record.source = order.source.clone();
+        record.ancestors = order.parent.as_ref().map(|it| it.lineage.clone()).unwrap_or_default();
         record.creator = Some(creator);
         if let Err(error) = folder.write(&lock, &record) {
             let _ = folder.remove(&lock).await;
@@ -116,7 +119,7 @@ impl Unfinished {
         let entry = AuditEntry::new("create", Some(&order.identity));
         let pending = self.folder.begin(AuditEntry {
             host_path,
-            snapshot: order.snapshot_id.clone(),
+            snapshot: order.parent.as_ref().map(|parent| parent.snapshot.snapshot_id.clone()),
             ttl: Some(order.profile.ttl),
             ..entry
         })?;
@@ -177,6 +180,9 @@ impl Unfinished {
                 let take_over = channel.request(self.record.on_workspace(FileAction::TakeOver))?;
                 within(PATIENCE, take_over.recv_done()).await?;
             }
+            if order.source.is_some() && !profile.setup.is_empty() {
+                self.note_what_was_copied(channel, order).await?;
+            }
             for argv in &profile.setup {
                 order.listener.tell(Progress::Setup { argv });
                 self.ran_setup = true;
@@ -195,6 +201,12 @@ impl Unfinished {
                     channel.request(self.record.on_workspace(FileAction::HandOver))?.recv_done(),
                 )
                 .await?;
+            }
+            if let Some(Seed::Tree(slot)) = &order.seed {
+                let left_out =
+                    restore_the_rest(backend, &self.record, channel, slot, &order.listener);
+                let left_out = left_out.await?;
+                self.record.warnings.extend(left_out);
             }
             self.record.base = self.take_base(channel, began_empty, order).await?;
         }

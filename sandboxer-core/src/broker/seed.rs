@@ -13,7 +13,7 @@ use crate::{Error, ErrorCode, Result, SnapKind};
 /// What a sandbox starts from, if that is not a repo.
 #[derive(Clone)]
 pub enum Seed {
-    /// A frozen workspace.
+    /// Frozen trees.
     Tree(Slot),
     /// A snapshot of the backend's own kind.
     Saved(Slot),
@@ -33,13 +33,19 @@ impl Broker {
     pub(super) async fn seed(
         &self,
         reference: Reference,
+        project: &str,
         profile: Option<&Path>,
         mut overrides: Vec<Override>,
     ) -> Result<(Seed, Profile, Option<SlotRecord>)> {
         let slot = match reference {
             Reference::Slot(slot) => slot,
-            Reference::Name(name) => match self.names().find(&name).await {
-                Err(error) if error.code() == ErrorCode::SnapshotNotFound && is_name(&name) => {
+            Reference::Name(name) => match self.names().find(&name, project).await {
+                // The image of another project's label is no foreign one.
+                Err(error)
+                    if error.code() == ErrorCode::SnapshotNotFound
+                        && is_name(&name)
+                        && self.names().label_anywhere(&name)?.is_empty() =>
+                {
                     let profile = self.foreign(&name, profile, overrides).await?.ok_or(error)?;
                     return Ok((Seed::Foreign, fit(profile)?, None));
                 }
@@ -69,7 +75,7 @@ impl Broker {
             );
             let hint = format!(
                 "restore it there, and take a snapshot of the kind `{}`",
-                SnapKind::Workspace
+                SnapKind::Filesystem
             );
             return Err(Error::new(ErrorCode::Unsupported, message).with_hint(hint));
         }

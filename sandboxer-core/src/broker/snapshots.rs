@@ -1,9 +1,14 @@
 //! The life of a snapshot in the store: published, listed, deleted, and at last collected.
 
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use sandboxer_guest::wire::Context;
+
 use super::Broker;
 use crate::backend::{Archive, Backend, Shelf, unsupported};
 use crate::snapshot::{Names, Slot, SlotRecord, check_label, is_id};
-use crate::state::remove_tree;
+use crate::state::{Folder, remove_tree};
 use crate::{Error, ErrorCode, Result, SnapKind, Snapshot, workspace};
 
 /// The name that a new snapshot is to have.
@@ -11,6 +16,11 @@ use crate::{Error, ErrorCode, Result, SnapKind, Snapshot, workspace};
 pub(crate) struct Naming {
     pub label: Option<String>,
     pub replace: bool,
+}
+
+/// It has an empty file, `TIME.SNAPSHOT_ID`, for each snapshot that a rollback has taken.
+fn automatic_notes(folder: &Folder) -> PathBuf {
+    folder.changes().join("rollbacks")
 }
 
 impl Broker {
@@ -32,7 +42,7 @@ impl Broker {
     #[tracing::instrument(skip_all)]
     pub async fn delete_snapshot(&self, snapshot: impl AsRef<str>) -> Result<()> {
         let names = self.names();
-        let slot = names.find(snapshot.as_ref()).await?;
+        let slot = names.find_anywhere(snapshot.as_ref()).await?;
         let (key, lock) = (slot.key().to_owned(), names.lock().await?);
         match self.archive_for(&slot)? {
             Some(archive) => archive.take_names(&Shelf { slot }).await?,
@@ -42,6 +52,48 @@ impl Broker {
         names.sync();
         drop(lock);
         self.collect_slot(&key).await
+    }
+
+    /// Publishes what a rollback of the sandbox in `folder` replaces.
+    pub(crate) async fn publish_automatic(
+        &self,
+        folder: &Folder,
+        slot: &Slot,
+        mut record: SlotRecord,
+    ) -> Result<Snapshot> {
+        record.snapshot.automatic = true;
+        let Snapshot { created_at, snapshot_id, .. } = &record.snapshot;
+        // First, so that the snapshot cannot outlast its sandbox.
+        let note =
+            automatic_notes(folder).join(format!("{}.{snapshot_id}", created_at.as_nanosecond()));
+        fs::create_dir_all(automatic_notes(folder))
+            .and_then(|()| File::create(&note))
+            .context(|| format!("cannot write {note:?}"))?;
+        self.publish(slot, record, &Naming::default()).await
+    }
+
+    /// Deletes those that the rollbacks of a sandbox have taken, but for the latest `kept`.
+    pub(crate) async fn drop_automatic_snapshots(
+        &self,
+        folder: &Folder,
+        kept: usize,
+    ) -> Result<()> {
+        let notes = fs::read_dir(automatic_notes(folder)).into_iter().flatten().flatten();
+        let mut notes: Vec<_> = notes.map(|note| note.path()).collect();
+        notes.sort();
+        let mut newer = 0;
+        for note in notes.iter().rev() {
+            let id = note.extension().unwrap_or_default().to_string_lossy();
+            if self.names().key(&id).is_some() {
+                newer += 1;
+                if newer <= kept {
+                    continue;
+                }
+                self.delete_snapshot(id).await?;
+            }
+            remove_tree(note)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn names(&self) -> Names<'_> {
@@ -61,7 +113,7 @@ impl Broker {
         match backends
             .find(|backend| backend.archive().is_some_and(|archive| archive.kind() == kind))
         {
-            None if kind != SnapKind::Workspace => Err(Error::new(
+            None if !kind.is_trees() => Err(Error::new(
                 ErrorCode::BackendUnavailable,
                 format!("this program has no backend for {kind} snapshots"),
             )),
@@ -101,9 +153,14 @@ impl Broker {
             );
             Err(error.with_hint("choose another, or move it with `replace` (`--replace`)"))
         };
+        let names = self.names();
         match self.archive(snapshot)? {
             _ if naming.replace => Ok(()),
-            _ if self.names().key(label).is_some() => taken("another snapshot"),
+            _ if names.label_in(label, snapshot.project.as_deref()).await?.is_some() => {
+                taken("another snapshot")
+            }
+            // An engine has one set of tags for all projects. The image is then tagged with its id.
+            _ if !names.label_anywhere(label)?.is_empty() => Ok(()),
             Some(archive)
                 if archive.holder(&Shelf { slot: slot.clone() }, label).await?.is_some() =>
             {
@@ -113,7 +170,7 @@ impl Broker {
         }
     }
 
-    /// Makes a filled slot a snapshot.
+    /// Makes a filled slot a snapshot. To survive a loss of power, it must have been synced.
     pub(crate) async fn publish(
         &self,
         slot: &Slot,
@@ -121,17 +178,26 @@ impl Broker {
         naming: &Naming,
     ) -> Result<Snapshot> {
         record.snapshot.label = naming.label.clone();
-        slot.write(&record)?;
-        slot.sync().await?;
+        // What a rollback has moved was never synced, and neither is its record.
+        slot.write(&record, !record.snapshot.automatic)?;
         let (names, snapshot) = (self.names(), record.snapshot);
         let (id, lock) = (&snapshot.snapshot_id, names.lock().await?);
         self.check_id(id)?;
         self.check_naming(slot, &snapshot, naming).await?;
 
-        let displaced = match &naming.label {
-            Some(label) => names.find(label).await.ok(),
-            None => None,
-        };
+        let project = snapshot.project.as_deref();
+        let (mut old_link, mut displaced, mut tag) = (None, None, id);
+        if let Some(label) = &naming.label {
+            old_link = names.label_in(label, project).await?;
+            if let Some((link, key)) =
+                old_link.as_ref().and_then(|link| Some((link, names.key(link)?)))
+            {
+                displaced = names.open(link, &key).await?;
+            }
+            if names.label_anywhere(label)?.iter().all(|link| Some(link) == old_link.as_ref()) {
+                tag = label;
+            }
+        }
         let displaced =
             displaced.and_then(|slot| Some((slot.read().ok()?.snapshot, Shelf { slot })));
         if let Some((old, shelf)) = &displaced
@@ -141,13 +207,16 @@ impl Broker {
             archive.give_name(shelf, &old.snapshot_id).await?;
         }
         if let Some(archive) = self.archive(&snapshot)? {
-            archive
-                .give_name(&Shelf { slot: slot.clone() }, naming.label.as_ref().unwrap_or(id))
-                .await?;
+            archive.give_name(&Shelf { slot: slot.clone() }, tag).await?;
         }
         names.set(&lock, id, slot)?;
-        if let Some(Err(error)) = naming.label.as_ref().map(|label| names.set(&lock, label, slot)) {
-            return names.remove(&lock, id).and(Err(error));
+        if let Some(link) = naming.label.as_ref().map(|label| Names::of_label(label, project)) {
+            if let Err(error) = names.set(&lock, &link, slot) {
+                return names.remove(&lock, id).and(Err(error));
+            }
+            if let Some(old_link) = old_link.filter(|old| *old != link) {
+                names.remove(&lock, &old_link)?;
+            }
         }
         names.sync();
         Ok(snapshot)

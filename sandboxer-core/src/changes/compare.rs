@@ -1,181 +1,331 @@
-//! Holding a tree against a base.
-//!
-//! Only a file whose stamp differs is read, and only one whose contents differ is written down.
+//! Holding a tree against a base. Only a file whose stamp differs is read.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use sandboxer_guest::bundle::{self, Blob, Delta, Writer};
-use sandboxer_guest::tree::inventory::{Kind, Stamp};
+use sandboxer_guest::bundle::{self, Blob, Writer};
+use sandboxer_guest::tree::inventory::{Info, Kind, Stamp};
 use sandboxer_guest::tree::{MAX_OMITTED, ancestors};
 use sandboxer_guest::wire::Context;
 
 use super::baseline::{Baseline, Node};
+use super::diff::{Commits, Contents, Delta, Origin};
+use super::draft::Draft;
+use super::ignored::{self, Gone, Listing};
+use super::repository::{Indexes, Outer};
 use super::rules::Rules;
+use super::version::Known;
 use super::view::{Fetched, Place, View};
 use super::walk::{Seen, walk};
-use super::{Diff, RelPath, to_path};
+use super::{Diff, RelPath, branches, to_path};
 use crate::Result;
 use crate::state::StateDir;
 
 /// Stamps at which files were found equal to the base, besides those that the base has.
 type Stamps = HashMap<RelPath, Stamp>;
 
-/// `stamps` is a file that spares the next comparison with this base some reading. It may be lost.
+const CANNOT_KEEP: &str = "cannot keep the diff";
+
+/// What to compare, beyond the tree and its base.
+#[derive(Default)]
+pub(crate) struct Scope {
+    /// Whether ignored files count.
+    pub ignored: bool,
+    /// Paths that an earlier apply wrote. The diff holds them even if they are as in the base again.
+    pub applied: BTreeSet<RelPath>,
+    /// A file that spares the next comparison with this base some reading. It may be lost.
+    pub stamps: Option<PathBuf>,
+    pub origin: Origin,
+}
+
+/// `file` is empty, and is to hold the diff's contents.
 pub(crate) fn compare(
     place: &Place,
-    Baseline { index, contents }: Baseline,
+    base: &Baseline,
+    scope: &Scope,
+    file: File,
     state: StateDir,
-    stamps: Option<&Path>,
     unwanted: &AtomicBool,
 ) -> Result<Diff> {
     let view = &mut View::new(place, unwanted);
-    let seen = walk(view, &index.nodes, Rules::new(&index.exclude), &mut |_, _, _| Ok(false))?;
     let read_stamps = |path| bundle::index(&File::open(path).ok()?).ok();
-    let mut equal: Stamps = stamps.and_then(read_stamps).unwrap_or_default();
-
-    // What stays in `gone` was deleted.
-    let (mut gone, mut suspects, mut olds) = (index.nodes, Vec::new(), Vec::new());
-    let (mut unknown, mut omitted) = (HashSet::new(), Vec::new());
-    for (path, seen) in seen {
-        match seen {
-            Seen::Leaf(now) => match gone.remove(&path) {
-                Some(Node::Leaf(_, then))
-                    if now.is_some() && (now == then || now.as_ref() == equal.get(&path)) => {}
-                node => {
-                    olds.push(node.and_then(blob_of));
-                    suspects.push(path);
-                }
-            },
-            Seen::Unknown => drop(unknown.insert(path)),
-            Seen::Unfit => omitted.push(path),
-            Seen::Folder | Seen::Ignored { .. } => {}
-        }
-    }
-
-    let action = || format!("cannot keep a diff in {:?}", state.path());
-    let file = tempfile::tempfile_in(state.path()).context(action)?;
-    let mut draft = Draft {
-        writer: Writer::new(file),
-        base: contents,
-        deltas: Vec::new(),
-        new: New::Same(0),
-        old: Vec::new(),
+    let mut comparison = Comparison {
+        base,
+        scope,
+        listing: None,
+        equal: scope.stamps.as_ref().and_then(read_stamps).unwrap_or_default(),
+        suspects: BTreeSet::new(),
+        gone: BTreeSet::new(),
+        first_names: HashMap::new(),
+        other_names: Vec::new(),
+        private_folders: BTreeMap::new(),
+        omitted: Vec::new(),
+        ignored: Vec::new(),
     };
-    let mut has_learned = false;
-    view.fetch(&suspects, |index, fetched| {
-        let (path, old) = (&suspects[index], olds[index]);
-        match fetched {
-            Fetched::Data(data) => draft.feed(old, data),
-            Fetched::Whole(kind, stamp) => draft.finish(path, old, Some(kind)).map(|has_changed| {
-                if let (false, Some(stamp)) = (has_changed, stamp) {
-                    equal.insert(path.clone(), stamp);
-                    has_learned = true;
-                }
-            }),
-            Fetched::Missing => draft.finish(path, old, None).map(drop),
-            Fetched::Denied => {
-                omitted.push(path.clone());
-                draft.finish(path, None, None).map(drop)
-            }
-        }
-        .context(action)
-    })?;
-    for (path, old) in gone.iter().filter_map(|(path, node)| Some((path, blob_of(*node)?))) {
-        if !unknown.contains(path) && !ancestors(path).any(|folder| unknown.contains(folder)) {
-            draft.finish(path, Some(old), None).context(action)?;
-        }
-    }
-    if let Some(path) = stamps.filter(|_| has_learned) {
-        let _ = write_stamps(path, &equal);
+    let repositories = comparison.sort_out(view)?;
+    comparison.look_into_ignored(view)?;
+
+    let mut draft = Draft::new(file, base.contents.as_ref());
+    let deltas = comparison.read(view, &mut draft)?;
+    let mut commits = Vec::new();
+    for top in repositories {
+        commits.extend(comparison.commits(view, &mut draft, top)?);
     }
 
-    omitted.extend(unknown);
+    let Comparison { mut omitted, ignored, private_folders, .. } = comparison;
     omitted.sort();
-    let omitted = omitted.iter().take(MAX_OMITTED).map(|path| to_path(path).into()).collect();
-    draft.deltas.sort_by(|a, b| a.path.cmp(&b.path));
-    let bundle = draft.writer.seal(&draft.deltas).context(action)?;
-    Ok(Diff::new(bundle, draft.deltas, omitted, state))
+    let with_slash = |(path, info): (RelPath, Info)| match info.kind {
+        Kind::Folder => [&path, &b"/"[..]].concat(),
+        _ => path,
+    };
+    omitted.extend(BTreeSet::from_iter(ignored.into_iter().map(with_slash)));
+    omitted.truncate(MAX_OMITTED);
+    let top_refs = base.extras.refs.get(&b""[..]);
+    let contents = Contents {
+        deltas,
+        private_folders,
+        commits,
+        omitted,
+        base_commit: top_refs.and_then(|refs| refs.values().next().cloned()),
+        origin: scope.origin.clone(),
+    };
+    let bundle = draft.writer.seal(&contents).context(|| CANNOT_KEEP)?;
+    Ok(Diff::new(bundle, contents, state))
 }
 
-fn blob_of(node: Node) -> Option<Blob> {
-    if let Node::Leaf(blob, _) = node { Some(blob) } else { None }
+struct Comparison<'a> {
+    base: &'a Baseline,
+    scope: &'a Scope,
+    /// The base's, once it has been needed.
+    listing: Option<Listing>,
+    equal: Stamps,
+    /// The paths to read.
+    suspects: BTreeSet<RelPath>,
+    /// The files of the base that are no longer there.
+    gone: BTreeSet<&'a RelPath>,
+    /// The first path of each file that has several, by device and inode.
+    first_names: HashMap<(u64, u64), RelPath>,
+    other_names: Vec<(RelPath, (u64, u64))>,
+    private_folders: BTreeMap<RelPath, u32>,
+    omitted: Vec<RelPath>,
+    /// The ignored paths that have not been looked into.
+    ignored: Vec<(RelPath, Info)>,
+}
+
+impl Comparison<'_> {
+    /// Walks the tree, and gives the tops of its repositories.
+    fn sort_out(&mut self, view: &mut View) -> Result<BTreeSet<RelPath>> {
+        let Baseline { index, extras, .. } = self.base;
+        let outer = self.scope.origin.source.as_deref().and_then(Outer::of);
+        let mut indexes = Indexes::new(outer.as_ref());
+        let mut rules = Rules::new(&index.exclude, &extras.outer_rules);
+        let seen = walk(view, &index.nodes, &mut rules, &mut indexes)?;
+        let (mut present, mut unknown) = (HashSet::with_capacity(seen.len()), HashSet::new());
+        for (path, seen) in &seen {
+            match seen {
+                Seen::Leaf(info) => {
+                    present.insert(&path[..]);
+                    self.note_names(path, info);
+                    let is_same = match index.nodes.get(path) {
+                        Some(Node::Leaf(_, then)) => {
+                            let known = [then.as_ref(), self.equal.get(path)];
+                            info.stamp.is_some() && known.contains(&info.stamp.as_ref())
+                        }
+                        // A rule that is gone does not make a change of a file that it had covered.
+                        _ => {
+                            self.is_as_listed(path, info)?
+                                && !indexes.cover(view, rules.repository_of(path), path)?
+                        }
+                    };
+                    if !is_same {
+                        self.suspects.insert(path.clone());
+                    }
+                }
+                Seen::Folder { mode } if mode & 0o055 != 0o055 => {
+                    self.private_folders.insert(path.clone(), *mode);
+                }
+                Seen::Folder { .. } => {}
+                Seen::Ignored(info) if self.is_as_listed(path, info)? => {}
+                Seen::Ignored(info) => self.ignored.push((path.clone(), *info)),
+                Seen::Unfit => self.omitted.push(path.clone()),
+                Seen::Unknown => {
+                    unknown.insert(&path[..]);
+                    self.omitted.push(path.clone());
+                }
+            }
+        }
+        let is_unknown =
+            |path| unknown.contains(path) || ancestors(path).any(|it| unknown.contains(it));
+        for (path, node) in &index.nodes {
+            if matches!(node, Node::Leaf(..)) && !present.contains(&path[..]) && !is_unknown(path) {
+                self.gone.insert(path);
+            }
+        }
+        Ok(rules.into_repositories())
+    }
+
+    fn note_names(&mut self, path: &RelPath, info: &Info) {
+        if info.has_other_names && info.kind != Kind::Link {
+            let inode = (info.device, info.inode);
+            self.other_names.push((path.clone(), inode));
+            let first = self.first_names.entry(inode).or_insert(path.clone());
+            if path < first {
+                first.clone_from(path);
+            }
+        }
+    }
+
+    fn listed(&mut self, path: &[u8]) -> Result<Option<Known>> {
+        if self.listing.is_none() {
+            self.listing = Some(self.base.listing()?);
+        }
+        Ok(self.listing.as_ref().and_then(|listing| listing.get(path).copied()))
+    }
+
+    /// Whether it was ignored in the base, and has not changed since.
+    fn is_as_listed(&mut self, path: &[u8], info: &Info) -> Result<bool> {
+        Ok(info.kind != Kind::Folder && self.listed(path)? == Some(Known::listed(info)))
+    }
+
+    /// Finds the ignored files that count: all that have changed if they are asked for, and otherwise
+    /// those that a deleted file was moved to.
+    fn look_into_ignored(&mut self, view: &mut View) -> Result<()> {
+        if !self.scope.ignored && self.gone.is_empty() {
+            return Ok(());
+        }
+        let mut new = Vec::new();
+        for (path, info) in ignored::list(view, &self.ignored)? {
+            if !self.is_as_listed(&path, &info)? {
+                new.push((path, info));
+            }
+        }
+        if self.scope.ignored {
+            self.ignored.clear();
+            for (path, info) in new {
+                self.note_names(&path, &info);
+                self.suspects.insert(path);
+            }
+        } else if let Some(contents) = &self.base.contents {
+            let describe = |path: &&'_ RelPath| match self.base.index.nodes.get_key_value(*path)? {
+                (path, &Node::Leaf(blob, stamp)) => Some(Gone { path, blob, stamp }),
+                _ => None,
+            };
+            let gone: Vec<_> = self.gone.iter().filter_map(describe).collect();
+            let newest = self.base.extras.newest;
+            self.suspects.extend(ignored::moved(view, &gone, contents, newest, &new)?);
+        }
+        Ok(())
+    }
+
+    /// The first name of each file to which a path that is new in this tree is another name.
+    fn first_names_of_suspects(&self) -> impl Iterator<Item = RelPath> {
+        let new = self
+            .other_names
+            .iter()
+            .filter(|(path, _)| self.suspects.contains(path) && self.base.blob(path).is_none());
+        new.filter_map(|(_, inode)| self.first_names.get(inode).cloned())
+    }
+
+    /// The deltas, sorted by path.
+    fn read(&mut self, view: &mut View, draft: &mut Draft) -> Result<Vec<Delta>> {
+        let Scope { applied, stamps, .. } = self.scope;
+        // An apply makes another name of a file only once it has checked the first.
+        let first_names = BTreeSet::from_iter(self.first_names_of_suspects());
+        let pinned = |path| applied.contains(path) || first_names.contains(path);
+        let paths = BTreeSet::from_iter(self.suspects.iter().chain(applied).chain(&first_names));
+        let paths: Vec<_> = paths.into_iter().cloned().collect();
+        let base = self.base;
+        let mut found = Vec::new();
+        let mut has_learned = false;
+        view.fetch(&paths, |index, fetched| {
+            let path = &paths[index];
+            let old = base.blob(path);
+            let info = match fetched {
+                Fetched::Data(data) => return draft.feed(old, data).context(|| CANNOT_KEEP),
+                Fetched::Denied => {
+                    self.omitted.push(path.clone());
+                    return draft.skip().context(|| CANNOT_KEEP);
+                }
+                Fetched::Missing => None,
+                Fetched::Whole(info) => Some(info),
+            };
+            self.gone.remove(path);
+            let kind = info.map(|info| info.kind);
+            let differs = draft.differs(old, kind);
+            if let Some(stamp) = info.and_then(|info| info.stamp).filter(|_| !differs) {
+                has_learned |= self.equal.insert(path.clone(), stamp) != Some(stamp);
+            }
+            if !differs && !pinned(path) {
+                return draft.skip().context(|| CANNOT_KEEP);
+            }
+            found.push((path, draft.keep(old, kind).context(|| CANNOT_KEEP)?, info, differs));
+            Ok(())
+        })?;
+        for path in std::mem::take(&mut self.gone) {
+            found.push((
+                path,
+                draft.keep(base.blob(path), None).context(|| CANNOT_KEEP)?,
+                None,
+                true,
+            ));
+        }
+        if let Some(path) = stamps.as_deref().filter(|_| has_learned) {
+            let _ = write_stamps(path, &self.equal);
+        }
+
+        found.sort_by_key(|(path, ..)| *path);
+        let mut deltas = Vec::with_capacity(found.len());
+        for (path, [old, new], info, differs) in found {
+            let listed = self.listed(path)?;
+            let is_as_listed = listed.is_some() && listed == info.as_ref().map(Known::listed);
+            let first_name = info.and_then(|info| self.first_names.get(&(info.device, info.inode)));
+            deltas.push(Delta {
+                path: path.clone(),
+                old,
+                new,
+                mode: info.map_or(0, |info| info.mode),
+                same_as: first_name.filter(|first| *first != path).cloned(),
+                copied: listed.iter().chain(base.extras.copied.get(path)).copied().collect(),
+                is_change: differs && (!is_as_listed || self.suspects.contains(path)),
+            });
+        }
+        let changed: HashSet<_> = deltas.iter().map(|delta| &delta.path).collect();
+        self.ignored.retain(|(path, info)| info.kind == Kind::Folder || !changed.contains(path));
+        Ok(deltas)
+    }
+
+    /// `None` if no ref of the repository at `top` has been made or moved.
+    fn commits(&self, view: &mut View, draft: &mut Draft, top: RelPath) -> Result<Option<Commits>> {
+        let mut refs = branches::read(view, &top)?;
+        if let Some(before) = self.base.extras.refs.get(&top) {
+            refs.retain(|name, id| before.get(name) != Some(id));
+        }
+        if refs.is_empty() {
+            return Ok(None);
+        }
+        let source = self.scope.origin.source.as_deref();
+        let (paths, names): (Vec<_>, Vec<_>) =
+            branches::new_objects(view, &top, source)?.into_iter().unzip();
+        let mut objects = Vec::<(String, Blob)>::new();
+        view.fetch(&paths, |index, fetched| {
+            let taken = match fetched {
+                Fetched::Data(data) => draft.feed(None, data),
+                Fetched::Whole(_) => draft.keep(None, Some(Kind::File)).map(|[_, blob]| {
+                    objects.extend(blob.map(|blob| (names[index].clone(), blob)));
+                }),
+                Fetched::Missing | Fetched::Denied => draft.skip(),
+            };
+            taken.context(|| format!("cannot keep the commits of {:?}", to_path(&top)))
+        })?;
+        Ok(Some(Commits { top, refs, objects }))
+    }
 }
 
 fn write_stamps(path: &Path, stamps: &Stamps) -> io::Result<()> {
     let (file, name) = tempfile::NamedTempFile::new_in(path.with_file_name(""))?.into_parts();
     Writer::new(file).seal(stamps)?;
     Ok(name.persist(path)?)
-}
-
-/// A diff in the making.
-struct Draft {
-    writer: Writer,
-    base: Option<File>,
-    deltas: Vec<Delta>,
-    new: New,
-    /// Room for a piece of the old contents.
-    old: Vec<u8>,
-}
-
-/// The contents of the current file, so far.
-#[derive(Clone, Copy)]
-enum New {
-    /// They are this many bytes from the start of the old ones, and have not been written.
-    Same(u64),
-    WrittenAt(u64),
-}
-
-impl Draft {
-    fn feed(&mut self, old: Option<Blob>, data: &[u8]) -> io::Result<()> {
-        if let (New::Same(length), Some(old), Some(base)) = (self.new, old, &self.base)
-            && length + data.len() as u64 <= old.length
-        {
-            self.old.resize(data.len(), 0);
-            base.read_exact_at(&mut self.old, old.offset + length)?;
-            if self.old == data {
-                self.new = New::Same(length + data.len() as u64);
-                return Ok(());
-            }
-        }
-        self.write_down(old)?;
-        self.writer.append(data)
-    }
-
-    /// Where the new contents start, once all that has come of them is written.
-    fn write_down(&mut self, old: Option<Blob>) -> io::Result<u64> {
-        let offset = match self.new {
-            New::WrittenAt(offset) => offset,
-            New::Same(length) => {
-                let offset = self.writer.end();
-                self.carry_over(old.map(|old| Blob { length, ..old })).map(|_| offset)?
-            }
-        };
-        self.new = New::WrittenAt(offset);
-        Ok(offset)
-    }
-
-    fn carry_over(&mut self, old: Option<Blob>) -> io::Result<Option<Blob>> {
-        old.zip(self.base.as_ref()).map(|(old, base)| self.writer.copy(old, base)).transpose()
-    }
-
-    /// Ends the current file, which is of `kind` if it is there. Says whether it has changed.
-    fn finish(&mut self, path: &[u8], old: Option<Blob>, kind: Option<Kind>) -> io::Result<bool> {
-        let has_changed = match (old, kind, self.new) {
-            (Some(old), Some(kind), New::Same(length)) => (old.kind, old.length) != (kind, length),
-            (old, kind, _) => old.is_some() || kind.is_some(),
-        };
-        if has_changed {
-            let offset = self.write_down(old)?;
-            let new = kind.map(|kind| Blob { kind, offset, length: self.writer.end() - offset });
-            let old = self.carry_over(old)?;
-            self.deltas.push(Delta { path: path.into(), old, new });
-        }
-        self.new = New::Same(0);
-        Ok(has_changed)
-    }
 }

@@ -1,22 +1,21 @@
 //! A diff, as callers get it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use sandboxer_guest::bundle::Delta;
-use sandboxer_guest::wire::{Context, Fault};
-use serde::Serialize;
+use sandboxer_guest::bundle::Blob;
+use sandboxer_guest::wire::Context;
+use serde::{Deserialize, Serialize};
 
-use super::{patch, to_path};
-use crate::backend::Tool;
+use super::branches::{Branch, Refs};
+use super::version::Known;
+use super::{RelPath, patch, to_path};
 use crate::state::StateDir;
-use crate::{Error, ErrorCode, Result, lossy};
-
-const APPLY_LIMIT: Duration = Duration::from_secs(24 * 3600);
+use crate::{Error, Result, SandboxId, lossy};
 
 crate::words! {
     /// What happened to a path.
@@ -61,28 +60,75 @@ pub struct LineCounts {
 pub struct Diff {
     /// Sorted by path.
     pub changes: Vec<Change>,
-    /// What could not be compared (the first thousand): pipes, sockets and devices, what may not be
-    /// read, and names that git refuses.
+    /// The branches that were made or moved. The patch does not hold their commits, and `apply` does.
+    pub branches: Vec<Branch>,
+    /// What was not compared (the first thousand): pipes, sockets and devices, what may not be read, and
+    /// names that git refuses; then what git would ignore, with a `/` after a folder.
     #[serde(serialize_with = "lossy::all")]
     pub omitted: Vec<PathBuf>,
     #[serde(skip)]
-    held: Arc<Held>,
+    pub(crate) held: Arc<Held>,
 }
 
-struct Held {
-    bundle: File,
-    deltas: Vec<Delta>,
-    /// It has the program that applies a diff.
-    state: StateDir,
+pub(crate) struct Held {
+    pub bundle: File,
+    pub contents: Contents,
+    /// It has the journal, and the program that writes to the host.
+    pub state: StateDir,
+}
+
+/// The index of a diff's bundle.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Contents {
+    /// Sorted by path.
+    pub deltas: Vec<Delta>,
+    /// The mode of each folder that not everyone may read.
+    pub private_folders: BTreeMap<RelPath, u32>,
+    pub commits: Vec<Commits>,
+    pub omitted: Vec<RelPath>,
+    /// A commit of the base, by which a clone of the source is known.
+    pub base_commit: Option<String>,
+    pub origin: Origin,
+}
+
+/// One path of a diff.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Delta {
+    pub path: RelPath,
+    pub old: Option<Blob>,
+    pub new: Option<Blob>,
+    /// The permission bits of the new file.
+    pub mode: u32,
+    /// An earlier path that is another name of the same file.
+    pub same_as: Option<RelPath>,
+    /// What was copied from the source, if that is not `old`.
+    pub copied: Vec<Known>,
+    /// If not, it is here only so that an earlier apply can be taken back.
+    pub is_change: bool,
+}
+
+/// The refs that have moved in one repository.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Commits {
+    pub top: RelPath,
+    pub refs: Refs,
+    /// The files of its `objects` folder that the source lacks.
+    pub objects: Vec<(String, Blob)>,
+}
+
+/// Where a diff comes from.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    /// The sandbox, and then each that it descends from through a fork or a snapshot.
+    pub lineage: Vec<SandboxId>,
+    /// The repo that the first of them was created on.
+    pub source: Option<PathBuf>,
+    /// Whether it starts from a snapshot, and so is only a part of the work.
+    pub is_partial: bool,
 }
 
 impl Diff {
-    pub(super) fn new(
-        bundle: File,
-        deltas: Vec<Delta>,
-        omitted: Vec<PathBuf>,
-        state: StateDir,
-    ) -> Self {
+    pub(super) fn new(bundle: File, contents: Contents, state: StateDir) -> Self {
         let change = |delta: &Delta| Change {
             path: to_path(&delta.path).into(),
             kind: match (delta.old, delta.new) {
@@ -91,8 +137,23 @@ impl Diff {
                 _ => ChangeKind::Modified,
             },
         };
-        let changes = deltas.iter().map(change).collect();
-        Self { changes, omitted, held: Arc::new(Held { bundle, deltas, state }) }
+        let changes = contents.deltas.iter().filter(|delta| delta.is_change).map(change).collect();
+        let mut branches = Vec::new();
+        for Commits { top, refs, .. } in &contents.commits {
+            let repository = to_path(if top.is_empty() { b"." } else { top });
+            branches.extend(refs.iter().map(|(name, commit)| Branch {
+                name: name.clone(),
+                commit: commit.clone(),
+                repository: repository.into(),
+            }));
+        }
+        let omitted = contents.omitted.iter().map(|path| to_path(path).into()).collect();
+        Self { changes, branches, omitted, held: Arc::new(Held { bundle, contents, state }) }
+    }
+
+    /// One for each of the changes.
+    pub(crate) fn deltas(&self) -> impl Iterator<Item = &Delta> {
+        self.held.contents.deltas.iter().filter(|delta| delta.is_change)
     }
 
     /// The patch, which `git apply` takes.
@@ -103,8 +164,8 @@ impl Diff {
 
     /// Writes the patch, in memory that does not grow with it. This blocks.
     pub fn write_patch(&self, mut to: impl Write) -> Result<()> {
-        let Held { bundle, deltas, .. } = &*self.held;
-        let written = deltas.iter().try_for_each(|delta| patch::write(bundle, delta, &mut to));
+        let bundle = &self.held.bundle;
+        let written = self.deltas().try_for_each(|delta| patch::write(bundle, delta, &mut to));
         written.map_err(|error| {
             let kind = error.kind();
             Error::os("cannot write the patch", error).with_source(std::io::Error::from(kind))
@@ -114,45 +175,12 @@ impl Diff {
     /// One for each change, in their order: `None` for a binary file. This blocks.
     #[doc(hidden)]
     pub fn line_counts(&self) -> Result<Vec<Option<LineCounts>>> {
-        let Held { bundle, deltas, .. } = &*self.held;
         let counts: std::io::Result<_> =
-            deltas.iter().map(|delta| patch::count(bundle, delta)).collect();
+            self.deltas().map(|delta| patch::count(&self.held.bundle, delta)).collect();
         Ok(counts.context(|| "cannot read the diff")?)
     }
 
-    /// Makes the changes in a folder of the host, all or none. It fails with `conflict` if a path
-    /// that it would change is no longer as in the base. It never writes in `.git`, or through a link.
-    ///
-    /// Once begun it runs to its end, even if the future is dropped or this process is killed.
-    #[tracing::instrument(skip_all)]
-    pub async fn apply(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let guest = self.held.state.guest()?;
-        let tool = Tool { program: guest.clone(), guest, env: Vec::new() };
-        let bundle = self.held.bundle.try_clone().context(|| "cannot read the diff")?;
-        let folder = folder.as_ref();
-        let folder = std::path::absolute(folder)
-            .context(|| format!("cannot apply changes to {folder:?}"))?;
-        let errand = tool
-            .errand(["apply".into(), folder].into_iter().chain(self.held.state.with_neighbours()))
-            .limit(APPLY_LIMIT)
-            .stdin(bundle);
-        let answer = errand.run().await.map_err(|error| {
-            let error =
-                error.reword(ErrorCode::Io, |cause| format!("the apply was cut short: {cause}"));
-            error.with_hint("apply the same diff again to finish it")
-        })?;
-        let Some((kind, message)) = answer.split_once('\n') else { return Ok(()) };
-        let kind = serde_json::from_value(kind.into())
-            .map_err(|_| Error::new(ErrorCode::Internal, &answer))?;
-        Err(match Error::from(Fault::new(kind, message)) {
-            error if error.code() == ErrorCode::Conflict => {
-                error.with_hint("merge the patch with `git apply --3way`")
-            }
-            error => error,
-        })
-    }
-
-    /// All that it holds but `omitted`, for a binding that has to move it to another process.
+    /// All that it holds, for a binding that has to move it to another process.
     #[cfg(feature = "embed")]
     #[doc(hidden)]
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
@@ -167,8 +195,9 @@ impl Diff {
     pub fn from_bytes(bytes: &[u8], state_dir: Option<PathBuf>) -> Result<Self> {
         let mut bundle = tempfile::tempfile()?;
         bundle.write_all(bytes)?;
-        let deltas = sandboxer_guest::bundle::index(&bundle).context(|| "cannot read the diff")?;
-        Ok(Self::new(bundle, deltas, Vec::new(), StateDir::open(state_dir)?))
+        let contents =
+            sandboxer_guest::bundle::index(&bundle).context(|| "cannot read the diff")?;
+        Ok(Self::new(bundle, contents, StateDir::open(state_dir)?))
     }
 }
 
@@ -176,6 +205,7 @@ impl fmt::Debug for Diff {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Diff")
             .field("changes", &self.changes)
+            .field("branches", &self.branches)
             .field("omitted", &self.omitted)
             .finish_non_exhaustive()
     }

@@ -60,12 +60,12 @@ fn paths(index: &[u8], hash_bytes: usize, room: &mut usize) -> Option<BTreeSet<R
     Some(paths)
 }
 
-fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
+pub(super) fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
     rest.split_off(..N)?.try_into().ok()
 }
 
 /// Seven bits a byte, most significant first, and one more for each byte that follows.
-fn varint(rest: &mut &[u8]) -> Option<usize> {
+pub(super) fn varint(rest: &mut &[u8]) -> Option<usize> {
     let mut value = 0usize;
     loop {
         let [byte] = take(rest)?;

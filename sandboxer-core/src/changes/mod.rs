@@ -5,27 +5,37 @@
 
 mod base85;
 mod baseline;
+mod branches;
 mod compare;
 mod diff;
+mod draft;
 pub(crate) mod git_index;
+mod ignored;
 mod patch;
+mod reftable;
+mod repository;
 mod rules;
 #[cfg(test)]
 mod tests;
+mod version;
 mod view;
 mod walk;
 
 pub(crate) use baseline::{Base, Baseline};
-pub(crate) use compare::compare;
+pub use branches::Branch;
+pub(crate) use compare::{Scope, compare};
 pub use diff::{Change, ChangeKind, Diff, LineCounts};
-pub(crate) use view::Place;
+pub(crate) use diff::{Commits, Contents, Delta, Origin};
+pub(crate) use repository::Outer;
+pub(crate) use version::{Known, Version, Versioner};
+pub(crate) use view::{Fetched, Place, View};
 
 /// The most contents that a base or a diff may hold.
 const MAX_BYTES: u64 = 16 << 30;
 
 /// Relative to the workspace, with `/` between its names.
-type RelPath = Vec<u8>;
+pub(crate) type RelPath = Vec<u8>;
 
-fn to_path(path: &[u8]) -> &std::path::Path {
+pub(crate) fn to_path(path: &[u8]) -> &std::path::Path {
     <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path).as_ref()
 }

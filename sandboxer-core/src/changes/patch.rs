@@ -6,12 +6,12 @@ use std::io::{self, Write};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use imara_diff::{Algorithm, Hunk, InternedInput, Token};
-use sandboxer_guest::bundle::{Blob, Delta};
+use sandboxer_guest::bundle::Blob;
 use sandboxer_guest::tree::inventory::Kind;
 use sha1_smol::Sha1;
 
-use super::LineCounts;
 use super::base85::Base85;
+use super::{Delta, LineCounts};
 
 /// A larger file is written as a binary one, which takes no memory.
 const MAX_TEXT: u64 = 4 << 20;

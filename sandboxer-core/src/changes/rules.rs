@@ -5,6 +5,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use sandboxer_guest::tree::{ancestors, join, split};
 
+use serde::{Deserialize, Serialize};
+
 use super::view::View;
 use super::{RelPath, to_path};
 use crate::Result;
@@ -15,25 +17,47 @@ pub const FILE: &[u8] = b".gitignore";
 pub const MAX_RULES: usize = 1 << 20;
 const MAX_PATTERNS: usize = 10_000;
 
+/// A file of rules that lies above the workspace. Bases store these by position.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct OuterRules {
+    /// The workspace, relative to the folder that the rules are for.
+    pub prefix: RelPath,
+    pub text: Vec<u8>,
+}
+
+/// Whether these, nearest first, ignore the workspace itself or a folder above it.
+pub fn hide_the_workspace(outer: &[OuterRules]) -> bool {
+    let mut room = MAX_PATTERNS;
+    let verdict = |OuterRules { prefix, text }: &OuterRules| {
+        let rules = parse(text, &mut room);
+        let verdict = rules.matched_path_or_any_parents(to_path(prefix), true);
+        (!verdict.is_none()).then(|| verdict.is_ignore())
+    };
+    outer.iter().filter(|rules| !rules.prefix.is_empty()).find_map(verdict) == Some(true)
+}
+
 pub struct Rules<'a> {
     /// The text of `.git/info/exclude`, as the base has it.
     exclude_text: &'a [u8],
-    exclude: Option<Gitignore>,
+    outer: &'a [OuterRules],
+    /// Those two once they are needed, each with the path from its folder to the workspace.
+    last_resort: Option<Vec<(Gitignore, &'a [u8])>>,
     /// The folders that have rules: not yet read, and read.
     unread: HashSet<RelPath>,
     read: HashMap<RelPath, Gitignore>,
     room: usize,
     patterns_left: usize,
-    repositories: HashSet<RelPath>,
+    repositories: BTreeSet<RelPath>,
     ignored_folders: HashMap<RelPath, bool>,
 }
 
 impl<'a> Rules<'a> {
-    pub fn new(exclude_text: &'a [u8]) -> Self {
+    pub fn new(exclude_text: &'a [u8], outer: &'a [OuterRules]) -> Self {
         let (unread, read, repositories, ignored_folders) = Default::default();
         Self {
             exclude_text,
-            exclude: None,
+            outer,
+            last_resort: None,
             unread,
             read,
             room: MAX_RULES,
@@ -71,6 +95,11 @@ impl<'a> Rules<'a> {
         self.repositories.insert(folder.into());
     }
 
+    /// The tops of all that have been noted.
+    pub fn into_repositories(self) -> BTreeSet<RelPath> {
+        self.repositories
+    }
+
     /// The top of the innermost repository that holds `path`.
     pub fn repository_of<'p>(&self, path: &'p [u8]) -> &'p [u8] {
         ancestors(path).find(|folder| self.repositories.contains(*folder)).unwrap_or_default()
@@ -88,14 +117,21 @@ impl<'a> Rules<'a> {
                 is_ignored
             }
         };
-        let exclude =
-            &*self.exclude.get_or_insert_with(|| parse(self.exclude_text, &mut { MAX_PATTERNS }));
+        let last_resort = self.last_resort.get_or_insert_with(|| {
+            let mut room = MAX_PATTERNS;
+            let outer = self.outer.iter().map(|rules| (&rules.text[..], &rules.prefix[..]));
+            let all = [(self.exclude_text, &[][..])].into_iter().chain(outer);
+            all.map(|(text, prefix)| (parse(text, &mut room), prefix)).collect()
+        });
         let nearest_first = above(path).take_while(|folder| folder.len() >= top.len());
-        let files =
-            nearest_first.filter_map(|folder| Some((self.read.get(folder)?, below(folder, path))));
-        let all = files.chain(top.is_empty().then_some((exclude, path)));
-        let mut verdicts = all.map(|(rules, below)| rules.matched(to_path(below), is_folder));
-        is_inside_ignored || verdicts.find(|it| !it.is_none()).is_some_and(|it| it.is_ignore())
+        let inner = nearest_first.filter_map(|folder| {
+            Some(self.read.get(folder)?.matched(to_path(below(folder, path)), is_folder))
+        });
+        let outer = last_resort.iter().filter(|_| top.is_empty());
+        let outer =
+            outer.map(|(rules, prefix)| rules.matched(to_path(&join(prefix, path)), is_folder));
+        is_inside_ignored
+            || inner.chain(outer).find(|it| !it.is_none()).is_some_and(|it| it.is_ignore())
     }
 }
 

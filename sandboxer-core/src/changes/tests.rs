@@ -9,9 +9,10 @@ use std::sync::atomic::AtomicBool;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use sandboxer_guest::tree::Force;
 
 use super::git_index::Tracked;
-use super::{Baseline, Diff, Place, compare, to_path};
+use super::{Baseline, Diff, Place, Scope, compare, to_path};
 use crate::state::StateDir;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -94,10 +95,13 @@ fn git(folder: &Path, args: &[&str]) -> Vec<u8> {
 
 fn diff(scratch: &Path, old: &Path, new: impl FnOnce() -> PathBuf) -> Diff {
     let (base, go_on) = (scratch.join("baseline"), &AtomicBool::new(false));
-    Baseline::capture(&Place::Folder(old.into()), None, &base, go_on).unwrap();
+    Baseline::capture(&Place::Folder(old.into(), Force::No), None, None, &base, go_on).unwrap();
     let state = StateDir::open(Some(scratch.join("state"))).unwrap();
     state.make("sandboxes").unwrap();
-    compare(&Place::Folder(new()), Baseline::open(&base).unwrap(), state, None, go_on).unwrap()
+    let mut scope = Scope::default();
+    scope.origin.lineage.push(crate::SandboxId::random().unwrap());
+    let (place, base) = (Place::Folder(new(), Force::No), Baseline::open(&base).unwrap());
+    compare(&place, &base, &scope, tempfile::tempfile().unwrap(), state, go_on).unwrap()
 }
 
 proptest! {
@@ -114,7 +118,7 @@ proptest! {
         prop_assert_eq!(&survey(&by_git, Path::new("")), &new);
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(diff.apply(&by_us)).unwrap();
+        runtime.block_on(diff.apply(&by_us).into_future()).unwrap();
         prop_assert_eq!(&survey(&by_us, Path::new("")), &new);
     }
 
@@ -155,6 +159,63 @@ fn new_files_are_ignored_as_git_ignores_them() {
         ours,
         String::from_utf8(git(&root, &["ls-files", "--others", "--exclude-standard"])).unwrap()
     );
+}
+
+#[test]
+fn branches_are_read_as_git_reads_them() {
+    let scratch = tempfile::tempdir().unwrap();
+    let has_reftable = Command::new("git").args(["init", "-h"]).output().unwrap().stdout;
+    let has_reftable = String::from_utf8_lossy(&has_reftable).contains("ref-format");
+    if !has_reftable {
+        eprintln!("SKIPPED: reftables, which take git 2.45");
+    }
+    let formats =
+        [None, Some("--ref-format=reftable")].into_iter().take(1 + usize::from(has_reftable));
+    for (index, (hash, format)) in formats.flat_map(|it| [("sha1", it), ("sha256", it)]).enumerate()
+    {
+        let root = plant(scratch.path().join(index.to_string()), &Tree::new());
+        git(
+            &root,
+            &[&["init", "-q", "-b", "main", "--object-format", hash][..], format.as_slice()]
+                .concat(),
+        );
+        let commit = [
+            "-c",
+            "user.name=t",
+            "-c",
+            "user.email=t@t",
+            "commit",
+            "-q",
+            "--allow-empty",
+            "-m",
+            "c",
+        ];
+        git(&root, &commit);
+        git(&root, &["branch", "untouched"]);
+        let diff = diff(scratch.path(), &root, || {
+            // Enough for several blocks of a table.
+            let many: String =
+                (0..400).map(|n| format!("create refs/heads/many/{n:03} HEAD\\n")).collect();
+            let script = format!("printf '{many}' | git update-ref --stdin");
+            assert!(
+                Command::new("sh")
+                    .args(["-c", &script])
+                    .current_dir(&root)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            git(&root, &["pack-refs", "--all"]);
+            git(&root, &["branch", "-D", "many/007"]);
+            git(&root, &commit);
+            root.clone()
+        });
+        let ours: String =
+            diff.branches.iter().map(|it| format!("{} {}\n", it.name, it.commit)).collect();
+        let format = "--format=%(refname:short) %(objectname)";
+        let theirs = git(&root, &["for-each-ref", format, "refs/heads/main", "refs/heads/many"]);
+        assert_eq!(ours, String::from_utf8(theirs).unwrap());
+    }
 }
 
 #[test]

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use sandboxer_guest::tree::inventory::{self, Kind, Piece, Query, Reach, Stamp};
-use sandboxer_guest::tree::{Relay, is_one_name};
+use sandboxer_guest::tree::inventory::{self, Info, Kind, Piece, Query, Reach};
+use sandboxer_guest::tree::{Force, MAX_DEPTH, Relay, is_one_name, join};
 use sandboxer_guest::wire::{Fault, FaultKind, FileAction, FileCall, Request, Stream};
 
+use super::version::{Version, Versioner};
 use super::{MAX_BYTES, RelPath, to_path};
 use crate::Result;
 use crate::channel::{Channel, PATIENCE};
@@ -23,21 +24,31 @@ const BATCH: usize = 1 << 20;
 
 /// Where a tree is.
 pub(crate) enum Place {
-    Folder(PathBuf),
-    /// A guest's workspace, and the account to read it as.
-    Guest(Channel, Option<String>),
+    Folder(PathBuf, Force),
+    /// A folder of a guest's, and the account to read it as.
+    Guest {
+        channel: Channel,
+        folder: PathBuf,
+        user: Option<String>,
+    },
+}
+
+impl Place {
+    /// A guest's workspace.
+    pub fn workspace(channel: Channel, user: Option<String>) -> Self {
+        Self::Guest { channel, folder: ".".into(), user }
+    }
 }
 
 pub struct Found {
     pub name: Vec<u8>,
-    pub kind: Kind,
-    pub stamp: Option<Stamp>,
+    pub info: Info,
 }
 
 /// A step in the fetch of one file or link.
 pub enum Fetched<'a> {
     Data(&'a [u8]),
-    Whole(Kind, Option<Stamp>),
+    Whole(Info),
     Missing,
     Denied,
 }
@@ -61,13 +72,13 @@ impl<'a> View<'a> {
         let (mut entries, mut path_bytes) = (self.entries, self.path_bytes);
         self.ask(Query::List, folders, |index, piece| {
             match piece {
-                Piece::Found { name, kind, stamp }
+                Piece::Found { name, info }
                     if is_one_name(to_path(name).as_os_str())
                         && listing.last().is_none_or(|last| *last.name < *name) =>
                 {
                     entries += 1;
                     path_bytes += folders[index].len() + name.len();
-                    listing.push(Found { name: name.into(), kind, stamp });
+                    listing.push(Found { name: name.into(), info });
                 }
                 Piece::End(reach) => {
                     let listing = std::mem::take(&mut listing);
@@ -85,34 +96,78 @@ impl<'a> View<'a> {
         Ok(listings)
     }
 
+    /// All but the folders below `folders`. Only folders that `enter` accepts are looked into.
+    pub fn leaves_below(
+        &mut self,
+        mut folders: Vec<RelPath>,
+        enter: impl Fn(&[u8], &Info) -> bool,
+    ) -> Result<Vec<(RelPath, Info)>> {
+        let mut leaves = Vec::new();
+        while !folders.is_empty() {
+            let level = std::mem::take(&mut folders);
+            for (listing, folder) in self.list(&level)?.into_iter().zip(&level) {
+                let is_deepest = to_path(folder).components().count() + 1 >= MAX_DEPTH;
+                for Found { name, info } in listing.into_iter().flatten() {
+                    let path = join(folder, &name);
+                    if info.kind != Kind::Folder {
+                        leaves.push((path, info));
+                    } else if !is_deepest && enter(&path, &info) {
+                        folders.push(path);
+                    }
+                }
+            }
+        }
+        Ok(leaves)
+    }
+
+    /// What is at each path. `None` unless it is a file or a link that can be read.
+    pub fn versions(&mut self, paths: &[RelPath]) -> Result<Vec<Option<Version>>> {
+        let mut versions = Vec::with_capacity(paths.len());
+        let mut versioner = Versioner::default();
+        self.fetch(paths, |_, fetched| {
+            match fetched {
+                Fetched::Data(data) => versioner.update(data),
+                Fetched::Whole(info) => versions.push(Some(versioner.finish(info.kind))),
+                Fetched::Missing | Fetched::Denied => {
+                    versioner = Versioner::default();
+                    versions.push(None);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(versions)
+    }
+
     /// Gives `take` the contents of each path in turn, with its index, and then how that went.
     pub fn fetch(
         &mut self,
         paths: &[RelPath],
         mut take: impl FnMut(usize, Fetched) -> Result<(), Fault>,
     ) -> Result<()> {
-        let (mut current, mut length, mut bytes) = (None, 0, self.bytes);
+        let (mut current, mut length, mut bytes) = (None::<Info>, 0, self.bytes);
         self.ask(Query::Fetch, paths, |index, piece| match (piece, current) {
-            (Piece::Found { kind: Kind::Folder | Kind::Special, .. }, _) => {
+            (Piece::Found { info: Info { kind: Kind::Folder | Kind::Special, .. }, .. }, _) => {
                 Err(Stream::out_of_turn())
             }
-            (Piece::Found { kind, stamp, .. }, None) => {
-                (current, length) = (Some((kind, stamp)), 0);
+            (Piece::Found { info, .. }, None) => {
+                (current, length) = (Some(info), 0);
                 Ok(())
             }
-            (Piece::Data(data @ [_, ..]), Some((kind, _))) => {
+            (Piece::Data(data @ [_, ..]), Some(Info { kind, .. })) => {
                 length += data.len();
                 if kind == Kind::Link && length > MAX_LINK {
                     return Err(Stream::out_of_turn());
                 }
                 bytes += data.len() as u64;
                 if bytes > MAX_BYTES {
-                    return Err(too_large(format_size(MAX_BYTES) + " to compare"));
+                    return Err(too_large(
+                        format_size(MAX_BYTES) + " to compare, not counting what is ignored",
+                    ));
                 }
                 take(index, Fetched::Data(data))
             }
             (Piece::End(reach), _) => match (reach, current.take()) {
-                (Reach::Whole, Some((kind, stamp))) => take(index, Fetched::Whole(kind, stamp)),
+                (Reach::Whole, Some(info)) => take(index, Fetched::Whole(info)),
                 (Reach::Denied, _) => take(index, Fetched::Denied),
                 _ => take(index, Fetched::Missing),
             },
@@ -131,7 +186,7 @@ impl<'a> View<'a> {
                 file = file.take().filter(|file| file.len() + data.len() <= *room);
                 file.iter_mut().for_each(|file| file.extend_from_slice(data));
             } else {
-                let is_file = matches!(fetched, Fetched::Whole(Kind::File | Kind::Executable, _));
+                let is_file = matches!(fetched, Fetched::Whole(info) if info.kind != Kind::Link);
                 let file = file.replace(Vec::new()).filter(|_| is_file).unwrap_or_default();
                 *room -= file.len();
                 files.push(file);
@@ -166,13 +221,14 @@ impl<'a> View<'a> {
                 take(index, piece)
             };
             match self.place {
-                Place::Folder(root) => inventory::answer(root, &query(batch), &mut take)?,
-                Place::Guest(channel, user) => {
-                    let (action, user) = (FileAction::Ask(query(batch)), user.clone());
+                Place::Folder(root, force) => {
+                    inventory::answer(root, &query(batch), *force, &mut take)?
+                }
+                Place::Guest { channel, folder, user } => {
                     let stream = channel.request(Request::File(FileCall {
-                        path: ".".into(),
-                        action,
-                        user,
+                        path: folder.into(),
+                        action: FileAction::Ask(query(batch)),
+                        user: user.clone(),
                     }))?;
                     inventory::receive(&Relay::new(&stream, Some(PATIENCE)), &mut take)?;
                 }
@@ -186,8 +242,5 @@ impl<'a> View<'a> {
 }
 
 fn too_large(what: String) -> Fault {
-    Fault::new(
-        FaultKind::TooLarge,
-        format!("the workspace has more than {what}, not counting what is ignored"),
-    )
+    Fault::new(FaultKind::TooLarge, format!("the workspace has more than {what}"))
 }

@@ -3,59 +3,60 @@
 use std::collections::HashMap;
 
 use sandboxer_guest::bundle::is_reserved;
-use sandboxer_guest::tree::inventory::{Kind, Stamp};
+use sandboxer_guest::tree::inventory::{Info, Kind};
 use sandboxer_guest::tree::{MAX_DEPTH, is_temporary, join};
 
 use super::RelPath;
 use super::baseline::Node;
+use super::repository::Indexes;
 use super::rules::{self, Rules};
 use super::view::{Found, View};
 use crate::{Error, ErrorCode, Result};
 
 /// Git takes no longer path.
-const MAX_PATH: usize = 4095;
+pub const MAX_PATH: usize = 4095;
 
 /// What is at a path now.
 #[derive(Clone, Copy)]
 pub enum Seen {
-    Folder,
-    /// A file or a link.
-    Leaf(Option<Stamp>),
-    Ignored {
-        is_folder: bool,
+    Folder {
+        mode: u32,
     },
+    /// A file or a link.
+    Leaf(Info),
+    Ignored(Info),
     /// No patch could hold it.
     Unfit,
     /// It may not be read, or could not be when the base was taken.
     Unknown,
 }
 
-/// Says whether a path that the rules ignore counts all the same, given the top of its repository.
-pub type IsTracked<'a> = dyn FnMut(&mut View, &[u8], &[u8]) -> Result<bool> + 'a;
-
-/// Every path but those in folders that do not count. What the base has keeps its standing; only
-/// what is new is held against the rules.
+/// Every path but those in folders that do not count. What counted in the base still does; all else is
+/// held against the rules, and against what git tracks.
 pub fn walk(
     view: &mut View,
     base: &HashMap<RelPath, Node>,
-    mut rules: Rules,
-    is_tracked: &mut IsTracked,
+    rules: &mut Rules,
+    indexes: &mut Indexes,
 ) -> Result<Vec<(RelPath, Seen)>> {
-    let (mut seen, mut folders) = (Vec::new(), vec![RelPath::new()]);
+    let mut seen = Vec::new();
+    let mut level = vec![(RelPath::new(), 0)];
     for depth in 0.. {
-        let (mut new, mut below) = (Vec::new(), Vec::new());
-        let mut place = |path: RelPath, what: Seen| match what {
-            Seen::Folder if depth + 1 < MAX_DEPTH => below.push(path),
-            Seen::Folder => seen.push((path, Seen::Unknown)),
-            _ => seen.push((path, what)),
-        };
-        let mut listed = Vec::new();
-        for (listing, folder) in view.list(&folders)?.into_iter().zip(folders) {
-            listed.push((
-                folder.clone(),
-                if listing.is_some() { Seen::Folder } else { Seen::Unknown },
-            ));
-            for found in listing.into_iter().flatten().filter(|it| !is_temporary(&it.name)) {
+        let (folders, modes): (Vec<_>, Vec<_>) = std::mem::take(&mut level).into_iter().unzip();
+        if folders.is_empty() {
+            break;
+        }
+        let (mut placed, mut new) = (Vec::new(), Vec::new());
+        for ((listing, folder), mode) in view.list(&folders)?.into_iter().zip(folders).zip(modes) {
+            let Some(listing) = listing else {
+                if depth == 0 {
+                    let message = "the workspace may not be read";
+                    return Err(Error::new(ErrorCode::PermissionDenied, message));
+                }
+                seen.push((folder, Seen::Unknown));
+                continue;
+            };
+            for found in listing.into_iter().filter(|it| !is_temporary(&it.name)) {
                 if found.name == b".git" {
                     rules.note_repository(&folder);
                     continue;
@@ -64,54 +65,47 @@ pub fn walk(
                     rules.note(&folder);
                 }
                 let path = join(&folder, &found.name);
-                match (base.get(&path), found.kind == Kind::Folder) {
-                    (Some(Node::Unknown), _) => place(path, Seen::Unknown),
-                    (Some(&Node::Ignored { is_folder }), now) if is_folder == now => {
-                        place(path, Seen::Ignored { is_folder });
-                    }
+                match (base.get(&path), found.info.kind == Kind::Folder) {
+                    (Some(Node::Unknown), _) => placed.push((path, Seen::Unknown)),
                     (Some(Node::Folder), true) | (Some(Node::Leaf(..)), false) => {
-                        place(path, plainly(&found))
+                        placed.push((path, plainly(&found)));
                     }
                     _ => new.push((path, found)),
                 }
             }
+            if depth > 0 {
+                seen.push((folder, Seen::Folder { mode }));
+            }
         }
-
         rules.prepare(view, new.iter().map(|(path, _)| path))?;
         for (path, found) in new {
-            let is_folder = found.kind == Kind::Folder;
-            if rules.ignores(&path, is_folder)
-                && !is_tracked(view, rules.repository_of(&path), &path)?
+            let what = if rules.ignores(&path, found.info.kind == Kind::Folder)
+                && !indexes.cover(view, rules.repository_of(&path), &path)?
             {
-                place(path, Seen::Ignored { is_folder });
+                Seen::Ignored(found.info)
             } else if is_reserved(&found.name) || path.len() > MAX_PATH {
-                place(path, Seen::Unfit);
+                Seen::Unfit
             } else {
-                place(path, plainly(&found));
-            }
+                plainly(&found)
+            };
+            placed.push((path, what));
         }
-        match listed.first() {
-            Some((_, Seen::Unknown)) if depth == 0 => {
-                return Err(Error::new(
-                    ErrorCode::PermissionDenied,
-                    "the workspace may not be read",
-                ));
+        for (path, what) in placed {
+            match what {
+                Seen::Folder { mode } if depth + 1 < MAX_DEPTH => level.push((path, mode)),
+                Seen::Folder { .. } => seen.push((path, Seen::Unknown)),
+                _ => seen.push((path, what)),
             }
-            _ => seen.extend(listed.into_iter().filter(|_| depth > 0)),
-        }
-        folders = below;
-        if folders.is_empty() {
-            break;
         }
     }
     Ok(seen)
 }
 
 fn plainly(found: &Found) -> Seen {
-    match found.kind {
-        Kind::Folder => Seen::Folder,
+    match found.info.kind {
+        Kind::Folder => Seen::Folder { mode: found.info.mode },
         Kind::Special => Seen::Unfit,
         Kind::Link if found.name.eq_ignore_ascii_case(b".gitmodules") => Seen::Unfit,
-        Kind::File | Kind::Executable | Kind::Link => Seen::Leaf(found.stamp),
+        Kind::File | Kind::Executable | Kind::Link => Seen::Leaf(found.info),
     }
 }

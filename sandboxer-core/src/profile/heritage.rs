@@ -36,6 +36,17 @@ const PORTABLE: [&str; 10] = [
     "limits",
 ];
 
+/// Whether a variable is one such as `PATH` or `PYTHONPATH`, with nothing but folders in it.
+fn is_search_path(name: &str, value: &str) -> bool {
+    let is_folder =
+        |part: &str| part.chars().all(|c| c.is_alphanumeric() || "/._-+~${} ".contains(c));
+    let is_one_secret = name.ends_with("_PATH") && !value.starts_with(['/', '$', '.', '~']);
+    name.ends_with("PATH")
+        && !is_one_secret
+        && !value.contains("://")
+        && value.split(':').all(is_folder)
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Heritage {
     name: String,
@@ -61,6 +72,19 @@ impl Heritage {
             self.keys.shift_remove("image");
         }
         Self { name: printable(&self.name), ..self }
+    }
+
+    /// Removes the variables that are no search paths, and gives their names.
+    pub fn take_secrets(&mut self) -> Vec<String> {
+        let mut names = Vec::new();
+        if let Some(Value::Object(env)) = self.keys.get_mut("env") {
+            env.retain(|name, value| {
+                let is_kept = value.as_str().is_some_and(|value| is_search_path(name, value));
+                names.extend((!is_kept).then(|| name.clone()));
+                is_kept
+            });
+        }
+        names
     }
 
     /// The profile, less what only the backend of its first sandbox could give. `can` says what the

@@ -14,6 +14,7 @@ impl Sandbox {
     /// The record as it is on disk now, if the identity is right, any member is a driver, and the
     /// sandbox is ready.
     pub(crate) async fn admit(&self) -> Result<Arc<Record>> {
+        self.local().abandoned.settled().await;
         let record = self.local().record.read(&self.0.folder)?;
         self.0.identity.must_be(&record.identity)?;
         if let Some(name) = &self.0.member

@@ -135,29 +135,68 @@ impl Sandbox {
         Stat { sandbox: self, path: path.as_ref().into() }
     }
 
+    /// A call that changes nothing.
     async fn file_call<T, F: Future<Output = Result<T>>>(
         &self,
         op: &str,
-        path: &Path,
-        user: Option<String>,
-        action: FileAction,
+        call: Call,
         exchange: impl FnOnce(Stream) -> F,
     ) -> Result<T> {
-        let entry =
-            AuditEntry { path: Some(AuditEntry::text(path)), user: user.clone(), ..self.entry(op) };
         let logged = async {
-            let pending = self.0.folder.begin(entry)?;
-            let result = async {
-                let record = self.admit().await?;
-                self.may_name(&record, user.as_deref())?;
-                let request = file_request(path, action, user)?;
-                let channel = self.channel(&record).await?;
-                self.explained(async { exchange(channel.request(request)?).await }.await).await
-            };
+            let pending = self.0.folder.begin(self.about_file(op, &call))?;
+            let result = async { self.explained(exchange(self.open(call).await?).await).await };
             pending.end(result.await)
         };
         logged.instrument(tracing::info_span!("file", op, sandbox = %self.id())).await
     }
+
+    /// A call that changes a file. `data` is sent first, if there is any to send.
+    async fn file_change(&self, op: &str, call: Call, data: Option<Bytes>) -> Result<()> {
+        let entry = self.about_file(op, &call);
+        let changed = self.change(entry, |sandbox, cancel| async move {
+            let stream = cancel.or(sandbox.open(call)).await?;
+            let exchange = async {
+                let sent = match data {
+                    Some(data) => send_contents(&stream, data).await,
+                    None => Ok(()),
+                };
+                match sent {
+                    Err(stalled) if !stream.is_unwanted() => Err(stalled),
+                    // A guest that closed the stream early has said why.
+                    _ => within(PATIENCE, stream.recv_done()).await,
+                }
+            };
+            sandbox.explained(cancel.interrupting(&stream, exchange).await).await
+        });
+        changed.instrument(tracing::info_span!("file", op, sandbox = %self.id())).await
+    }
+
+    fn about_file(&self, op: &str, Call { path, user, .. }: &Call) -> AuditEntry {
+        AuditEntry { path: Some(AuditEntry::text(path)), user: user.clone(), ..self.entry(op) }
+    }
+
+    /// Checks a call, and sends it.
+    pub(super) async fn open(&self, Call { path, action, user }: Call) -> Result<Stream> {
+        let record = self.admit().await?;
+        self.may_name(&record, user.as_deref())?;
+        let request = file_request(&path, action, user)?;
+        let channel = self.channel(&record).await?;
+        self.explained(channel.request(request)).await
+    }
+}
+
+/// A call on one path, as the caller gave it.
+pub(super) struct Call {
+    pub path: PathBuf,
+    pub action: FileAction,
+    pub user: Option<String>,
+}
+
+async fn send_contents(stream: &Stream, mut data: Bytes) -> Result<()> {
+    while !data.is_empty() {
+        within(PATIENCE, stream.send_data(data.split_to(data.len().min(MAX_CHUNK)))).await?;
+    }
+    within(PATIENCE, stream.send(&Message::Done)).await
 }
 
 /// A read, from [`Sandbox::read_file`]. Await it.
@@ -192,9 +231,8 @@ impl ReadFile<'_> {
             }
             Ok(contents)
         };
-        let read = sandbox
-            .file_call("read_file", &path, user, FileAction::Read { max_bytes }, receive)
-            .await;
+        let call = Call { path, action: FileAction::Read { max_bytes }, user };
+        let read = sandbox.file_call("read_file", call, receive).await;
         read.map_err(|error| match error.code() {
             ErrorCode::TooLarge => error.with_hint("raise max_bytes, or use download"),
             _ => error,
@@ -226,22 +264,9 @@ impl WriteFile<'_> {
     }
 
     async fn send(self) -> Result<()> {
-        let Self { sandbox, path, mut data, mode, user } = self;
-        let transmit = |stream: Stream| async move {
-            let send = async {
-                while !data.is_empty() {
-                    within(PATIENCE, stream.send_data(data.split_to(data.len().min(MAX_CHUNK))))
-                        .await?;
-                }
-                within(PATIENCE, stream.send(&Message::Done)).await
-            };
-            match send.await {
-                Err(stalled) if !stream.is_unwanted() => Err(stalled),
-                // A guest that closed the stream early has said why.
-                _ => within(PATIENCE, stream.recv_done()).await,
-            }
-        };
-        sandbox.file_call("write_file", &path, user, FileAction::Write { mode }, transmit).await
+        let Self { sandbox, path, data, mode, user } = self;
+        let call = Call { path, action: FileAction::Write { mode }, user };
+        sandbox.file_change("write_file", call, Some(data)).await
     }
 }
 
@@ -262,9 +287,8 @@ impl Remove<'_> {
     }
 
     async fn send(self) -> Result<()> {
-        let receive = |stream: Stream| async move { within(PATIENCE, stream.recv_done()).await };
         let action = FileAction::Remove { recursive: self.recursive };
-        self.sandbox.file_call("remove", &self.path, None, action, receive).await
+        self.sandbox.file_change("remove", Call { path: self.path, action, user: None }, None).await
     }
 }
 
@@ -293,7 +317,8 @@ impl ListDir<'_> {
                 format!("{path:?} has more than {MAX_ENTRIES} entries"),
             ))
         };
-        self.sandbox.file_call("list_dir", path, None, FileAction::List, receive).await
+        let call = Call { path: path.clone(), action: FileAction::List, user: None };
+        self.sandbox.file_call("list_dir", call, receive).await
     }
 }
 
@@ -311,7 +336,8 @@ impl Stat<'_> {
         let receive = |stream: Stream| async move {
             FileInfo::from_guest(within(PATIENCE, stream.recv()).await?)
         };
-        self.sandbox.file_call("stat", &self.path, None, FileAction::Stat, receive).await
+        let call = Call { path: self.path, action: FileAction::Stat, user: None };
+        self.sandbox.file_call("stat", call, receive).await
     }
 }
 

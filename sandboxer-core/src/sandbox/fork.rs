@@ -1,6 +1,8 @@
 //! A second sandbox with the files of this one.
 
 use super::Sandbox;
+use super::snapshots::Options;
+use crate::cancel::Cancel;
 use crate::progress::Listener;
 use crate::{BoxFuture, Error, ErrorCode, Identity, Progress, Result};
 
@@ -15,7 +17,7 @@ pub struct Fork<'a> {
 }
 
 impl Sandbox {
-    /// Makes a new sandbox with the files that this one has now, and its profile.
+    /// Makes a new sandbox with the files that this one has now, its profile and its diff's base.
     pub fn fork(&self) -> Fork<'_> {
         let (identity, cancel) = (self.0.identity.clone(), Box::pin(std::future::pending()));
         Fork { sandbox: self, identity, detach: false, listener: Listener::default(), cancel }
@@ -52,9 +54,10 @@ impl<'a> Fork<'a> {
         let (broker, pending) = (&sandbox.0.broker, sandbox.0.folder.begin(sandbox.entry("fork"))?);
         let forked = broker.with_new_slot(|slot| async move {
             identity.check()?;
-            let take = sandbox.snapshot().heard_by(listener.clone());
+            let options = Options { listener: listener.clone(), is_for_a_fork: true, ..Options::default() };
+let never = Cancel::default();
             let (_, source) = tokio::select! {
-                filled = take.fill(&slot, false) => filled?,
+                filled = sandbox.fill(&slot, &options, &never) => filled?,
                 () = &mut cancel => return Err(Error::new(ErrorCode::Cancelled, "the fork was cancelled")),
             };
             // Whoever made this sandbox has consented to its backend.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Sandbox, Shared};
 use crate::backend::unsupported;
+use crate::cancel::Cancel;
 use crate::channel::{PATIENCE, within};
 use crate::error::printable;
 use crate::{AuditEntry, Error, ErrorCode, Result};
@@ -63,19 +64,25 @@ impl Sandbox {
     /// Takes a grant back, and ends what that member started. It can be repeated.
     #[tracing::instrument(skip_all, fields(sandbox = %self.id()))]
     pub async fn revoke(&self, member: impl AsRef<str>) -> Result<()> {
-        let (name, folder) = (member.as_ref(), &self.0.folder);
-        let pending = folder.begin(self.about_member("revoke", name))?;
-        let revoked = async {
-            let lock = folder.lock().await?;
-            let mut record = Arc::unwrap_or_clone(self.admit().await?);
-            self.may_change_member(name)?;
-            record.members.retain(|member| member.name != name);
-            // Each half holds without the other, so a full disk does not keep them in.
-            let written = folder.write(&lock, &record);
-            let stream = self.channel(&record).await?.request(Request::Revoke(name.into()))?;
-            self.explained(within(PATIENCE, stream.recv_done()).await).await.and(written)
-        };
-        pending.end(revoked.await)
+        let name = member.as_ref().to_owned();
+        let entry = self.about_member("revoke", &name);
+        self.change(
+            entry,
+            |sandbox, cancel| async move { sandbox.remove_member(&name, cancel).await },
+        )
+        .await
+    }
+
+    async fn remove_member(&self, name: &str, cancel: Cancel) -> Result<()> {
+        let folder = &self.0.folder;
+        let lock = cancel.or(folder.lock()).await?;
+        let mut record = Arc::unwrap_or_clone(cancel.or(self.admit()).await?);
+        self.may_change_member(name)?;
+        record.members.retain(|member| member.name != name);
+        // Each half holds without the other, so a full disk does not keep them in.
+        let written = folder.write(&lock, &record);
+        let stream = self.channel(&record).await?.request(Request::Revoke(name.into()))?;
+        self.explained(within(PATIENCE, stream.recv_done()).await).await.and(written)
     }
 
     /// The drivers, in the order of their grants. The owner is not among them.
@@ -116,12 +123,11 @@ impl Grant<'_> {
     #[tracing::instrument(name = "grant", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<Member> {
         let Self { sandbox, name, sudo } = self;
-        let folder = &sandbox.0.folder;
-        let pending = folder
-            .begin(AuditEntry { sudo: Some(sudo), ..sandbox.about_member("grant", &name) })?;
-        let granted = async {
-            let lock = folder.lock().await?;
-            let mut record = Arc::unwrap_or_clone(sandbox.admit().await?);
+        let entry = AuditEntry { sudo: Some(sudo), ..sandbox.about_member("grant", &name) };
+        let grant = |sandbox: Sandbox, cancel: Cancel| async move {
+            let folder = &sandbox.0.folder;
+            let lock = cancel.or(folder.lock()).await?;
+            let mut record = Arc::unwrap_or_clone(cancel.or(sandbox.admit()).await?);
             sandbox.may_change_member(&name)?;
             let place = record.members.iter().position(|member| member.name == name);
             if sudo && record.image_user.is_none() {
@@ -158,7 +164,7 @@ impl Grant<'_> {
             }
             folder.write(&lock, &record).map(|()| member)
         };
-        pending.end(granted.await)
+        sandbox.change(entry, grant).await
     }
 }
 

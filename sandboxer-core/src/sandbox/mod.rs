@@ -1,12 +1,14 @@
 //! A handle on one sandbox, and the requests that reach inside it.
 
 mod admission;
+mod base;
 mod capture;
 mod changes;
 mod command;
 mod exchange;
 mod exec;
 mod files;
+mod folders;
 mod fork;
 mod forward;
 mod members;
@@ -16,6 +18,7 @@ mod rollback;
 mod snapshots;
 mod spawn;
 mod transfer;
+mod unsaved;
 
 use std::fmt;
 use std::sync::Arc;
@@ -25,6 +28,7 @@ pub use changes::Compare;
 pub use exec::Exec;
 pub(crate) use exec::{run_errand, run_setup};
 pub use files::{FileInfo, FileKind, ListDir, ReadFile, Remove, Stat, WriteFile};
+pub(crate) use folders::restore_the_rest;
 pub use fork::Fork;
 pub use forward::{Forward, OpenForward};
 use jiff::Timestamp;
@@ -40,6 +44,7 @@ pub use transfer::{Transfer, TransferReport};
 #[cfg(feature = "embed")]
 pub use {capture::text as output_text, exchange::Taker, exec::chunks_to, result::failure};
 
+use crate::cancel::{Abandoned, Cancel, settle};
 use crate::channel::Channel;
 use crate::per_process::PerProcess;
 use crate::state::{Folder, RecordCache};
@@ -67,6 +72,7 @@ struct Shared {
 struct Local {
     record: RecordCache,
     channel: Mutex<Option<Channel>>,
+    abandoned: Abandoned,
 }
 
 impl Sandbox {
@@ -104,36 +110,38 @@ impl Sandbox {
     /// would then be ready for longer than its profile's `max_ttl`.
     #[tracing::instrument(skip_all, fields(sandbox = %self.id()))]
     pub async fn set_ttl(&self, ttl: Duration) -> Result<Status> {
+        let entry = AuditEntry { ttl: Some(ttl), ..self.entry("set_ttl") };
+        self.change(entry, |sandbox, cancel| async move { sandbox.move_expiry(ttl, cancel).await })
+            .await
+    }
+
+    async fn move_expiry(&self, ttl: Duration, cancel: Cancel) -> Result<Status> {
         let folder = &self.0.folder;
-        let pending = folder.begin(AuditEntry { ttl: Some(ttl), ..self.entry("set_ttl") })?;
-        let moved = async {
-            let lock = folder.lock().await?;
-            let mut record = Arc::unwrap_or_clone(self.admit().await?);
-            self.must_be_owner("change the ttl")?;
-            let now = Timestamp::now();
-            let lived = record
-                .ready_at
-                .and_then(|at| now.duration_since(at).try_into().ok())
-                .unwrap_or_default();
-            let left = record.profile.max_ttl.saturating_sub(lived);
-            if ttl.is_zero() || ttl > left {
-                let (max_ttl, left) =
-                    (format_duration(record.profile.max_ttl), Duration::from_secs(left.as_secs()));
-                let message = format!(
-                    "the ttl must be more than zero and within max_ttl, which is {max_ttl} from ready"
-                );
-                return Err(Error::invalid(message)
-                    .with_hint(format!("at most {} is left", format_duration(left))));
-            }
-            // The guest first: a record that promises more time than the guest has would be a lie.
-            if record.owner_exec {
-                self.explained(self.channel(&record).await?.set_ttl(ttl).await).await?;
-            }
-            record.expires_at = Some(now + ttl);
-            folder.write(&lock, &record)?;
-            Ok(record.status())
-        };
-        pending.end(moved.await)
+        let lock = cancel.or(folder.lock()).await?;
+        let mut record = Arc::unwrap_or_clone(cancel.or(self.admit()).await?);
+        self.must_be_owner("change the ttl")?;
+        let now = Timestamp::now();
+        let lived = record
+            .ready_at
+            .and_then(|at| now.duration_since(at).try_into().ok())
+            .unwrap_or_default();
+        let left = record.profile.max_ttl.saturating_sub(lived);
+        if ttl.is_zero() || ttl > left {
+            let (max_ttl, left) =
+                (format_duration(record.profile.max_ttl), Duration::from_secs(left.as_secs()));
+            let message = format!(
+                "the ttl must be more than zero and within max_ttl, which is {max_ttl} from ready"
+            );
+            return Err(Error::invalid(message)
+                .with_hint(format!("at most {} is left", format_duration(left))));
+        }
+        // The guest first: a record that promises more time than the guest has would be a lie.
+        if record.owner_exec {
+            self.explained(self.channel(&record).await?.set_ttl(ttl).await).await?;
+        }
+        record.expires_at = Some(now + ttl);
+        folder.write(&lock, &record)?;
+        Ok(record.status())
     }
 
     /// Kills what runs in it and removes its files. See [`Broker::destroy`].
@@ -144,6 +152,23 @@ impl Sandbox {
         self.0.broker.destroy_as(&self.0.folder, Some(&self.0.identity)).await?;
         self.disconnect().await;
         Ok(())
+    }
+
+    /// Logs a request that changes something, and runs it until it is settled, even if it is cancelled.
+    async fn change<T: 'static, F>(
+        &self,
+        entry: AuditEntry,
+        work: impl FnOnce(Self, Cancel) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let pending = self.0.folder.begin_change(entry)?;
+        settle(self.local().abandoned.clone(), |cancel| {
+            let work = work(self.clone(), cancel);
+            async move { pending.end(work.await) }
+        })
+        .await
     }
 
     fn local(&self) -> &Local {

@@ -1,11 +1,28 @@
-//! Going back to a snapshot.
+//! Going back to a snapshot, and keeping what that replaces as another.
 
-use super::Sandbox;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use sandboxer_guest::plan::{Swap, SwapFolder};
+use sandboxer_guest::tree::{Unpack, transfer};
+use sandboxer_guest::wire::{Context, FaultKind, FolderInfo, Request, Stream};
+
+use super::snapshots::count_in;
+use super::{Sandbox, folders};
+use crate::apply::run_role;
+use crate::backend::Capability;
+use crate::cancel::Cancel;
+use crate::channel::{Channel, PATIENCE, within};
 use crate::profile::WorkspaceMode;
 use crate::progress::Listener;
-use crate::workspace::{self, Selection};
-use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind};
-use sandboxer_guest::wire::FileAction;
+use crate::snapshot::{self, Part, Slot, SlotRecord};
+use crate::state::Record;
+use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
+
+/// How many rollbacks of a sandbox can be undone.
+const KEPT: usize = 3;
 
 /// A rollback, from [`Sandbox::rollback`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -16,8 +33,11 @@ pub struct Rollback<'a> {
 }
 
 impl Sandbox {
-    /// Returns the workspace to a `workspace` snapshot, and ends every process. Until all of the
-    /// snapshot's files are there, a failure changes nothing.
+    /// Returns its files to a snapshot, and ends every process. Until all of the snapshot's files are
+    /// there, a failure changes nothing.
+    ///
+    /// The result is a snapshot of what was replaced: a rollback to that undoes this one. The sandbox
+    /// keeps the last three of those.
     pub fn rollback(&self, snapshot: impl AsRef<str>) -> Rollback<'_> {
         Rollback {
             sandbox: self,
@@ -34,15 +54,43 @@ impl Rollback<'_> {
     }
 
     #[tracing::instrument(name = "rollback", skip_all, fields(sandbox = %self.sandbox.id()))]
-    async fn send(self) -> Result<()> {
-        let entry =
-            AuditEntry { snapshot: Some(self.snapshot.clone()), ..self.sandbox.entry("rollback") };
-        let pending = self.sandbox.0.folder.begin(entry)?;
-        pending.end(self.replace().await)
-    }
-
-    async fn replace(self) -> Result<()> {
+    async fn send(self) -> Result<Snapshot> {
         let Self { sandbox, snapshot, listener } = self;
+        let entry = AuditEntry { snapshot: Some(snapshot.clone()), ..sandbox.entry("rollback") };
+        let rolled_back = sandbox.change(entry, |sandbox, cancel| async move {
+            let job = cancel.or(Job::new(&sandbox, &snapshot, listener, cancel.clone())).await?;
+            let broker = &sandbox.0.broker;
+            let replaced =
+                sandbox.explained(broker.with_new_slot(|aside| job.run(aside)).await).await?;
+            if let Err(error) = broker.drop_automatic_snapshots(&sandbox.0.folder, KEPT).await {
+                tracing::warn!(%error, "cannot delete what an earlier rollback replaced");
+            }
+            Ok(replaced)
+        });
+        rolled_back.await
+    }
+}
+
+crate::awaitable!(Rollback => Snapshot);
+
+struct Job<'a> {
+    sandbox: &'a Sandbox,
+    record: Arc<Record>,
+    channel: Channel,
+    /// The snapshot to return to.
+    target: Slot,
+    kind: SnapKind,
+    listener: Listener,
+    cancel: Cancel,
+}
+
+impl<'a> Job<'a> {
+    async fn new(
+        sandbox: &'a Sandbox,
+        snapshot: &str,
+        listener: Listener,
+        cancel: Cancel,
+    ) -> Result<Self> {
         let record = sandbox.admit().await?;
         sandbox.must_be_owner("roll back")?;
         let refuse = |why: String| {
@@ -54,24 +102,146 @@ impl Rollback<'_> {
                 "a bound folder is not rolled back: that would delete files of the host".into(),
             );
         }
-        let slot = sandbox.0.broker.names().find(&snapshot).await?;
-        match slot.read()?.snapshot.kind {
-            SnapKind::Workspace => {}
-            kind => {
-                return refuse(format!(
-                    "a rollback needs a snapshot of the kind `workspace`, and this one is `{kind}`"
-                ));
-            }
+        let broker = &sandbox.0.broker;
+        let target = broker.names().find(snapshot, &record.identity.project).await?;
+        let kind = target.read()?.snapshot.kind;
+        let backend = broker.backend(&record.backend)?;
+        let is_possible = match kind {
+            SnapKind::Workspace => true,
+            SnapKind::Filesystem => backend.capabilities().contains(&Capability::PrivateFolders),
+            _ => false,
+        };
+        if !is_possible {
+            return refuse(format!(
+                "the {} backend cannot roll back to a {kind} snapshot",
+                backend.name()
+            ));
         }
-        let stream =
-            sandbox.channel(&record).await?.request(record.on_workspace(FileAction::Replace))?;
-        sandbox
-            .explained(
-                workspace::upload(Selection::all(&slot.tree()), stream, listener, None).await,
-            )
-            .await
-            .map(drop)
+        let channel = sandbox.channel(&record).await?;
+        Ok(Self { sandbox, record, channel, target, kind, listener, cancel })
+    }
+
+    /// `aside` is an empty slot, for what is replaced.
+    async fn run(self, aside: Slot) -> Result<Snapshot> {
+        let Self { sandbox, record, cancel, .. } = &self;
+        let broker = &sandbox.0.broker;
+        let backend = broker.backend(&record.backend)?;
+        let replaced = cancel.or(sandbox.describe(&aside, record, self.kind)).await?;
+        let parts =
+            cancel.or(folders::locate(backend, &self.channel, &self.target.parts())).await?;
+        match backend.host_folders(&broker.site(record)) {
+            Some(on_host) => self.swap_on_the_host(parts, on_host, aside, replaced).await,
+            None => self.swap_inside(parts, aside, replaced).await,
+        }
+    }
+
+    /// The snapshot is copied while the workload goes on. Then renames alone exchange the files.
+    async fn swap_on_the_host(
+        &self,
+        parts: Vec<(Part, FolderInfo)>,
+        on_host: [PathBuf; 4],
+        aside: Slot,
+        mut replaced: SlotRecord,
+    ) -> Result<Snapshot> {
+        let mut plan = Swap { folders: Vec::new(), unfinished: aside.unfinished().into() };
+        for (part, inside) in parts {
+            let live = on_host[part as usize].clone();
+            let incoming = aside.part(part).with_extension("incoming");
+            plan.folders.push(SwapFolder {
+                folder: live.clone().into(),
+                incoming: incoming.clone().into(),
+                aside: aside.part(part).into(),
+                foreign: inside.foreign.clone(),
+            });
+            let (tree, listener) = (self.target.part(part), self.listener.clone());
+            let staged = workspace::blocking_until(&self.cancel, move |unwanted| {
+                let owner = live.metadata().context(|| format!("cannot write {live:?}"))?;
+                let mut unpack = Unpack::new(&incoming)?;
+                if owner.uid() != rustix::process::geteuid().as_raw() {
+                    unpack = unpack.owned_by(owner.uid(), owner.gid());
+                }
+                let observe = workspace::observer(&listener, unwanted);
+                Ok(transfer(&mut folders::thaw(&tree, &inside)?, &mut unpack, observe)?)
+            });
+            staged.await?;
+        }
+
+        // It has a name before anything is moved into it, so that no crash can make garbage of that.
+        File::create(aside.unfinished())
+            .context(|| format!("cannot write in {:?}", aside.path()))?;
+        let broker = &self.sandbox.0.broker;
+        replaced.snapshot = self.publish(&aside, replaced.clone()).await?;
+        let cleared = self.or_take_back(&replaced.snapshot, self.clear()).await?;
+        run_role(broker.state(), "swap", &plan, None).await.flatten()?;
+        drop(cleared);
+
+        let frozen = workspace::blocking(move |_| {
+            for part in aside.parts() {
+                replaced.snapshot.size += snapshot::freeze_in_place(&aside.part(part))?;
+            }
+            aside.write(&replaced, false).map(|()| replaced.snapshot)
+        });
+        frozen.await
+    }
+
+    /// The guest sends its files, takes the snapshot's, and exchanges the two.
+    async fn swap_inside(
+        &self,
+        parts: Vec<(Part, FolderInfo)>,
+        aside: Slot,
+        mut replaced: SlotRecord,
+    ) -> Result<Snapshot> {
+        let paths = parts.iter().map(|(_, inside)| inside.path.clone()).collect();
+        let stream = Arc::new(self.channel.request(Request::Replace(paths))?);
+        for (part, _) in &parts {
+            let (to, listener) = (aside.part(*part), self.listener.clone());
+            let frozen =
+                workspace::relayed(Arc::clone(&stream), &self.cancel, move |relay, unwanted| {
+                    Ok(snapshot::freeze(relay, &to, snapshot::MAX_BYTES, &listener, unwanted)?)
+                });
+            count_in(&mut replaced.snapshot, *part, frozen.await?);
+        }
+        let replaced = self.publish(&aside, replaced).await?;
+
+        let (target, listener) = (self.target.clone(), self.listener.clone());
+        let never = Cancel::default();
+        let sent = workspace::relayed(Arc::clone(&stream), &never, move |relay, unwanted| {
+            for (part, inside) in &parts {
+                let mut source = folders::thaw(&target.part(*part), inside)?;
+                transfer(&mut source, relay, workspace::observer(&listener, unwanted))?;
+            }
+            // Any other failure from here on may have come in the middle of the exchange.
+            match relay.recv_done() {
+                Err(fault) if fault.kind == FaultKind::Cancelled => Err(fault.into()),
+                swapped => Ok(swapped),
+            }
+        });
+        self.or_take_back(&replaced, self.cancel.interrupting(&stream, sent)).await??;
+        Ok(replaced)
+    }
+
+    async fn publish(&self, aside: &Slot, replaced: SlotRecord) -> Result<Snapshot> {
+        self.cancel.check()?;
+        self.sandbox.0.broker.publish_automatic(&self.sandbox.0.folder, aside, replaced).await
+    }
+
+    /// Ends every process. No other starts, and no file is read or written, while the stream lives.
+    async fn clear(&self) -> Result<Stream> {
+        let stream = self.channel.request(Request::Clear)?;
+        self.cancel.interrupting(&stream, within(PATIENCE, stream.recv_done())).await?;
+        Ok(stream)
+    }
+
+    /// If `step` fails, nothing has been replaced, and so the snapshot of that is deleted.
+    async fn or_take_back<T>(
+        &self,
+        replaced: &Snapshot,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let done = step.await;
+        if done.is_err() {
+            self.sandbox.0.broker.delete_snapshot(replaced).await?;
+        }
+        done
     }
 }
-
-crate::awaitable!(Rollback => ());

@@ -4,40 +4,44 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use sandboxer_guest::tree::{MAX_OMITTED, Tally};
 use sandboxer_guest::wire::{FileAction, Request};
 
-use super::{Member, Sandbox};
-use crate::backend::{Capability, Shelf, unsupported};
+use super::base::Found;
+use super::{Member, Sandbox, folders};
+use crate::backend::{Backend, Capability, Shelf, unsupported};
 use crate::broker::Naming;
-use crate::changes::{Baseline, Place};
-use crate::channel::{PATIENCE, within};
+use crate::cancel::Cancel;
+use crate::changes::{Base, Baseline, Outer, Place};
+use crate::channel::{Channel, PATIENCE, within};
 use crate::gateway::Gateway;
 use crate::profile::Heritage;
 use crate::progress::Listener;
-use crate::snapshot::{self, Slot, SlotRecord};
+use crate::snapshot::{self, Part, Slot, SlotRecord};
 use crate::state::Record;
-use crate::workspace::{self};
-use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot};
+use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
 /// A snapshot to take, from [`Sandbox::snapshot`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
 pub struct TakeSnapshot<'a> {
     sandbox: &'a Sandbox,
-    naming: Naming,
-    kind: Option<SnapKind>,
-    listener: Listener,
+    options: Options,
+}
+
+#[derive(Default)]
+pub(super) struct Options {
+    pub naming: Naming,
+    pub kind: Option<SnapKind>,
+    pub listener: Listener,
+    /// A fork's snapshot is never compared with.
+    pub is_for_a_fork: bool,
 }
 
 impl Sandbox {
     /// Saves its files as of one moment: its processes stand still meanwhile. The snapshot appears
     /// whole or not at all. It also works on a sandbox that has expired or stopped.
     pub fn snapshot(&self) -> TakeSnapshot<'_> {
-        TakeSnapshot {
-            sandbox: self,
-            naming: Naming::default(),
-            kind: None,
-            listener: Listener::default(),
-        }
+        TakeSnapshot { sandbox: self, options: Options::default() }
     }
 
     /// Tells a guest that has been restarted all that the one before it knew.
@@ -57,126 +61,193 @@ impl Sandbox {
 }
 
 impl TakeSnapshot<'_> {
-    /// A name for it: 1 to 64 of `A-Za-z0-9._-`, not starting with `.` or `-`.
+    /// A name for it in the sandbox's project: 1 to 64 of `A-Za-z0-9._-`, not starting with `.` or `-`.
     pub fn label(mut self, label: impl Into<String>) -> Self {
-        self.naming.label = Some(label.into());
+        self.options.naming.label = Some(label.into());
         self
     }
 
     /// Takes the label from any snapshot that has it. That one stays, under its id.
     pub fn replace(mut self, replace: bool) -> Self {
-        self.naming.replace = replace;
+        self.options.naming.replace = replace;
         self
     }
 
-    /// What it is to hold. The default is the backend's own kind if it has one, else `workspace`.
-    pub fn kind(self, kind: SnapKind) -> Self {
-        Self { kind: Some(kind), ..self }
+    /// What it is to hold. The default is the backend's own kind if it has one, else `filesystem`.
+    pub fn kind(mut self, kind: SnapKind) -> Self {
+        self.options.kind = Some(kind);
+        self
     }
 
     /// Reports the work as it goes.
-    pub fn on_progress(self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        self.heard_by(Listener::new(callback))
-    }
-
-    pub(super) fn heard_by(self, listener: Listener) -> Self {
-        Self { listener, ..self }
+    pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.options.listener = Listener::new(callback);
+        self
     }
 
     #[tracing::instrument(name = "snapshot", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<Snapshot> {
-        let (broker, take) = (&self.sandbox.0.broker, &self);
+        let Self { sandbox, options } = self;
         let entry =
-            AuditEntry { snapshot: self.naming.label.clone(), ..self.sandbox.entry("snapshot") };
-        let pending = self.sandbox.0.folder.begin(entry)?;
-        let taken = broker.with_new_slot(|slot| async move {
-            let (record, _) = take.fill(&slot, true).await?;
-            broker.publish(&slot, record, &take.naming).await
+            AuditEntry { snapshot: options.naming.label.clone(), ..sandbox.entry("snapshot") };
+        let taken = sandbox.change(entry, |sandbox, cancel| async move {
+            let broker = sandbox.0.broker.clone();
+            let take = |slot: Slot| async move {
+                let (record, _) = sandbox.fill(&slot, &options, &cancel).await?;
+                cancel.or(slot.sync()).await?;
+                sandbox.0.broker.publish(&slot, record, &options.naming).await
+            };
+            broker.with_new_slot(take).await
         });
-        pending.end(taken.await)
-    }
-
-    /// Also gives the sandbox's record.
-    pub(super) async fn fill(
-        &self,
-        slot: &Slot,
-        wants_baseline: bool,
-    ) -> Result<(SlotRecord, Arc<Record>)> {
-        let (sandbox, broker) = (self.sandbox, &self.sandbox.0.broker);
-        let (source, channel, lease) = sandbox.channel_for_reading().await?;
-        // It is read as root, and whoever has it can read all of it.
-        sandbox.may_name(&source, source.superuser().as_deref())?;
-        if self.naming.replace {
-            sandbox.must_be_owner("move a label")?;
-        }
-        let (backend, site) = (broker.backend(&source.backend)?, broker.site(&source));
-        let archive =
-            backend.archive().filter(|archive| self.kind.is_none_or(|kind| kind == archive.kind()));
-        let kind = archive.map_or(SnapKind::Workspace, |archive| archive.kind());
-        if let Some(asked) = self.kind.filter(|asked| *asked != kind) {
-            return Err(unsupported(backend.name(), &format!("take a {asked} snapshot"))
-                .with_hint("use the kind `workspace`"));
-        }
-        let heritage = Heritage::new(&source.profile_name, &source.profile);
-        let mut record = SlotRecord::new(
-            Snapshot::new(kind, source.id.clone())?,
-            heritage,
-            source.source.clone(),
-        );
-        record.snapshot.backend = (kind == SnapKind::Custom).then(|| backend.name().into());
-        let shelf = Shelf { slot: slot.clone() };
-        slot.write(&record)?;
-        archive.map_or(Ok(()), |archive| archive.prepare(&shelf, Some(&site)))?;
-        broker.check_naming(slot, &record.snapshot, &self.naming).await?;
-
-        let (filled, listener) = (slot.clone(), self.listener.clone());
-        let saved = async {
-            // The pause lasts as long as its stream.
-            let pause = channel.request(Request::Pause)?;
-            within(PATIENCE, pause.recv_done()).await?;
-            if archive.is_none() {
-                let stream = channel.request(source.on_workspace(FileAction::Capture))?;
-                let tally = workspace::relayed(stream, move |relay, unwanted| {
-                    snapshot::freeze(
-                        relay,
-                        &filled.tree(),
-                        snapshot::MAX_BYTES,
-                        &listener,
-                        unwanted,
-                    )
-                });
-                let tally = tally.await?;
-                return match slot.tree().is_dir() {
-                    true => Ok((tally.bytes, tally.omitted)),
-                    false => Err(Error::new(
-                        ErrorCode::NotADirectory,
-                        "the workspace is no longer a folder",
-                    )),
-                };
-            }
-            if wants_baseline {
-                let place = Place::Guest(channel.clone(), source.superuser());
-                let captured = workspace::blocking(move |unwanted| {
-                    Baseline::capture(&place, None, &filled.baseline(), unwanted)
-                });
-                if let Err(error) = captured.await {
-                    tracing::warn!("no diff against this snapshot will work: {error}");
-                }
-            }
-            listener.tell(Progress::Engine { step: "saving the sandbox's files" });
-            backend.snapshot(&site, &shelf).await.map(|saved| (saved.size, saved.omits))
-        };
-        let saved = saved.await;
-        if archive.is_some()
-            && lease.is_none()
-            && backend.capabilities().contains(&Capability::ColdSnapshots)
-        {
-            let reclaimed = sandbox.reclaim().await;
-            saved.as_ref().map_or(Ok(()), |_| reclaimed)?;
-        }
-        (record.snapshot.size, record.snapshot.omits) = sandbox.explained(saved).await?;
-        Ok((record, source))
+        taken.await
     }
 }
 
 crate::awaitable!(TakeSnapshot => Snapshot);
+
+impl Sandbox {
+    /// Saves its files in `slot`. Also gives its own record.
+    pub(super) async fn fill(
+        &self,
+        slot: &Slot,
+        options: &Options,
+        cancel: &Cancel,
+    ) -> Result<(SlotRecord, Arc<Record>)> {
+        let broker = &self.0.broker;
+        let (source, channel, lease) = cancel.or(self.channel_for_reading()).await?;
+        // It is read as root, and whoever has it can read all of it.
+        self.may_name(&source, source.superuser().as_deref())?;
+        if options.naming.replace {
+            self.must_be_owner("move a label")?;
+        }
+        let backend = broker.backend(&source.backend)?;
+        let kind = choose_kind(backend, options.kind)?;
+        let mut record = cancel.or(self.describe(slot, &source, kind)).await?;
+        let shelf = Shelf { slot: slot.clone() };
+        if let Some(archive) = backend.archive().filter(|_| !kind.is_trees()) {
+            archive.prepare(&shelf, Some(&broker.site(&source)))?;
+        }
+        cancel.or(broker.check_naming(slot, &record.snapshot, &options.naming)).await?;
+
+        let is_cold =
+            !kind.is_trees() && backend.capabilities().contains(&Capability::ColdSnapshots);
+        let saved = async {
+            // The pause lasts as long as its stream.
+            let pause = channel.request(Request::Pause)?;
+            cancel.or(within(PATIENCE, pause.recv_done())).await?;
+            if kind.is_trees() {
+                save_trees(backend, &source, &channel, slot, &mut record.snapshot, options, cancel)
+                    .await
+            } else {
+                cancel
+                    .or(self.save_own_kind(&source, &channel, slot, &mut record.snapshot, options))
+                    .await
+            }
+        };
+        let saved = saved.await;
+        if is_cold && lease.is_none() {
+            let reclaimed = self.reclaim().await;
+            saved.as_ref().map_or(Ok(()), |()| reclaimed)?;
+        }
+        self.explained(saved).await?;
+        Ok((record, source))
+    }
+
+    /// Gives an empty slot all that a snapshot of this sandbox has besides its files.
+    pub(super) async fn describe(
+        &self,
+        slot: &Slot,
+        source: &Record,
+        kind: SnapKind,
+    ) -> Result<SlotRecord> {
+        let mut snapshot = Snapshot::new(kind, source.id.clone(), source.identity.project.clone())?;
+        snapshot.backend = (kind == SnapKind::Custom).then(|| source.backend.clone());
+        let heritage = Heritage::new(&source.profile_name, &source.profile);
+        let mut record = SlotRecord::new(snapshot, heritage, source.source.clone());
+        record.lineage = source.lineage();
+        record.base = Some(match self.base(source).await? {
+            Found::Missing => Base::Missing,
+            Found::Empty => Base::Empty,
+            Found::File(path) => slot.keep_first_baseline(&path).map(|()| Base::Captured)?,
+        });
+        slot.write(&record, false).map(|()| record)
+    }
+
+    /// For a workload that stands still.
+    pub(super) async fn save_own_kind(
+        &self,
+        source: &Record,
+        channel: &Channel,
+        slot: &Slot,
+        snapshot: &mut Snapshot,
+        options: &Options,
+    ) -> Result<()> {
+        if !options.is_for_a_fork {
+            let place = Place::workspace(channel.clone(), source.superuser());
+            let outer = source.source.as_deref().and_then(Outer::of);
+            let slot = slot.clone();
+            let captured = workspace::blocking(move |unwanted| {
+                Baseline::capture(&place, outer.as_ref(), None, &slot.baseline(), unwanted)
+            });
+            if let Err(error) = captured.await {
+                tracing::warn!("no diff against this snapshot will work: {error}");
+            }
+        }
+        options.listener.tell(Progress::Engine { step: "saving the sandbox's files" });
+        let broker = &self.0.broker;
+        let shelf = Shelf { slot: slot.clone() };
+        let saved = broker.backend(&source.backend)?.snapshot(&broker.site(source), &shelf).await?;
+        snapshot.size = saved.size;
+        snapshot.omits = saved.omits;
+        Ok(())
+    }
+}
+
+fn choose_kind(backend: &dyn Backend, asked: Option<SnapKind>) -> Result<SnapKind> {
+    let own = backend.archive().map(|archive| archive.kind());
+    let has_folders = backend.capabilities().contains(&Capability::PrivateFolders);
+    // Each holds more than the next.
+    let possible = [own, has_folders.then_some(SnapKind::Filesystem), Some(SnapKind::Workspace)];
+    let found =
+        possible.into_iter().flatten().find(|kind| asked.is_none_or(|asked| asked == *kind));
+    found.ok_or_else(|| {
+        let asked = asked.unwrap_or(SnapKind::Workspace);
+        unsupported(backend.name(), &format!("take a {asked} snapshot"))
+            .with_hint("use the kind `workspace`")
+    })
+}
+
+/// For a workload that stands still.
+async fn save_trees(
+    backend: &dyn Backend,
+    source: &Record,
+    channel: &Channel,
+    slot: &Slot,
+    snapshot: &mut Snapshot,
+    options: &Options,
+    cancel: &Cancel,
+) -> Result<()> {
+    let parts =
+        if snapshot.kind == SnapKind::Filesystem { &Part::ALL[..] } else { &[Part::Workspace] };
+    for (part, folder) in cancel.or(folders::locate(backend, channel, parts)).await? {
+        let stream = channel.request(folders::on_folder(source, &folder, FileAction::Capture))?;
+        let (filled, listener) = (slot.clone(), options.listener.clone());
+        let room = snapshot::MAX_BYTES.saturating_sub(snapshot.size);
+        let frozen = workspace::relayed(stream, cancel, move |relay, unwanted| {
+            Ok(snapshot::freeze(relay, &filled.part(part), room, &listener, unwanted)?)
+        });
+        count_in(snapshot, part, frozen.await?);
+        if !slot.part(part).is_dir() {
+            let message = format!("{:?} is no longer a folder", folder.path);
+            return Err(Error::new(ErrorCode::NotADirectory, message));
+        }
+    }
+    Ok(())
+}
+
+/// Adds what one part has, and has left out, to the record of its snapshot.
+pub(super) fn count_in(snapshot: &mut Snapshot, part: Part, tally: Tally) {
+    snapshot.size += tally.bytes;
+    snapshot.omits.extend(tally.omitted.iter().map(|path| part.shown().join(path)));
+    snapshot.omits.truncate(MAX_OMITTED);
+}

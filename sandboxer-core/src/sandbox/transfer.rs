@@ -1,14 +1,19 @@
 //! Moving files and trees between the host and a sandbox.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use sandboxer_guest::tree::Tally;
 use sandboxer_guest::wire::{Context, FileAction};
 use serde::Serialize;
 
 use super::Sandbox;
-use super::files::file_request;
+use super::files::{Call, file_request};
+use crate::apply::{Pull, refuse_sandbox_links};
+use crate::cancel::Cancel;
+use crate::changes::RelPath;
 use crate::progress::Listener;
+use crate::state::Record;
 use crate::workspace::{self, Selection};
 use crate::{AuditEntry, Progress, Result, lossy};
 
@@ -16,11 +21,16 @@ const MAX_DOWNLOAD: u64 = 16 << 30;
 
 /// A transfer, from [`Sandbox::upload`] or [`Sandbox::download`]. Await it.
 ///
-/// Modes, times and links are kept; set-id bits are not. A new tree appears whole or not at all. A
-/// tree that is sent to an existing folder is merged into it, each file whole or not at all.
+/// Modes, times, links, hard links and holes are kept; set-id bits are not. A tree that is sent to an
+/// existing folder is merged into it. Either way it arrives whole or not at all.
 #[must_use = "nothing happens until it is awaited"]
 pub struct Transfer<'a> {
     sandbox: &'a Sandbox,
+    options: Options,
+}
+
+struct Options {
+    overwrite: bool,
     inbound: bool,
     path: PathBuf,
     host_path: PathBuf,
@@ -36,7 +46,8 @@ pub struct TransferReport {
     pub files: u64,
     /// Bytes of content.
     pub bytes: u64,
-    /// The pipes, sockets and devices that were left out (the first thousand), relative to the tree.
+    /// What was left out, relative to the tree: pipes, sockets and devices (the first thousand), and each
+    /// `.git` of a folder that was pulled over another.
     #[serde(serialize_with = "lossy::all")]
     pub omitted: Vec<PathBuf>,
 }
@@ -49,81 +60,106 @@ impl Sandbox {
 
     /// Copies a file or a tree from inside to exactly `host_path`, and never anywhere else. It also
     /// works on a sandbox that has expired or stopped.
+    ///
+    /// A file replaces any that is there. A tree that would replace the host's own changes is a `conflict`.
+    /// [`Broker::undo`](crate::Broker::undo) puts back what was replaced.
     pub fn download(&self, path: impl AsRef<Path>, host_path: impl AsRef<Path>) -> Transfer<'_> {
         self.transfer(false, path.as_ref(), host_path.as_ref())
     }
 
     fn transfer(&self, inbound: bool, path: &Path, host_path: &Path) -> Transfer<'_> {
-        Transfer {
-            sandbox: self,
+        let options = Options {
+            overwrite: false,
             inbound,
             path: path.into(),
             host_path: host_path.into(),
             max_bytes: None,
             listener: Listener::default(),
-        }
+        };
+        Transfer { sandbox: self, options }
     }
 }
 
 impl Transfer<'_> {
     /// Fails with `too_large` once it has moved this much. A download's default is 16 GiB.
-    pub fn max_bytes(self, max_bytes: u64) -> Self {
-        Self { max_bytes: Some(max_bytes), ..self }
+    pub fn max_bytes(mut self, max_bytes: u64) -> Self {
+        self.options.max_bytes = Some(max_bytes);
+        self
+    }
+
+    /// Lets a download replace the host's own changes too.
+    pub fn overwrite(mut self, overwrite: bool) -> Self {
+        self.options.overwrite = overwrite;
+        self
     }
 
     /// Reports the copy as it goes.
-    pub fn on_progress(self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        Self { listener: Listener::new(callback), ..self }
+    pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.options.listener = Listener::new(callback);
+        self
     }
 
-    #[tracing::instrument(name = "transfer", skip_all, fields(sandbox = %self.sandbox.id(), self.inbound))]
+    #[tracing::instrument(name = "transfer", skip_all, fields(sandbox = %self.sandbox.id(), self.options.inbound))]
     async fn send(self) -> Result<TransferReport> {
-        let host_path = std::path::absolute(&self.host_path);
-        let pending = self.sandbox.0.folder.begin(AuditEntry {
-            path: Some(AuditEntry::text(&self.path)),
-            host_path: Some(AuditEntry::text(host_path.as_ref().unwrap_or(&self.host_path))),
-            ..self.sandbox.entry(if self.inbound { "upload" } else { "download" })
-        })?;
-        let moved = async {
-            let host_path =
-                host_path.context(|| format!("cannot use {:?} on the host", self.host_path))?;
-            if self.inbound {
-                self.upload(&host_path).await
-            } else {
-                self.download(host_path).await
-            }
+        let Self { sandbox, mut options } = self;
+        let host_path = std::path::absolute(&options.host_path);
+        let entry = AuditEntry {
+            path: Some(AuditEntry::text(&options.path)),
+            host_path: Some(AuditEntry::text(host_path.as_ref().unwrap_or(&options.host_path))),
+            ..sandbox.entry(if options.inbound { "upload" } else { "download" })
         };
-        let Tally { files, bytes, omitted, .. } = pending.end(moved.await)?;
-        Ok(TransferReport { files, bytes, omitted })
+        let moved = sandbox.change(entry, |sandbox, cancel| async move {
+            options.host_path =
+                host_path.context(|| format!("cannot use {:?} on the host", options.host_path))?;
+            if options.inbound {
+                upload(&sandbox, options, &cancel).await
+            } else {
+                download(&sandbox, options, &cancel).await
+            }
+        });
+        let Tally { files, bytes, hole_bytes, omitted, .. } = moved.await?;
+        Ok(TransferReport { files, bytes: bytes.saturating_add(hole_bytes), omitted })
     }
+}
 
-    async fn upload(&self, host_path: &Path) -> Result<Tally> {
-        let sandbox = self.sandbox;
-        let channel = sandbox.channel(&*sandbox.admit().await?).await?;
-        let stream = channel.request(file_request(&self.path, FileAction::Upload, None)?)?;
-        let files = Selection::new(host_path, sandbox.0.broker.state_dir());
-        sandbox
-            .explained(
-                workspace::upload(files, stream, self.listener.clone(), self.max_bytes).await,
-            )
-            .await
-    }
+async fn upload(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<Tally> {
+    let Options { path, host_path, max_bytes, listener, .. } = options;
+    refuse_sandbox_links(&host_path)?;
+    let call = Call { path, action: FileAction::Upload, user: None };
+    let stream = Arc::new(cancel.or(sandbox.open(call)).await?);
+    let files = Selection::new(&host_path, sandbox.0.broker.state_dir());
+    let sent = workspace::upload(files, Arc::clone(&stream), listener, max_bytes);
+    sandbox.explained(cancel.interrupting(&stream, sent).await).await
+}
 
-    async fn download(&self, host_path: PathBuf) -> Result<Tally> {
-        let (_, channel, _lease) = self.sandbox.channel_for_reading().await?;
-        let stream = channel.request(file_request(&self.path, FileAction::Download, None)?)?;
-        self.sandbox
-            .explained(
-                workspace::download(
-                    stream,
-                    host_path,
-                    self.listener.clone(),
-                    self.max_bytes.unwrap_or(MAX_DOWNLOAD),
-                )
-                .await,
-            )
-            .await
-    }
+async fn download(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<Tally> {
+    let Options { path, host_path, overwrite, max_bytes, listener, .. } = options;
+    let (record, channel, _lease) = cancel.or(sandbox.channel_for_reading()).await?;
+    let request = file_request(&path, FileAction::Download, None)?;
+    let base = match Pull::is_over_a_folder(&host_path) {
+        true => cancel.or(sandbox.base(&record)).await?.file(),
+        false => None,
+    };
+    let pull = Pull {
+        state: sandbox.0.broker.state().clone(),
+        lineage: record.lineage(),
+        base,
+        inside: in_workspace(&record, &path),
+        to: host_path,
+        overwrite,
+        max_bytes: max_bytes.unwrap_or(MAX_DOWNLOAD),
+        listener,
+    };
+    sandbox.explained(pull.run(channel.request(request)?, cancel).await).await
+}
+
+/// `path`, relative to the workspace, if it plainly lies in that.
+fn in_workspace(record: &Record, path: &Path) -> Option<RelPath> {
+    let whole = record.workdir.join(path);
+    let mut tops = [&record.workdir].into_iter().chain(&record.source);
+    let below = tops.find_map(|top| whole.strip_prefix(top).ok())?;
+    let is_plain = below.components().all(|part| matches!(part, Component::Normal(_)));
+    is_plain.then(|| PathBuf::from_iter(below.components()).into_os_string().into_encoded_bytes())
 }
 
 crate::awaitable!(Transfer => TransferReport);

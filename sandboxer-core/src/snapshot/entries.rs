@@ -5,12 +5,15 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use bytes::Bytes;
-use sandboxer_guest::tree::{Entry, Mtime, Sink, Source};
-use sandboxer_guest::wire::{Context, Fault, MAX_CHUNK};
+use sandboxer_guest::tree::{Entry, Mtime, Poured, Sink, Source};
+use sandboxer_guest::wire::{Context, Fault};
 
 const MAX_TEXT: usize = 4096;
 const MAX_PIECE: usize = 1 << 20;
-const _: () = assert!(MAX_CHUNK <= MAX_PIECE);
+/// A path has at most 256 names of 255 bytes.
+const MAX_PATH: usize = 64 << 10;
+/// In place of the length of a piece.
+const HOLE: u32 = u32::MAX;
 
 pub struct Encoder<W>(pub W);
 
@@ -46,13 +49,21 @@ impl<W: Write> Sink for Encoder<W> {
                 self.head(b"L", &name, 0, mtime)?;
                 self.counted(target.as_bytes())
             }
+            Entry::HardLink { name, first } => {
+                self.head(b"H", &name, 0, Mtime::default())?;
+                self.counted(first.as_bytes())
+            }
             Entry::Up => self.put(&[b"U"]),
             Entry::Special { .. } => Ok(()),
         }
     }
 
     fn write(&mut self, data: Bytes) -> Result<(), Fault> {
-        if data.is_empty() { Ok(()) } else { self.counted(&data) }
+        data.chunks(MAX_PIECE).try_for_each(|piece| self.counted(piece))
+    }
+
+    fn hole(&mut self, length: u64) -> Result<(), Fault> {
+        self.put(&[&HOLE.to_be_bytes(), &length.to_be_bytes()])
     }
 
     fn end_file(&mut self) -> Result<(), Fault> {
@@ -70,7 +81,11 @@ impl<R: Read> Decoder<R> {
     }
 
     fn counted(&mut self, most: usize) -> io::Result<Vec<u8>> {
-        let length = u32::from_be_bytes(self.fixed()?) as usize;
+        let length = u32::from_be_bytes(self.fixed()?);
+        self.exactly(length as usize, most)
+    }
+
+    fn exactly(&mut self, length: usize, most: usize) -> io::Result<Vec<u8>> {
         if length > most {
             return Err(io::Error::other("a length is out of range"));
         }
@@ -95,6 +110,9 @@ impl<R: Read> Decoder<R> {
             b'L' => {
                 Ok(Entry::Link { name, mtime, target: OsString::from_vec(self.counted(MAX_TEXT)?) })
             }
+            b'H' => {
+                Ok(Entry::HardLink { name, first: OsString::from_vec(self.counted(MAX_PATH)?) })
+            }
             _ => Err(io::Error::other("an entry is of no known kind")),
         }
     }
@@ -105,9 +123,15 @@ impl<R: Read> Source for Decoder<R> {
         self.next().map_err(|error| Fault::lost(error.to_string()))
     }
 
-    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<u64>, Fault> {
-        let piece = self.counted(MAX_PIECE).map_err(|error| Fault::lost(error.to_string()))?;
-        let length = piece.len() as u64;
-        if length == 0 { Ok(None) } else { sink.write(piece.into()).map(|()| Some(length)) }
+    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<Poured>, Fault> {
+        let lost = |error: io::Error| Fault::lost(error.to_string());
+        let poured = match u32::from_be_bytes(self.fixed().map_err(lost)?) {
+            0 => return Ok(None),
+            HOLE => Poured::hole(u64::from_be_bytes(self.fixed().map_err(lost)?), sink),
+            length => {
+                Poured::data(self.exactly(length as usize, MAX_PIECE).map_err(lost)?.into(), sink)
+            }
+        };
+        poured.map(Some)
     }
 }

@@ -9,20 +9,22 @@ use std::sync::atomic::AtomicBool;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
-use sandboxer_guest::tree::{Pack, Tally, open_regular, transfer};
+use sandboxer_guest::tree::{Source, Tally, open_regular, transfer};
 use sandboxer_guest::wire::{Context, FaultKind};
 use serde::{Deserialize, Serialize};
 
 use super::entries::{Decoder, Encoder};
-use super::{Snapshot, check_label, freeze, is_id};
+use super::{Part, Snapshot, check_label, freeze, is_id};
+use crate::changes::Base;
 use crate::error::printable;
 use crate::profile::Heritage;
 use crate::progress::Listener;
 use crate::workspace::observer;
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, Result, SnapKind};
 
 const MAGIC: &[u8; 8] = b"\x89SBXSNAP";
-const VERSION: u32 = 1;
+/// Version 1 has one tree or file, no hard links and no holes.
+const VERSION: u32 = 2;
 
 /// The magic, the version and the header's length.
 const PREAMBLE: u64 = 16;
@@ -36,43 +38,73 @@ const BUFFER: usize = 256 << 10;
 pub(crate) struct Header {
     pub snapshot: Snapshot,
     pub profile: Heritage,
+    /// The trees that follow. An image is one file in place of the workspace.
+    #[serde(default = "only_the_workspace")]
+    pub parts: Vec<Part>,
+    /// What the diffs of its sandbox started from. If `Captured`, that follows the trees, as a file.
+    #[serde(default)]
+    pub base: Option<Base>,
 }
 
-/// Writes the tree or the one file at `contents` to `path`, whole or not at all.
-pub(crate) fn write_file(
-    path: &Path,
-    header: &Header,
-    contents: &Path,
-    listener: &Listener,
-    unwanted: &AtomicBool,
-) -> Result<()> {
-    let action = || format!("cannot write {path:?}");
-    if path.symlink_metadata().is_ok_and(|it| !it.is_file()) {
-        let message = format!("{}: something that is not a regular file is there", action());
-        return Err(Error::new(
-            if path.is_dir() { ErrorCode::IsADirectory } else { ErrorCode::NotAFile },
-            message,
-        ));
-    }
-    let mut name = tempfile::Builder::new();
-    let temporary = name.prefix(".sandboxer-").tempfile_in(path.with_file_name(""));
-    // Its errors name the temporary file, and hide their number.
-    let temporary = temporary.or_else(|error| path.with_file_name(".").metadata().and(Err(error)));
-    let (mut file, name) = temporary.context(action)?.into_parts();
+fn only_the_workspace() -> Vec<Part> {
+    vec![Part::Workspace]
+}
 
-    let header = serde_json::json!(header).to_string();
-    let lengths = [VERSION, header.len() as u32].map(u32::to_be_bytes).concat();
-    file.write_all(&[MAGIC, &lengths[..], header.as_bytes()].concat()).context(action)?;
-    let mut encoder =
-        Encoder(BufWriter::with_capacity(BUFFER, GzEncoder::new(&file, Compression::new(2))));
-    transfer(&mut Pack::new(contents), &mut encoder, observer(listener, unwanted))?;
-    let finish = || -> io::Result<()> {
-        let length = encoder.0.into_inner()?.finish()?.stream_position()?;
-        (&file).write_all(&trailer(&file, length)?)?;
-        file.sync_all()?;
-        Ok(name.persist(path)?)
-    };
-    Ok(finish().context(action)?)
+/// A snapshot's file in the making. It appears whole or not at all.
+pub(crate) struct Output {
+    path: PathBuf,
+    /// The contents come first: only they tell what the header has to name as withheld.
+    encoder: Encoder<BufWriter<GzEncoder<File>>>,
+}
+
+impl Output {
+    pub fn new(path: &Path) -> Result<Self> {
+        let action = || format!("cannot write {path:?}");
+        if path.symlink_metadata().is_ok_and(|it| !it.is_file()) {
+            let message = format!("{}: something that is not a regular file is there", action());
+            let code = if path.is_dir() { ErrorCode::IsADirectory } else { ErrorCode::NotAFile };
+            return Err(Error::new(code, message));
+        }
+        let contents = tempfile::tempfile_in(path.with_file_name("."));
+        // Its errors name the temporary file, and hide their number.
+        let contents =
+            contents.or_else(|error| path.with_file_name(".").metadata().and(Err(error)));
+        let compressed = GzEncoder::new(contents.context(action)?, Compression::new(2));
+        Ok(Self {
+            path: path.into(),
+            encoder: Encoder(BufWriter::with_capacity(BUFFER, compressed)),
+        })
+    }
+
+    /// Adds a tree, or one file.
+    pub fn add(
+        &mut self,
+        source: &mut dyn Source,
+        listener: &Listener,
+        unwanted: &AtomicBool,
+    ) -> Result<()> {
+        Ok(transfer(source, &mut self.encoder, observer(listener, unwanted)).map(drop)?)
+    }
+
+    pub fn finish(self, header: &Header) -> Result<()> {
+        let Self { path, encoder } = self;
+        let header = serde_json::json!(header).to_string();
+        let lengths = [VERSION, header.len() as u32].map(u32::to_be_bytes).concat();
+        let write = || -> io::Result<()> {
+            let mut contents = encoder.0.into_inner()?.finish()?;
+            let temporary =
+                tempfile::Builder::new().prefix(".sandboxer-").tempfile_in(path.with_file_name(""));
+            let (mut file, name) = temporary?.into_parts();
+            file.write_all(&[MAGIC, &lengths[..], header.as_bytes()].concat())?;
+            contents.rewind()?;
+            io::copy(&mut contents, &mut file)?;
+            let length = file.stream_position()?;
+            (&file).write_all(&trailer(&file, length)?)?;
+            file.sync_all()?;
+            Ok(name.persist(&path)?)
+        };
+        Ok(write().context(|| format!("cannot write {path:?}"))?)
+    }
 }
 
 /// Leaves the file's position at `length`.
@@ -86,7 +118,7 @@ fn trailer(mut file: &File, length: u64) -> io::Result<Vec<u8>> {
 pub(crate) struct Opened {
     pub header: Header,
     path: PathBuf,
-    payload: io::Take<File>,
+    decoder: Decoder<BufReader<GzDecoder<io::Take<File>>>>,
 }
 
 impl Opened {
@@ -107,7 +139,8 @@ impl Opened {
         else {
             return Err(damaged(path, "it is cut short"));
         };
-        if let version @ 2.. = u32::from_be_bytes(version) {
+        let version = u32::from_be_bytes(version);
+        if version > VERSION {
             let message = format!(
                 "the snapshot {path:?} has version {version}; this release reads {VERSION}"
             );
@@ -134,24 +167,38 @@ impl Opened {
         {
             return Err(damaged(path, "its id or its label is malformed"));
         }
-        Ok(Self { header, path: path.into(), payload })
+        let Header { snapshot, parts, .. } = &header;
+        let is_in_order = Part::ALL.iter().filter(|part| parts.contains(part)).eq(parts);
+        let may_have_more = snapshot.kind == SnapKind::Filesystem;
+        if !is_in_order
+            || parts.first() != Some(&Part::Workspace)
+            || parts.len() > 1 && !may_have_more
+        {
+            return Err(damaged(path, "its parts are not those of its kind"));
+        }
+        let decoder = Decoder(BufReader::with_capacity(BUFFER, GzDecoder::new(payload)));
+        Ok(Self { header, path: path.into(), decoder })
     }
 
-    /// Writes the contents at `to`. They must be a tree if `is_tree`, and otherwise one file.
+    /// Writes the next part at `to`. It must be a tree if `is_tree`, and otherwise one file.
     pub fn unpack(
-        self,
+        &mut self,
         to: &Path,
         is_tree: bool,
         max_bytes: u64,
         listener: &Listener,
         unwanted: &AtomicBool,
     ) -> Result<Tally> {
-        let mut decoder = Decoder(BufReader::with_capacity(BUFFER, GzDecoder::new(self.payload)));
-        match freeze(&mut decoder, to, max_bytes, listener, unwanted) {
+        match freeze(&mut self.decoder, to, max_bytes, listener, unwanted) {
             Ok(_) if to.is_dir() != is_tree => {
                 Err(damaged(&self.path, "its contents are not of its kind"))
             }
-            Err(fault) if matches!(fault.kind, FaultKind::Lost | FaultKind::AlreadyExists) => {
+            Err(fault)
+                if matches!(
+                    fault.kind,
+                    FaultKind::Lost | FaultKind::AlreadyExists | FaultKind::NotFound
+                ) =>
+            {
                 Err(damaged(&self.path, &fault.message))
             }
             tally => Ok(tally?),
@@ -176,10 +223,13 @@ mod tests {
 
     /// A file with a true checksum around `entries`, in which each file holds a mebibyte.
     fn forge(folder: &Path, entries: Vec<Entry>) -> PathBuf {
-        let snapshot = Snapshot::new(SnapKind::Workspace, SandboxId::random().unwrap()).unwrap();
+        let snapshot =
+            Snapshot::new(SnapKind::Workspace, SandboxId::random().unwrap(), "p".into()).unwrap();
         let header = serde_json::json!(Header {
             snapshot,
-            profile: Heritage::new("p", &Profile::default())
+            profile: Heritage::new("p", &Profile::default()),
+            parts: only_the_workspace(),
+            base: None,
         })
         .to_string();
         let mut encoder = Encoder(GzEncoder::new(Vec::new(), Compression::best()));

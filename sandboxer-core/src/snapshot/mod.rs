@@ -4,10 +4,13 @@
 //! snapshots/KEY/            a slot: locked, shared, by whoever reads or fills it
 //!     record.json           what it holds
 //!     tree/                 a frozen workspace, never written again
+//!     home/ tmp/ var-tmp/   the workload's other folders, likewise
+//!     *.modes               the true modes of what, in one of those, its owner may not read
 //!     baseline              what a diff against it starts from
+//!     record.base           what the diffs of its sandbox started from, and so those of its heirs do
 //!     users/SANDBOX_ID      one for each sandbox that rests on it
 //!     ...                   whatever an engine's archive keeps
-//! snapshots/names/NAME      a link to a slot, for each id and label
+//! snapshots/names/NAME      a link to a slot, for each id, and for each label as `LABEL@PROJECT_HASH`
 //! ```
 //!
 //! A slot becomes a snapshot when the link of its id is made, and stops being one when that is
@@ -15,16 +18,20 @@
 
 mod entries;
 mod file;
+mod fingerprint;
 mod frozen;
 mod names;
+mod part;
 mod slot;
 
 use std::path::PathBuf;
 
-pub(crate) use file::{Header, Opened, write_file};
-pub(crate) use frozen::{fingerprint, freeze};
+pub(crate) use file::{Header, Opened, Output};
+pub(crate) use fingerprint::fingerprint;
+pub(crate) use frozen::{Thawed, freeze, freeze_in_place, locked};
 use jiff::Timestamp;
 pub(crate) use names::Names;
+pub(crate) use part::Part;
 use serde::{Deserialize, Serialize};
 pub(crate) use slot::{Slot, SlotRecord};
 
@@ -40,7 +47,9 @@ crate::words! {
     SnapKind {
         /// The workspace alone. It restores on every backend.
         Workspace = "workspace",
-        /// A Podman container's filesystem.
+        /// The workspace, the workload's home, `/tmp` and `/var/tmp`. It restores on every backend.
+Filesystem = "filesystem",
+/// A Podman container's filesystem.
         Podman = "podman",
         /// A Docker container's filesystem.
         Docker = "docker",
@@ -51,6 +60,13 @@ crate::words! {
     }
 }
 
+impl SnapKind {
+    /// Whether it is made of frozen trees, and is no backend's own.
+    pub(crate) fn is_trees(self) -> bool {
+        matches!(self, Self::Workspace | Self::Filesystem)
+    }
+}
+
 /// The files of a sandbox as of one moment. Its id or its label finds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -58,8 +74,14 @@ crate::words! {
 pub struct Snapshot {
     /// `snap-` and 16 hexadecimal digits.
     pub snapshot_id: String,
-    /// Its other name, which no other snapshot has.
+    /// Its other name, which no other snapshot of its project has.
     pub label: Option<String>,
+    /// The project that its label belongs to. A snapshot of format 1 has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<String>,
+    /// Whether a rollback took it, of what it replaced. A sandbox keeps its last three until it is destroyed.
+    #[serde(default)]
+    pub automatic: bool,
     /// What it holds.
     pub kind: SnapKind,
     /// For the kind `custom`: the backend that holds it.
@@ -73,18 +95,24 @@ pub struct Snapshot {
     /// The sandbox that it was taken of.
     pub sandbox_id: SandboxId,
     /// What it leaves out (the first thousand): pipes, sockets, devices and what could not be read,
-    /// relative to the workspace; or a container's volumes.
+    /// relative to the workspace unless they lie elsewhere.
     #[serde(serialize_with = "lossy::all")]
     pub omits: Vec<PathBuf>,
+    /// The credentials that were left out when it was exported: files, and variables as `env.NAME`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<String>,
 }
 
 impl Snapshot {
     /// As yet unnamed and empty.
-    pub(crate) fn new(kind: SnapKind, sandbox_id: SandboxId) -> Result<Self> {
+    pub(crate) fn new(kind: SnapKind, sandbox_id: SandboxId, project: String) -> Result<Self> {
         let snapshot_id = format!("{ID_PREFIX}{:016x}", crate::id::random()?);
         Ok(Self {
             snapshot_id,
             label: None,
+            project: Some(project),
+            automatic: false,
+            withheld: Vec::new(),
             backend: None,
             kind,
             size: 0,

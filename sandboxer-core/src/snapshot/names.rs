@@ -31,11 +31,79 @@ impl Names<'_> {
         key_at(&self.folder().join(name))
     }
 
-    /// The slot of an id or a label that a caller gave.
-    pub async fn find(&self, name: &str) -> Result<Slot> {
-        let key = is_name(name).then(|| self.key(name)).flatten();
-        let found = match key {
-            Some(key) => self.open(name, &key).await?,
+    /// The name of the link for a label. One from format 1 has no project.
+    pub fn of_label(label: &str, project: Option<&str>) -> String {
+        match project {
+            Some(project) => {
+                format!("{label}@{}", &blake3::hash(project.as_bytes()).to_hex()[..32])
+            }
+            None => label.into(),
+        }
+    }
+
+    /// The link that `label` means in `project`, if there is one.
+    pub async fn label_in(&self, label: &str, project: Option<&str>) -> Result<Option<String>> {
+        let own = Self::of_label(label, project);
+        if self.key(&own).is_some() {
+            return Ok(Some(own));
+        }
+        let Some(key) = self.key(label) else { return Ok(None) };
+        let Some(slot) = self.open(label, &key).await? else { return Ok(None) };
+        // Such a label is anyone's, unless the record of its sandbox still says whose it was.
+        let sandbox = slot.read().and_then(|it| self.0.folder(it.snapshot.sandbox_id).read());
+        let is_anothers =
+            sandbox.is_ok_and(|it| project.is_some_and(|ours| ours != it.identity.project));
+        Ok((!is_anothers).then(|| label.into()))
+    }
+
+    /// The links for `label`, in every project.
+    pub fn label_anywhere(&self, label: &str) -> Result<Vec<String>> {
+        let names = self.all()?.into_iter().map(|(name, _)| name);
+        Ok(names.filter(|name| name.split('@').next() == Some(label)).collect())
+    }
+
+    /// The slot of an id, or of a label of `project`.
+    pub async fn find(&self, name: &str, project: &str) -> Result<Slot> {
+        let link = match name {
+            _ if is_id(name) => Some(name.into()),
+            _ if is_name(name) => self.label_in(name, Some(project)).await?,
+            _ => None,
+        };
+        let slot = self.follow(name, link).await.map_err(|error| match error.code() {
+            ErrorCode::SnapshotNotFound if !is_id(name) => {
+                error.reword(ErrorCode::SnapshotNotFound, |_| {
+                    format!(
+                        "the project {project:?} has no snapshot {name:?} in {:?}",
+                        self.0.path()
+                    )
+                })
+            }
+            _ => error,
+        })?;
+        slot.must_be_whole().map(|()| slot)
+    }
+
+    /// For the operator: the slot of an id, or of a label that only one project has.
+    pub async fn find_anywhere(&self, name: &str) -> Result<Slot> {
+        let mut links = match name {
+            _ if is_id(name) => vec![name.into()],
+            _ if is_name(name) => self.label_anywhere(name)?,
+            _ => Vec::new(),
+        };
+        if links.len() > 1 {
+            return Err(Error::invalid(format!(
+                "{} projects have a snapshot {name:?}",
+                links.len()
+            ))
+            .with_hint("name it by its id, which `sandboxer snapshots list` shows"));
+        }
+        self.follow(name, links.pop()).await
+    }
+
+    /// `name` is what the caller gave.
+    async fn follow(&self, name: &str, link: Option<String>) -> Result<Slot> {
+        let found = match link.and_then(|link| Some((self.key(&link)?, link))) {
+            Some((key, link)) => self.open(&link, &key).await?,
             None => None,
         };
         found.ok_or_else(|| {
@@ -53,7 +121,9 @@ impl Names<'_> {
     /// The snapshot in `slot`, with the label that it has now.
     pub fn snapshot(&self, slot: &Slot) -> Result<Snapshot> {
         let mut snapshot = slot.read()?.snapshot;
-        snapshot.label.take_if(|label| self.key(label).as_deref() != Some(slot.key()));
+        let project = snapshot.project.as_deref();
+        let key_of = |label: &str| self.key(&Self::of_label(label, project));
+        snapshot.label.take_if(|label| key_of(label).as_deref() != Some(slot.key()));
         Ok(snapshot)
     }
 

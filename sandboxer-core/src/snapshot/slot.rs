@@ -1,7 +1,7 @@
 //! One folder of the store, and who still needs it.
 
 use std::fs::{self, DirBuilder, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,11 +10,13 @@ use sandboxer_guest::wire::Context;
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
+use crate::changes::Base;
 use crate::profile::Heritage;
 use crate::state::{Folder, Lock, SNAPSHOTS, StateDir, parse_versioned};
-use crate::{Error, Result};
+use crate::{Error, ErrorCode, Result, SandboxId};
 
-const VERSION: u32 = 1;
+/// Version 1 lacks only fields that have a default.
+const VERSION: u32 = 2;
 const RECORD: &str = "record.json";
 const USERS: &str = "users";
 
@@ -27,11 +29,17 @@ pub(crate) struct SlotRecord {
     pub heritage: Heritage,
     /// The repo that its sandbox was created on.
     pub source: Option<PathBuf>,
+    /// Its sandbox, and then the ancestors of that. One that was imported vouches for none.
+    #[serde(default)]
+    pub lineage: Vec<SandboxId>,
+    /// The base of its sandbox. `Captured` is [`Slot::first_baseline`]. Without one, the snapshot is the base.
+    #[serde(default)]
+    pub base: Option<Base>,
 }
 
 impl SlotRecord {
     pub fn new(snapshot: Snapshot, heritage: Heritage, source: Option<PathBuf>) -> Self {
-        Self { version: VERSION, snapshot, heritage, source }
+        Self { version: VERSION, snapshot, heritage, source, lineage: Vec::new(), base: None }
     }
 }
 
@@ -41,6 +49,12 @@ pub(crate) struct Slot {
     state: StateDir,
     key: String,
     _lock: Arc<Lock>,
+}
+
+fn share(from: &Path, to: &Path) -> Result<()> {
+    // A file can have only so many names, and some filesystems give it one.
+    let shared = fs::hard_link(from, to).or_else(|_| fs::copy(from, to).map(drop));
+    Ok(shared.context(|| format!("cannot keep the diff's base {from:?}"))?)
 }
 
 impl StateDir {
@@ -124,16 +138,52 @@ impl Slot {
         self.path().join("baseline")
     }
 
+    pub fn first_baseline(&self) -> PathBuf {
+        self.path().join("record.base")
+    }
+
+    /// Takes the base at `from`, which is never written again.
+    pub fn keep_first_baseline(&self, from: &Path) -> Result<()> {
+        share(from, &self.first_baseline())
+    }
+
+    pub fn share_first_baseline(&self, to: &Path) -> Result<()> {
+        share(&self.first_baseline(), to)
+    }
+
+    /// While this file exists, a rollback has not moved in all that it replaced.
+    pub fn unfinished(&self) -> PathBuf {
+        self.path().join("record.unfinished")
+    }
+
+    pub fn must_be_whole(&self) -> Result<()> {
+        if !self.unfinished().exists() {
+            return Ok(());
+        }
+        let message = "the snapshot is not whole: the rollback that took it has not finished";
+        Err(Error::new(ErrorCode::StateCorrupt, message)
+            .with_hint(format!("the files that it has are in {:?}", self.path())))
+    }
+
     pub fn read(&self) -> Result<SlotRecord> {
         let path = self.path().join(RECORD);
         let bytes = fs::read(&path).context(|| format!("cannot read {path:?}"))?;
         parse_versioned(&bytes, VERSION, format_args!("the snapshot's record {path:?}"))
     }
 
-    pub fn write(&self, record: &SlotRecord) -> Result<()> {
+    /// With `is_durable`, it returns once the record would survive a loss of power.
+    pub fn write(&self, record: &SlotRecord, is_durable: bool) -> Result<()> {
         let (path, next) = (self.path().join(RECORD), self.path().join("record.json.new"));
-        let written = fs::write(&next, serde_json::json!(record).to_string())
-            .and_then(|()| fs::rename(next, &path));
+        let write = || -> io::Result<()> {
+            let mut file = File::create(&next)?;
+            file.write_all(serde_json::json!(record).to_string().as_bytes())?;
+            if is_durable {
+                file.sync_data()?;
+            }
+            fs::rename(&next, &path)?;
+            if is_durable { File::open(self.path())?.sync_all() } else { Ok(()) }
+        };
+        let written = write();
         Ok(written.context(|| format!("cannot write {path:?}"))?)
     }
 

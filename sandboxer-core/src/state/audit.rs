@@ -220,6 +220,13 @@ impl Folder {
         }
     }
 
+    /// The same for a change that may be made even if its end is never seen.
+    pub fn begin_change(&self, entry: AuditEntry) -> Result<Pending> {
+        let mut pending = self.begin(entry)?;
+        pending.outcome.0 = "unfinished";
+        Ok(pending)
+    }
+
     /// Every request, oldest first.
     pub fn audit(&self) -> Result<Vec<AuditEntry>> {
         let file = match File::open(self.path().join(FILE)) {

@@ -8,6 +8,7 @@
 //!     changes/              what its diffs start from
 //!     ...                   whatever the backend keeps
 //! snapshots/                see `crate::snapshot`
+//! journal/                  see `crate::apply`
 //! ```
 
 mod audit;
@@ -37,11 +38,12 @@ const SANDBOXES: &str = "sandboxes";
 const GUESTS: &str = "guests";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const MACHINES: &str = "machines";
+pub(crate) const JOURNAL: &str = "journal";
 /// The owner service's.
 const TOKENS: &str = "tokens";
 
 /// All that we keep in a state directory.
-pub(crate) const FOLDERS: [&str; 5] = [SANDBOXES, GUESTS, SNAPSHOTS, MACHINES, TOKENS];
+pub(crate) const FOLDERS: [&str; 6] = [SANDBOXES, GUESTS, SNAPSHOTS, MACHINES, JOURNAL, TOKENS];
 
 /// Our folder under an XDG base directory. The specification has relative values ignored.
 pub(crate) fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
@@ -125,6 +127,16 @@ impl StateDir {
         }
         self.check_private()?;
         Ok(path)
+    }
+
+    /// Gives `work` a folder for temporary files: the state directory, or the system's if that is full.
+    pub fn in_scratch<T>(&self, mut work: impl FnMut(&Path) -> Result<T>) -> Result<T> {
+        match self.make(JOURNAL).and_then(|_| work(&self.0)) {
+            Err(full) if full.code() == ErrorCode::NoSpace => {
+                work(&std::env::temp_dir()).or(Err(full))
+            }
+            done => done,
+        }
     }
 
     pub fn folder(&self, id: SandboxId) -> Folder {

@@ -44,6 +44,9 @@ pub(crate) struct Record {
     pub slot: Option<String>,
     #[serde(default)]
     pub base: Base,
+    /// The sandboxes that it descends from through forks and snapshots, nearest first.
+    #[serde(default)]
+    pub ancestors: Vec<SandboxId>,
     pub creator: Option<ProcessStamp>,
     pub created_at: Timestamp,
     pub ready_at: Option<Timestamp>,
@@ -81,6 +84,7 @@ impl Record {
             source: None,
             slot: None,
             base: Base::Missing,
+            ancestors: Vec::new(),
             creator: None,
             created_at: Timestamp::now(),
             ready_at: None,
@@ -125,6 +129,11 @@ impl Record {
     /// A call on the whole workspace, as root where there is one.
     pub fn on_workspace(&self, action: FileAction) -> Request {
         Request::File(FileCall { path: ".".into(), action, user: self.superuser() })
+    }
+
+    /// Itself, and then its ancestors.
+    pub fn lineage(&self) -> Vec<SandboxId> {
+        [&self.id].into_iter().chain(&self.ancestors).cloned().collect()
     }
 
     pub fn is_due(&self) -> bool {

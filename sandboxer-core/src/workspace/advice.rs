@@ -80,6 +80,12 @@ pub fn advise(source: &mut Selection, view: &View, is_copy: bool) -> Vec<String>
     warnings
 }
 
+/// The git directory of the repository whose top is `root`.
+pub fn git_dir(root: &Path) -> PathBuf {
+    let dot_git = root.join(".git");
+    read(&dot_git).strip_prefix("gitdir:").map_or(dot_git, |path| root.join(path.trim()))
+}
+
 /// Where `.git` leads, if it is a file or a link that leads out of `root`.
 pub fn foreign_git_dir(root: &Path) -> Option<PathBuf> {
     let dot_git = root.join(".git");

@@ -4,7 +4,7 @@ mod advice;
 mod source;
 mod transfer;
 
-pub(crate) use advice::{View, advise, foreign_git_dir};
+pub(crate) use advice::{View, advise, foreign_git_dir, git_dir};
 pub(crate) use source::{Selection, excludes, resolve, resolve_within};
 pub use transfer::blocking;
-pub(crate) use transfer::{MAX_ENTRIES, bounded, copy, download, observer, relayed, upload};
+pub(crate) use transfer::{MAX_ENTRIES, blocking_until, bounded, copy, observer, relayed, upload};

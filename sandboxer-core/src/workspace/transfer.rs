@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,6 +11,7 @@ use sandboxer_guest::wire::{Context, Fault, FaultKind, Stream};
 use tokio::sync::OwnedMutexGuard;
 
 use super::Selection;
+use crate::cancel::Cancel;
 use crate::channel::PATIENCE;
 use crate::progress::Listener;
 use crate::units::format_size;
@@ -31,13 +33,30 @@ impl<F: FnMut()> Drop for OnDrop<F> {
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce(&AtomicBool) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    blocking_until(&Cancel::default(), work).await
+}
+
+/// The same, but a cancel raises the flag too, and the thread is then still waited for.
+pub(crate) async fn blocking_until<T: Send + 'static>(
+    cancel: &Cancel,
+    work: impl FnOnce(&AtomicBool) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let unwanted = Arc::new(AtomicBool::new(false));
-    let (flag, span) = (Arc::clone(&unwanted), tracing::Span::current());
-    let _raise = OnDrop(|| unwanted.store(true, Ordering::Relaxed));
-    let done = tokio::task::spawn_blocking(move || span.in_scope(|| work(&flag))).await;
-    done.map_err(|error| {
-        Error::new(ErrorCode::Internal, format!("a worker thread failed: {error}"))
-    })?
+    let flag = Arc::clone(&unwanted);
+    let span = tracing::Span::current();
+    let raise = OnDrop(|| unwanted.store(true, Ordering::Relaxed));
+    let mut thread = tokio::task::spawn_blocking(move || span.in_scope(|| work(&flag)));
+    let done = tokio::select! {
+        done = &mut thread => done,
+        () = cancel.wait() => {
+            drop(raise);
+            thread.await
+        }
+    };
+    let failed =
+        |error| Error::new(ErrorCode::Internal, format!("a worker thread failed: {error}"));
+    // However it has noticed the flag, the cause is the cancel.
+    done.map_err(failed)?.or_else(|error| cancel.check().and(Err(error)))
 }
 
 /// Copies into a folder of this host, for that folder's owner. `writing` is held until the last
@@ -62,43 +81,46 @@ pub async fn copy(
 
 pub async fn upload(
     from: Selection,
-    stream: Stream,
+    stream: impl Into<Arc<Stream>>,
     listener: Listener,
     max_bytes: Option<u64>,
 ) -> Result<Tally> {
-    relayed(stream, move |relay, unwanted| {
+    relayed(stream, &Cancel::default(), move |relay, unwanted| {
         let bound = bounded("the upload", max_bytes.unwrap_or(u64::MAX), &listener, unwanted);
         let tally = transfer(&mut from.pack(), relay, bound)?;
-        relay.recv_done().map(|()| tally)
+        relay.recv_done()?;
+        Ok(tally)
     })
     .await
 }
 
-pub async fn download(
-    stream: Stream,
-    to: PathBuf,
-    listener: Listener,
-    max_bytes: u64,
-) -> Result<Tally> {
-    relayed(stream, move |relay, unwanted| {
-        transfer(
-            relay,
-            &mut Unpack::new(&to)?,
-            bounded("the download", max_bytes, &listener, unwanted),
-        )
-    })
-    .await
-}
-
-pub async fn relayed(
-    stream: Stream,
-    work: impl FnOnce(&mut Relay, &AtomicBool) -> Result<Tally, Fault> + Send + 'static,
-) -> Result<Tally> {
-    let stream = Arc::new(stream);
+/// Runs `work` on the blocking pool, with a stream. A cancel, or dropping the future, closes that.
+pub(crate) async fn relayed<T: Send + 'static>(
+    stream: impl Into<Arc<Stream>>,
+    cancel: &Cancel,
+    work: impl FnOnce(&mut Relay, &AtomicBool) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let stream = stream.into();
     let theirs = Arc::clone(&stream);
-    // This wakes a thread that is waiting for the guest.
-    let _close = OnDrop(|| stream.close());
-    blocking(move |unwanted| Ok(work(&mut Relay::new(&theirs, Some(PATIENCE)), unwanted)?)).await
+    let is_done = AtomicBool::new(false);
+    // Closing wakes a thread that is waiting for the guest.
+    let _close = OnDrop(|| {
+        if !is_done.load(Ordering::Relaxed) {
+            stream.close();
+        }
+    });
+    let mut work = pin!(blocking_until(cancel, move |unwanted| {
+        work(&mut Relay::new(&theirs, Some(PATIENCE)), unwanted)
+    }));
+    let done = tokio::select! {
+        done = &mut work => done,
+        () = cancel.wait() => {
+            stream.close();
+            work.await
+        }
+    };
+    is_done.store(true, Ordering::Relaxed);
+    done
 }
 
 pub fn observer(

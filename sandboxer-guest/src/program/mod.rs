@@ -24,7 +24,9 @@ pub fn main() -> ! {
     let outcome = match args.next().as_ref().and_then(|role| role.to_str()) {
         Some("launch") => launch::run(),
         Some("errand") => errand::run(args),
-        Some("apply") => apply::run(args),
+        Some("apply") => apply::run(args.next(), apply::apply),
+        Some("swap") => apply::run(args.next(), apply::swap),
+        Some("as") => apply::run_as(args),
         Some("gateway") => gateway::run(args),
         Some(role @ ("ward" | "warded" | "post" | "relay" | "stop" | "disband" | "wipe")) => {
             remote::run(role, args)

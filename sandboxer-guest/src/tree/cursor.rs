@@ -3,40 +3,56 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::CWD;
+use rustix::fs::{AtFlags, CWD, OFlags, Stat};
 use rustix::io::{Errno, Result};
 
-use super::{MAX_DEPTH, is_one_name, open_folder};
+use super::access::Unlocked;
+use super::{Force, MAX_DEPTH, is_one_name, open_folder};
 
 /// Keeps the way to the last folder open, so that paths in sorted order cost little.
 pub struct Cursor {
     root: OwnedFd,
-    way: Vec<(Vec<u8>, OwnedFd)>,
+    way: Vec<(Vec<u8>, OwnedFd, Option<Unlocked>)>,
+    force: Force,
+    _unlocked: Option<Unlocked>,
 }
 
 impl Cursor {
     /// `root` itself may be a link.
     pub fn new(root: &Path) -> Result<Self> {
-        Ok(Self { root: open_folder(CWD, root.join("."))?, way: Vec::new() })
+        open_folder(CWD, root.join(".")).map(Self::at)
+    }
+
+    /// From a folder that is open.
+    pub fn at(root: OwnedFd) -> Self {
+        Self { root, way: Vec::new(), force: Force::No, _unlocked: None }
+    }
+
+    /// One that also enters this user's folders whose mode keeps even their owner out.
+    pub fn forcing(root: &Path) -> Result<Self> {
+        // A `.` at the end would take the right to search the folder.
+        let root: PathBuf = root.components().collect();
+        let unlocked = Unlocked::new(CWD, &root, OFlags::empty())?;
+        Ok(Self { force: Force::Yes, _unlocked: unlocked, ..Self::new(&root)? })
     }
 
     /// The folder at `path`, which is empty for the root. A link on the way is `NOTDIR`.
     pub fn folder(&mut self, path: &[u8]) -> Result<BorrowedFd<'_>> {
         let mut depth = 0;
         for name in path.split(|byte| *byte == b'/').filter(|_| !path.is_empty()) {
-            if self.way.get(depth).is_none_or(|(known, _)| known != name) {
+            if self.way.get(depth).is_none_or(|(known, ..)| known != name) {
                 if !is_one_name(OsStr::from_bytes(name)) || depth == MAX_DEPTH {
                     return Err(Errno::INVAL);
                 }
                 self.way.truncate(depth);
-                let folder = open_folder(self.at(depth), OsStr::from_bytes(name))?;
-                self.way.push((name.into(), folder));
+                let (folder, unlocked) = self.open(depth, OsStr::from_bytes(name).as_ref())?;
+                self.way.push((name.into(), folder, unlocked));
             }
             depth += 1;
         }
-        Ok(self.at(depth))
+        Ok(self.level(depth))
     }
 
     /// The folder that holds `path`, and its last name.
@@ -48,12 +64,36 @@ impl Cursor {
         Ok((self.folder(folder)?, OsStr::from_bytes(name)))
     }
 
+    /// What is at `path`. `None` also if there is a file or a link where a folder above it would be.
+    pub fn look(&mut self, path: &[u8]) -> Result<Option<Stat>> {
+        let stat = |(folder, name)| rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW);
+        match self.parent(path).and_then(stat) {
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            stat => stat.map(Some),
+        }
+    }
+
     /// For after a folder has been moved or removed.
     pub fn forget(&mut self) {
         self.way.clear();
     }
 
-    fn at(&self, depth: usize) -> BorrowedFd<'_> {
+    fn open(&self, depth: usize, name: &Path) -> Result<(OwnedFd, Option<Unlocked>)> {
+        let parent = self.level(depth);
+        let opened = open_folder(parent, name);
+        let is_locked = match &opened {
+            _ if self.force == Force::No => false,
+            Ok(folder) => super::access::is_locked(&rustix::fs::fstat(folder)?),
+            Err(errno) => *errno == Errno::ACCESS,
+        };
+        if !is_locked {
+            return Ok((opened?, None));
+        }
+        let unlocked = Unlocked::new(parent, name, OFlags::NOFOLLOW)?;
+        Ok((open_folder(parent, name)?, unlocked))
+    }
+
+    fn level(&self, depth: usize) -> BorrowedFd<'_> {
         depth.checked_sub(1).map_or(self.root.as_fd(), |index| self.way[index].1.as_fd())
     }
 }

@@ -12,8 +12,9 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, Timespec};
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::access::{Unlocked, true_mode};
 use super::pack::open_file;
-use super::{Cursor, Relay, Sink, names};
+use super::{Cursor, Force, Mtime, Relay, Sink, names};
 use crate::wire::{Context, Fault, MAX_CHUNK, Message};
 
 /// Two pieces of contents fit in a frame.
@@ -35,8 +36,7 @@ pub enum Piece<'a> {
     Found {
         #[serde(serialize_with = "in_bulk")]
         name: &'a [u8],
-        kind: Kind,
-        stamp: Option<Stamp>,
+        info: Info,
     },
     Data(#[serde(serialize_with = "in_bulk")] &'a [u8]),
     End(Reach),
@@ -44,6 +44,40 @@ pub enum Piece<'a> {
 
 fn in_bulk<S: Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_bytes(bytes)
+}
+
+/// What `lstat` says of a path.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Info {
+    pub kind: Kind,
+    pub stamp: Option<Stamp>,
+    /// Its permission bits.
+    pub mode: u32,
+    pub size: u64,
+    pub modified: Mtime,
+    /// When it, or anything about it, last changed.
+    pub changed: Mtime,
+    pub device: u64,
+    pub inode: u64,
+    pub has_other_names: bool,
+}
+
+impl Info {
+    fn of(stat: &Stat, now: Timespec) -> Self {
+        let kind = Kind::from(stat);
+        Self {
+            kind,
+            stamp: Stamp::of(stat, now),
+            mode: true_mode(stat),
+            size: stat.st_size as _,
+            modified: stat.into(),
+            changed: Mtime { seconds: stat.st_ctime as _, nanos: stat.st_ctime_nsec as _ },
+            device: stat.st_dev as _,
+            inode: stat.st_ino as _,
+            has_other_names: kind != Kind::Folder && stat.st_nlink > 1,
+        }
+    }
 }
 
 /// How looking at one path went.
@@ -87,6 +121,10 @@ pub struct Stamp {
 }
 
 impl Stamp {
+    /// The number of the file's inode.
+    pub fn inode(self) -> u64 {
+        self.inode
+    }
     /// `None` if the file changed so lately that another change could get the same time. `now` was
     /// read before `stat` was.
     fn of(stat: &Stat, now: Timespec) -> Option<Self> {
@@ -107,9 +145,10 @@ impl Stamp {
 pub type Take<'a> = dyn FnMut(Piece) -> Result<(), Fault> + 'a;
 
 /// Answers `query` about the tree at `root`.
-pub fn answer(root: &Path, query: &Query, take: &mut Take) -> Result<(), Fault> {
+pub fn answer(root: &Path, query: &Query, force: Force, take: &mut Take) -> Result<(), Fault> {
     let (Query::List(paths) | Query::Fetch(paths)) = query;
-    let mut cursor = Cursor::new(root).context(|| format!("cannot read {root:?}"))?;
+    let cursor = if force == Force::Yes { Cursor::forcing(root) } else { Cursor::new(root) };
+    let mut cursor = cursor.context(|| format!("cannot read {root:?}"))?;
     let mut buffer = Vec::new();
     for path in paths {
         // This is the clock that files get their times from.
@@ -119,7 +158,7 @@ pub fn answer(root: &Path, query: &Query, take: &mut Take) -> Result<(), Fault> 
                 cursor.folder(path).map_err(Into::into).and_then(|folder| list(folder, now, take))
             }
             Query::Fetch(_) => (cursor.parent(path).map_err(Into::into))
-                .and_then(|(folder, name)| fetch(folder, name, now, &mut buffer, take)),
+                .and_then(|(folder, name)| fetch(folder, name, force, now, &mut buffer, take)),
         };
         let reach = match looked.map_err(|error: io::Error| (Errno::from_io_error(&error), error)) {
             Ok(taken) => taken.map(|()| Reach::Whole)?,
@@ -146,11 +185,7 @@ fn list(folder: BorrowedFd, now: Timespec, take: &mut Take) -> Looked {
             Err(Errno::NOENT) => continue,
             stat => stat?,
         };
-        let found = Piece::Found {
-            name: name.as_bytes(),
-            kind: Kind::from(&stat),
-            stamp: Stamp::of(&stat, now),
-        };
+        let found = Piece::Found { name: name.as_bytes(), info: Info::of(&stat, now) };
         if let Err(fault) = take(found) {
             return Ok(Err(fault));
         }
@@ -161,13 +196,20 @@ fn list(folder: BorrowedFd, now: Timespec, take: &mut Take) -> Looked {
 fn fetch(
     folder: BorrowedFd,
     name: &OsStr,
+    force: Force,
     now: Timespec,
     buffer: &mut Vec<u8>,
     take: &mut Take,
 ) -> Looked {
-    let found =
-        |stat| Piece::Found { name: &[], kind: Kind::from(&stat), stamp: Stamp::of(&stat, now) };
-    let (file, stat) = match open_file(folder, name.as_ref(), OFlags::NOFOLLOW) {
+    let found = |stat| Piece::Found { name: &[], info: Info::of(&stat, now) };
+    let open = || open_file(folder, name.as_ref(), OFlags::NOFOLLOW);
+    let mut opened = open();
+    let mut _unlocked = None;
+    if force == Force::Yes && matches!(opened, Err(Errno::ACCESS)) {
+        _unlocked = Unlocked::new(folder, name.as_ref(), OFlags::NOFOLLOW)?;
+        opened = open();
+    }
+    let (file, stat) = match opened {
         Err(Errno::LOOP) => {
             let stat = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
             let target = rustix::fs::readlinkat(folder, name, Vec::new())?;
@@ -190,7 +232,7 @@ fn fetch(
 /// The guest's side: frames of whole pieces, and then `Done`.
 pub fn send(root: &Path, query: &Query, relay: &mut Relay) -> Result<(), Fault> {
     let mut frame = Vec::new();
-    answer(root, query, &mut |piece| {
+    answer(root, query, Force::Yes, &mut |piece| {
         postcard::to_io(&piece, &mut frame).map_err(|_| Fault::lost("cannot encode"))?;
         if frame.len() < MAX_DATA { Ok(()) } else { relay.write(std::mem::take(&mut frame).into()) }
     })?;

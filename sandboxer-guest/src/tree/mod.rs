@@ -1,15 +1,18 @@
 //! Moving a file or a tree, between folders or over a stream.
 //!
-//! A tree is a sequence of [`Entry`]s, depth first. No entry holds a path, only one name in the
-//! folder that is open, and every step is taken by descriptor without following links. So there is
-//! no way to express, and no link that could cause, a write outside the destination.
+//! A tree is a sequence of [`Entry`]s, depth first. An entry is placed by one name in the folder that
+//! is open, never by a path, and every step is taken by descriptor without following links. So there
+//! is no way to express, and no link that could cause, a write outside the destination.
 
+mod access;
 mod cursor;
 pub mod inventory;
+mod mounts;
 mod pack;
 mod relay;
 mod remove;
 mod replace;
+mod swap;
 #[cfg(test)]
 mod tests;
 mod unpack;
@@ -22,14 +25,17 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use rustix::fd::AsFd;
-use rustix::fs::{Dir, Mode, OFlags, Stat};
+use rustix::fs::{Dir, Mode, OFlags, Stat, Timespec, Timestamps};
 use serde::{Deserialize, Serialize};
 
+pub use access::Force;
 pub use cursor::{Cursor, ancestors, join, split};
+pub use mounts::mounts_in;
 pub use pack::{Pack, open_regular};
 pub use relay::Relay;
-pub use remove::{Force, remove};
+pub use remove::remove;
 pub use replace::Replacement;
+pub use swap::swap;
 pub use unpack::Unpack;
 
 use crate::wire::{Context, Fault, FaultKind, MAX_CHUNK};
@@ -41,6 +47,8 @@ pub const MAX_DEPTH: usize = 256;
 pub const MAX_OMITTED: usize = 1000;
 
 const MAX_NAME: usize = 255;
+/// A run of zeros this long is left as a hole, so that a sparse file does not fill the disk.
+const MIN_HOLE: usize = 64 << 10;
 
 /// One step through a tree. The name of the first is ignored: the destination gives it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,14 +76,21 @@ pub enum Entry {
     Special {
         name: OsString,
     },
+    /// Another name of the earlier file at `first`, which is relative to the root.
+    HardLink {
+        name: OsString,
+        first: OsString,
+    },
 }
 
 impl Entry {
-    fn name(&self) -> Option<&OsStr> {
+    /// Its name in the folder that is open.
+    pub fn name(&self) -> Option<&OsStr> {
         match self {
             Self::Dir { name, .. }
             | Self::File { name, .. }
             | Self::Link { name, .. }
+            | Self::HardLink { name, .. }
             | Self::Special { name } => Some(name),
             Self::Up => None,
         }
@@ -83,11 +98,23 @@ impl Entry {
 }
 
 /// A modification time, since the Unix epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[allow(missing_docs)]
 pub struct Mtime {
     pub seconds: i64,
     pub nanos: u32,
+}
+
+impl Mtime {
+    /// For `utimensat`. The time of access stays as it is.
+    pub fn timestamps(self) -> Timestamps {
+        Timestamps {
+            last_access: Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_OMIT },
+            last_modification: Timespec { tv_sec: self.seconds, tv_nsec: self.nanos.into() },
+        }
+    }
 }
 
 impl From<&Stat> for Mtime {
@@ -101,7 +128,33 @@ pub trait Source {
     /// The next entry.
     fn entry(&mut self) -> Result<Entry, Fault>;
     /// Moves some of the current file into `sink`, and says how much: `None` at its end.
-    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<u64>, Fault>;
+    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<Poured>, Fault>;
+}
+
+/// The length of one piece of a file.
+#[allow(missing_docs)]
+pub enum Poured {
+    Data(u64),
+    Hole(u64),
+}
+
+impl Poured {
+    /// Gives `sink` some bytes.
+    pub fn data(data: Bytes, sink: &mut dyn Sink) -> Result<Self, Fault> {
+        let length = data.len() as u64;
+        sink.write(data).map(|()| Self::Data(length))
+    }
+
+    /// Gives `sink` a hole.
+    pub fn hole(length: u64, sink: &mut dyn Sink) -> Result<Self, Fault> {
+        sink.hole(length).map(|()| Self::Hole(length))
+    }
+}
+
+/// Whether these bytes are better stored as a hole.
+pub fn is_hole(data: &[u8]) -> bool {
+    // With no early exit, the compiler looks at many bytes at once.
+    data.len() >= MIN_HOLE && data[0] == 0 && data.iter().fold(0, |any, byte| any | byte) == 0
 }
 
 /// Where a tree goes.
@@ -110,6 +163,9 @@ pub trait Sink {
     fn entry(&mut self, entry: Entry) -> Result<(), Fault>;
     /// Appends to the current file.
     fn write(&mut self, data: Bytes) -> Result<(), Fault>;
+    /// Appends zeros that take no room.
+    fn hole(&mut self, length: u64) -> Result<(), Fault>;
+
     /// Appends up to `limit` bytes of `file` without reading them, if it has a way to.
     fn splice(&mut self, _file: &File, _limit: u64) -> Option<u64> {
         None
@@ -125,8 +181,10 @@ pub struct Tally {
     pub files: u64,
     /// Entries of every kind.
     pub entries: u64,
-    /// Bytes of content.
+    /// Bytes of content, but for holes.
     pub bytes: u64,
+    /// Bytes in holes.
+    pub hole_bytes: u64,
     /// Special files, relative to the root of the tree.
     pub omitted: Vec<PathBuf>,
 }
@@ -164,7 +222,7 @@ pub fn transfer(
                 folder.pop();
                 depth -= 1;
             }
-            Entry::File { .. } | Entry::Link { .. } => tally.files += 1,
+            Entry::File { .. } | Entry::Link { .. } | Entry::HardLink { .. } => tally.files += 1,
             Entry::Special { name } if tally.omitted.len() < MAX_OMITTED => {
                 tally.omitted.push(folder.join(name));
             }
@@ -172,8 +230,15 @@ pub fn transfer(
         }
         sink.entry(entry)?;
         if has_contents {
-            while let Some(bytes) = source.pour(sink)? {
-                tally.bytes += bytes;
+            while let Some(poured) = source.pour(sink)? {
+                match poured {
+                    Poured::Data(length) => tally.bytes += length,
+                    Poured::Hole(length) => {
+                        // Each counts as an entry, so that a peer cannot send them without end.
+                        tally.entries += 1;
+                        tally.hole_bytes = tally.hole_bytes.saturating_add(length);
+                    }
+                }
                 observe(&tally)?;
             }
             sink.end_file()?;

@@ -1,15 +1,17 @@
 //! Reading a tree from the filesystem.
 
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Stat};
 use rustix::io::Errno;
 
-use super::{Entry, Sink, Source, names, open_folder, read_chunk};
+use super::access::{Unlocked, inode, true_mode};
+use super::{Entry, Force, Poured, Sink, Source, names, open_folder, read_chunk};
 use crate::wire::{Context, Fault, FaultKind};
 
 /// Progress is reported, and cancellation noticed, at least this often within one file.
@@ -23,17 +25,39 @@ pub struct Pack<'a> {
     root: PathBuf,
     keep: Filter<'a>,
     rewrite: Option<Rewriter<'a>>,
-    /// What is sent in place of the current file's contents.
-    rewritten: Option<Vec<u8>>,
-    /// The open folders, each with the names still to visit.
-    folders: Vec<(OwnedFd, std::vec::IntoIter<OsString>)>,
+    /// The folders that are open, outermost first.
+    folders: Vec<OpenFolder>,
     /// The innermost open folder, relative to the root.
     folder: PathBuf,
-    /// The current file, its path, and how much of it is left. One that grows meanwhile is cut at
-    /// the size that it had, so that a busy writer cannot keep a transfer going.
-    file: Option<(File, PathBuf, u64)>,
+    contents: Contents,
+    /// The first name that was met of each file with several.
+    first_names: HashMap<(u64, u64), PathBuf>,
+    force: Force,
     is_lenient: bool,
     is_linkless: bool,
+}
+
+struct OpenFolder {
+    fd: OwnedFd,
+    left: std::vec::IntoIter<OsString>,
+    _unlocked: Option<Unlocked>,
+}
+
+/// What is still to be sent of the current file.
+enum Contents {
+    None,
+    File(OpenFile),
+    Rewritten(Vec<u8>),
+}
+
+struct OpenFile {
+    file: File,
+    path: PathBuf,
+    position: u64,
+    /// Where the run of data that holds `position` ends.
+    data_end: u64,
+    /// A file that grows meanwhile is cut here, so that a busy writer cannot keep a transfer going.
+    size: u64,
 }
 
 impl<'a> Pack<'a> {
@@ -44,15 +68,15 @@ impl<'a> Pack<'a> {
 
     /// What `keep` accepts, given a path relative to `root` and whether it is a folder.
     pub fn filtered(root: &Path, keep: impl FnMut(&Path, bool) -> bool + 'a) -> Self {
-        let (root, keep) = (root.to_owned(), Box::new(keep));
         Self {
-            root,
-            keep,
+            root: root.to_owned(),
+            keep: Box::new(keep),
             rewrite: None,
-            rewritten: None,
             folders: Vec::new(),
             folder: PathBuf::new(),
-            file: None,
+            contents: Contents::None,
+            first_names: HashMap::new(),
+            force: Force::No,
             is_lenient: false,
             is_linkless: false,
         }
@@ -67,6 +91,11 @@ impl<'a> Pack<'a> {
         Self { rewrite: Some(Box::new(rewrite)), ..self }
     }
 
+    /// Also reads what is this user's own, and has a mode that keeps even its owner out.
+    pub fn forcing(self) -> Self {
+        Self { force: Force::Yes, ..self }
+    }
+
     /// Also leaves out, by name, what may not be read.
     pub fn lenient(self) -> Self {
         Self { is_lenient: true, ..self }
@@ -78,34 +107,43 @@ impl<'a> Pack<'a> {
     }
 
     fn first(&mut self) -> Result<Entry, Fault> {
-        let root = self.root.clone();
-        if self.is_linkless || root.is_dir() {
-            let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-            let folder = match self.is_linkless {
-                true => {
-                    rustix::fs::openat2(CWD, &root, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-                }
-                false => open_folder(CWD, root.join(".")),
-            };
-            folder.and_then(|fd| self.enter(fd, OsString::new())).context(|| cannot_read(&root))
-        } else {
-            let (file, stat) = open_regular(&root)?;
-            Ok(self.start_file(file, &stat, OsString::new(), root))
+        // A `.` at the end would take the right to search the folder.
+        let root: PathBuf = self.root.components().collect();
+        let unlocked = match self.force {
+            Force::Yes => Unlocked::new(CWD, &root, OFlags::empty()).ok().flatten(),
+            Force::No => None,
+        };
+        if !self.is_linkless && !root.is_dir() {
+            let (file, stat) = open_regular(&self.root)?;
+            return Ok(self.start_file(file, &stat, OsString::new(), root));
         }
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = if self.is_linkless {
+            rustix::fs::openat2(CWD, &root, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+        } else {
+            open_folder(CWD, root.join("."))
+        };
+        let entered = folder.and_then(|fd| self.enter(fd, OsString::new(), unlocked));
+        entered.context(|| cannot_read(&root))
     }
 
     /// The entry for `name` in the innermost folder, unless it is filtered out.
     fn visit(&mut self, name: &OsStr) -> rustix::io::Result<Option<Entry>> {
-        let Some((parent, _)) = self.folders.last() else { return Ok(None) };
+        let Some(OpenFolder { fd: parent, .. }) = self.folders.last() else { return Ok(None) };
         let stat = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        let (kind, relative) = (FileType::from_raw_mode(stat.st_mode), self.folder.join(name));
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        let relative = self.folder.join(name);
         if !(self.keep)(&relative, kind.is_dir()) {
             return Ok(None);
         }
         let name = name.to_owned();
+        if let Some(first) = self.first_names.get(&inode(&stat)).filter(|_| stat.st_nlink > 1) {
+            return Ok(Some(Entry::HardLink { name, first: first.clone().into() }));
+        }
+        let unlocked = Unlocked::entry(parent, name.as_ref(), &stat, self.force)?;
         Ok(Some(match kind {
             FileType::Directory => {
-                let entry = self.enter(open_folder(parent, &name)?, name)?;
+                let entry = self.enter(open_folder(parent, &name)?, name, unlocked)?;
                 self.folder = relative;
                 entry
             }
@@ -114,44 +152,57 @@ impl<'a> Pack<'a> {
                 Entry::Link { name, target: OsString::from_vec(target), mtime: (&stat).into() }
             }
             FileType::RegularFile => {
-                match open_file(std::os::fd::AsFd::as_fd(parent), name.as_ref(), OFlags::NOFOLLOW)?
-                {
-                    Some((file, stat)) => {
-                        self.start_file(file, &stat, name, self.root.join(relative))
-                    }
-                    None => Entry::Special { name },
+                let opened = open_file(parent.as_fd(), name.as_ref(), OFlags::NOFOLLOW)?;
+                let Some((file, stat)) = opened else { return Ok(Some(Entry::Special { name })) };
+                let path = self.root.join(&relative);
+                if stat.st_nlink > 1 {
+                    self.first_names.insert(inode(&stat), relative);
                 }
+                self.start_file(file, &stat, name, path)
             }
             _ => Entry::Special { name },
         }))
     }
 
-    fn enter(&mut self, folder: OwnedFd, name: OsString) -> rustix::io::Result<Entry> {
-        let (stat, names) = (rustix::fs::fstat(&folder)?, names(&folder)?);
-        self.folders.push((folder, names.into_iter()));
-        Ok(Entry::Dir { name, mode: stat.st_mode & 0o7777, mtime: (&stat).into() })
+    fn enter(
+        &mut self,
+        fd: OwnedFd,
+        name: OsString,
+        unlocked: Option<Unlocked>,
+    ) -> rustix::io::Result<Entry> {
+        let stat = rustix::fs::fstat(&fd)?;
+        let left = names(&fd)?.into_iter();
+        self.folders.push(OpenFolder { fd, left, _unlocked: unlocked });
+        Ok(Entry::Dir { name, mode: true_mode(&stat), mtime: (&stat).into() })
     }
 
     fn start_file(&mut self, file: File, stat: &Stat, name: OsString, path: PathBuf) -> Entry {
-        self.file = Some((file, path, stat.st_size as u64));
-        Entry::File { name, mode: stat.st_mode & 0o7777, mtime: stat.into() }
+        let size = stat.st_size as u64;
+        // Only a file with fewer blocks than its size needs can have holes.
+        let may_have_holes = (stat.st_blocks as u64).saturating_mul(512) < size;
+        let data_end = if may_have_holes { 0 } else { size };
+        self.contents = Contents::File(OpenFile { file, path, position: 0, data_end, size });
+        Entry::File { name, mode: true_mode(stat), mtime: stat.into() }
     }
 }
 
 impl Source for Pack<'_> {
     fn entry(&mut self) -> Result<Entry, Fault> {
-        self.file = None;
+        self.contents = Contents::None;
         loop {
-            let Some((_, names)) = self.folders.last_mut() else { return self.first() };
-            let Some(name) = names.next() else {
+            let Some(innermost) = self.folders.last_mut() else { return self.first() };
+            let Some(name) = innermost.left.next() else {
                 self.folders.pop();
                 self.folder.pop();
                 return Ok(Entry::Up);
             };
             match self.visit(&name) {
                 Ok(Some(entry)) => {
-                    if let (Some(rewrite), Some((file, ..))) = (&mut self.rewrite, &self.file) {
-                        self.rewritten = rewrite(&self.folder.join(name), file)?;
+                    if let (Some(rewrite), Contents::File(open)) =
+                        (&mut self.rewrite, &self.contents)
+                        && let Some(contents) = rewrite(&self.folder.join(name), &open.file)?
+                    {
+                        self.contents = Contents::Rewritten(contents);
                     }
                     return Ok(entry);
                 }
@@ -166,24 +217,60 @@ impl Source for Pack<'_> {
         }
     }
 
-    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<u64>, Fault> {
-        if let Some(contents) = self.rewritten.take() {
-            self.file = None;
-            let length = contents.len() as u64;
-            return sink.write(contents.into()).map(|()| Some(length));
+    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<Poured>, Fault> {
+        match &mut self.contents {
+            Contents::None => Ok(None),
+            Contents::File(open) => open.pour(sink),
+            Contents::Rewritten(contents) => {
+                let contents = std::mem::take(contents);
+                self.contents = Contents::None;
+                Poured::data(contents.into(), sink).map(Some)
+            }
         }
-        let Some((file, path, left @ 1..)) = &mut self.file else { return Ok(None) };
-        let moved = match sink.splice(file, MAX_SPLICE.min(*left)) {
+    }
+}
+
+impl OpenFile {
+    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<Poured>, Fault> {
+        if self.position == self.size {
+            return Ok(None);
+        }
+        if self.position == self.data_end {
+            let length = self.skip_hole().context(|| cannot_read(&self.path))?;
+            if length > 0 {
+                return Poured::hole(length, sink).map(Some);
+            }
+        }
+        let left = self.data_end - self.position;
+        let moved = match sink.splice(&self.file, MAX_SPLICE.min(left)) {
             Some(moved) => moved,
             None => {
-                let chunk = read_chunk(file, *left, path)?;
+                let chunk = read_chunk(&self.file, left, &self.path)?;
                 let moved = chunk.len() as u64;
                 sink.write(chunk)?;
                 moved
             }
         };
-        *left -= moved;
-        Ok((moved > 0).then_some(moved))
+        self.position += moved;
+        Ok((moved > 0).then_some(Poured::Data(moved)))
+    }
+
+    /// Moves to the next run of data, and says how far that was.
+    fn skip_hole(&mut self) -> rustix::io::Result<u64> {
+        let seek = |to| rustix::fs::seek(&self.file, to);
+        let (start, end) = match seek(SeekFrom::Data(self.position)) {
+            Ok(start) => (start, seek(SeekFrom::Hole(start))?),
+            // Nothing but a hole follows.
+            Err(Errno::NXIO) => (self.size, self.size),
+            // The filesystem does not tell.
+            Err(_) => (self.position, self.size),
+        };
+        let start = start.clamp(self.position, self.size);
+        seek(SeekFrom::Start(start))?;
+        let length = start - self.position;
+        self.position = start;
+        self.data_end = end.clamp(start, self.size);
+        Ok(length)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::runtime::Handle;
 
-use super::{Entry, Sink, Source};
+use super::{Entry, Poured, Sink, Source};
 use crate::wire::{Fault, Item, Message, Stream};
 
 /// A stream for blocking code, on a thread of the runtime's blocking pool.
@@ -13,12 +13,18 @@ pub struct Relay<'a> {
     stream: &'a Stream,
     runtime: Handle,
     patience: Option<Duration>,
+    is_interruptible: bool,
 }
 
 impl<'a> Relay<'a> {
     /// Gives up if one step takes the peer longer than `patience`.
     pub fn new(stream: &'a Stream, patience: Option<Duration>) -> Self {
-        Self { stream, runtime: Handle::current(), patience }
+        Self { stream, runtime: Handle::current(), patience, is_interruptible: false }
+    }
+
+    /// Each step then fails once the peer has interrupted or closed the stream, whatever is unread.
+    pub fn interruptible(self) -> Self {
+        Self { is_interruptible: true, ..self }
     }
 
     /// Sends a message.
@@ -37,6 +43,13 @@ impl<'a> Relay<'a> {
     }
 
     fn wait<T>(&self, step: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        let step = async {
+            tokio::select! {
+                biased;
+                () = self.stream.unwanted(), if self.is_interruptible => Err(Fault::cancelled()),
+                done = step => done,
+            }
+        };
         self.runtime.block_on(async {
             let Some(patience) = self.patience else { return step.await };
             let stalled = |_| Err(Fault::lost("the peer stopped responding"));
@@ -58,10 +71,13 @@ impl Source for Relay<'_> {
         }
     }
 
-    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<u64>, Fault> {
-        let Some(data) = self.recv_data()? else { return Ok(None) };
-        let length = data.len() as u64;
-        sink.write(data).map(|()| Some(length))
+    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<Poured>, Fault> {
+        match self.wait(self.stream.recv())? {
+            Item::Data(data) => Poured::data(data, sink).map(Some),
+            Item::Message(Message::Hole(length)) => Poured::hole(length, sink).map(Some),
+            Item::Message(Message::Done) => Ok(None),
+            _ => Err(Stream::out_of_turn()),
+        }
     }
 }
 
@@ -72,6 +88,10 @@ impl Sink for Relay<'_> {
 
     fn write(&mut self, data: Bytes) -> Result<(), Fault> {
         self.wait(self.stream.send_data(data)).map_err(|fault| self.last_words(fault))
+    }
+
+    fn hole(&mut self, length: u64) -> Result<(), Fault> {
+        self.send(&Message::Hole(length))
     }
 
     fn end_file(&mut self) -> Result<(), Fault> {

@@ -6,15 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
-use super::{names, open_folder};
-
-/// Whether [`remove`] may change the mode of a folder that keeps it out.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Force {
-    Yes,
-    No,
-}
+use super::{Force, names, open_folder};
 
 /// A folder above the one that is open.
 struct Level {
@@ -67,7 +59,8 @@ fn remove_leaf(parent: BorrowedFd, name: &OsStr) -> Result<bool> {
     }
 }
 
-fn enter(parent: BorrowedFd, name: &OsStr, force: Force) -> Result<OwnedFd> {
+/// Opens a folder. With `force`, its owner can write to it afterwards.
+pub(super) fn enter(parent: BorrowedFd, name: &OsStr, force: Force) -> Result<OwnedFd> {
     let folder = match open_folder(parent, name) {
         Err(Errno::ACCESS) if force == Force::Yes => {
             // `fchmodat` would follow a link put there meanwhile, and `fchmod` refuses `O_PATH`.

@@ -14,9 +14,9 @@ impl Source for Script {
         self.0.next().ok_or_else(|| Fault::lost("cut"))
     }
 
-    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<u64>, Fault> {
+    fn pour(&mut self, sink: &mut dyn Sink) -> Result<Option<Poured>, Fault> {
         if std::mem::take(&mut self.1) {
-            sink.write("x".into()).map(|()| Some(1))
+            Poured::data("x".into(), sink).map(Some)
         } else {
             Ok(None)
         }
@@ -78,6 +78,35 @@ fn a_new_tree_that_is_cut_short_leaves_nothing() {
     let fault = play(&root.path().join("in"), vec![dir(""), dir("a"), file("b")]).unwrap_err();
     assert_eq!(fault.message, "cut");
     assert!(listing(root.path()).is_empty());
+}
+
+#[test]
+fn a_merge_that_is_cut_short_changes_nothing() {
+    let root = tempfile::tempdir().unwrap();
+    fs::write(root.path().join("old"), "old").unwrap();
+    play(root.path(), vec![dir(""), dir("a"), Entry::Up, file("old"), file("z")]).unwrap_err();
+    assert_eq!(listing(root.path()), ["old"]);
+    assert_eq!(fs::read(root.path().join("old")).unwrap(), b"old");
+}
+
+#[test]
+fn a_hard_link_names_only_a_file_of_its_own_tree() {
+    let root = tempfile::tempdir().unwrap();
+    let destination = root.path().join("in");
+    fs::create_dir(&destination).unwrap();
+    fs::write(root.path().join("outside"), "").unwrap();
+    fs::write(destination.join("old"), "").unwrap();
+    let to = |first: &str| {
+        let name = Entry::HardLink { name: "z".into(), first: first.into() };
+        let up = link("up", root.path());
+        play(&destination, vec![dir(""), dir("a"), file("b"), up, Entry::Up, name, Entry::Up])
+    };
+    for first in ["old", "../outside", "a/../../outside", "a/up/outside", "a", ""] {
+        assert!(to(first).is_err(), "{first}");
+        assert_eq!(listing(&destination), ["old"]);
+    }
+    to("a/b").unwrap();
+    assert_eq!(rustix::fs::stat(destination.join("z")).unwrap().st_nlink, 2);
 }
 
 #[test]

@@ -1,45 +1,55 @@
 //! Writing a tree to the filesystem.
 //!
-//! Whatever is put into a folder that already exists is built under a temporary name and renamed
-//! when it is complete. So a new tree appears whole or not at all, and a tree that is merged into
-//! an old one never leaves half a file.
+//! Whatever is put into a folder that already exists is built under a temporary name, and all of it
+//! is renamed once the tree is complete. So a transfer that fails or is cancelled changes nothing.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
-use super::{Entry, Force, Mtime, Sink, open_folder, remove, temporary_name};
+use super::pack::open_file;
+use super::{
+    Cursor, Entry, Force, Mtime, Sink, ancestors, is_hole, join, open_folder, remove, split,
+    temporary_name,
+};
 use crate::wire::{Context, Fault, FaultKind};
 
 /// Set-user-id and set-group-id bits never cross from one side to the other.
 const KEPT_BITS: u32 = 0o1777;
 
-/// A run of zeros this long is left as a hole, so that a sparse file does not fill the disk.
-const MIN_HOLE: usize = 64 << 10;
+/// Relative to the destination, which is itself the empty path.
+type RelPath = Vec<u8>;
 
 /// The path that a file or tree is to have, as a [`Sink`].
 pub struct Unpack {
+    destination: PathBuf,
     /// The folder that holds the destination, and the destination's name in it.
     base: (OwnedFd, OsString),
-    /// The path of what is being written, for messages.
-    path: PathBuf,
+    /// The path of what is being written.
+    path: RelPath,
     owner: Option<(Uid, Gid)>,
     /// The folders that are open, then the file that is being written.
     open: Vec<Node>,
+    /// Reaches the folders that have been left, if the destination is a folder.
+    cursor: Option<Cursor>,
+    /// The temporary name of each thing that was put into an existing folder.
+    staged: BTreeMap<RelPath, OsString>,
+    /// Folders that get their mode last, innermost first, since it would keep a hard link from them.
+    locked: Vec<(RelPath, u32)>,
 }
 
 struct Node {
     file: File,
     /// The mode and time to give it once complete. A folder that was already there keeps its own.
     finish: Option<(u32, Mtime)>,
-    /// Its temporary name and its real one.
-    rename: Option<(OsString, OsString)>,
 }
 
 impl Unpack {
@@ -60,8 +70,16 @@ impl Unpack {
             io::ErrorKind::NotFound => std::fs::create_dir_all(&parent).and_then(|()| open()),
             _ => Err(error),
         });
-        let base = (folder.context(|| format!("cannot write {path:?}"))?, name.to_owned());
-        Ok(Self { base, path: path.to_owned(), owner: None, open: Vec::new() })
+        Ok(Self {
+            destination: path.to_owned(),
+            base: (folder.context(|| format!("cannot write {path:?}"))?, name.to_owned()),
+            path: RelPath::new(),
+            owner: None,
+            open: Vec::new(),
+            cursor: None,
+            staged: BTreeMap::new(),
+            locked: Vec::new(),
+        })
     }
 
     /// Gives everything that is made to another user.
@@ -74,87 +92,159 @@ impl Unpack {
         self.open.last().map_or(self.base.0.as_fd(), |node| node.file.as_fd())
     }
 
-    /// Steps to `name`. If the folder is one that others can see, also says what is there now.
-    fn step(&mut self, name: OsString) -> rustix::io::Result<Place> {
-        let Some(parent) = self.open.last() else { return self.look(self.base.1.clone()) };
-        self.path.push(&name);
-        match parent.finish {
-            Some(_) => Ok(Place { name, temporary: None, existing: None }),
-            None => self.look(name),
+    /// Steps to `name`, which is to be a folder or not.
+    fn step(&mut self, name: OsString, is_folder: bool) -> io::Result<Place> {
+        let name = match self.open.last() {
+            None => self.base.1.clone(),
+            Some(parent) => {
+                self.path = join(&self.path, name.as_bytes());
+                if parent.finish.is_some() {
+                    return Ok(Place::New(name));
+                }
+                name
+            }
+        };
+        let found = match rustix::fs::statat(self.parent(), &name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(stat) => Some(FileType::from_raw_mode(stat.st_mode).is_dir()),
+            Err(Errno::NOENT) => None,
+            Err(errno) => return Err(errno.into()),
+        };
+        match (found, is_folder) {
+            (Some(true), true) => Ok(Place::ExistingFolder(name)),
+            (Some(true), false) => Err(Errno::ISDIR.into()),
+            (Some(false), true) => Err(Errno::NOTDIR.into()),
+            _ if self.staged.contains_key(&self.path) => Err(Errno::EXIST.into()),
+            _ => {
+                let temporary = temporary_name()?;
+                self.staged.insert(self.path.clone(), temporary.clone());
+                Ok(Place::New(temporary))
+            }
         }
     }
 
-    fn look(&self, name: OsString) -> rustix::io::Result<Place> {
-        let existing = match rustix::fs::statat(self.parent(), &name, AtFlags::SYMLINK_NOFOLLOW) {
-            Ok(stat) => Some(FileType::from_raw_mode(stat.st_mode)),
-            Err(Errno::NOENT) => None,
-            Err(errno) => return Err(errno),
-        };
-        Ok(Place { name, temporary: Some(temporary_name()?), existing })
-    }
-
-    fn start_folder(&mut self, place: Place, mode: u32, mtime: Mtime) -> rustix::io::Result<()> {
-        let node = match place.existing {
-            None => {
-                rustix::fs::mkdirat(self.parent(), place.build_name(), Mode::RWXU)?;
-                let file = open_folder(self.parent(), place.build_name())?.into();
-                Node { file, finish: Some((mode, mtime)), rename: place.rename() }
-            }
-            Some(FileType::Directory) => {
-                let file = open_folder(self.parent(), &place.name)?.into();
-                Node { file, finish: None, rename: None }
-            }
-            Some(_) => return Err(Errno::NOTDIR),
-        };
-        self.open.push(node);
+    fn start_folder(&mut self, place: Place, mode: u32, mtime: Mtime) -> io::Result<()> {
+        let is_new = matches!(place, Place::New(_));
+        if is_new {
+            rustix::fs::mkdirat(self.parent(), place.name(), Mode::RWXU)?;
+        }
+        let folder = open_folder(self.parent(), place.name())?;
+        if self.open.is_empty() {
+            self.cursor = Some(Cursor::at(folder.try_clone()?));
+        }
+        self.open.push(Node { file: folder.into(), finish: is_new.then_some((mode, mtime)) });
         Ok(())
     }
 
-    fn start_file(&mut self, place: Place, mode: u32, mtime: Mtime) -> rustix::io::Result<()> {
-        place.refuse_folder()?;
+    fn start_file(&mut self, place: Place, mode: u32, mtime: Mtime) -> io::Result<()> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = rustix::fs::openat(self.parent(), place.build_name(), flags, Mode::RUSR)?.into();
-        self.open.push(Node { file, finish: Some((mode, mtime)), rename: place.rename() });
+        let file = rustix::fs::openat(self.parent(), place.name(), flags, Mode::RUSR)?.into();
+        self.open.push(Node { file, finish: Some((mode, mtime)) });
         Ok(())
     }
 
-    fn link(&mut self, place: Place, target: &OsStr, mtime: Mtime) -> rustix::io::Result<()> {
-        place.refuse_folder()?;
-        let (parent, name) = (self.parent(), place.build_name());
+    fn link(&mut self, place: Place, target: &OsStr, mtime: Mtime) -> io::Result<()> {
+        let (parent, name) = (self.parent(), place.name());
         rustix::fs::symlinkat(target, parent, name)?;
         if let Some((uid, gid)) = self.owner {
             rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
         }
-        rustix::fs::utimensat(parent, name, &timestamps(mtime), AtFlags::SYMLINK_NOFOLLOW)?;
-        self.publish(place.rename())
+        rustix::fs::utimensat(parent, name, &mtime.timestamps(), AtFlags::SYMLINK_NOFOLLOW)?;
+        self.leave()
     }
 
-    /// Completes the innermost file or folder.
-    fn close(&mut self) -> rustix::io::Result<()> {
-        if let Some(Node { file, finish: Some((mode, mtime)), .. }) = self.open.last() {
-            if let Some((uid, gid)) = self.owner {
-                rustix::fs::fchown(file, Some(uid), Some(gid))?;
-            }
-            rustix::fs::fchmod(file, Mode::from_raw_mode(mode & KEPT_BITS))?;
-            rustix::fs::futimens(file, &timestamps(*mtime))?;
+    fn hard_link(&mut self, place: Place, first: &[u8]) -> io::Result<()> {
+        // Only a file of this same tree may get another name.
+        let first = self.built_path(first).ok_or(Errno::NOENT)?;
+        let (Some(cursor), Some(parent)) = (&mut self.cursor, self.open.last()) else {
+            return Err(Errno::NOENT.into());
+        };
+        let (folder, name) = cursor.parent(&first)?;
+        match rustix::fs::linkat(folder, name, &parent.file, place.name(), AtFlags::empty()) {
+            // Another mount, a filesystem that has no hard links, or a file that has all it may.
+            Err(Errno::XDEV | Errno::PERM | Errno::NOTSUP | Errno::MLINK) => {}
+            linked => return linked.map_err(Into::into).and_then(|()| self.leave()),
         }
-        let rename = self.open.pop().and_then(|node| node.rename);
-        self.publish(rename)
+        let opened = open_file(folder, name.as_ref(), OFlags::NOFOLLOW)?;
+        let (mut original, stat) = opened.ok_or(Errno::NOENT)?;
+        self.start_file(place, stat.st_mode, Mtime::from(&stat))?;
+        if let Some(copy) = self.open.last_mut() {
+            io::copy(&mut original, &mut copy.file)?;
+        }
+        self.close()
     }
 
-    fn publish(&mut self, rename: Option<(OsString, OsString)>) -> rustix::io::Result<()> {
-        if let Some((temporary, name)) = rename {
-            let parent = self.parent();
-            rustix::fs::renameat(parent, &temporary, parent, &name).inspect_err(|_| {
-                let _ = remove(parent, &temporary, Force::Yes);
-            })?;
+    /// Where `path` is until the tree is complete. `None` if it is no part of what is being built.
+    fn built_path(&self, path: &[u8]) -> Option<RelPath> {
+        if self.staged.contains_key(&b""[..]) {
+            return Some(path.into());
         }
-        self.path.pop();
+        [path].into_iter().chain(ancestors(path)).find_map(|staged| {
+            let temporary = join(split(staged).0, self.staged.get(staged)?.as_bytes());
+            Some([&temporary, &path[staged.len()..]].concat())
+        })
+    }
+
+    fn close_folder(&mut self) -> io::Result<()> {
+        if self.open.len() == 1 {
+            self.lock_inner_folders()?;
+        } else if let Some(Node { finish: Some((mode, _)), .. }) = self.open.last_mut()
+            && *mode & 0o500 != 0o500
+        {
+            let mode = std::mem::replace(mode, 0o700);
+            self.locked.push((self.built_path(&self.path).ok_or(Errno::NOENT)?, mode));
+        }
+        self.close()
+    }
+
+    fn lock_inner_folders(&mut self) -> io::Result<()> {
+        let Some(cursor) = &mut self.cursor else { return Ok(()) };
+        for (path, mode) in self.locked.drain(..) {
+            rustix::fs::fchmod(cursor.folder(&path)?, Mode::from_raw_mode(mode & KEPT_BITS))?;
+        }
         Ok(())
     }
 
-    fn failed(&self, error: impl Into<io::Error>) -> Fault {
-        Fault::os(format_args!("cannot write {:?}", self.path), error)
+    /// Completes the innermost file or folder.
+    fn close(&mut self) -> io::Result<()> {
+        if let Some(Node { file, finish: Some((mode, mtime)) }) = self.open.pop() {
+            if let Some((uid, gid)) = self.owner {
+                rustix::fs::fchown(&file, Some(uid), Some(gid))?;
+            }
+            rustix::fs::fchmod(&file, Mode::from_raw_mode(mode & KEPT_BITS))?;
+            rustix::fs::futimens(&file, &mtime.timestamps())?;
+        }
+        self.leave()
+    }
+
+    /// Steps back to the folder above. After the root, all that was staged gets its name.
+    fn leave(&mut self) -> io::Result<()> {
+        if !self.open.is_empty() {
+            self.path.truncate(split(&self.path).0.len());
+            return Ok(());
+        }
+        while let Some((path, temporary)) = self.staged.pop_first() {
+            self.path.clone_from(&path);
+            let (folder, name) = self.locate(&path)?;
+            if let Err(errno) = rustix::fs::renameat(folder, &temporary, folder, name) {
+                self.staged.insert(path, temporary);
+                return Err(errno.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The folder that holds `path`, and its last name.
+    fn locate<'a>(&'a mut self, path: &'a [u8]) -> io::Result<(BorrowedFd<'a>, &'a OsStr)> {
+        match &mut self.cursor {
+            Some(cursor) if !path.is_empty() => Ok(cursor.parent(path)?),
+            _ => Ok((self.base.0.as_fd(), &self.base.1)),
+        }
+    }
+
+    fn failed(&self, error: io::Error) -> Fault {
+        let mut path = self.destination.clone();
+        path.extend(Path::new(OsStr::from_bytes(&self.path)));
+        Fault::os(format_args!("cannot write {path:?}"), error)
     }
 }
 
@@ -162,31 +252,35 @@ impl Sink for Unpack {
     fn entry(&mut self, entry: Entry) -> Result<(), Fault> {
         let done = match entry {
             Entry::Dir { name, mode, mtime } => {
-                self.step(name).and_then(|place| self.start_folder(place, mode, mtime))
+                self.step(name, true).and_then(|place| self.start_folder(place, mode, mtime))
             }
             Entry::File { name, mode, mtime } => {
-                self.step(name).and_then(|place| self.start_file(place, mode, mtime))
+                self.step(name, false).and_then(|place| self.start_file(place, mode, mtime))
             }
             Entry::Link { name, target, mtime } => {
-                self.step(name).and_then(|place| self.link(place, &target, mtime))
+                self.step(name, false).and_then(|place| self.link(place, &target, mtime))
             }
-            Entry::Up => self.close(),
+            Entry::HardLink { name, first } => {
+                self.step(name, false).and_then(|place| self.hard_link(place, first.as_bytes()))
+            }
+            Entry::Up => self.close_folder(),
             Entry::Special { .. } => Ok(()),
         };
-        done.map_err(|errno| self.failed(errno))
+        done.map_err(|error| self.failed(error))
     }
 
     fn write(&mut self, data: Bytes) -> Result<(), Fault> {
+        if is_hole(&data) {
+            return self.hole(data.len() as u64);
+        }
         let Some(node) = self.open.last_mut() else { return Ok(()) };
-        let written = if data.len() >= MIN_HOLE && data.iter().fold(0, |any, byte| any | byte) == 0
-        {
-            node.file
-                .seek(SeekFrom::Current(data.len() as i64))
-                .and_then(|end| node.file.set_len(end))
-        } else {
-            node.file.write_all(&data)
-        };
-        written.map_err(|error| self.failed(error))
+        node.file.write_all(&data).map_err(|error| self.failed(error))
+    }
+
+    fn hole(&mut self, length: u64) -> Result<(), Fault> {
+        let Some(Node { file, .. }) = self.open.last_mut() else { return Ok(()) };
+        let end = file.seek(SeekFrom::Current(length.try_into().unwrap_or(i64::MAX)));
+        end.and_then(|end| file.set_len(end)).map_err(|error| self.failed(error))
     }
 
     fn splice(&mut self, file: &File, limit: u64) -> Option<u64> {
@@ -197,44 +291,31 @@ impl Sink for Unpack {
     }
 
     fn end_file(&mut self) -> Result<(), Fault> {
-        self.close().map_err(|errno| self.failed(errno))
+        self.close().map_err(|error| self.failed(error))
     }
 }
 
 impl Drop for Unpack {
     fn drop(&mut self) {
-        while let Some(node) = self.open.pop() {
-            if let Some((temporary, _)) = node.rename {
-                let _ = remove(self.parent(), &temporary, Force::Yes);
+        self.open.clear();
+        for (path, temporary) in std::mem::take(&mut self.staged) {
+            if let Ok((folder, _)) = self.locate(&path) {
+                let _ = remove(folder, &temporary, Force::Yes);
             }
         }
     }
 }
 
 /// A name in the innermost open folder.
-struct Place {
-    name: OsString,
-    temporary: Option<OsString>,
-    existing: Option<FileType>,
+enum Place {
+    /// Nothing is there yet.
+    New(OsString),
+    ExistingFolder(OsString),
 }
 
 impl Place {
-    fn build_name(&self) -> &OsStr {
-        self.temporary.as_ref().unwrap_or(&self.name)
-    }
-
-    fn rename(self) -> Option<(OsString, OsString)> {
-        self.temporary.map(|temporary| (temporary, self.name))
-    }
-
-    fn refuse_folder(&self) -> rustix::io::Result<()> {
-        if self.existing == Some(FileType::Directory) { Err(Errno::ISDIR) } else { Ok(()) }
-    }
-}
-
-fn timestamps(mtime: Mtime) -> Timestamps {
-    Timestamps {
-        last_access: Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_OMIT },
-        last_modification: Timespec { tv_sec: mtime.seconds, tv_nsec: mtime.nanos.into() },
+    fn name(&self) -> &OsStr {
+        let (Self::New(name) | Self::ExistingFolder(name)) = self;
+        name
     }
 }

@@ -41,6 +41,8 @@ pub enum FaultKind {
     NoSpace,
     Exhausted,
     Io,
+    /// The request was given up before it had changed anything.
+    Cancelled,
 }
 
 impl Fault {
@@ -52,6 +54,11 @@ impl Fault {
     /// The peer is gone or makes no sense.
     pub fn lost(message: impl Into<String>) -> Self {
         Self::new(FaultKind::Lost, message)
+    }
+
+    /// See [`FaultKind::Cancelled`].
+    pub fn cancelled() -> Self {
+        Self::new(FaultKind::Cancelled, "the call was cancelled, and changed nothing")
     }
 
     /// `action` failed with `error`.

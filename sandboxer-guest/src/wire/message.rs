@@ -58,6 +58,15 @@ pub enum Request {
     /// Asks for a second connection, for a host that can take a descriptor out of the guest. Guest:
     /// `Descriptor`. Host, once it has that: `Done`. The connection lasts no longer than this stream.
     Shortcut,
+    /// Asks where the workload's own folders are. Guest: `Folders`.
+    Folders,
+    /// Ends every process, and holds back new commands and file calls until the stream ends. Guest:
+    /// `Done`, once all are gone.
+    Clear,
+    /// Gives each of these folders other contents, as root where there is one, while the workload stands
+    /// still. Guest: the [tree](crate::tree) that each holds. Host: the tree that each is to hold. The
+    /// guest then ends every process, swaps the trees, and sends `Done`.
+    Replace(Vec<OsString>),
 }
 
 /// A call on one path.
@@ -92,11 +101,13 @@ pub enum FileAction {
     HandOver,
     /// The same, to root.
     TakeOver,
-    /// As `Download`, but what may not be read is named and left out.
+    /// As `Download`, but what may not be read is named and left out. Mounts are left out too, unless
+    /// this is the working directory.
     Capture,
-    /// Host: a [tree](crate::tree). The guest ends every process, makes that tree the folder's whole
-    /// contents, for the workload's account, and sends `Done`.
-    Replace,
+    /// As `Upload`, but what is made belongs to the workload's account.
+    Restore,
+    /// Gives the folders and files at these paths below it these modes, in order. Guest: `Done`.
+    SetModes(Vec<(Vec<u8>, u32)>),
     /// Guest: an [answer](crate::tree::inventory).
     Ask(Query),
 }
@@ -109,6 +120,8 @@ impl FileAction {
             Self::Write { .. }
                 | Self::Remove { .. }
                 | Self::Upload
+                | Self::Restore
+                | Self::SetModes(_)
                 | Self::HandOver
                 | Self::TakeOver
         )
@@ -208,6 +221,28 @@ pub enum Message {
     Account(Option<String>),
     Accepted(u16),
     Descriptor(i32),
+    Hole(u64),
+    Folders(Folders),
+}
+
+/// The folders in which a workload keeps its files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Folders {
+    pub workspace: FolderInfo,
+    /// `None` if the workload has no folder of its own for a home.
+    pub home: Option<FolderInfo>,
+    pub tmp: FolderInfo,
+    pub var_tmp: FolderInfo,
+}
+
+/// One of the [`Folders`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FolderInfo {
+    /// Its absolute path.
+    pub path: OsString,
+    /// The paths below it, relative to it, that are no part of it: mount points, and the guest's own.
+    pub foreign: Vec<Vec<u8>>,
 }
 
 /// How a command ended.

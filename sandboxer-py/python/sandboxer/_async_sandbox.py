@@ -11,7 +11,7 @@ from ._diff import Diff
 from ._handle import Handle, to_json, warn
 from ._process import AsyncProcess, Forward
 from ._types import Argv, Data, Duration, Env, Size, Text
-from ._waiting import await_
+from ._waiting import await_, await_change
 from .errors import SandboxNotFoundError
 from .records import ExecResult, FileInfo, Identity, Member, Snapshot, Status, TransferReport
 
@@ -76,7 +76,7 @@ class AsyncSandbox(Handle):
 
     async def set_ttl(self, duration: Duration) -> Status:
         """See `Sandbox.set_ttl`."""
-        return await await_(self._inner.set_ttl(duration))
+        return await await_change(self._inner.set_ttl(duration))
 
     async def destroy(self) -> None:
         """See `Sandbox.destroy`. Once begun, it is finished even if the task is cancelled."""
@@ -132,11 +132,11 @@ class AsyncSandbox(Handle):
 
     async def grant(self, member: str, *, sudo: bool = False) -> Member:
         """See `Sandbox.grant`."""
-        return await await_(self._inner.grant(member, sudo))
+        return await await_change(self._inner.grant(member, sudo))
 
     async def revoke(self, member: str) -> None:
         """See `Sandbox.revoke`."""
-        await await_(self._inner.revoke(member))
+        await await_change(self._inner.revoke(member))
 
     async def members(self) -> list[Member]:
         """See `Sandbox.members`."""
@@ -156,11 +156,11 @@ class AsyncSandbox(Handle):
         self, path: Text, data: Data, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """See `Sandbox.write_file`."""
-        await await_(self._inner.write_file(path, data, mode, user))
+        await await_change(self._inner.write_file(path, data, mode, user))
 
     async def remove(self, path: Text, *, recursive: bool = False) -> None:
         """See `Sandbox.remove`."""
-        await await_(self._inner.remove(path, recursive))
+        await await_change(self._inner.remove(path, recursive))
 
     async def list_dir(self, path: Text = ".") -> list[FileInfo]:
         """See `Sandbox.list_dir`."""
@@ -172,27 +172,27 @@ class AsyncSandbox(Handle):
 
     async def upload(self, host_path: Text, path: Text) -> TransferReport:
         """See `Sandbox.upload`."""
-        return await await_(self._inner.upload(host_path, path))
+        return await await_change(self._inner.upload(host_path, path))
 
     async def download(
-        self, path: Text, host_path: Text, *, max_bytes: Size | None = None
+        self, path: Text, host_path: Text, *, overwrite: bool = False, max_bytes: Size | None = None
     ) -> TransferReport:
         """See `Sandbox.download`."""
-        return await await_(self._inner.download(path, host_path, max_bytes))
+        return await await_change(self._inner.download(path, host_path, overwrite, max_bytes))
 
-    async def diff(self, since: Snapshot | str | None = None) -> Diff:
+    async def diff(self, since: Snapshot | str | None = None, *, ignored: bool = False) -> Diff:
         """See `Sandbox.diff`. The diff's own `patch` and `apply` block."""
-        return Diff(await await_(self._inner.diff(since)), self._state_dir)
+        return Diff(await await_(self._inner.diff(since, ignored)), self._state_dir)
 
     async def snapshot(
         self, label: str | None = None, *, kind: str | None = None, replace: bool = False
     ) -> Snapshot:
         """See `Sandbox.snapshot`."""
-        return await await_(self._inner.snapshot(label, kind, replace))
+        return await await_change(self._inner.snapshot(label, kind, replace))
 
-    async def rollback(self, snapshot: Snapshot | str) -> None:
+    async def rollback(self, snapshot: Snapshot | str) -> Snapshot:
         """See `Sandbox.rollback`."""
-        await await_(self._inner.rollback(snapshot))
+        return await await_change(self._inner.rollback(snapshot))
 
     def fork(self, *, identity: Identity | None = None, detach: bool = False) -> Opening:
         """See `Sandbox.fork`. Await it, or use it in `async with`, which destroys at the end."""

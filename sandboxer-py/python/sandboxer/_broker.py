@@ -7,8 +7,8 @@ from typing import Any
 
 from . import _native
 from ._types import Duration, Size, Text
-from ._waiting import wait
-from .records import AuditEntry, Diagnosis, GcReport, Snapshot, Status
+from ._waiting import wait, wait_for_change
+from .records import ApplyReport, AuditEntry, Diagnosis, GcReport, Snapshot, Status
 
 
 class Broker:
@@ -45,31 +45,54 @@ class Broker:
         """Tries each backend, or one, and gives the cause and the fix for any that fails."""
         return wait(self._inner.doctor(backend))
 
-    def gc(self, *, older_than: Duration | None = None, dry_run: bool = False) -> GcReport:
-        """Removes what ended `older_than` ago, by default a day, and what crashes left."""
-        return wait(self._inner.gc(older_than, dry_run))
+    def gc(
+        self, *, older_than: Duration | None = None, dry_run: bool = False, all: bool = False
+    ) -> GcReport:
+        """Removes what ended `older_than` ago, by default a day, and what crashes left.
+
+        Unless `all`, it spares a sandbox whose changes were never applied, pulled or snapshotted.
+        """
+        return wait(self._inner.gc(older_than, dry_run, all))
+
+    def undo(self, dir: Text) -> ApplyReport:
+        """Puts back what the last apply or pull in a folder replaced, and removes what it added.
+
+        Called again, it undoes the one before. Each can be undone for a week.
+
+        Raises:
+            ConflictError: One of those files has been changed since.
+        """
+        return wait_for_change(self._inner.undo(dir))
 
     def snapshots(self) -> builtins.list[Snapshot]:
         """The snapshots, oldest first."""
         return wait(self._inner.snapshots())
 
-    def export_snapshot(self, snapshot: Snapshot | str, path: Text) -> Snapshot:
-        """Writes a snapshot to a file, whole or not at all."""
-        return wait(self._inner.export_snapshot(snapshot, path))
+    def export_snapshot(
+        self, snapshot: Snapshot | str, path: Text, *, with_secrets: bool = False
+    ) -> Snapshot:
+        """Writes a snapshot to a file, whole or not at all.
+
+        Unless `with_secrets`, credentials are left out, and the result's `withheld` names them.
+        """
+        return wait_for_change(self._inner.export_snapshot(snapshot, path, with_secrets))
 
     def import_snapshot(
         self,
         path: Text,
         *,
         label: str | None = None,
+        project: str | None = None,
         replace: bool = False,
         max_bytes: Size | None = None,
     ) -> Snapshot:
-        """Adds the snapshot in a file, under its id and by default its label. It runs nothing.
+        """Adds the snapshot in a file, under its id and by default its label and project.
 
-        One that expands to more than `max_bytes`, by default 64 GiB, is `too_large`.
+        It runs nothing. One that expands to more than `max_bytes`, by default 64 GiB, is `too_large`.
         """
-        return wait(self._inner.import_snapshot(path, label, replace, max_bytes))
+        return wait_for_change(
+            self._inner.import_snapshot(path, label, project, replace, max_bytes)
+        )
 
     def delete_snapshot(self, snapshot: Snapshot | str) -> None:
         """Deletes a snapshot. Sandboxes that were made from it are not affected."""

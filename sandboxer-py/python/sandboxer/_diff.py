@@ -8,27 +8,29 @@ from typing import Any
 
 from . import _native
 from ._types import Text
-from ._waiting import wait
-from .records import Change
+from ._waiting import wait, wait_for_change
+from .records import ApplyReport, Branch, Change
 
 
 class Diff:
     """The changes to a workspace as of one moment. It stays whole when the sandbox is gone.
 
-    It is true if there are any. It pickles with the contents of all changed files.
+    It is true if any file or branch has changed. It pickles with the contents of all changed files.
 
     Attributes:
         changes: Sorted by path.
-        omitted: What could not be compared: pipes, sockets and devices, what may not be read, and
-            names that git refuses.
+        branches: Those that were made or moved. The patch lacks their commits; `apply` brings them.
+        omitted: What was not compared: pipes, sockets and devices, what may not be read, names that
+            git refuses, and what git would ignore, with a `/` after a folder.
     """
 
     changes: list[Change]
+    branches: list[Branch]
     omitted: list[str]
 
     def __init__(self, found: _native._Found, state_dir: Path | None) -> None:
         """Use `Sandbox.diff`."""
-        self._inner, self._changes, self._omitted = found
+        self._inner, self._changes, self.branches, self._omitted = found
         self._state_dir = state_dir
         self.changes = [Change(_text(path), kind) for path, kind in self._changes]
         self.omitted = [_text(path) for path in self._omitted]
@@ -38,23 +40,34 @@ class Diff:
         """What `git apply` takes, with binaries, modes and links. It is made when first read."""
         return wait(self._inner.patch())
 
-    def apply(self, dir: Text) -> None:
-        """Makes the changes in a folder of the host, all or none. It blocks.
+    def apply(self, dir: Text | None = None, *, dry_run: bool = False) -> ApplyReport:
+        """Makes a folder of the host match the sandbox, wholly or not at all. It blocks.
+
+        It brings the branches to `refs/remotes/sandboxer/ID/`, and takes back what an earlier apply
+        wrote and the sandbox has since undone. `Broker.undo` puts back what it replaced.
+
+        Args:
+            dir: By default, the repo that the sandbox was created on.
+            dry_run: Only checks, and says what would be done.
 
         Raises:
-            ConflictError: A path that it would change is no longer as in the base.
+            ConflictError: The host has its own changes to a path that it would write.
         """
-        wait(self._inner.apply(dir))
+        return wait_for_change(self._inner.apply(dir, dry_run))
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which has no patch."""
-        return {"changes": [change.to_dict() for change in self.changes], "omitted": self.omitted}
+        return {
+            "changes": [change.to_dict() for change in self.changes],
+            "branches": [branch.to_dict() for branch in self.branches],
+            "omitted": self.omitted,
+        }
 
     def __bool__(self) -> bool:
-        return bool(self.changes)
+        return bool(self.changes or self.branches)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._inner.pack(), self._changes, self._omitted, self._state_dir)
+        return _unpickle, (self._inner.pack(), self._state_dir)
 
     def __repr__(self) -> str:
         return f"<Diff of {len(self.changes)} change{'' if len(self.changes) == 1 else 's'}>"
@@ -64,9 +77,7 @@ def _text(path: bytes) -> str:
     return path.decode("utf-8", "surrogateescape")
 
 
-def _unpickle(
-    packed: bytes, changes: list[tuple[bytes, str]], omitted: list[bytes], state_dir: Path | None
-) -> Diff:
+def _unpickle(packed: bytes, state_dir: Path | None) -> Diff:
     # On another machine, the program that applies it comes from the default state directory.
     state_dir = state_dir if state_dir and state_dir.is_dir() else None
-    return Diff((_native.Diff(packed, state_dir), changes, omitted), state_dir)
+    return Diff(_native.Diff.unpack(packed, state_dir), state_dir)

@@ -11,7 +11,7 @@ from ._diff import Diff
 from ._handle import Handle, to_json, warn
 from ._process import Forward, Process
 from ._types import Argv, Data, Duration, Env, Size, Text
-from ._waiting import wait
+from ._waiting import wait, wait_for_change
 from .errors import SandboxNotFoundError
 from .records import ExecResult, FileInfo, Identity, Member, Snapshot, Status, TransferReport
 
@@ -92,7 +92,7 @@ class Sandbox(Handle):
 
     def set_ttl(self, duration: Duration) -> Status:
         """Moves the expiry to `duration` from now, within the profile's `max_ttl`."""
-        return wait(self._inner.set_ttl(duration))
+        return wait_for_change(self._inner.set_ttl(duration))
 
     def destroy(self) -> None:
         """Kills what runs in the sandbox and removes its files. It can be repeated."""
@@ -169,11 +169,11 @@ class Sandbox(Handle):
 
     def grant(self, member: str, *, sudo: bool = False) -> Member:
         """Makes a member a driver. With `sudo` they may name another `user`, root included."""
-        return wait(self._inner.grant(member, sudo))
+        return wait_for_change(self._inner.grant(member, sudo))
 
     def revoke(self, member: str) -> None:
         """Takes a grant back, and ends what that member started. It can be repeated."""
-        wait(self._inner.revoke(member))
+        wait_for_change(self._inner.revoke(member))
 
     def members(self) -> list[Member]:
         """The drivers, in the order of their grants. The owner is not among them."""
@@ -193,11 +193,11 @@ class Sandbox(Handle):
         self, path: Text, data: Data, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Writes a whole file, or nothing. It makes the parents, and keeps an existing mode."""
-        wait(self._inner.write_file(path, data, mode, user))
+        wait_for_change(self._inner.write_file(path, data, mode, user))
 
     def remove(self, path: Text, *, recursive: bool = False) -> None:
         """Removes a file, a link or a folder, which must be empty unless `recursive`."""
-        wait(self._inner.remove(path, recursive))
+        wait_for_change(self._inner.remove(path, recursive))
 
     def list_dir(self, path: Text = ".") -> list[FileInfo]:
         """The entries of a folder, sorted by name."""
@@ -209,23 +209,25 @@ class Sandbox(Handle):
 
     def upload(self, host_path: Text, path: Text) -> TransferReport:
         """Copies a file or a tree of the host to exactly `path` inside."""
-        return wait(self._inner.upload(host_path, path))
+        return wait_for_change(self._inner.upload(host_path, path))
 
     def download(
-        self, path: Text, host_path: Text, *, max_bytes: Size | None = None
+        self, path: Text, host_path: Text, *, overwrite: bool = False, max_bytes: Size | None = None
     ) -> TransferReport:
         """Copies a file or a tree to exactly `host_path`, even after the sandbox has expired.
 
-        More than `max_bytes`, by default 16 GiB, is `too_large`.
+        A file replaces any that is there. Unless `overwrite`, a tree that would replace the host's own
+        changes is a `conflict`. More than `max_bytes`, by default 16 GiB, is `too_large`.
         """
-        return wait(self._inner.download(path, host_path, max_bytes))
+        return wait_for_change(self._inner.download(path, host_path, overwrite, max_bytes))
 
-    def diff(self, since: Snapshot | str | None = None) -> Diff:
-        """What has changed in the workspace since it was ready, or since a snapshot.
+    def diff(self, since: Snapshot | str | None = None, *, ignored: bool = False) -> Diff:
+        """What has changed in the workspace, through every fork and snapshot, or `since` a snapshot.
 
-        It leaves out `.git` and untracked ignored files, and also works after the expiry.
+        Untracked files that git would ignore are only named, unless `ignored`. It also works after
+        the expiry.
         """
-        return Diff(wait(self._inner.diff(since)), self._state_dir)
+        return Diff(wait(self._inner.diff(since, ignored)), self._state_dir)
 
     def snapshot(
         self, label: str | None = None, *, kind: str | None = None, replace: bool = False
@@ -234,14 +236,17 @@ class Sandbox(Handle):
 
         Args:
             label: 1 to 64 of `A-Za-z0-9._-`, not starting with `.` or `-`.
-            kind: The default is the backend's own where it has one, else `workspace`.
+            kind: The default is the backend's own where it has one, else `filesystem`.
             replace: Takes the label from any snapshot that has it, which stays under its id.
         """
-        return wait(self._inner.snapshot(label, kind, replace))
+        return wait_for_change(self._inner.snapshot(label, kind, replace))
 
-    def rollback(self, snapshot: Snapshot | str) -> None:
-        """Returns the workspace to a `workspace` snapshot, and ends every process."""
-        wait(self._inner.rollback(snapshot))
+    def rollback(self, snapshot: Snapshot | str) -> Snapshot:
+        """Returns its files to a snapshot, and ends every process.
+
+        The result is a snapshot of what was replaced. The sandbox keeps the last three of those.
+        """
+        return wait_for_change(self._inner.rollback(snapshot))
 
     def fork(self, *, identity: Identity | None = None, detach: bool = False) -> Sandbox:
         """A new sandbox with this one's files and profile, and by default its identity.

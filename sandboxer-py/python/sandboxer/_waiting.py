@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import logging
 import select
+import sys
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _native
+
+if TYPE_CHECKING:
+    import asyncio
 
 _T = TypeVar("_T")
 
@@ -32,7 +36,9 @@ def _pass_on_log() -> None:
         _logger.log(level, "%s", text)
 
 
-def wait(call: _native.Call[_T], callbacks: Callbacks = (None, None)) -> _T:
+def wait(
+    call: _native.Call[_T], callbacks: Callbacks = (None, None), grace: float = _INTERRUPT_GRACE
+) -> _T:
     """Blocks until `call` has a result. Any exception on the way cancels it."""
     news = select.poll()
     try:
@@ -48,12 +54,43 @@ def wait(call: _native.Call[_T], callbacks: Callbacks = (None, None)) -> _T:
                     callback(data)
     except BaseException as error:
         call.cancel()
-        patience = float("inf") if isinstance(error, Exception) else _INTERRUPT_GRACE
+        patience = float("inf") if isinstance(error, Exception) else grace
         deadline = time.monotonic() + patience
         while not call.poll()[2] and time.monotonic() < deadline:
             news.poll(_TICK_MS)
         raise
     return call.result()
+
+
+def wait_for_change(call: _native.Call[_T]) -> _T:
+    """As `wait`, but a Ctrl-C is raised only once the change has been made or not. A second is not."""
+    return wait(call, grace=float("inf"))
+
+
+async def await_change(call: _native.Call[_T]) -> _T:
+    """As `await_`. If the change was made in spite of a cancel, its result is returned.
+
+    The task is then cancelled at its next `await`, unless the cancel has been withdrawn by then, as a
+    timeout around this call withdraws its own.
+    """
+    import asyncio
+
+    try:
+        return await await_(call)
+    except asyncio.CancelledError:
+        task = asyncio.current_task()
+        if task is None or not call.has_succeeded():
+            raise
+        task.get_loop().call_soon(_cancel_again, task)
+        return call.result()
+
+
+def _cancel_again(task: asyncio.Task[Any]) -> None:
+    if sys.version_info < (3, 11):
+        task.cancel()
+    elif task.cancelling() and task.cancel():
+        # It is the same request, and must not be counted twice.
+        task.uncancel()
 
 
 async def await_(call: _native.Call[_T], callbacks: Callbacks = (None, None)) -> _T:

@@ -12,7 +12,9 @@ from ._record import Record
 from .errors import CommandFailedError, SandboxerError
 
 __all__ = [
+    "ApplyReport",
     "AuditEntry",
+    "Branch",
     "Change",
     "Diagnosis",
     "Enforced",
@@ -28,6 +30,7 @@ __all__ = [
     "Reachability",
     "ReachabilityReport",
     "Snapshot",
+    "Spared",
     "Status",
     "TransferReport",
     "build_reachability_report",
@@ -149,7 +152,7 @@ class FileInfo(Record):
 
 @dataclass(frozen=True, repr=False)
 class TransferReport(Record):
-    """What an upload or a download moved, and the pipes, sockets and devices that it left out."""
+    """What an upload or a download moved, and what it left out."""
 
     files: int
     bytes: int
@@ -169,24 +172,64 @@ class Change(Record):
     kind: str
 
 
+@dataclass(frozen=True, repr=False)
+class Branch(Record):
+    """A branch that was made or moved inside.
+
+    Attributes:
+        name: A detached `HEAD`, the latest `stash` and `tags/NAME` count as branches.
+        commit: The id of its last commit.
+        repository: Its repository's top, relative to the workspace: `.`, unless that is nested.
+    """
+
+    name: str
+    commit: str
+    repository: str
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ApplyReport(Record):
+    """What an `apply` or an `undo` did, or would do.
+
+    Attributes:
+        changes: What was written or deleted in `folder`.
+        refs: The refs that now hold the sandbox's commits.
+        omitted: What stayed behind: all that the diff omits, and the `.git` of each repository
+            whose commits could not be brought.
+        kept: For an `undo`: a folder that holds, for a week, what it replaced or deleted.
+    """
+
+    folder: str
+    changes: list[Change]
+    refs: list[str]
+    omitted: list[str]
+    kept: str | None = None
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Snapshot(Record):
     """The files of a sandbox as of one moment. Calls take it, its id or its label.
 
     Attributes:
-        kind: `workspace`, `podman`, `docker` or `multipass`.
+        project: The project that its label belongs to.
+        automatic: Whether a rollback took it, of what it replaced.
+        kind: `filesystem`, `workspace`, `podman`, `docker` or `multipass`.
         size: The bytes in its files, or in all layers of its image.
         sandbox_id: The sandbox that it was taken of.
-        omits: What it leaves out: special or unreadable files, or a container's volumes.
+        omits: What it leaves out: pipes, sockets, devices, and what could not be read.
+        withheld: The credentials that an export left out: files, and variables as `env.NAME`.
     """
 
     snapshot_id: str
     label: str | None
+    project: str | None = None
+    automatic: bool
     kind: str
     size: int
     created_at: datetime
     sandbox_id: str
     omits: list[str]
+    withheld: list[str] = field(default_factory=list)
     backend: str | None = None
 
 
@@ -365,9 +408,18 @@ class GcFailure(Record):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
+class Spared(Record):
+    """A sandbox that `gc` left, since its changes were never applied, pulled or snapshotted."""
+
+    sandbox_id: str
+    size: int
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
 class GcReport(Record):
     """The ids of the sandboxes that `gc` removed, or that it would."""
 
     removed: list[str]
+    spared: list[Spared]
     failed: list[GcFailure]
     dry_run: bool

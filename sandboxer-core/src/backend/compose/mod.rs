@@ -65,7 +65,18 @@ impl Backend for Compose {
 
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
-        &[Isolation, OwnerExec, Images, Accounts, Limits, NoNetwork, Gateway, SetupNetwork, Reopen]
+        &[
+            Isolation,
+            OwnerExec,
+            Images,
+            Accounts,
+            Limits,
+            NoNetwork,
+            Gateway,
+            SetupNetwork,
+            Reopen,
+            PrivateFolders,
+        ]
     }
 
     async fn preflight(&self, profile: &Profile) -> Result<()> {

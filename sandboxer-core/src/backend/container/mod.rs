@@ -67,7 +67,18 @@ impl Backend for Container {
 
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
-        &[Isolation, OwnerExec, Images, Accounts, Limits, NoNetwork, Gateway, SetupNetwork, Reopen]
+        &[
+            Isolation,
+            OwnerExec,
+            Images,
+            Accounts,
+            Limits,
+            NoNetwork,
+            Gateway,
+            SetupNetwork,
+            Reopen,
+            PrivateFolders,
+        ]
     }
 
     async fn preflight(&self, profile: &Profile) -> Result<()> {

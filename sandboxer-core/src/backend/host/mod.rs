@@ -112,7 +112,7 @@ impl Backend for Host {
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
         match self {
-            Self::Local => &[OwnerExec, BindWorkspace, Gateway, Reopen],
+            Self::Local => &[OwnerExec, BindWorkspace, Gateway, Reopen, PrivateFolders],
             _ => &[
                 Isolation,
                 OwnerExec,
@@ -124,6 +124,7 @@ impl Backend for Host {
                 Gateway,
                 SetupNetwork,
                 Reopen,
+                PrivateFolders,
             ],
         }
     }
@@ -160,6 +161,12 @@ impl Backend for Host {
         self.stop(site).await?;
         cgroups::remove(site).await?;
         Storage::of(site).remove().await
+    }
+
+    fn host_folders(&self, site: &Site) -> Option<[PathBuf; 4]> {
+        let Storage { workspace, is_bound, home, tmp, var_tmp, .. } = Storage::of(site);
+        // The upper folder of an overlay must not be changed while that is mounted.
+        (!is_bound && site.lower_layer().is_none()).then_some([workspace, home, tmp, var_tmp])
     }
 
     async fn connect(&self, site: &Site) -> Result<Transport> {

@@ -72,7 +72,17 @@ impl Backend for Kubernetes {
 
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
-        &[Isolation, OwnerExec, Images, Accounts, Limits, NoNetwork, Gateway, SetupNetwork]
+        &[
+            Isolation,
+            OwnerExec,
+            Images,
+            Accounts,
+            Limits,
+            NoNetwork,
+            Gateway,
+            SetupNetwork,
+            PrivateFolders,
+        ]
     }
 
     async fn preflight(&self, profile: &Profile) -> Result<()> {

@@ -1,53 +1,60 @@
-//! The `apply` role: writes the diff on its stdin into a folder of the host, all or nothing.
-//!
-//! It is a process of its own so that it finishes, or undoes all, even if its caller is killed.
+//! The roles of [`crate::plan`], and the one that lets root run a program as a folder's owner.
 
-mod check;
 mod transaction;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 
 use rustix::fs::FlockOperation;
+use serde::de::DeserializeOwned;
 use transaction::Transaction;
 
 use super::usage;
-use crate::bundle::{self, APPLY_STAGE, Delta};
+use crate::plan::{Apply, Swap, SwapFolder};
 use crate::sys;
-use crate::tree::Cursor;
+use crate::tree::{self, Cursor};
 use crate::wire::{Context, Fault};
 
-/// Its arguments are the folder, and then state directories, in which it will not write.
-/// It exits with 0 once it has an answer: on stdout, nothing, or a fault's kind and its message.
-pub fn run(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
+/// Reads the plan in the file at `path`, and does `work` with it.
+pub fn run<T: DeserializeOwned>(
+    path: Option<OsString>,
+    work: fn(T) -> Result<(), Fault>,
+) -> Result<(), Fault> {
     sys::block_all_signals(true);
-    let folder = args.next().ok_or_else(usage)?;
-    let stdin = rustix::io::dup(rustix::stdio::stdin()).context(|| "cannot read the diff")?;
-    if let Err(Fault { kind, message }) =
-        apply(&stdin.into(), folder.as_ref(), &args.map(PathBuf::from).collect::<Vec<_>>())
-    {
-        let _ =
-            rustix::io::write(rustix::stdio::stdout(), format!("{kind:?}\n{message}").as_bytes());
+    let path = path.ok_or_else(usage)?;
+    let plan = std::fs::read(&path).context(|| "cannot read the plan")?;
+    let _ = std::fs::remove_file(&path);
+    if let Err(Fault { kind, message }) = work(postcard::from_bytes(&plan).map_err(|_| usage())?) {
+        let answer = format!("{kind:?}\n{message}");
+        let _ = rustix::io::write(rustix::stdio::stdout(), answer.as_bytes());
     }
     Ok(())
 }
 
-fn apply(bundle: &File, folder: &Path, state_dirs: &[PathBuf]) -> Result<(), Fault> {
-    let deltas: Vec<Delta> = bundle::index(bundle).context(|| "cannot read the diff")?;
-    let action = || format!("cannot apply changes to {folder:?}");
-    let (folder, mut cursor) =
-        (folder.canonicalize().context(action)?, Cursor::new(folder).context(action)?);
+pub fn apply(plan: Apply) -> Result<(), Fault> {
+    let bundle = rustix::io::dup(rustix::stdio::stdin()).context(|| "cannot read the diff")?;
+    let action = || format!("cannot write in {:?}", plan.folder);
+    let mut cursor = Cursor::new(plan.folder.as_ref()).context(action)?;
     // Not every filesystem has locks.
-    let _ =
-        cursor.folder(b"").and_then(|root| rustix::fs::flock(root, FlockOperation::LockExclusive));
+    let _ = rustix::fs::flock(cursor.folder(b"").context(action)?, FlockOperation::LockExclusive);
+    Transaction::begin(cursor, &plan).context(action)?.run(&bundle.into())
+}
 
-    check::paths(&folder, &deltas, state_dirs)?;
-    // If this process was itself killed, each file is as it was or as it is to be.
-    let is_resumed = folder.join(APPLY_STAGE).symlink_metadata().is_ok();
-    let steps = check::contents(&mut cursor, bundle, &deltas, is_resumed)?;
-    if steps.is_empty() && !is_resumed {
-        return Ok(());
+pub fn swap(plan: Swap) -> Result<(), Fault> {
+    for SwapFolder { folder, incoming, aside, foreign } in &plan.folders {
+        tree::swap(folder.as_ref(), incoming.as_ref(), Some(Path::new(aside)), foreign)
+            .context(|| format!("cannot replace the contents of {folder:?}"))?;
     }
-    Transaction::begin(cursor, is_resumed).context(action)?.run(bundle, &steps)
+    std::fs::remove_file(&plan.unfinished).context(|| "cannot finish the rollback")
+}
+
+/// Its arguments are a user id, a group id and the program's argv.
+pub fn run_as(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
+    let mut id = || args.next().and_then(|id| id.to_str()?.parse().ok()).ok_or_else(usage);
+    let (uid, gid) = (id()?, id()?);
+    let argv: Vec<_> = args.collect();
+    let action = || format!("cannot run {:?} as user {uid}", argv.first());
+    // This also drops root's other groups.
+    Err(sys::command(&argv).context(action)?.uid(uid).gid(gid).exec()).context(action)
 }

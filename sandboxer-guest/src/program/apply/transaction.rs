@@ -4,32 +4,35 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
 
-use super::check::{Step, conflict, look};
-use crate::bundle::{APPLY_STAGE, Blob};
+use crate::bundle::APPLY_STAGE;
+use crate::plan::{Apply, Identity, NewFile, Step};
 use crate::tree::inventory::Kind;
 use crate::tree::{self, Cursor, Force};
-use crate::wire::{Context, Fault};
+use crate::wire::{Context, Fault, FaultKind};
+
+/// Up to this many files are synced one by one. For more, syncing the filesystem is quicker.
+const MAX_SINGLE_SYNCS: usize = 100;
 
 pub struct Transaction<'a> {
+    plan: &'a Apply,
     cursor: Cursor,
     stage: OwnedFd,
     /// The folder's, for what root makes in it.
     owner: Option<(Uid, Gid)>,
-    /// The stage then stays after a failure, as the sign that some files are already new.
-    is_resumed: bool,
     undo: Vec<Undo<'a>>,
 }
 
 enum Undo<'a> {
     /// What was at this path is in the stage, under the number of its step.
     PutBack(&'a [u8], usize),
-    Unlink(&'a [u8], AtFlags),
+    Unlink(&'a [u8]),
+    RemoveFolder(&'a [u8]),
 }
 
 fn new_name(index: usize) -> String {
@@ -41,98 +44,113 @@ fn old_name(index: usize) -> String {
 }
 
 impl<'a> Transaction<'a> {
-    pub fn begin(mut cursor: Cursor, is_resumed: bool) -> io::Result<Self> {
+    pub fn begin(mut cursor: Cursor, plan: &'a Apply) -> io::Result<Self> {
         let root = cursor.folder(b"")?;
-        if !is_resumed {
-            rustix::fs::mkdirat(root, APPLY_STAGE, Mode::RWXU)?;
+        // One that was killed has left its stage. The host has a copy of the old files in it.
+        match tree::remove(root, APPLY_STAGE.as_ref(), Force::Yes) {
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(errno) => return Err(errno.into()),
         }
-        let (stage, stat) = (tree::open_folder(root, APPLY_STAGE)?, rustix::fs::fstat(root)?);
-        for name in tree::names(&stage)? {
-            tree::remove(std::os::fd::AsFd::as_fd(&stage), &name, Force::Yes)?;
-        }
+        rustix::fs::mkdirat(root, APPLY_STAGE, Mode::RWXU)?;
+        let stage = tree::open_folder(root, APPLY_STAGE)?;
+        let stat = rustix::fs::fstat(root)?;
         let owner = rustix::process::geteuid().is_root().then(|| owner_of(&stat));
-        Ok(Self { cursor, stage, owner, is_resumed, undo: Vec::new() })
+        Ok(Self { plan, cursor, stage, owner, undo: Vec::new() })
     }
 
-    pub fn run(mut self, bundle: &File, steps: &[Step<'a>]) -> Result<(), Fault> {
-        let result = self.stage_all(bundle, steps).and_then(|()| self.commit(steps));
+    pub fn run(mut self, bundle: &File) -> Result<(), Fault> {
+        let result = self.stage_all(bundle).and_then(|()| self.commit());
         match &result {
-            Ok(()) => self.prune(steps),
+            Ok(()) => {
+                self.prune();
+                self.finish_folders();
+            }
             Err(fault) => self.take_back().context(|| {
                 format!("{fault}; and not all could be taken back, so the old files are in {APPLY_STAGE}")
             })?,
         }
-        if result.is_ok() || !self.is_resumed {
-            let _ = self
-                .cursor
-                .folder(b"")
-                .and_then(|root| tree::remove(root, APPLY_STAGE.as_ref(), Force::Yes));
+        if let Ok(root) = self.cursor.folder(b"") {
+            let _ = tree::remove(root, APPLY_STAGE.as_ref(), Force::Yes);
         }
         result
     }
 
-    fn stage_all(&mut self, bundle: &File, steps: &[Step]) -> Result<(), Fault> {
+    fn stage_all(&mut self, bundle: &File) -> Result<(), Fault> {
+        let steps = &self.plan.steps;
         for (index, step) in steps.iter().enumerate() {
-            let staged =
-                step.delta.new.map(|blob| self.stage(bundle, blob, &new_name(index), step));
-            staged.transpose().context(|| cannot_write(step))?;
+            if let Some(new) = &step.new {
+                self.stage(bundle, &step.path, new, index).context(|| cannot_write(&step.path))?;
+            }
         }
         // Or a loss of power could leave a file with its new name and no contents.
-        rustix::fs::syncfs(&self.stage).context(|| "cannot write the new files")?;
+        if steps.len() > MAX_SINGLE_SYNCS {
+            rustix::fs::syncfs(&self.stage).context(|| "cannot write the new files")?;
+        }
         // That may have taken long.
-        let identity = |stat: Stat| (stat.st_ino, stat.st_ctime, stat.st_ctime_nsec);
         for step in steps {
-            if look(&mut self.cursor, &step.delta.path)
-                .context(|| cannot_write(step))?
-                .map(identity)
-                != step.existing.map(identity)
-            {
-                return Err(conflict(&[OsStr::from_bytes(&step.delta.path)]));
+            let now = self.cursor.look(&step.path).context(|| cannot_write(&step.path))?;
+            if now.as_ref().map(Identity::from) != step.found {
+                let path = OsStr::from_bytes(&step.path);
+                let message = format!("nothing was written: {path:?} has just been changed");
+                return Err(Fault::new(FaultKind::Conflict, message));
             }
         }
         Ok(())
     }
 
-    fn stage(&self, bundle: &File, blob: Blob, name: &str, step: &Step) -> io::Result<()> {
-        let kept =
-            step.existing.filter(|stat| matches!(Kind::from(stat), Kind::File | Kind::Executable));
-        if blob.kind == Kind::Link {
-            rustix::fs::symlinkat(OsStr::from_bytes(&blob.read(bundle)?), &self.stage, name)?;
+    fn stage(&mut self, bundle: &File, path: &[u8], new: &NewFile, index: usize) -> io::Result<()> {
+        let name = &new_name(index);
+        // Where a hard link cannot be made, a copy has to do.
+        if new.same_as.as_ref().is_some_and(|first| self.link(first, name).is_ok()) {
+            return Ok(());
+        }
+        if new.blob.kind == Kind::Link {
+            rustix::fs::symlinkat(OsStr::from_bytes(&new.blob.read(bundle)?), &self.stage, name)?;
         } else {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let mut file = File::from(rustix::fs::openat(&self.stage, name, flags, Mode::RUSR)?);
-            io::copy(&mut io::BufReader::with_capacity(64 << 10, blob.reader(bundle)), &mut file)?;
-            let mode = kept.map_or(0o644, |stat| stat.st_mode & 0o777);
-            let mode = match blob.kind {
-                kind if step.delta.old.is_some_and(|old| old.kind == kind) => mode,
-                Kind::Executable => mode | (mode & 0o444) >> 2,
-                _ => mode & !0o111,
-            };
-            rustix::fs::fchmod(&file, Mode::from_raw_mode(mode))?;
+            let file = File::from(rustix::fs::openat(&self.stage, name, flags, Mode::RUSR)?);
+            new.blob.write_to(bundle, &file)?;
+            rustix::fs::fchmod(&file, Mode::from_raw_mode(new.mode & 0o777))?;
+            if self.plan.steps.len() <= MAX_SINGLE_SYNCS {
+                file.sync_data()?;
+            }
         }
-        if let Some((uid, gid)) = self.owner.map(|folders| kept.as_ref().map_or(folders, owner_of))
-        {
-            rustix::fs::chownat(
-                &self.stage,
-                name,
-                Some(uid),
-                Some(gid),
-                AtFlags::SYMLINK_NOFOLLOW,
-            )?;
+        let no_follow = AtFlags::SYMLINK_NOFOLLOW;
+        if let Some(modified) = new.modified {
+            rustix::fs::utimensat(&self.stage, name, &modified.timestamps(), no_follow)?;
+        }
+        if let Some(folders) = self.owner {
+            let (uid, gid) = self.cursor.look(path)?.as_ref().map_or(folders, owner_of);
+            rustix::fs::chownat(&self.stage, name, Some(uid), Some(gid), no_follow)?;
         }
         Ok(())
     }
 
-    /// Deletions come first: they make way for a folder that was a file, and the reverse.
-    fn commit(&mut self, steps: &[Step<'a>]) -> Result<(), Fault> {
-        let (writes, deletions): (Vec<_>, Vec<_>) =
-            steps.iter().enumerate().partition(|(_, step)| step.delta.new.is_some());
-        for (index, step) in deletions {
-            self.move_aside(&step.delta.path, index).context(|| cannot_write(step))?;
+    /// Stages another name for the file that is, or is to be, at `first`.
+    fn link(&mut self, first: &[u8], name: &str) -> rustix::io::Result<()> {
+        let flags = AtFlags::empty();
+        match self.plan.steps.binary_search_by(|step| step.path[..].cmp(first)) {
+            Ok(index) => rustix::fs::linkat(&self.stage, new_name(index), &self.stage, name, flags),
+            Err(_) => {
+                let (folder, first) = self.cursor.parent(first)?;
+                rustix::fs::linkat(folder, first, &self.stage, name, flags)
+            }
         }
-        writes
-            .into_iter()
-            .try_for_each(|(index, step)| self.place(index, step).context(|| cannot_write(step)))
+    }
+
+    /// Deletions come first: they make way for a folder that was a file, and the reverse.
+    fn commit(&mut self) -> Result<(), Fault> {
+        let Apply { steps, folders, .. } = self.plan;
+        for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.new.is_none()) {
+            self.move_aside(&step.path, index).context(|| cannot_write(&step.path))?;
+        }
+        for (path, ..) in folders {
+            self.make_folder(path).context(|| cannot_write(path))?;
+        }
+        for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.new.is_some()) {
+            self.place(index, step).context(|| cannot_write(&step.path))?;
+        }
+        Ok(())
     }
 
     fn move_aside(&mut self, path: &'a [u8], index: usize) -> rustix::io::Result<()> {
@@ -143,57 +161,83 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    fn place(&mut self, index: usize, step: &Step<'a>) -> rustix::io::Result<()> {
-        let path = &step.delta.path[..];
+    fn place(&mut self, index: usize, step: &'a Step) -> rustix::io::Result<()> {
+        let path = &step.path[..];
         self.make_folder(tree::split(path).0)?;
         let (folder, name) = self.cursor.parent(path)?;
         // With a second link as the way back, the path is never empty.
-        let is_linked = step.existing.is_some()
+        let is_linked = step.found.is_some()
             && rustix::fs::linkat(folder, name, &self.stage, old_name(index), AtFlags::empty())
                 .is_ok();
         if is_linked {
             self.undo.push(Undo::PutBack(path, index));
-        } else if step.existing.is_some() {
+        } else if step.found.is_some() {
             self.move_aside(path, index)?;
         }
         let (folder, name) = self.cursor.parent(path)?;
         rustix::fs::renameat(&self.stage, new_name(index), folder, name)?;
-        self.undo.extend((!is_linked).then_some(Undo::Unlink(path, AtFlags::empty())));
+        if !is_linked {
+            self.undo.push(Undo::Unlink(path));
+        }
         Ok(())
     }
 
+    /// A new folder is private until [`finish_folders`](Self::finish_folders).
     fn make_folder(&mut self, path: &'a [u8]) -> rustix::io::Result<()> {
         if self.cursor.folder(path).err() != Some(Errno::NOENT) {
             return Ok(());
         }
         self.make_folder(tree::split(path).0)?;
         let (parent, name) = self.cursor.parent(path)?;
-        rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755))?;
-        self.undo.push(Undo::Unlink(path, AtFlags::REMOVEDIR));
-        self.owner.map_or(Ok(()), |(uid, gid)| {
-            rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
-        })
+        rustix::fs::mkdirat(parent, name, Mode::RWXU)?;
+        self.undo.push(Undo::RemoveFolder(path));
+        let Some((uid, gid)) = self.owner else { return Ok(()) };
+        rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)
+    }
+
+    /// Gives each new folder its mode and time, innermost first.
+    fn finish_folders(&mut self) {
+        let listed: std::collections::HashMap<_, _> = self
+            .plan
+            .folders
+            .iter()
+            .map(|(path, mode, time)| (&path[..], (*mode, *time)))
+            .collect();
+        for undo in self.undo.iter().rev() {
+            let Undo::RemoveFolder(path) = undo else { continue };
+            let Ok(folder) = self.cursor.folder(path) else { continue };
+            let (mode, modified) =
+                listed.get(path).copied().unwrap_or((self.plan.folder_mode, None));
+            // A folder inherits set-group-id from its parent, and that has to stay.
+            let inherited = rustix::fs::fstat(folder).map_or(0, |stat| stat.st_mode & 0o2000);
+            let _ = rustix::fs::fchmod(folder, Mode::from_raw_mode(mode & 0o1777 | inherited));
+            if let Some(modified) = modified {
+                let _ = rustix::fs::futimens(folder, &modified.timestamps());
+            }
+        }
     }
 
     fn take_back(&mut self) -> rustix::io::Result<()> {
         let mut outcome = Ok(());
         while let Some(undo) = self.undo.pop() {
             self.cursor.forget();
-            let (Undo::PutBack(path, _) | Undo::Unlink(path, _)) = undo;
-            outcome = outcome.and(self.cursor.parent(path).and_then(|(folder, name)| match undo {
+            let (Undo::PutBack(path, _) | Undo::Unlink(path) | Undo::RemoveFolder(path)) = undo;
+            let undone = self.cursor.parent(path).and_then(|(folder, name)| match undo {
                 Undo::PutBack(_, index) => {
-                    rustix::fs::renameat(&self.stage, old_name(index), folder, name)
+                    rustix::fs::renameat(self.stage.as_fd(), old_name(index), folder, name)
                 }
-                Undo::Unlink(_, flags) => rustix::fs::unlinkat(folder, name, flags),
-            }));
+                Undo::Unlink(_) => rustix::fs::unlinkat(folder, name, AtFlags::empty()),
+                Undo::RemoveFolder(_) => rustix::fs::unlinkat(folder, name, AtFlags::REMOVEDIR),
+            });
+            outcome = outcome.and(undone);
         }
         outcome
     }
 
     /// As git does, removes the folders that deletions have emptied.
-    fn prune(&mut self, steps: &[Step]) {
-        for step in steps.iter().filter(|step| step.delta.new.is_none()) {
-            let _ = tree::ancestors(&step.delta.path).try_for_each(|path| {
+    fn prune(&mut self) {
+        for step in self.plan.steps.iter().filter(|step| step.new.is_none()) {
+            let _ = tree::ancestors(&step.path).try_for_each(|path| {
                 let (folder, name) = self.cursor.parent(path)?;
                 rustix::fs::unlinkat(folder, name, AtFlags::REMOVEDIR)
             });
@@ -205,6 +249,6 @@ fn owner_of(stat: &Stat) -> (Uid, Gid) {
     (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid))
 }
 
-fn cannot_write(step: &Step) -> String {
-    format!("cannot write {:?}", OsStr::from_bytes(&step.delta.path))
+fn cannot_write(path: &[u8]) -> String {
+    format!("cannot write {:?}", OsStr::from_bytes(path))
 }

@@ -9,6 +9,7 @@ use super::memory::Memory;
 use super::ownership::Commons;
 use super::ports::Ports;
 use super::reaper::Reaper;
+use super::unsettled::Changes;
 use crate::wire::{Claim, Context, Fault, FaultKind};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,8 +21,9 @@ pub struct Claimed {
     pub members: Members,
     pub granting: Mutex<()>,
     pub ports: Ports,
-    /// Written while a rollback has neither the old files nor the new in place. A diff waits for that.
+    /// Written while a rollback has neither the old files nor the new in place. Reads wait for that.
     pub swapping: RwLock<()>,
+    pub changes: Changes,
     pub accounts: Option<Accounts>,
 }
 
@@ -41,6 +43,7 @@ impl Claimed {
             members: Members::default(),
             ports,
             swapping: RwLock::default(),
+            changes: Changes::default(),
             granting: Mutex::default(),
             accounts: accounts.transpose()?,
         })

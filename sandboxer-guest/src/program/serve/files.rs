@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::accounts::Account;
+use super::folders;
 use super::ownership::{self, Commons};
 use crate::tree::{self, Entry, Force, Mtime, Pack, Relay, Sink, Source, Unpack};
 use crate::wire::{Context, Fault, FaultKind, FileAction, FileInfo, FileKind, Message, Stream};
@@ -21,15 +22,19 @@ const MAX_LINKS: usize = 40;
 /// The value that `utimensat` takes for the present.
 const NOW: Mtime = Mtime { seconds: 0, nanos: rustix::fs::UTIME_NOW as u32 };
 
-/// `heir` is whom a tree is handed over to.
+/// `heir` is whom a tree is handed over to, or restored for.
 pub fn answer(
     action: FileAction,
     path: &Path,
+    workdir: &Path,
     heir: Option<&Account>,
     commons: Option<Commons>,
     stream: &Stream,
 ) -> Result<(), Fault> {
-    let mut relay = Relay::new(stream, None);
+    if stream.is_unwanted() {
+        return Err(Fault::cancelled());
+    }
+    let mut relay = Relay::new(stream, None).interruptible();
     match action {
         FileAction::Read { max_bytes } => read(path, max_bytes, &mut relay)?,
         FileAction::Write { mode } => {
@@ -44,27 +49,40 @@ pub fn answer(
                     .context(|| format!("cannot give {path:?} to {:?}", heir.name))?;
             }
         }
-        FileAction::Upload => {
+        FileAction::Upload | FileAction::Restore => {
             let target = follow_links(path)?;
-            tree::transfer(&mut relay, &mut Unpack::new(&target)?, |_| Ok(()))?;
+            let mut unpack = Unpack::new(&target)?;
+            if let Some(Account { credentials, .. }) = heir {
+                unpack = unpack.owned_by(credentials.uid.as_raw(), credentials.gid.as_raw());
+            }
+            tree::transfer(&mut relay, &mut unpack, |_| Ok(()))?;
             commons.inspect(|commons| commons.share(&target));
         }
+        FileAction::SetModes(modes) => set_modes(path, &modes)?,
         FileAction::Download => {
-            return tree::transfer(&mut Pack::new(path), &mut relay, |_| Ok(())).map(drop);
-        }
-        FileAction::Capture => {
-            return tree::transfer(&mut Pack::new(path).lenient(), &mut relay, |_| Ok(()))
+            return tree::transfer(&mut Pack::new(path).forcing(), &mut relay, |_| Ok(()))
                 .map(drop);
         }
+        FileAction::Capture => return folders::capture(path, workdir, &mut relay),
         FileAction::Ask(query) => return tree::inventory::send(path, &query, &mut relay),
-        FileAction::Replace => return Err(Stream::out_of_turn()),
+
         FileAction::Stat => {
             let stat = rustix::fs::lstat(path).context(|| format!("cannot look at {path:?}"))?;
             let name = path.file_name().unwrap_or(path.as_os_str());
             return relay.send(&Message::Info(info(name.to_owned(), &stat)));
         }
     }
-    relay.send(&Message::Done)
+    // What has been done is reported as done, even to a caller who has just cancelled it.
+    Relay::new(stream, None).send(&Message::Done)
+}
+
+fn set_modes(folder: &Path, modes: &[(Vec<u8>, u32)]) -> Result<(), Fault> {
+    for (path, mode) in modes {
+        let path = folder.join(OsStr::from_bytes(path));
+        rustix::fs::chmod(&path, Mode::from_raw_mode(*mode))
+            .context(|| format!("cannot set the mode of {path:?}"))?;
+    }
+    Ok(())
 }
 
 fn read(path: &Path, max_bytes: u64, relay: &mut Relay) -> Result<(), Fault> {

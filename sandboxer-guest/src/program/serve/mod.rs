@@ -11,6 +11,7 @@ mod environment;
 mod exec;
 mod family;
 mod files;
+mod folders;
 mod furnish;
 mod job;
 mod members;
@@ -29,6 +30,7 @@ mod slots;
 mod start;
 mod survey;
 mod terminal;
+mod unsettled;
 mod watchdog;
 mod workers;
 

@@ -1,6 +1,7 @@
 //! The guest's state, and the answer to each request.
 
 use std::cell::{Cell, OnceCell};
+use std::ffi::OsString;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,9 +17,9 @@ use super::pause::Paused;
 use super::reaper::Reaper;
 use super::watchdog::Watchdog;
 use super::workers::Workers;
-use super::{files, furnish, survey};
+use super::{family, files, folders, furnish, survey};
 use crate::program::door::{self, Answer};
-use crate::tree::{Relay, Replacement};
+
 use crate::tunnel;
 use crate::wire::{
     Claim, Ending, Fault, FaultKind, FileAction, FileCall, Item, Message, ProcessAction, Request,
@@ -98,6 +99,8 @@ impl Guest {
                 claimed.members.revoke(&name, &claimed.commands.marks).await;
                 stream.send(&Message::Done).await
             }
+            (Request::Clear, Some(claimed)) => clear(claimed, stream).await,
+            (Request::Replace(paths), Some(claimed)) => self.replace(paths, claimed, stream).await,
             (Request::Accept, Some(claimed)) => claimed.ports.accept(stream).await,
             (Request::As(name, request), Some(claimed)) => {
                 self.work(*request, Some(claimed.members.get(&name)?), claimed, stream).await
@@ -115,6 +118,9 @@ impl Guest {
         stream: &Arc<Stream>,
     ) -> Result<(), Fault> {
         let Claimed { commands, background, .. } = claimed;
+        if matches!(request, Request::Exec(_) | Request::Spawn(_) | Request::File(_)) {
+            claimed.changes.settled().await;
+        }
         match request {
             Request::Exec(exec) => {
                 let actor = claimed.actor(exec.user.as_deref(), member)?;
@@ -151,8 +157,9 @@ impl Guest {
                     why = revocation(member) => why,
                 })
             }
-            Request::File(call @ FileCall { action: FileAction::Replace, .. }) => {
-                self.replace(call, claimed, stream).await
+            Request::Folders => {
+                let found = folders::find(commands.workdir(), claimed.account(None)?.as_deref());
+                stream.send(&Message::Folders(found)).await
             }
             Request::File(call) => tokio::select! {
                 biased;
@@ -200,49 +207,68 @@ impl Guest {
         claimed: &Claimed,
         stream: &Arc<Stream>,
     ) -> Result<(), Fault> {
-        let _pass =
-            if call.action.writes() { Some(claimed.commands.gate.read().await) } else { None };
-        let _whole = if let FileAction::Ask(_) = call.action {
-            Some(claimed.swapping.read().await)
+        let _pass = if call.action.writes() {
+            Some(tokio::select! {
+                biased;
+                () = stream.unwanted() => return Err(Fault::cancelled()),
+                pass = claimed.commands.gate.read() => pass,
+            })
         } else {
             None
         };
+        let _change = call.action.writes().then(|| claimed.changes.begin(stream));
+        let _whole = match call.action {
+            FileAction::Ask(_) => Some(claimed.swapping.read().await),
+            _ => {
+                // A read that its caller has stopped taking must not hold up a rollback.
+                drop(claimed.swapping.read().await);
+                None
+            }
+        };
         let workload = match (&call.action, &claimed.accounts) {
+            (FileAction::Restore, Some(accounts)) => Some(accounts.get(None)?),
             (FileAction::HandOver, Some(accounts)) => Some(accounts.refresh()?),
             (FileAction::TakeOver, Some(accounts)) => Some(accounts.get(Some("0"))?),
             _ => None,
         };
         let account = claimed.actor(call.user.as_deref(), member)?.account;
-        let (path, stream) = (claimed.commands.workdir().join(call.path), Arc::clone(stream));
+        let workdir = claimed.commands.workdir().to_owned();
+        let path = workdir.join(call.path);
+        let stream = Arc::clone(stream);
         let commons = claimed.commons();
-        let answer =
-            move || files::answer(call.action, &path, workload.as_deref(), commons, &stream);
+        let answer = move || {
+            files::answer(call.action, &path, &workdir, workload.as_deref(), commons, &stream)
+        };
         self.workers.run(move || acting_as(account, answer)).await
     }
 
     /// The workload is only paused until the new files are all there, so a failure ends nothing.
     async fn replace(
         &self,
-        call: FileCall,
+        paths: Vec<OsString>,
         claimed: &Claimed,
         stream: &Arc<Stream>,
     ) -> Result<(), Fault> {
         let mut paused = Paused::new(&claimed.commands.gate, stream).await?;
-        let (account, heir) = (claimed.account(call.user.as_deref())?, claimed.account(None)?);
+        let _change = claimed.changes.begin(stream);
+        let root = claimed.accounts.as_ref().map(|accounts| accounts.get(Some("0"))).transpose()?;
+        let heir = claimed.account(None)?;
         let owner = heir.map(|heir| (heir.credentials.uid.as_raw(), heir.credentials.gid.as_raw()));
-        let (path, source, stager) =
-            (claimed.commands.workdir().join(call.path), Arc::clone(stream), account.clone());
-        let stage = move || Replacement::stage(&path, &mut Relay::new(&source, None), owner);
-        let replacement = self.workers.run(move || acting_as(stager, stage)).await?;
+        let stage = {
+            let workdir = claimed.commands.workdir().to_owned();
+            let (root, stream) = (root.clone(), Arc::clone(stream));
+            move || acting_as(root, || folders::stage(&paths, &workdir, owner, &stream))
+        };
+        let replacements = self.workers.run(stage).await?;
         let _swapping = claimed.swapping.write().await;
         paused.kill().await;
         let commons = claimed.commons();
         let commit = move || {
-            replacement
-                .commit()
-                .map(|()| commons.iter().for_each(|commons| commons.share(&commons.workdir)))
+            folders::commit(replacements)?;
+            commons.inspect(|commons| commons.share(&commons.workdir));
+            Ok(())
         };
-        self.workers.run(move || acting_as(account, commit)).await?;
+        self.workers.run(move || acting_as(root, commit)).await?;
         stream.send(&Message::Done).await
     }
 
@@ -268,6 +294,19 @@ impl Guest {
         };
         ready.await.or_else(|_| self.watchdog.end(Ending::Abandoned))
     }
+}
+
+/// Answers [`Request::Clear`].
+async fn clear(claimed: &Claimed, stream: &Stream) -> Result<(), Fault> {
+    let locks = async { (claimed.commands.gate.write().await, claimed.swapping.write().await) };
+    let _locks = tokio::select! {
+        biased;
+        () = stream.unwanted() => return Err(Fault::cancelled()),
+        locks = locks => locks,
+    };
+    family::kill_workload().await;
+    stream.send(&Message::Done).await?;
+    Err(stream.closed().await)
 }
 
 fn acting_as<T>(

@@ -1,0 +1,231 @@
+//! Making a folder of the host match a sandbox.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use sandboxer_guest::bundle::Blob;
+use sandboxer_guest::plan::NewFile;
+use sandboxer_guest::tree::inventory::Kind;
+use sandboxer_guest::tree::{Mtime, ancestors};
+use sandboxer_guest::wire::Context;
+
+use super::check::{self, Wanted};
+use super::commits::Repository;
+use super::journal::{History, Journal};
+use super::write::{Checked, umask};
+use super::{ApplyReport, links, refuse_sandbox_links};
+use crate::cancel::{Abandoned, Cancel, settle};
+use crate::changes::{Contents, Delta, Known, RelPath, Version, to_path};
+use crate::{AuditEntry, Diff, Error, ErrorCode, Result, workspace};
+
+/// An apply, from [`Diff::apply`] or [`Diff::apply_to_source`]. Await it.
+///
+/// It makes all of the changes or none, and never writes a file in `.git` or through a link. Once it has
+/// begun to write it runs to its end, even if this process is killed.
+#[must_use = "nothing happens until it is awaited"]
+pub struct Apply<'a> {
+    diff: &'a Diff,
+    folder: Option<PathBuf>,
+    dry_run: bool,
+}
+
+impl Diff {
+    /// Makes a folder of the host match the sandbox, and brings its branches to
+    /// `refs/remotes/sandboxer/ID/`. It also takes back what an earlier apply wrote and the sandbox has
+    /// since undone. It fails with `conflict` if the host has its own changes to one of these paths.
+    pub fn apply(&self, folder: impl AsRef<Path>) -> Apply<'_> {
+        Apply { diff: self, folder: Some(folder.as_ref().into()), dry_run: false }
+    }
+
+    /// The same, in the repo that the sandbox, or the first of its ancestors, was created on.
+    pub fn apply_to_source(&self) -> Apply<'_> {
+        Apply { diff: self, folder: None, dry_run: false }
+    }
+}
+
+impl Apply<'_> {
+    /// Only checks, and says what would be done.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    #[tracing::instrument(name = "apply", skip_all)]
+    async fn send(self) -> Result<ApplyReport> {
+        let Self { diff, folder, dry_run } = self;
+        let origin = &diff.held.contents.origin;
+        let Some(folder) = folder.or_else(|| origin.source.clone()) else {
+            return Err(Error::invalid("the sandbox was not created on a repo of this host")
+                .with_hint("name the folder to apply its changes to"));
+        };
+        // A diff outlasts its sandbox, and so may have no log to write to.
+        let logged = origin.lineage.first().filter(|_| !dry_run).and_then(|id| {
+            let host_path = Some(AuditEntry::text(&folder));
+            let entry = AuditEntry { host_path, ..AuditEntry::new("apply", None) };
+            diff.held.state.folder(id.clone()).begin_change(entry).ok()
+        });
+        let diff = diff.clone();
+        settle(Abandoned::default(), |cancel| async move {
+            let applied = apply(&diff, &folder, dry_run, &cancel).await;
+            match logged {
+                Some(pending) => pending.end(applied),
+                None => applied,
+            }
+        })
+        .await
+    }
+}
+
+crate::awaitable!(Apply => ApplyReport);
+
+async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Result<ApplyReport> {
+    let (state, contents) = (&diff.held.state, &diff.held.contents);
+    refuse_sandbox_links(folder)?;
+    let folder = folder.canonicalize().context(|| format!("cannot apply changes to {folder:?}"))?;
+    cancel.or(refuse_wrong_level(diff, &folder)).await?;
+    let check = {
+        let (diff, folder) = (diff.clone(), folder.clone());
+        workspace::blocking(move |unwanted| check(&diff, folder, unwanted))
+    };
+    let (checked, history) = cancel.or(check).await?;
+    let mut report = ApplyReport {
+        changes: checked.changes(),
+        omitted: diff.omitted.clone(),
+        folder,
+        ..ApplyReport::default()
+    };
+    cancel.check()?;
+
+    // Before the files: the repository's config may include one of those.
+    let mut commits = Vec::new();
+    for moved in &contents.commits {
+        let Some(repository) = Repository::open(state, &report.folder, &moved.top)? else {
+            report.omitted.insert(0, to_path(&moved.top).join(".git"));
+            continue;
+        };
+        report.refs.extend(repository.bring(diff, moved, dry_run).await?);
+        commits.extend(moved.refs.values().filter(|id| !history.has_commit(id)).cloned());
+    }
+    if dry_run {
+        return Ok(report);
+    }
+
+    let journal = Journal(state.clone());
+    let page = journal.new_page(&contents.origin.lineage[0], "apply")?;
+    let checked = Arc::new(checked);
+    let record = {
+        let (checked, page) = (Arc::clone(&checked), page.clone());
+        workspace::blocking(move |unwanted| {
+            journal.expire();
+            let applied = history.applied_to(&checked.folder);
+            let is_news = |wanted: &Wanted| {
+                wanted.is_taken_back || applied.get(&wanted.path[..]) != Some(&wanted.version())
+            };
+            checked.record(&page, commits, is_news, unwanted)
+        })
+    };
+    record.await?;
+    let bundle = diff.held.bundle.try_clone().context(|| "cannot read the diff")?;
+    checked.write(state, bundle, private_folders(contents, &report), Some(&page)).await?;
+    Ok(report)
+}
+
+fn check(diff: &Diff, folder: PathBuf, unwanted: &AtomicBool) -> Result<(Checked, History)> {
+    let (state, contents) = (&diff.held.state, &diff.held.contents);
+    let history = Journal(state.clone()).history(&contents.origin.lineage, true)?;
+    let applied = history.applied_to(&folder);
+    let mut left = history.left_in(&folder);
+    if !contents.origin.is_partial {
+        let known: HashSet<_> = contents.deltas.iter().map(|delta| &delta.path[..]).collect();
+        let unread: HashSet<_> = contents.omitted.iter().map(|path| &path[..]).collect();
+        if applied.keys().any(|path| !known.contains(path) && !unread.contains(path)) {
+            let message =
+                format!("nothing was written: a later diff has been applied to {folder:?}");
+            return Err(Error::new(ErrorCode::Conflict, message).with_hint("take a new diff"));
+        }
+    }
+
+    let first_names: HashSet<_> =
+        contents.deltas.iter().filter_map(|it| it.same_as.as_ref()).collect();
+    let mask = umask();
+    let mut wanted = Vec::new();
+    for delta in &contents.deltas {
+        let is_taken_back = !delta.is_change && applied.contains_key(&delta.path[..]);
+        if delta.is_change || is_taken_back || first_names.contains(&delta.path) {
+            let earlier = left.remove(to_path(&delta.path)).unwrap_or_default();
+            wanted.push(wanted_of(diff, delta, earlier, mask)?);
+        }
+    }
+    check::paths(&folder, wanted.iter().map(|it| &it.path), &state.with_neighbours())?;
+    let checked = Checked::new(folder, wanted, false, unwanted);
+    let mut checked = checked.map_err(|error| match error.code() {
+        ErrorCode::Conflict => error.with_hint("merge the patch with `git apply --3way`"),
+        _ => error,
+    })?;
+    checked.keep_modes();
+    Ok((checked, history))
+}
+
+/// `earlier` is what applies and pulls have left at its path.
+fn wanted_of(diff: &Diff, delta: &Delta, earlier: Vec<Known>, umask: u32) -> Result<Wanted> {
+    let version_of = |blob: Option<Blob>| {
+        let version = blob.map(|blob| Version::of(blob, &diff.held.bundle));
+        version.transpose().context(|| "cannot read the diff")
+    };
+    let new_file = |blob: Blob| NewFile {
+        blob,
+        mode: delta.mode & !umask,
+        modified: (blob.kind == Kind::Link).then_some(links::MARK),
+        same_as: delta.same_as.clone(),
+    };
+    let mut accepts = earlier;
+    accepts.push(version_of(delta.old)?.into());
+    accepts.extend(&delta.copied);
+    Ok(Wanted {
+        path: delta.path.clone(),
+        new: delta.new.map(new_file).zip(version_of(delta.new)?),
+        accepts,
+        inside: Some(delta.path.clone()),
+        is_taken_back: !delta.is_change,
+    })
+}
+
+/// The folders above new files that must not be made as open as the umask allows.
+fn private_folders(
+    contents: &Contents,
+    report: &ApplyReport,
+) -> Vec<(RelPath, u32, Option<Mtime>)> {
+    let added = report.changes.iter().filter(|change| change.kind == crate::ChangeKind::Added);
+    let needed: HashSet<_> =
+        added.flat_map(|change| ancestors(change.path.as_os_str().as_encoded_bytes())).collect();
+    let mask = umask();
+    let folders = contents.private_folders.iter().filter(|(path, _)| needed.contains(&path[..]));
+    folders.map(|(path, mode)| (path.clone(), (mode | 0o700) & !mask, None)).collect()
+}
+
+/// Refuses a folder that lies below or above the one that the paths of the diff start from.
+async fn refuse_wrong_level(diff: &Diff, folder: &Path) -> Result<()> {
+    let contents = &diff.held.contents;
+    let is_top = |folder: &Path| folder.join(".git").symlink_metadata().is_ok();
+    let refuse = |top: &Path| {
+        let message = format!("the paths of the diff start at {top:?}, and not at {folder:?}");
+        Err(Error::invalid(message).with_hint(format!("apply it to {top:?}")))
+    };
+    if let Some(source) = contents.origin.source.as_deref().filter(|source| *source != folder) {
+        let is_below = folder.starts_with(source) && !is_top(folder);
+        let is_around = source.ancestors().find(|it| is_top(it)) == Some(folder);
+        if is_below || is_around {
+            return refuse(source);
+        }
+    }
+    // In another clone of the same project.
+    if let Some(top) = folder.ancestors().find(|it| is_top(it)).filter(|top| *top != folder)
+        && let Some(commit) = &contents.base_commit
+        && let Some(repository) = Repository::open(&diff.held.state, top, b"")?
+        && repository.has(commit).await
+    {
+        return refuse(top);
+    }
+    Ok(())
+}

@@ -1,0 +1,252 @@
+//! The record of every write to the host.
+//!
+//! ```text
+//! journal/TIME-SANDBOX_ID.apply    what an apply left at each path; `.pull` for a pull
+//! journal/TIME-SANDBOX_ID.old      the contents that it replaced, kept for a week
+//! journal/TIME.undone/             what an undo replaced, as plain files, kept for a week
+//! ```
+//!
+//! The first two are bundles. An entry is written before the files are touched, and is removed if they
+//! were not, or when it is undone. So the entries that are there tell what the host may hold.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use jiff::{SignedDuration, Timestamp};
+use sandboxer_guest::bundle::{self, Blob, Writer};
+use sandboxer_guest::tree::Mtime;
+use sandboxer_guest::wire::Context;
+use serde::{Deserialize, Serialize};
+
+use crate::changes::{Known, RelPath, Version, to_path};
+use crate::state::{JOURNAL, StateDir, remove_tree};
+use crate::{Error, ErrorCode, Result, SandboxId};
+
+const KEPT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
+
+/// One apply or pull. This and its parts are stored by position.
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    /// Absolute, and with no links.
+    pub folder: Vec<u8>,
+    pub files: Vec<FileRecord>,
+    /// The ids of the commits that it brought.
+    pub commits: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FileRecord {
+    /// Relative to the folder.
+    pub path: RelPath,
+    /// Relative to the workspace, if it came from there.
+    pub inside: Option<RelPath>,
+    pub left: Option<Version>,
+    pub replaced: Replaced,
+    /// Whether it took an earlier apply back, so that the path is as in the base again.
+    pub is_taken_back: bool,
+}
+
+/// What was at a path before.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Replaced {
+    /// There is nothing to undo.
+    Untouched,
+    Nothing,
+    File {
+        blob: Blob,
+        mode: u32,
+        modified: Mtime,
+    },
+}
+
+/// An entry's place in the journal.
+#[derive(Clone)]
+pub struct Page {
+    path: PathBuf,
+    time: Timestamp,
+    sandbox: SandboxId,
+}
+
+impl Page {
+    fn parse(path: PathBuf) -> Option<Self> {
+        path.extension().filter(|kind| ["apply", "pull"].iter().any(|known| kind == known))?;
+        let sandbox = path.file_stem()?.to_str()?.split_once('-')?.1.parse().ok()?;
+        Some(Self { time: time_of(&path)?, sandbox, path })
+    }
+
+    pub fn is_apply(&self) -> bool {
+        self.path.extension().is_some_and(|kind| kind == "apply")
+    }
+
+    pub fn can_be_undone(&self) -> bool {
+        !is_old(self.time)
+    }
+
+    /// The bundle of the contents that it replaced.
+    pub fn backup(&self) -> PathBuf {
+        self.path.with_extension("old")
+    }
+
+    /// `None` if it has just been removed.
+    pub fn read(&self) -> Result<Option<Entry>> {
+        let path = &self.path;
+        match File::open(path).and_then(|file| bundle::index(&file)) {
+            Ok(entry) => Ok(Some(entry)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            // Only an entry that replaced nothing is not synced, and so can be torn.
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                let message = format!("cannot read {path:?}: {error}");
+                Err(Error::new(ErrorCode::StateTooNew, message).with_hint("upgrade sandboxer"))
+            }
+            Err(error) => Err(Error::os(format_args!("cannot read {path:?}"), error)),
+        }
+    }
+
+    /// With `is_durable`, it returns once the entry would survive a loss of power.
+    pub fn write(&self, entry: &Entry, is_durable: bool) -> Result<()> {
+        let folder = self.path.with_file_name("");
+        let write = || -> io::Result<()> {
+            let (file, name) = tempfile::NamedTempFile::new_in(&folder)?.into_parts();
+            let file = Writer::new(file).seal(entry)?;
+            if is_durable {
+                file.sync_data()?;
+            }
+            name.persist(&self.path)?;
+            if is_durable { File::open(&folder)?.sync_all() } else { Ok(()) }
+        };
+        Ok(write().context(|| format!("cannot write {:?}", self.path))?)
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        remove_tree(&self.path)?;
+        remove_tree(&self.backup())
+    }
+}
+
+fn time_of(path: &Path) -> Option<Timestamp> {
+    let digits = path.file_name()?.to_str()?.split(['-', '.']).next()?;
+    Timestamp::from_nanosecond(digits.parse().ok()?).ok()
+}
+
+fn is_old(time: Timestamp) -> bool {
+    Timestamp::now().duration_since(time) > KEPT_FOR
+}
+
+#[derive(Clone)]
+pub(crate) struct Journal(pub StateDir);
+
+impl Journal {
+    fn paths(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.0.path().join(JOURNAL)).into_iter().flatten().flatten();
+        entries.map(|entry| entry.path()).collect()
+    }
+
+    /// Oldest first.
+    pub(super) fn pages(&self) -> Vec<Page> {
+        let mut pages: Vec<_> = self.paths().into_iter().filter_map(Page::parse).collect();
+        pages.sort_by_key(|page| page.time);
+        pages
+    }
+
+    /// `kind` is `apply` or `pull`.
+    pub(super) fn new_page(&self, sandbox: &SandboxId, kind: &str) -> Result<Page> {
+        let time = Timestamp::now();
+        let path = self.0.make(JOURNAL)?.join(format!("{}-{sandbox}.{kind}", time.as_nanosecond()));
+        Ok(Page { path, time, sandbox: sandbox.clone() })
+    }
+
+    /// A place for what an undo replaces.
+    pub(super) fn new_undone(&self) -> Result<PathBuf> {
+        Ok(self.0.make(JOURNAL)?.join(format!("{}.undone", Timestamp::now().as_nanosecond())))
+    }
+
+    /// What these sandboxes have written, oldest first.
+    pub fn history(&self, lineage: &[SandboxId], with_pulls: bool) -> Result<History> {
+        let mut entries = Vec::new();
+        for page in self.pages() {
+            if lineage.contains(&page.sandbox) && (with_pulls || page.is_apply()) {
+                entries.extend(page.read()?.map(|entry| (page, entry)));
+            }
+        }
+        Ok(History(entries))
+    }
+
+    /// Removes the contents that have been kept for a week.
+    pub fn expire(&self) {
+        for path in self.paths() {
+            if time_of(&path).is_some_and(is_old) && Page::parse(path.clone()).is_none() {
+                let _ = remove_tree(&path);
+            }
+        }
+    }
+
+    /// Removes the entries that can no longer be undone, but for those of the sandboxes in `remembered`.
+    pub fn forget_all_but(&self, remembered: &HashSet<SandboxId>) {
+        for page in self.pages() {
+            if !page.can_be_undone() && !remembered.contains(&page.sandbox) {
+                let _ = page.remove();
+            }
+        }
+    }
+}
+
+/// The entries of a sandbox and its ancestors.
+pub(crate) struct History(Vec<(Page, Entry)>);
+
+impl History {
+    /// The latest record of each path that was applied to each folder.
+    fn latest_applied(&self) -> HashMap<(&[u8], &[u8]), &FileRecord> {
+        let mut latest = HashMap::new();
+        for (_, entry) in self.0.iter().filter(|(page, _)| page.is_apply()) {
+            latest
+                .extend(entry.files.iter().map(|file| ((&entry.folder[..], &file.path[..]), file)));
+        }
+        latest
+    }
+
+    /// The paths that were applied to any folder, and have not been taken back there.
+    pub fn applied_anywhere(&self) -> BTreeSet<RelPath> {
+        let standing = self.latest_applied().into_values().filter(|file| !file.is_taken_back);
+        standing.map(|file| file.path.clone()).collect()
+    }
+
+    /// The same for one folder, each with what the last apply left there.
+    pub(super) fn applied_to(&self, folder: &Path) -> HashMap<&[u8], Option<Version>> {
+        let latest = self.latest_applied().into_iter();
+        let standing =
+            latest.filter(|((to, _), file)| to_path(to) == folder && !file.is_taken_back);
+        standing.map(|((_, path), file)| (path, file.left)).collect()
+    }
+
+    /// All that was ever left at each path below `folder`.
+    pub(super) fn left_in(&self, folder: &Path) -> HashMap<PathBuf, Vec<Known>> {
+        let mut left = HashMap::<_, Vec<_>>::new();
+        for (_, entry) in &self.0 {
+            for file in &entry.files {
+                let whole = to_path(&entry.folder).join(to_path(&file.path));
+                if let Ok(path) = whole.strip_prefix(folder) {
+                    left.entry(path.to_owned()).or_default().push(file.left.into());
+                }
+            }
+        }
+        left
+    }
+
+    /// Whether `sandbox` itself has written anything to the host.
+    pub fn has_any_of(&self, sandbox: &SandboxId) -> bool {
+        self.0.iter().any(|(page, _)| page.sandbox == *sandbox)
+    }
+
+    /// Each version of a file of the workspace that has reached the host, by its path and digest.
+    pub fn files(&self) -> HashSet<(&[u8], [u8; 32])> {
+        let files = self.0.iter().flat_map(|(_, entry)| &entry.files);
+        files.filter_map(|file| Some((file.inside.as_deref()?, file.left?.digest))).collect()
+    }
+
+    pub fn has_commit(&self, id: &str) -> bool {
+        self.0.iter().any(|(_, entry)| entry.commits.iter().any(|commit| commit == id))
+    }
+}

@@ -1,0 +1,47 @@
+//! Writing a sandbox's work into a folder of the host: `apply`, a pull, and `undo`.
+//!
+//! Each first checks that the host has not moved on, then keeps what it is about to replace in the
+//! journal, and then has a process of its own make all of the changes or none.
+
+mod check;
+mod commits;
+mod diff;
+mod journal;
+mod links;
+mod pull;
+mod recorder;
+mod role;
+mod undo;
+mod write;
+
+use std::path::PathBuf;
+
+pub use diff::Apply;
+pub(crate) use journal::{History, Journal};
+pub(crate) use links::refuse_sandbox_links;
+pub(crate) use pull::Pull;
+pub(crate) use role::run_role;
+use serde::Serialize;
+pub use undo::Undo;
+
+use crate::{Change, lossy};
+
+/// What an `apply` or an `undo` did, or would do.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ApplyReport {
+    /// The folder of the host.
+    #[serde(serialize_with = "lossy::one")]
+    pub folder: PathBuf,
+    /// What was written or deleted there, sorted by path. What was already as it should be is not listed.
+    pub changes: Vec<Change>,
+    /// The refs that now hold the sandbox's commits, such as `refs/remotes/sandboxer/ID/main`.
+    pub refs: Vec<String>,
+    /// What stayed behind: all that the diff omits, and the `.git` of each repository whose commits could
+    /// not be brought, since the folder has no such repository or this host has no git.
+    #[serde(serialize_with = "lossy::all")]
+    pub omitted: Vec<PathBuf>,
+    /// For an `undo`: a folder that holds, for a week, the files that it replaced or deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept: Option<PathBuf>,
+}

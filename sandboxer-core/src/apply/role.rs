@@ -1,0 +1,48 @@
+//! Handing a plan to one of the roles of [`sandboxer_guest::plan`].
+
+use std::fs::File;
+use std::io::Write;
+use std::time::Duration;
+
+use sandboxer_guest::bundle;
+use sandboxer_guest::wire::{Context, Fault};
+use serde::Serialize;
+
+use crate::backend::Tool;
+use crate::state::StateDir;
+use crate::{Error, ErrorCode, Result};
+
+const LIMIT: Duration = Duration::from_secs(24 * 3600);
+
+/// The inner error is the role's answer. After the outer one, it may have done a part of its work.
+pub(crate) async fn run_role(
+    state: &StateDir,
+    role: &str,
+    plan: &impl Serialize,
+    stdin: Option<File>,
+) -> Result<Result<()>> {
+    let action = || format!("cannot write the plan of the {role}");
+    let plan = bundle::encode(plan).context(action)?;
+    let written = state.in_scratch(|folder| {
+        let mut file =
+            tempfile::Builder::new().prefix(".plan-").tempfile_in(folder).context(action)?;
+        file.write_all(&plan).context(action)?;
+        Ok(file.into_temp_path())
+    });
+    let (guest, plan) = match state.guest().and_then(|guest| Ok((guest, written?))) {
+        Ok(ready) => ready,
+        Err(error) => return Ok(Err(error)),
+    };
+    let tool = Tool { program: guest.clone(), guest, env: Vec::new() };
+    let mut errand = tool.errand([role.as_ref(), plan.as_os_str()]).limit(LIMIT);
+    if let Some(file) = stdin {
+        errand = errand.stdin(file);
+    }
+    let answer = errand.run().await.map_err(|error| {
+        error.reword(ErrorCode::Io, |cause| format!("the {role} was cut short: {cause}"))
+    })?;
+    let Some((kind, message)) = answer.split_once('\n') else { return Ok(Ok(())) };
+    let kind = serde_json::from_value(kind.into());
+    let kind = kind.map_err(|_| Error::new(ErrorCode::Internal, &answer))?;
+    Ok(Err(Fault::new(kind, message).into()))
+}

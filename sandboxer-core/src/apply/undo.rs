@@ -1,0 +1,117 @@
+//! Taking back the last apply or pull in a folder.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+
+use sandboxer_guest::plan::NewFile;
+use sandboxer_guest::tree::{Pack, Unpack, ancestors, transfer};
+use sandboxer_guest::wire::Context;
+
+use super::check::Wanted;
+use super::journal::{Entry, Journal, Page, Replaced};
+use super::write::Checked;
+use super::{ApplyReport, refuse_sandbox_links};
+use crate::cancel::{Abandoned, Cancel, settle};
+use crate::changes::{Version, to_path};
+use crate::state::{StateDir, remove_tree};
+use crate::{Error, ErrorCode, Result, workspace};
+
+/// An undo, from [`Broker::undo`](crate::Broker::undo). Await it.
+#[must_use = "nothing happens until it is awaited"]
+pub struct Undo<'a> {
+    pub(crate) state: &'a StateDir,
+    pub(crate) folder: PathBuf,
+}
+
+impl Undo<'_> {
+    #[tracing::instrument(name = "undo", skip_all)]
+    async fn send(self) -> Result<ApplyReport> {
+        let journal = Journal(self.state.clone());
+        settle(Abandoned::default(), |cancel| undo(journal, self.folder, cancel)).await
+    }
+}
+
+crate::awaitable!(Undo => ApplyReport);
+
+async fn undo(journal: Journal, folder: PathBuf, cancel: Cancel) -> Result<ApplyReport> {
+    refuse_sandbox_links(&folder)?;
+    let folder = folder.canonicalize().context(|| format!("cannot undo anything in {folder:?}"))?;
+    let prepare = {
+        let journal = journal.clone();
+        workspace::blocking(move |unwanted| {
+            let (page, entry) = last_in(&journal, &folder)?;
+            let (checked, backup) = check(&page, entry, unwanted)?;
+            let kept = keep(&journal, &checked)?;
+            Ok((page, checked, backup, kept))
+        })
+    };
+    let (page, checked, backup, kept) = cancel.or(prepare).await?;
+    let written = checked.write(&journal.0, backup, Vec::new(), None).await;
+    if written.as_ref().is_err_and(|error| error.code() == ErrorCode::Conflict) {
+        kept.as_deref().map(remove_tree).transpose()?;
+    }
+    written?;
+    page.remove()?;
+    let changes = checked.changes();
+    Ok(ApplyReport { folder: checked.folder, changes, kept, ..ApplyReport::default() })
+}
+
+/// The latest entry that has written in `folder`, or below it.
+fn last_in(journal: &Journal, folder: &Path) -> Result<(Page, Entry)> {
+    for page in journal.pages().into_iter().rev().take_while(Page::can_be_undone) {
+        if let Some(entry) = page.read()?
+            && to_path(&entry.folder).starts_with(folder)
+            && entry.files.iter().any(|file| !matches!(file.replaced, Replaced::Untouched))
+        {
+            return Ok((page, entry));
+        }
+    }
+    let message = format!("there is no apply or pull of the last week to undo in {folder:?}");
+    Err(Error::new(ErrorCode::FileNotFound, message))
+}
+
+/// Also gives the bundle that holds what is to be put back.
+fn check(page: &Page, entry: Entry, unwanted: &AtomicBool) -> Result<(Checked, File)> {
+    let action = || format!("cannot read the files that were kept in {:?}", page.backup());
+    let has_backup = entry.files.iter().any(|file| matches!(file.replaced, Replaced::File { .. }));
+    let backup = File::open(if has_backup { page.backup() } else { "/dev/null".into() });
+    let backup = backup.context(action)?;
+    let mut wanted = Vec::new();
+    for file in entry.files {
+        let new = match file.replaced {
+            Replaced::Untouched => continue,
+            Replaced::Nothing => None,
+            Replaced::File { blob, mode, modified } => Some((
+                NewFile { blob, mode, modified: Some(modified), same_as: None },
+                Version::of(blob, &backup).context(action)?,
+            )),
+        };
+        let accepts = vec![file.left.into()];
+        wanted.push(Wanted { path: file.path, new, accepts, inside: None, is_taken_back: false });
+    }
+    let checked = Checked::new(to_path(&entry.folder).into(), wanted, false, unwanted);
+    let checked = checked.map_err(|error| match error.code() {
+        ErrorCode::Conflict => error.with_hint("these came after it; move them away first"),
+        _ => error,
+    })?;
+    Ok((checked, backup))
+}
+
+/// Copies what the undo is about to replace, and says where to.
+fn keep(journal: &Journal, checked: &Checked) -> Result<Option<PathBuf>> {
+    let replaced = checked.replaced();
+    if replaced.is_empty() {
+        return Ok(None);
+    }
+    let files: HashSet<_> = replaced.iter().map(|path| to_path(path)).collect();
+    let folders: HashSet<_> =
+        replaced.iter().flat_map(|path| ancestors(path)).map(to_path).collect();
+    let is_needed =
+        |path: &Path, is_folder| if is_folder { &folders } else { &files }.contains(path);
+    let kept = journal.new_undone()?;
+    let mut pack = Pack::filtered(&checked.folder, is_needed).forcing();
+    transfer(&mut pack, &mut Unpack::new(&kept)?, |_| Ok(()))?;
+    Ok(Some(kept))
+}

@@ -1,0 +1,201 @@
+//! From what has been checked to files on the host.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+
+use rustix::fs::Stat;
+use sandboxer_guest::bundle::{Blob, Writer};
+use sandboxer_guest::plan::{self, Identity, NewFile, Step};
+use sandboxer_guest::tree::inventory::Kind;
+use sandboxer_guest::tree::{Force, Mtime};
+use sandboxer_guest::wire::{Context, Fault, FaultKind};
+
+use super::check::{self, Found, Wanted};
+use super::journal::{Entry, FileRecord, Page, Replaced};
+use super::run_role;
+use crate::changes::{Fetched, Place, RelPath, View, to_path};
+use crate::state::StateDir;
+use crate::{Change, ChangeKind, Result};
+
+/// Files that may be written into a folder.
+pub struct Checked {
+    /// Absolute, and with no links.
+    pub folder: PathBuf,
+    files: Vec<(Wanted, Found)>,
+}
+
+/// The bits that this process withholds from new files.
+pub fn umask() -> u32 {
+    // The system call can only be asked by setting it, which other threads would feel.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("Umask:"));
+    mask.and_then(|mask| u32::from_str_radix(mask.trim(), 8).ok()).unwrap_or(0o077)
+}
+
+impl Checked {
+    /// See [`check::contents`].
+    pub fn new(
+        folder: PathBuf,
+        mut wanted: Vec<Wanted>,
+        overwrite: bool,
+        unwanted: &AtomicBool,
+    ) -> Result<Self> {
+        wanted.sort_by(|a, b| a.path.cmp(&b.path));
+        let found = check::contents(&folder, &wanted, overwrite, unwanted)?;
+        Ok(Self { folder, files: wanted.into_iter().zip(found).collect() })
+    }
+
+    fn differing(&self) -> impl Iterator<Item = &(Wanted, Found)> {
+        self.files.iter().filter(|(_, found)| found.differs)
+    }
+
+    /// What writing them does to the folder.
+    pub fn changes(&self) -> Vec<Change> {
+        let change = |(wanted, found): &(Wanted, Found)| Change {
+            path: to_path(&wanted.path).into(),
+            kind: match (found.leaf(), &wanted.new) {
+                (None, _) => ChangeKind::Added,
+                (_, None) => ChangeKind::Deleted,
+                _ => ChangeKind::Modified,
+            },
+        };
+        self.differing().map(change).collect()
+    }
+
+    /// The files and links that will be replaced or deleted.
+    pub fn replaced(&self) -> Vec<RelPath> {
+        let replaced = self.differing().filter(|(_, found)| found.leaf().is_some());
+        replaced.map(|(wanted, _)| wanted.path.clone()).collect()
+    }
+
+    /// Gives a file that replaces another the mode of that one, as far as it can.
+    pub fn keep_modes(&mut self) {
+        for (wanted, found) in &mut self.files {
+            let has_changed_kind = wanted.has_changed_kind();
+            let old = found.leaf().filter(|stat| Kind::from(*stat) != Kind::Link);
+            if let (Some((new, _)), Some(old)) = (&mut wanted.new, old) {
+                new.mode = replacing_mode(old.st_mode & 0o777, new, has_changed_kind);
+            }
+        }
+    }
+
+    /// Writes the journal's entry, with the files that `is_news` picks and all that will be written.
+    pub fn record(
+        &self,
+        page: &Page,
+        commits: Vec<String>,
+        is_news: impl Fn(&Wanted) -> bool,
+        unwanted: &AtomicBool,
+    ) -> Result<()> {
+        let backups = self.back_up(page, unwanted).inspect_err(|_| _ = page.remove())?;
+        let is_durable = !backups.is_empty();
+        let mut backups = backups.into_iter();
+        let mut files = Vec::new();
+        for (wanted, found) in &self.files {
+            let replaced = match (found.differs, found.leaf()) {
+                (false, _) if !is_news(wanted) => continue,
+                (false, _) => Replaced::Untouched,
+                (true, None) => Replaced::Nothing,
+                (true, Some(_)) => backups.next().unwrap_or(Replaced::Nothing),
+            };
+            files.push(FileRecord {
+                path: wanted.path.clone(),
+                inside: wanted.inside.clone(),
+                left: wanted.version(),
+                replaced,
+                is_taken_back: wanted.is_taken_back,
+            });
+        }
+        if files.is_empty() && commits.is_empty() {
+            return Ok(());
+        }
+        let folder = self.folder.as_os_str().as_encoded_bytes().into();
+        page.write(&Entry { folder, files, commits }, is_durable).inspect_err(|_| _ = page.remove())
+    }
+
+    /// One for each of [`replaced`](Self::replaced).
+    fn back_up(&self, page: &Page, unwanted: &AtomicBool) -> Result<Vec<Replaced>> {
+        let paths = self.replaced();
+        if paths.is_empty() {
+            return Ok(Vec::new());
+        }
+        let action =
+            || format!("cannot keep the files that would be replaced in {:?}", page.backup());
+        let mut writer = Writer::new(File::create_new(page.backup()).context(action)?);
+        let (mut backups, mut offset) = (Vec::new(), 0);
+        let place = Place::Folder(self.folder.clone(), Force::Yes);
+        View::new(&place, unwanted).fetch(&paths, |index, fetched| match fetched {
+            Fetched::Data(data) => writer.append(data).context(action),
+            Fetched::Whole(info) => {
+                let blob = Blob { kind: info.kind, offset, length: writer.end() - offset };
+                backups.push(Replaced::File { blob, mode: info.mode, modified: info.modified });
+                offset = writer.end();
+                Ok(())
+            }
+            Fetched::Missing | Fetched::Denied => {
+                let path = to_path(&paths[index]);
+                let message = format!("nothing was written: {path:?} has just been changed");
+                Err(Fault::new(FaultKind::Conflict, message))
+            }
+        })?;
+        writer.seal(&()).and_then(|file| file.sync_data()).context(action)?;
+        Ok(backups)
+    }
+
+    /// Makes the changes, with the contents in `bundle`, and makes any of `folders` that is missing. If
+    /// nothing was changed after all, `page` is removed.
+    pub async fn write(
+        &self,
+        state: &StateDir,
+        bundle: File,
+        folders: Vec<(RelPath, u32, Option<Mtime>)>,
+        page: Option<&Page>,
+    ) -> Result<()> {
+        let steps: Vec<_> =
+            self.differing().map(|(wanted, found)| self.step(wanted, found)).collect();
+        if steps.is_empty() && folders.is_empty() {
+            return Ok(());
+        }
+        let folder = self.folder.clone().into();
+        let plan = plan::Apply { folder, steps, folders, folder_mode: 0o777 & !umask() };
+        let answer = run_role(state, "apply", &plan, Some(bundle)).await;
+        let answer = answer.map_err(|error| error.with_hint("do the same again to finish it"))?;
+        answer.inspect_err(|_| _ = page.map(Page::remove))
+    }
+
+    fn step(&self, wanted: &Wanted, found: &Found) -> Step {
+        let mut new = wanted.new.as_ref().map(|(new, _)| new.clone());
+        if let Some(new) = &mut new {
+            // Only a path that is known to have the same contents can be the same file.
+            let has_same = |first: &[u8]| {
+                let index = self.files.binary_search_by(|(other, _)| other.path[..].cmp(first));
+                index.is_ok_and(|index| self.files[index].0.version() == wanted.version())
+            };
+            new.same_as.take_if(|first| *first >= wanted.path || !has_same(first));
+        }
+        Step { path: wanted.path.clone(), found: found.stat.as_ref().map(Identity::from), new }
+    }
+}
+
+impl Found {
+    /// Unless it is a folder.
+    fn leaf(&self) -> Option<&Stat> {
+        self.stat.as_ref().filter(|stat| Kind::from(*stat) != Kind::Folder)
+    }
+}
+
+fn replacing_mode(old: u32, new: &NewFile, has_changed_kind: bool) -> u32 {
+    let mut mode = match new.blob.kind {
+        _ if !has_changed_kind => old,
+        Kind::Executable => old | (old & 0o444) >> 2,
+        _ => old & !0o111,
+    };
+    // Whoever could not read the new contents inside does not get to read them here.
+    for (read, all) in [(0o040, 0o070), (0o004, 0o007)] {
+        if new.mode & read == 0 {
+            mode &= !all;
+        }
+    }
+    mode
+}

@@ -1,0 +1,138 @@
+//! The commits that were made inside: the refs that have moved, and the objects that they may need.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use sandboxer_guest::tree::inventory::Kind;
+use sandboxer_guest::tree::{ancestors, is_one_name, join};
+use serde::Serialize;
+
+use super::reftable::{self, Value};
+use super::view::View;
+use super::{RelPath, repository, to_path};
+use crate::{Result, lossy, workspace};
+
+/// For the refs of one repository, as they are stored and once they are written out.
+const MAX_REFS: usize = 64 << 20;
+
+/// A branch that was made or moved inside.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Branch {
+    /// Its name. A detached `HEAD`, the latest `stash` and `tags/NAME` count as branches.
+    pub name: String,
+    /// The id of its last commit.
+    pub commit: String,
+    /// The top of its repository, relative to the workspace: `.`, unless it is a nested one.
+    #[serde(serialize_with = "lossy::one")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    pub repository: PathBuf,
+}
+
+/// The id of each [`Branch`] of a repository, by its name.
+pub(crate) type Refs = BTreeMap<String, String>;
+
+/// The refs of the repository at `top`.
+pub(super) fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
+    let git_dir = repository::git_dir(view, top)?;
+    let in_git_dir = |name: &[u8]| join(&git_dir, name);
+    let mut room = MAX_REFS;
+    // By their full names. A later source overrides an earlier one, as in git.
+    let mut found = BTreeMap::<Vec<u8>, Vec<u8>>::new();
+
+    let lists = [&b"packed-refs"[..], b"reftable/tables.list"].map(in_git_dir);
+    let lists = view.read(&lists, &mut room)?;
+    for line in lists[0].split(|byte| *byte == b'\n') {
+        if let Some(space) = line.iter().position(|byte| *byte == b' ') {
+            found.insert(line[space + 1..].into(), line[..space].into());
+        }
+    }
+
+    let mut loose = Vec::from([&b"HEAD"[..], b"refs/stash"].map(in_git_dir));
+    let folders = [&b"refs/heads"[..], b"refs/tags"].map(in_git_dir).into();
+    loose.extend(view.leaves_below(folders, |_, _| true)?.into_iter().map(|(path, _)| path));
+    for (path, text) in loose.iter().zip(view.read(&loose, &mut room)?) {
+        if !text.is_empty() {
+            found.insert(path[git_dir.len() + 1..].into(), text.trim_ascii().into());
+        }
+    }
+
+    let names = lists[1].split(|byte| *byte == b'\n');
+    let names = names.filter(|name| is_one_name(to_path(name).as_os_str()));
+    let tables: Vec<_> = names.map(|name| in_git_dir(&join(b"reftable", name))).collect();
+    for table in view.read(&tables, &mut room)? {
+        reftable::read(&table, &mut room, |name, value| match value {
+            Value::Object(id) => _ = found.insert(name.into(), to_hex(&id).into()),
+            Value::Deleted | Value::Symbolic => _ = found.remove(name),
+        });
+    }
+
+    // In reverse, so that a branch has the last word on a name such as `stash`.
+    let refs = found.iter().rev().filter(|(_, id)| is_hex(id, &[40, 64]));
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Ok(refs.filter_map(|(name, id)| Some((short_name(&text(name))?, text(id)))).collect())
+}
+
+fn to_hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn is_hex(text: &[u8], lengths: &[usize]) -> bool {
+    lengths.contains(&text.len())
+        && text.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// `None` for a ref that is no work of the workload's, or whose name git would refuse.
+fn short_name(full: &str) -> Option<String> {
+    let name = match full {
+        "HEAD" => full,
+        _ if full == "refs/stash" || full.starts_with("refs/tags/") => &full["refs/".len()..],
+        _ => full.strip_prefix("refs/heads/")?,
+    };
+    let is_part =
+        |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
+    let is_valid = name.split('/').all(is_part)
+        && !name.contains(|c: char| c.is_control() || " ~^:?*[\\".contains(c))
+        && !["..", "@{"].iter().any(|bad| name.contains(bad))
+        && !name.ends_with('.');
+    is_valid.then(|| name.into())
+}
+
+/// The object files of the repository at `top` that its counterpart in `source` lacks. Each comes as its
+/// path in the tree, and its path below `objects`.
+pub(super) fn new_objects(
+    view: &mut View,
+    top: &[u8],
+    source: Option<&Path>,
+) -> Result<Vec<(RelPath, String)>> {
+    let folder = join(&repository::git_dir(view, top)?, b"objects");
+    let at_home =
+        source.map(|source| workspace::git_dir(&source.join(to_path(top))).join("objects"));
+    let is_near = |path: &[u8], _: &_| ancestors(path).next() == Some(&folder);
+    let mut objects = Vec::new();
+    for (path, info) in view.leaves_below(vec![folder.clone()], is_near)? {
+        let name = String::from_utf8_lossy(&path[folder.len() + 1..]).into_owned();
+        if info.kind != Kind::Link
+            && is_object_file(&name)
+            && !at_home.as_ref().is_some_and(|home| home.join(&name).exists())
+        {
+            objects.push((path, name));
+        }
+    }
+    Ok(objects)
+}
+
+/// Nothing else of a git directory may reach the host's git: `info/alternates`, say, names other folders.
+fn is_object_file(name: &str) -> bool {
+    match name.split_once('/') {
+        Some(("pack", file)) => {
+            let stem = file.strip_suffix(".pack").or(file.strip_suffix(".idx"));
+            stem.is_some_and(|stem| stem.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-'))
+        }
+        Some((folder, file)) => {
+            is_hex(folder.as_bytes(), &[2]) && is_hex(file.as_bytes(), &[38, 62])
+        }
+        None => false,
+    }
+}

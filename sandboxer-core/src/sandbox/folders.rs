@@ -1,0 +1,92 @@
+//! The workload's folders, as the parts of a snapshot.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use sandboxer_guest::tree::{Pack, transfer};
+use sandboxer_guest::wire::{FileAction, FileCall, FolderInfo, Item, Message, Request, Stream};
+
+use crate::backend::{Backend, Capability};
+use crate::cancel::Cancel;
+use crate::channel::{Channel, PATIENCE, within};
+use crate::progress::Listener;
+use crate::snapshot::{self, Part, Slot, Thawed};
+use crate::state::Record;
+use crate::{Result, workspace};
+
+/// So many paths fit in a request, however long they are.
+const MODES_AT_ONCE: usize = 60;
+
+/// Where each of `parts` is inside. One that the sandbox does not have for itself is left out.
+pub(super) async fn locate(
+    backend: &dyn Backend,
+    channel: &Channel,
+    parts: &[Part],
+) -> Result<Vec<(Part, FolderInfo)>> {
+    let stream = channel.request(Request::Folders)?;
+    let Item::Message(Message::Folders(folders)) = within(PATIENCE, stream.recv()).await? else {
+        return Err(Stream::out_of_turn().into());
+    };
+    let can = |capability| backend.capabilities().contains(&capability);
+    let is_its_own = |part: &&Part| match part {
+        Part::Workspace => true,
+        // With no isolation, no variable can move this one away from the host's.
+        Part::VarTmp => can(Capability::Isolation),
+        Part::Home | Part::Tmp => can(Capability::Isolation) || can(Capability::PrivateFolders),
+    };
+    let located = parts.iter().filter(is_its_own);
+    Ok(located.filter_map(|part| Some((*part, part.inside(&folders)?.clone()))).collect())
+}
+
+/// A call on one of them, as root where there is one.
+pub(super) fn on_folder(record: &Record, folder: &FolderInfo, action: FileAction) -> Request {
+    Request::File(FileCall { path: folder.path.clone(), action, user: record.superuser() })
+}
+
+/// The frozen `tree`, less what would land on a path that is no part of `folder`.
+pub(super) fn thaw<'a>(tree: &Path, folder: &'a FolderInfo) -> Result<Thawed<Pack<'a>>> {
+    let fits = |path: &Path, _| folder.foreign.iter().all(|it| it != path.as_os_str().as_bytes());
+    Thawed::new(tree, Pack::filtered(tree, fits))
+}
+
+/// For a new sandbox whose workspace has the files of the snapshot in `slot`: gives those their true
+/// modes, and restores the other parts. Gives a warning for each part that has no place here.
+pub(crate) async fn restore_the_rest(
+    backend: &dyn Backend,
+    record: &Record,
+    channel: &Channel,
+    slot: &Slot,
+    listener: &Listener,
+) -> Result<Vec<String>> {
+    for modes in snapshot::locked(&slot.tree())?.chunks(MODES_AT_ONCE) {
+        let stream = channel.request(record.on_workspace(FileAction::SetModes(modes.into())))?;
+        within(PATIENCE, stream.recv_done()).await?;
+    }
+    let has_entries =
+        |part: &Part| slot.part(*part).read_dir().is_ok_and(|mut it| it.next().is_some());
+    let mut parts = slot.parts();
+    parts.retain(|part| *part != Part::Workspace && has_entries(part));
+    if parts.is_empty() {
+        return Ok(Vec::new());
+    }
+    for (part, folder) in locate(backend, channel, &parts).await? {
+        parts.retain(|other| *other != part);
+        let stream = channel.request(on_folder(record, &folder, FileAction::Restore))?;
+        let (slot, listener) = (slot.clone(), listener.clone());
+        let never = Cancel::default();
+        let restored = workspace::relayed(stream, &never, move |relay, unwanted| {
+            let mut source = thaw(&slot.part(part), &folder)?;
+            transfer(&mut source, relay, workspace::observer(&listener, unwanted))?;
+            Ok(relay.recv_done()?)
+        });
+        restored.await?;
+    }
+    let name = backend.name();
+    let warning = |part: &Part| {
+        format!(
+            "the snapshot's {:?} was not restored: on {name}, this sandbox has none of its own",
+            part.shown()
+        )
+    };
+    Ok(parts.iter().map(warning).collect())
+}
