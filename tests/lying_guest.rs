@@ -91,10 +91,17 @@ impl Backend for Liar {
 }
 
 async fn taken_over() -> (TempDir, Liar, Sandbox) {
+    taken_over_with(&[]).await
+}
+
+async fn taken_over_with(settings: &[(&str, &str)]) -> (TempDir, Liar, Sandbox) {
     let root = tempfile::tempdir().unwrap();
     let liar = Liar(Arc::new(Mutex::new(Box::new(|| Box::new(std::iter::empty())))));
     let broker = Broker::builder().state_dir(root.path().join("state")).backend(liar.clone());
-    let create = broker.build().unwrap().create().backend("liar").allow_unisolated(true);
+    let mut create = broker.build().unwrap().create().backend("liar").allow_unisolated(true);
+    for (key, value) in settings {
+        create = create.set(*key, *value);
+    }
     let sandbox = create.await.unwrap();
     (root, liar, sandbox)
 }
@@ -133,6 +140,20 @@ async fn an_answer_without_end_meets_a_bound() {
     assert_eq!((download.code(), to.exists()), (ErrorCode::TooLarge, false));
 }
 
+#[tokio::test(start_paused = true)]
+async fn pauses_put_a_deadline_off_for_no_longer_than_a_sandbox_lives() {
+    let (_root, liar, sandbox) = taken_over_with(&[("ttl", "60"), ("max_ttl", "60")]).await;
+    liar.says(|| {
+        let pause = || [Message::Paused, Message::Resumed { after: Duration::MAX }];
+        std::iter::repeat_with(pause).flatten().map(Item::Message)
+    });
+    let started = tokio::time::Instant::now();
+    let error = sandbox.exec(["true"]).timeout(SECOND).await.unwrap_err();
+    assert_eq!(error.code(), ErrorCode::ConnectionLost);
+    // The clock is simulated.
+    assert!((60 * SECOND..90 * SECOND).contains(&started.elapsed()));
+}
+
 /// Mostly the steps of a tree, with names and links that aim at `outside`.
 fn random_item(random: &mut Rng, outside: &Path) -> Item {
     let names = ["a", "a", "a", "b", "b", "c", ".git", "..", "../a", "a/b", "", ".", "\0", ESCAPE];
@@ -148,7 +169,11 @@ fn random_item(random: &mut Rng, outside: &Path) -> Item {
         12 => Message::Entry(Entry::Special { name }),
         13..16 => Message::Done,
         16..18 => return Item::Data((0..random.u8(1..)).map(|_| random.u8(..)).collect()),
-        18 => Message::Exited { exit: Exit::Signal(random.u8(..)), duration: Duration::MAX },
+        18 => Message::Exited {
+            exit: Exit::Signal(random.u8(..)),
+            duration: Duration::MAX,
+            reached: Default::default(),
+        },
         19 => Message::Info(FileInfo { name, kind: FileKind::File, size: number, mode, mtime }),
         20 => Message::Lost { stderr: random.bool(), bytes: number },
         21 => Message::Failed(Fault::lost(ESCAPE)),

@@ -135,8 +135,8 @@ pub unsafe extern "C" fn sandboxer_exec(
     })
 }
 
-/// The whole result as JSON, with its "outcome", "signal", "truncated" and "duration". NULL if
-/// `result` is.
+/// The whole result as JSON, with its "outcome", "signal", "truncated", "duration" and any
+/// "limits_reached". NULL if `result` is.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_result_json(result: Option<&sandboxer_result>) -> *const c_char {
     let json =
@@ -150,7 +150,7 @@ pub extern "C" fn sandboxer_result_exit_code(result: Option<&sandboxer_result>) 
     result.and_then(|result| result.inner.exit_code).unwrap_or(-1)
 }
 
-/// The `*len` bytes that were kept of stdout. No NUL follows them.
+/// The `*len` bytes that were kept of stdout, with a line that marks any cut. No NUL follows them.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_result_stdout(
     result: Option<&sandboxer_result>,
@@ -159,7 +159,7 @@ pub extern "C" fn sandboxer_result_stdout(
     lend(result.map(|result| &result.inner.stdout), len)
 }
 
-/// The `*len` bytes that were kept of stderr. No NUL follows them.
+/// The `*len` bytes that were kept of stderr, with a line that marks any cut. No NUL follows them.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_result_stderr(
     result: Option<&sandboxer_result>,

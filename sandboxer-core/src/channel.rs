@@ -87,6 +87,8 @@ impl Channel {
             wait_for_slot: profile.exec.when_busy == WhenBusy::Wait,
             patience: profile.max_ttl.max(Duration::from_secs(24 * 3600)),
             limits: record.enforced.limits.for_kernel(),
+            min_free_disk: record.enforced.limits.min_free_disk,
+            expendable: record.enforced.isolation != "none",
             tenancy: record.image_user.clone().map(|image_user| Tenancy {
                 user: profile.user.clone().unwrap_or_else(|| image_user.clone()),
                 image_user,

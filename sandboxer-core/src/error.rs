@@ -64,7 +64,7 @@ crate::words! {
         NotAFile = "not_a_file",
         /// A command of the profile's `setup` failed.
         SetupFailed = "setup_failed",
-        /// A command did not exit with 0. Only [`ExecResult::check`](crate::ExecResult::check) says so.
+        /// A command did not exit with 0, or its output was cut. Only [`ExecResult::check`](crate::ExecResult::check) says so.
         CommandFailed = "command_failed",
         /// A wait ran out. What was waited for goes on.
         WaitTimeout = "wait_timeout",

@@ -132,7 +132,7 @@ pub struct Enforced {
     pub seccomp: bool,
     /// Whether it is unable to kill, trace or impersonate the guest.
     pub guest_protected: bool,
-    /// The limits in force.
+    /// The limits in force: the profile's, and those that hold where it names none.
     pub limits: Limits,
 }
 

@@ -56,6 +56,10 @@ pub struct Launch {
     pub cgroups: Vec<OsString>,
     /// Whether its memory is limited, by one of those or by whatever started the launcher.
     pub limits_memory: bool,
+    /// How many processes and threads its commands may have. It takes a user namespace.
+    pub max_processes: Option<u32>,
+    /// The bytes that a `/dev/shm` in memory may hold. Bubblewrap takes this from its release 0.7 on.
+    pub shm_size: Option<u64>,
 }
 
 /// The ways to isolate a guest.
@@ -163,7 +167,16 @@ impl Launch {
     ) -> Self {
         let (isolation, creator, dir) =
             (Isolation::Kept(keep), std::process::id(), dir.map(Into::into));
-        Self { isolation, env, creator, dir, cgroups: Vec::new(), limits_memory: false }
+        Self {
+            isolation,
+            env,
+            creator,
+            dir,
+            cgroups: Vec::new(),
+            limits_memory: false,
+            max_processes: None,
+            shm_size: None,
+        }
     }
 
     /// The bytes for the launcher's stdin.

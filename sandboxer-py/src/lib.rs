@@ -43,12 +43,16 @@ mod _native {
         outcome: &str,
         exit_code: Option<i32>,
         signal: Option<i32>,
+        limits_reached: Vec<String>,
         said: &str,
     ) -> PyResult<String> {
-        let outcome = outcome.parse().map_err(|error| super::outcome::raise(py, &error))?;
+        let raise = |error| super::outcome::raise(py, &error);
+        let outcome = outcome.parse().map_err(raise)?;
+        let limits = limits_reached.iter().map(|limit| limit.parse().map_err(raise));
+        let limits = limits.collect::<PyResult<Vec<_>>>()?;
         Ok(format!(
             "the command {}",
-            sandboxer_core::embed::failure(outcome, exit_code, signal, said)
+            sandboxer_core::embed::failure(outcome, exit_code, signal, &limits, said)
         ))
     }
 

@@ -48,6 +48,8 @@ impl Outcome {
             let (stdout, stderr) =
                 (PyBytes::new(py, &result.stdout), PyBytes::new(py, &result.stderr));
             let (outcome, duration) = (result.outcome.as_str(), result.duration.as_secs_f64());
+            let limits_reached: Vec<_> =
+                result.limits_reached.iter().map(|limit| limit.as_str()).collect();
             let fields = (
                 outcome,
                 exit_code,
@@ -58,6 +60,7 @@ impl Outcome {
                 stderr_total,
                 truncated,
                 duration,
+                limits_reached,
             );
             Ok(records(py)?.getattr("ExecResult")?.call1(fields)?.unbind())
         })

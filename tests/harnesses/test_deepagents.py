@@ -4,7 +4,7 @@ from langchain_tests.integration_tests import SandboxIntegrationTests
 from sandboxer import Sandbox
 from sandboxer.deepagents import SandboxerBackend
 
-MUST_PASS = 86
+MUST_PASS = 86 + 1
 
 # The suite calls `python`, which Debian does not have.
 PROFILE = {
@@ -19,3 +19,9 @@ class TestSandboxer(SandboxIntegrationTests):
     def sandbox(self):
         with Sandbox.create(overrides=PROFILE) as sandbox:
             yield SandboxerBackend(sandbox)
+
+
+def test_the_model_is_told_of_a_limit_that_a_command_reached():
+    with Sandbox.create(overrides={"limits": {"shm": "1MiB"}}) as sandbox:
+        response = SandboxerBackend(sandbox).execute("head -c 2M /dev/zero >/dev/shm/fill")
+    assert response.output.endswith("[the sandbox reached its limit: shm]")

@@ -84,6 +84,7 @@ def test_exec_passes_every_option():
         cut = sandbox.exec(["seq", "1000"], max_output="8 B")
         assert (cut.truncated, cut.stdout_total) == (True, 3893)
         assert cut.stdout_text == "1\n2\n\n[... 3885 bytes truncated ...]\n000\n"
+        assert cut.check().stdout == cut.stdout_text.encode()
         with pytest.raises(errors.UnsupportedError):
             sandbox.exec(["true"], user="root")
 
@@ -171,3 +172,18 @@ def test_both_handles_have_the_same_documented_methods():
     assert methods(Sandbox) == methods(AsyncSandbox)
     with pytest.raises(TypeError, match="create"):
         Sandbox()
+
+
+def test_a_cut_that_nobody_chose_fails_check(sandbox):
+    assert len(sandbox.exec(["seq", "500000"]).check().stdout.splitlines()) == 500000
+    result = sandbox.exec(["seq", "3000000"])
+    assert (result.ok, result.to_dict()["limits_reached"]) == (True, ["max_output"])
+    with pytest.raises(errors.CommandFailedError, match="set max_output"):
+        result.check()
+
+
+def test_the_expiry_is_a_result(sandbox):
+    result = sandbox.exec(
+        ["sh", "-c", "echo so far; sleep 600"], on_stdout=lambda _: sandbox.set_ttl(0.1)
+    )
+    assert (result.outcome, result.stdout) == ("expired", b"so far\n")

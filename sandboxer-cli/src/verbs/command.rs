@@ -1,5 +1,6 @@
 //! `run` and `exec`, whose output and exit code are the command's.
 
+use sandboxer_core::profile::Limit;
 use sandboxer_core::{ErrorCode, ExecResult, Identity, Outcome, Result, Sandbox};
 
 use super::{Context, create, live};
@@ -71,12 +72,8 @@ pub fn conclude(cx: &Context, ended: Result<ExecResult>, signals: &Signals) -> R
     match ended {
         Ok(result) => {
             cx.output.show(&result, String::new)?;
-            if !cx.output.json && matches!(result.outcome, Outcome::TimedOut | Outcome::OutOfMemory)
-            {
-                output::warn(format_args!(
-                    "the command was killed after {:.1?}: {}",
-                    result.duration, result.outcome
-                ));
+            if !cx.output.json {
+                explain(&result);
             }
             Ok(signals.exit_code().unwrap_or_else(|| exit_code(&result)))
         }
@@ -94,10 +91,23 @@ pub fn conclude(cx: &Context, ended: Result<ExecResult>, signals: &Signals) -> R
     }
 }
 
+fn explain(result: &ExecResult) {
+    if !matches!(result.outcome, Outcome::Exited | Outcome::Signaled | Outcome::Cancelled) {
+        output::warn(format_args!(
+            "the command was killed after {:.1?}: {}",
+            result.duration, result.outcome
+        ));
+    }
+    // The output was shown as it came, so none of it is missing.
+    for limit in result.limits_reached.iter().filter(|limit| **limit != Limit::MaxOutput) {
+        output::warn(format_args!("{}", limit.explanation()));
+    }
+}
+
 fn exit_code(result: &ExecResult) -> u8 {
     match (result.outcome, result.exit_code, result.signal) {
-        (Outcome::TimedOut, ..) => TIMED_OUT,
-        (Outcome::OutOfMemory, ..) => KILLED,
+        (Outcome::TimedOut | Outcome::Expired, ..) => TIMED_OUT,
+        (Outcome::OutOfMemory | Outcome::OutOfDisk, ..) => KILLED,
         (_, Some(code), _) => code as u8,
         (_, _, Some(signal)) => 128u8.saturating_add(signal as u8),
         _ => CANNOT_RUN,

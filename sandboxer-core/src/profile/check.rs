@@ -74,7 +74,7 @@ impl Profile {
             ));
         }
 
-        let (exec, Limits { memory, cpus, pids, disk }) = (&self.exec, &self.limits);
+        let (exec, Limits { memory, cpus, pids, disk, shm, .. }) = (&self.exec, &self.limits);
         let positive = "must be more than zero";
         let rules = [
             ("ttl", !self.ttl.is_zero(), positive),
@@ -109,6 +109,11 @@ impl Profile {
                 "is not the name or the id of an account",
             ),
             ("limits.disk", *disk != Some(0), positive),
+            (
+                "limits.shm",
+                shm.is_none_or(|bytes| (1 << 20..=1 << 50).contains(&bytes)),
+                "must be from 1MiB to 1024TiB",
+            ),
             ("exec.max_background", exec.max_background <= MAX_CONCURRENT, "must be at most 1024"),
             ("network.allow", self.network.allow.len() <= 4096, "may have at most 4096 entries"),
             (

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::{Profile, catalog};
+use super::{Profile, catalog, spelling};
 use crate::{Error, ErrorCode, Result};
 
 pub(super) const KEYS: [&str; 14] = [
@@ -62,30 +62,12 @@ impl Override {
                 invalid(format!("{key:?} is not a key such as exec.timeout"))
             }
             Self::Typed(key, text) => {
-                // A variable's value is text, whatever it looks like.
-                let value =
-                    if key.starts_with("env.") { Value::String(text) } else { typed_value(text) };
+                let value = spelling::of_override(&key, &text);
                 Ok(key
                     .rsplit('.')
                     .fold(value, |inner, name| Value::from_iter([(name.trim(), inner)])))
             }
         }
-    }
-}
-
-/// TOML where it parses as such, and otherwise text. A number counts only if nothing is lost by it:
-/// the image `20.10` is not the image `20.1`.
-fn typed_value(text: String) -> Value {
-    match text.trim().parse::<toml::Value>().ok().and_then(|value| serde_json::to_value(value).ok())
-    {
-        Some(Value::Number(number))
-            if number.to_string() != text.trim() && !text.ends_with(".0") =>
-        {
-            text.into()
-        }
-        Some(Value::Object(_)) if !text.trim_start().starts_with('{') => text.into(),
-        Some(Value::Null) | None => text.into(),
-        Some(value) => value,
     }
 }
 
@@ -122,8 +104,8 @@ impl Profile {
         overrides: Vec<Override>,
         backends: &[&str],
     ) -> Result<Self> {
-        let file: toml::Table = origin.text.parse().map_err(|error| origin.syntax_error(&error))?;
-        let mut document = serde_json::to_value(file).unwrap_or_default();
+        let mut document =
+            spelling::of_file(&origin.text).map_err(|error| origin.syntax_error(&error))?;
         let host = std::env::var("SANDBOXER_HOST").ok().filter(|host| !host.is_empty());
         let from_env =
             host.map(|host| Override::Tables(serde_json::json!({ "ssh": { "host": host } })));

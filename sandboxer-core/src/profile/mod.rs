@@ -9,6 +9,7 @@ mod document;
 mod heritage;
 mod limits;
 mod mistake;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -23,7 +24,8 @@ pub(crate) use catalog::list;
 pub(crate) use check::{is_account, is_route, is_variable_name};
 pub(crate) use document::Override;
 pub(crate) use heritage::Heritage;
-pub use limits::Limits;
+pub(crate) use limits::default_pids;
+pub use limits::{Limit, Limits};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -32,6 +34,9 @@ use crate::Result;
 
 /// The most that `max_output` may be. Both streams are kept in memory.
 pub(crate) const MAX_OUTPUT: u64 = 1 << 30;
+
+/// The `max_output` that nobody chose. Output that is cut to it fails `check`.
+pub(crate) const DEFAULT_MAX_OUTPUT: u64 = 16 << 20;
 
 /// A profile with its overrides applied. The default is the built-in `agent-dev`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -183,7 +188,7 @@ impl Default for ExecPolicy {
     fn default() -> Self {
         Self {
             timeout: Duration::from_secs(600),
-            max_output: 1 << 20,
+            max_output: DEFAULT_MAX_OUTPUT,
             max_concurrent: 1,
             when_busy: WhenBusy::Refuse,
             max_background: 16,

@@ -95,6 +95,30 @@ fn overrides_merge_key_by_key() {
 }
 
 #[test]
+fn text_is_kept_as_it_was_written() {
+    let file = "image = 20.10\nsetup = [['use', 3.10]]\n\
+        [env]\nA = 3.10\nB = 0o22\nC = 1_000\nD = inf\nE = 2026-01-02\nF = true";
+    let overrides = vec![
+        set("env.G", r#""/x:$PATH""#),
+        set("env.H", r"'C:\dir'"),
+        set("env.I", r#""a" "b""#),
+        set("env.J", " 3.10"),
+        set("env", "{K = 1.50}"),
+    ];
+    let profile = load(file, overrides).unwrap();
+    let expected = json!({
+        "A": "3.10", "B": "0o22", "C": "1_000", "D": "inf", "E": "2026-01-02", "F": "true",
+        "G": "/x:$PATH", "H": r"C:\dir", "I": r#""a" "b""#, "J": " 3.10", "K": "1.50",
+    });
+    assert_eq!(json!(profile.env), expected);
+    assert_eq!(json!([profile.image, profile.setup]), json!(["20.10", [["use", "3.10"]]]));
+
+    let error = mistake("", vec![Override::Tables(json!({"env": {"V": 3.10}}))]);
+    assert!(error.message().contains("quote it"), "{error}");
+    assert!(mistake("ttl = inf", vec![]).message().contains("not a duration"));
+}
+
+#[test]
 fn a_backend_reads_its_own_table() {
     #[derive(Debug, Deserialize)]
     #[serde(deny_unknown_fields)]

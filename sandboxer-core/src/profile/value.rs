@@ -36,6 +36,10 @@ impl Written for String {
                 Err(Error::invalid("text cannot hold a NUL"))
             }
             Value::String(text) => Ok(text),
+            // It came as a number, from another language, so its spelling is already lost.
+            Value::Number(number) if number.is_f64() => Err(Error::invalid(format!(
+                "expected text, found the number {number}: quote it, since 3.10 would read as 3.1"
+            ))),
             Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
             Value::Array(_) => Err(Error::invalid("expected one value, not a list")),
             Value::Object(_) => Err(Error::invalid("expected one value, not a table")),

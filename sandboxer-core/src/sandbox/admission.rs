@@ -138,11 +138,15 @@ impl Sandbox {
         })
     }
 
+    pub(super) async fn has_expired(&self) -> bool {
+        self.must_be_running().await.is_err_and(|end| end.code() == ErrorCode::Expired)
+    }
+
     pub(super) async fn disconnect(&self) {
         self.local().channel.lock().await.take();
     }
 
-    async fn must_be_running(&self) -> Result<()> {
+    pub(super) async fn must_be_running(&self) -> Result<()> {
         let (id, record) = (self.id(), self.0.broker.observe(&self.0.folder).await?);
         let why = record.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
         let not_ready = |what: &str| Error::new(ErrorCode::NotReady, format!("{id} {what}{why}"));

@@ -1,4 +1,4 @@
-//! The kept part of a stream of output: its first half and its last half.
+//! The kept part of a stream of output: its first half and its last half, with a mark between.
 
 use std::collections::VecDeque;
 
@@ -15,6 +15,13 @@ pub struct Capture {
     chunked: usize,
     loose: Vec<u8>,
     total: u64,
+}
+
+pub struct Kept {
+    pub bytes: Vec<u8>,
+    /// How many bytes the stream had.
+    pub total: u64,
+    pub is_cut: bool,
 }
 
 impl Capture {
@@ -61,8 +68,19 @@ impl Capture {
         self.total = self.total.saturating_add(bytes).min(i64::MAX as u64);
     }
 
-    /// What was kept, and how many bytes there were.
-    pub fn finish(mut self) -> (Vec<u8>, u64) {
+    /// What was kept, with any cut marked.
+    pub fn finish(self) -> Kept {
+        let (mut bytes, total) = self.ends();
+        let is_cut = total > bytes.len() as u64;
+        // A caller that keeps nothing has no two ends to take for one.
+        if is_cut && !bytes.is_empty() {
+            mark_cut(&mut bytes, total);
+        }
+        Kept { bytes, total, is_cut }
+    }
+
+    /// Both ends, joined, and how many bytes there were.
+    fn ends(mut self) -> (Vec<u8>, u64) {
         let mut excess = self.excess();
         for chunk in self.chunks.into_iter().chain([self.loose.into()]) {
             let dropped = excess.min(chunk.len());
@@ -78,21 +96,26 @@ fn cut_of(kept: usize) -> usize {
     kept.div_ceil(2)
 }
 
-/// Kept bytes as text. The cut is marked, and the halves of characters on its sides are left out.
+/// Puts the mark between the two ends. The halves of characters on its sides are left out.
+fn mark_cut(ends: &mut Vec<u8>, total: u64) {
+    let cut = cut_of(ends.len());
+    let last = &ends[cut.saturating_sub(3)..cut];
+    let unfinished = last.utf8_chunks().last().map_or(0, |chunk| {
+        let is_a_start = str::from_utf8(chunk.invalid()).is_err_and(|it| it.error_len().is_none());
+        if is_a_start { chunk.invalid().len() } else { 0 }
+    });
+    let continued = ends[cut..].iter().take(3).take_while(|byte| *byte & 0xc0 == 0x80).count();
+    let missing = total - (ends.len() - unfinished - continued) as u64;
+    ends.splice(cut - unfinished..cut + continued, mark(missing).into_bytes());
+}
+
+fn mark(missing: u64) -> String {
+    format!("\n[... {missing} bytes truncated ...]\n")
+}
+
+/// What was kept of `total` bytes, as text. Where that is nothing, the text says so.
 pub fn text(kept: &[u8], total: u64) -> String {
-    if total <= kept.len() as u64 {
-        return String::from_utf8_lossy(kept).into();
-    }
-    let (head, tail) = kept.split_at(cut_of(kept.len()));
-    let unfinished = head.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
-    let continued = tail.iter().take(3).take_while(|byte| *byte & 0xc0 == 0x80).count();
-    let (head, tail) = (&head[..head.len() - unfinished], &tail[continued..]);
-    let missing = total - (head.len() + tail.len()) as u64;
-    format!(
-        "{}\n[... {missing} bytes truncated ...]\n{}",
-        String::from_utf8_lossy(head),
-        String::from_utf8_lossy(tail)
-    )
+    if kept.is_empty() && total > 0 { mark(total) } else { String::from_utf8_lossy(kept).into() }
 }
 
 #[cfg(test)]
@@ -120,15 +143,16 @@ mod tests {
                 true => all.to_vec(),
                 false => [&all[..cap - cap / 2], &all[all.len() - cap / 2..]].concat(),
             };
-            prop_assert_eq!(capture.finish(), (expected, all.len() as u64));
+            prop_assert_eq!(capture.ends(), (expected, all.len() as u64));
         }
 
         #[test]
         fn a_cut_never_breaks_a_character(original in "[aé€😀]{0,40}", cap in 0..100usize) {
             let mut capture = Capture::new(cap);
             capture.push(&original.clone().into());
-            let (kept, total) = capture.finish();
-            let shown = text(&kept, total);
+            let kept = capture.finish();
+            let shown = text(&kept.bytes, kept.total);
+            prop_assert!(cap == 0 || shown.as_bytes() == kept.bytes);
             prop_assert!(!shown.contains(char::REPLACEMENT_CHARACTER));
             prop_assert_eq!(shown.contains("bytes truncated"), original.len() > cap);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sandboxer_guest::wire::{self, MAX_REQUEST};
 
-use crate::profile::{MAX_OUTPUT, is_route, is_variable_name};
+use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT, is_route, is_variable_name};
 use crate::state::Record;
 use crate::units::MAX_DURATION;
 use crate::{AuditEntry, Error, ErrorCode, Result};
@@ -29,6 +29,8 @@ pub struct Command {
 pub struct Approved {
     pub exec: wire::Exec,
     pub max_output: usize,
+    /// Whether the request or the profile named `max_output`.
+    pub is_cap_chosen: bool,
 }
 
 /// The methods of every builder that has a `command`.
@@ -117,7 +119,11 @@ impl Command {
             user: self.user,
             timeout: Some(self.timeout.unwrap_or(policy.timeout).min(MAX_DURATION)),
         };
-        Ok(Approved { exec, max_output: self.max_output.unwrap_or(policy.max_output) as usize })
+        Ok(Approved {
+            exec,
+            max_output: self.max_output.unwrap_or(policy.max_output) as usize,
+            is_cap_chosen: self.max_output.is_some() || policy.max_output != DEFAULT_MAX_OUTPUT,
+        })
     }
 
     fn check_form(&self) -> Result<()> {

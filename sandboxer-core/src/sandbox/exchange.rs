@@ -9,10 +9,10 @@ use sandboxer_guest::wire::{Item, Message, Request, Stream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::Instant;
 
-use super::capture::Capture;
 use super::command::Approved;
+use super::result::Output;
 use crate::channel::{Channel, within};
-use crate::{BoxFuture, Error, ErrorCode, ExecResult, Result};
+use crate::{BoxFuture, Error, ErrorCode, ExecResult, Outcome, Result};
 
 /// How long after a command's deadline the guest may take to say that it has ended.
 const GRACE: Duration = Duration::from_secs(15);
@@ -67,47 +67,40 @@ pub struct Ends<'a> {
     pub cancel: Option<BoxFuture<'a, ()>>,
 }
 
-/// `longest_queue` bounds the wait for a slot: no sandbox lives longer.
+/// `longest_wait` bounds the wait for a slot, and the pauses: no sandbox lives longer. `has_expired`
+/// is asked if the guest is lost.
 pub async fn run(
     channel: &Channel,
     command: Approved,
     ends: Ends<'_>,
-    longest_queue: Duration,
+    longest_wait: Duration,
+    has_expired: impl Future<Output = bool>,
 ) -> Result<ExecResult> {
-    let (Approved { exec, max_output }, Ends { stdin, sinks, cancel }) = (command, ends);
-    let timeout = exec.timeout.unwrap_or(longest_queue);
+    let Approved { exec, max_output, is_cap_chosen } = command;
+    let Ends { stdin, sinks, cancel } = ends;
+    let timeout = exec.timeout.unwrap_or(longest_wait);
     let stream = channel.request(Request::Exec(exec))?;
-    let output = [Capture::new(max_output), Capture::new(max_output)];
     let mut exchange = Exchange {
         stream: &stream,
         sinks,
-        output,
-        deadline: Deadline::after(timeout),
-        queue: Some((longest_queue, timeout)),
+        output: Output::new(max_output, is_cap_chosen),
+        deadline: Deadline::new(timeout, longest_wait),
+        queue: Some((longest_wait, timeout)),
         queued: None,
+        started: Instant::now(),
     };
 
-    let cancelled = pin!(async {
-        match cancel {
-            Some(signal) => signal.await,
-            None => std::future::pending().await,
+    match exchange.drive(stdin, cancel).await {
+        Err(error) if error.code() == ErrorCode::ConnectionLost && has_expired.await => {
+            if exchange.queued.is_some() {
+                let message = "the sandbox expired while the command waited for its turn";
+                return Err(Error::new(ErrorCode::Expired, message));
+            }
+            let duration = exchange.started.elapsed();
+            Ok(ExecResult::of_outcome(Outcome::Expired, duration, exchange.output))
         }
-    });
-    let given_up = tokio::select! {
-        biased;
-        () = cancelled => None,
-        error = feed(&stream, stdin) => Some(error),
-        ended = exchange.receive() => match ended? {
-            Ok(result) => return Ok(result),
-            Err(error) => Some(caller_failed("pass on the output", error)),
-        },
-    };
-
-    // Wait for the guest's word, so that the command is gone by the time the caller hears of it.
-    stream.interrupt();
-    (exchange.sinks, exchange.deadline) = ([None, None], Deadline::after(Duration::ZERO));
-    let ended = exchange.receive().await;
-    given_up.map_or_else(|| Ok(ended??), Err)
+        ended => ended,
+    }
 }
 
 fn caller_failed(action: &str, error: io::Error) -> Error {
@@ -136,34 +129,61 @@ async fn feed(stream: &Stream, stdin: Option<Input<'_>>) -> Error {
 struct Exchange<'a, 'b> {
     stream: &'a Stream,
     sinks: [Option<Sink<'b>>; 2],
-    output: [Capture; 2],
+    output: Output,
     deadline: Deadline,
     /// The longest wait for a slot and the command's timeout, until the guest has queued it once.
     queue: Option<(Duration, Duration)>,
     /// The command's timeout, while it is queued.
     queued: Option<Duration>,
+    started: Instant,
 }
 
 impl Exchange<'_, '_> {
+    async fn drive(
+        &mut self,
+        stdin: Option<Input<'_>>,
+        cancel: Option<BoxFuture<'_, ()>>,
+    ) -> Result<ExecResult> {
+        let cancelled = pin!(async {
+            match cancel {
+                Some(signal) => signal.await,
+                None => std::future::pending().await,
+            }
+        });
+        let given_up = tokio::select! {
+            biased;
+            () = cancelled => None,
+            error = feed(self.stream, stdin) => Some(error),
+            ended = self.receive() => match ended? {
+                Ok(result) => return Ok(result),
+                Err(error) => Some(caller_failed("pass on the output", error)),
+            },
+        };
+
+        // Wait for the guest's word, so that the command is gone by the time the caller hears of it.
+        self.stream.interrupt();
+        self.sinks = [None, None];
+        self.deadline.restart(Duration::ZERO);
+        let ended = self.receive().await;
+        given_up.map_or_else(|| Ok(ended??), Err)
+    }
+
     /// The inner error is that of a sink.
     async fn receive(&mut self) -> Result<io::Result<ExecResult>> {
         loop {
             let (index, bytes) = match self.deadline.recv(self.stream).await? {
                 Item::Data(bytes) => (0, bytes),
                 Item::Stderr(bytes) => (1, bytes),
-                Item::Message(Message::Exited { exit, duration }) => {
-                    let output =
-                        std::mem::replace(&mut self.output, [Capture::new(0), Capture::new(0)]);
-                    return Ok(Ok(ExecResult::new(exit, duration, output)));
+                Item::Message(Message::Exited { exit, duration, reached }) => {
+                    let output = std::mem::replace(&mut self.output, Output::new(0, false));
+                    return Ok(Ok(ExecResult::new(exit, duration, reached, output)));
                 }
                 Item::Message(message) => {
-                    self.deadline = Deadline::after(
-                        self.time_granted(&message).ok_or_else(Stream::out_of_turn)?,
-                    );
+                    self.move_deadline(&message).ok_or_else(Stream::out_of_turn)?;
                     continue;
                 }
             };
-            self.output[index].push(&bytes);
+            self.output.streams[index].push(&bytes);
             if let Some(sink) = &mut self.sinks[index] {
                 if let Err(error) = sink.take(bytes).await {
                     return Ok(Err(error));
@@ -175,16 +195,24 @@ impl Exchange<'_, '_> {
         }
     }
 
-    /// The guest can move the deadline twice: when it queues the command, and when it starts it.
-    fn time_granted(&mut self, message: &Message) -> Option<Duration> {
+    /// The guest can move the deadline when it queues the command, when it starts it, and for a
+    /// pause. `None` for a message that is out of turn.
+    fn move_deadline(&mut self, message: &Message) -> Option<()> {
         match message {
-            Message::Queued => self.queue.take().map(|(wait, timeout)| {
+            Message::Queued => {
+                let (wait, timeout) = self.queue.take()?;
                 self.queued = Some(timeout);
-                wait
-            }),
-            Message::Started => self.queued.take(),
-            _ => None,
+                self.deadline.restart(wait);
+            }
+            Message::Started => {
+                self.deadline.restart(self.queued.take()?);
+                self.started = Instant::now();
+            }
+            Message::Paused if !self.deadline.is_paused => self.deadline.is_paused = true,
+            Message::Resumed { after } if self.deadline.is_paused => self.deadline.resume(*after),
+            _ => return None,
         }
+        Some(())
     }
 }
 
@@ -194,27 +222,46 @@ struct Deadline {
     at: Instant,
     grace: Duration,
     bytes: usize,
+    /// How much longer pauses may put it off.
+    pause_allowance: Duration,
+    is_paused: bool,
 }
 
 impl Deadline {
-    fn after(timeout: Duration) -> Self {
-        Self { at: Instant::now() + timeout, grace: GRACE, bytes: STRAGGLING_BYTES }
+    fn new(timeout: Duration, pause_allowance: Duration) -> Self {
+        let at = Instant::now() + timeout;
+        Self { at, grace: GRACE, bytes: STRAGGLING_BYTES, pause_allowance, is_paused: false }
+    }
+
+    fn restart(&mut self, timeout: Duration) {
+        *self = Self { is_paused: self.is_paused, ..Self::new(timeout, self.pause_allowance) };
+    }
+
+    fn resume(&mut self, pause: Duration) {
+        let granted = pause.min(self.pause_allowance);
+        self.pause_allowance -= granted;
+        self.at += granted;
+        self.is_paused = false;
     }
 
     async fn recv(&mut self, stream: &Stream) -> Result<Item> {
+        let at = if self.is_paused { self.at + self.pause_allowance } else { self.at };
         let before = Instant::now();
-        let item =
-            within(self.at.saturating_duration_since(before) + self.grace, stream.recv()).await?;
+        let item = within(at.saturating_duration_since(before) + self.grace, stream.recv()).await?;
         let now = Instant::now();
-        self.grace = self.grace.saturating_sub(now.saturating_duration_since(before.max(self.at)));
-        if let (Item::Data(bytes) | Item::Stderr(bytes), true) = (&item, now > self.at + GRACE) {
+        self.grace = self.grace.saturating_sub(now.saturating_duration_since(before.max(at)));
+        if now > at + GRACE {
+            let length = match &item {
+                Item::Data(bytes) | Item::Stderr(bytes) => bytes.len(),
+                Item::Message(_) => 0,
+            };
             let overrun = || {
                 Error::new(
                     ErrorCode::ConnectionLost,
                     "the guest let a command run past its deadline",
                 )
             };
-            self.bytes = self.bytes.checked_sub(bytes.len() + 64).ok_or_else(overrun)?;
+            self.bytes = self.bytes.checked_sub(length + 64).ok_or_else(overrun)?;
         }
         Ok(item)
     }

@@ -1,6 +1,7 @@
 //! Running a command.
 
 use std::ffi::{OsStr, OsString};
+use std::future::ready;
 use std::io;
 use std::path::Path;
 use std::time::Duration;
@@ -25,8 +26,9 @@ pub struct Exec<'a> {
 impl Sandbox {
     /// Runs a program with these exact arguments. No shell is involved unless `argv` names one.
     ///
-    /// The exec ends when that process exits; children that it leaves in the background go on. A
-    /// timeout, a cancel, or dropping the future kills it with all that it started.
+    /// The exec ends when that process has exited and its output has ended or fallen quiet; children
+    /// that it leaves in the background go on. A timeout, a cancel, or dropping the future ends it
+    /// with all that it started: by `SIGTERM`, and two seconds later by `SIGKILL`.
     ///
     /// ```
     /// # async fn example(sandbox: sandboxer_core::Sandbox) -> sandboxer_core::Result<()> {
@@ -64,13 +66,14 @@ impl<'a> Exec<'a> {
         self
     }
 
-    /// Kills it after this long, counted from its start. The default is the profile's.
+    /// Kills it after this long, counted from its start and less any pause. The default is the profile's.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.command.timeout = Some(timeout);
         self
     }
 
     /// Keeps this many bytes of each stream, up to 1 GiB. What is streamed is never capped.
+    /// With this, a cut does not fail [`ExecResult::check`].
     pub fn max_output(mut self, bytes: u64) -> Self {
         self.command.max_output = Some(bytes);
         self
@@ -120,9 +123,9 @@ impl<'a> Exec<'a> {
             sandbox.may_name(&record, command.user.as_deref())?;
             let command = command.approve(&record, ends.stdin.is_some())?;
             let channel = sandbox.channel(&record).await?;
-            sandbox
-                .explained(exchange::run(&channel, command, ends, record.profile.max_ttl).await)
-                .await
+            let longest_wait = record.profile.max_ttl;
+            let ended = exchange::run(&channel, command, ends, longest_wait, sandbox.has_expired());
+            sandbox.explained(ended.await).await
         };
         pending.end_exec(result.await)
     }
@@ -158,8 +161,13 @@ pub(crate) async fn run_setup(
     let pending =
         folder.begin(command.describe(AuditEntry::new("setup", Some(&record.identity))))?;
     let result = async {
-        exchange::run(channel, command.approve(record, false)?, Ends::default(), Duration::ZERO)
-            .await
+        // Only its last lines are ever shown.
+        let command = Approved {
+            is_cap_chosen: true,
+            max_output: 1 << 20,
+            ..command.approve(record, false)?
+        };
+        exchange::run(channel, command, Ends::default(), Duration::ZERO, ready(false)).await
     };
     let failure = match pending.end_exec(result.await) {
         Ok(result) if result.ok() => return Ok(()),
@@ -188,5 +196,6 @@ pub(crate) async fn run_errand(
         timeout: Some(limit),
     };
     let ends = Ends { stdin: stdin.map(|bytes| Input::Bytes(bytes.into())), ..Ends::default() };
-    exchange::run(channel, Approved { exec, max_output: 16 << 20 }, ends, limit).await
+    let command = Approved { exec, max_output: 16 << 20, is_cap_chosen: false };
+    exchange::run(channel, command, ends, limit, ready(false)).await
 }

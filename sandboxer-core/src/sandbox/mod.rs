@@ -10,6 +10,7 @@ mod files;
 mod fork;
 mod forward;
 mod members;
+mod pause;
 mod process;
 mod result;
 mod rollback;
@@ -130,7 +131,7 @@ impl Sandbox {
                 self.explained(self.channel(&record).await?.set_ttl(ttl).await).await?;
             }
             record.expires_at = Some(now + ttl);
-            folder.write(&lock, &record)?;
+            folder.with_reserve(|| folder.write(&lock, &record))?;
             Ok(record.status())
         };
         pending.end(moved.await)

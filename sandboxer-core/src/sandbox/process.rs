@@ -12,8 +12,9 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::Sandbox;
-use super::capture::Capture;
+use super::result::Output;
 use crate::channel::{PATIENCE, within};
+use crate::profile::DEFAULT_MAX_OUTPUT;
 use crate::state::Record;
 use crate::units::MAX_DURATION;
 use crate::{AuditEntry, Error, ErrorCode, ExecResult, Result};
@@ -206,12 +207,12 @@ impl Process {
         op: &str,
         effect: Effect,
         action: ProcessAction,
-        exchange: impl FnOnce(Stream, usize) -> F,
+        exchange: impl FnOnce(Stream, Arc<Record>) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let Shared { sandbox, number, has_written, ring, .. } = &*self.0;
+        let Shared { sandbox, number, has_written, .. } = &*self.0;
         let admitted =
             sandbox.admit().await.and_then(|record| self.may(effect, &record).map(|()| record));
         let is_first_input = || {
@@ -224,9 +225,16 @@ impl Process {
             || AuditEntry { process_id: Some(self.id().into()), signal, ..sandbox.entry(op) };
         let pending = is_logged.then(|| sandbox.0.folder.begin(entry())).transpose()?;
         let called = async {
+            let record = admitted?;
             let stream =
-                sandbox.channel(&*admitted?).await?.request(Request::Process(*number, action))?;
-            sandbox.explained(exchange(stream, *ring).await).await
+                sandbox.channel(&record).await?.request(Request::Process(*number, action))?;
+            let answer = exchange(stream, record).await;
+            let is_lost = answer.as_ref().is_err_and(|it| it.code() == ErrorCode::ConnectionLost);
+            if is_lost && effect == Effect::Looks && sandbox.has_expired().await {
+                // A look changes nothing, so one that the expiry cut short is as good as refused.
+                sandbox.must_be_running().await?;
+            }
+            sandbox.explained(answer).await
         };
         let result = called.await;
         match pending {
@@ -248,7 +256,7 @@ impl Process {
     }
 }
 
-async fn done(stream: Stream, _ring: usize) -> Result<()> {
+async fn done(stream: Stream, _record: Arc<Record>) -> Result<()> {
     within(MAX_DURATION, stream.recv_done()).await
 }
 
@@ -346,17 +354,19 @@ impl Wait<'_> {
 
     async fn send(self) -> Result<ExecResult> {
         let Self { process, timeout } = self;
-        let receive = |stream: Stream, ring: usize| async move {
-            let mut output = [Capture::new(ring), Capture::new(ring)];
+        let ring = process.0.ring;
+        let receive = |stream: Stream, record: Arc<Record>| async move {
+            let cap = record.profile.exec.max_output;
+            let mut output = Output::new(ring, cap != DEFAULT_MAX_OUTPUT && cap <= ring as u64);
             for _ in 0..4 * (ring / MAX_CHUNK + 3) {
                 match within(outer_limit(timeout), stream.recv()).await? {
-                    Item::Data(bytes) => output[0].push(&bytes),
-                    Item::Stderr(bytes) => output[1].push(&bytes),
+                    Item::Data(bytes) => output.streams[0].push(&bytes),
+                    Item::Stderr(bytes) => output.streams[1].push(&bytes),
                     Item::Message(Message::Lost { stderr, bytes }) => {
-                        output[usize::from(stderr)].skip(bytes)
+                        output.streams[usize::from(stderr)].skip(bytes)
                     }
-                    Item::Message(Message::Exited { exit, duration }) => {
-                        return Ok(ExecResult::new(exit, duration, output));
+                    Item::Message(Message::Exited { exit, duration, reached }) => {
+                        return Ok(ExecResult::new(exit, duration, reached, output));
                     }
                     Item::Message(_) => break,
                 }

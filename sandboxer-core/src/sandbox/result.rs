@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use sandboxer_guest::wire::Exit;
+use sandboxer_guest::wire::{Exit, Reached};
 use serde::{Serialize, Serializer};
 
 use super::capture::{self, Capture};
 use crate::error::printable;
+use crate::profile::Limit;
 use crate::{Error, ErrorCode, Result};
 
 /// How many lines of output an error quotes.
@@ -26,6 +27,10 @@ crate::words! {
         OutOfMemory = "out_of_memory",
         /// The caller cancelled it, and it was killed with all that it had started.
         Cancelled = "cancelled",
+        /// The sandbox's time ran out while it ran.
+        Expired = "expired",
+        /// It wrote on below `limits.min_free_disk`, and was killed with all that it had started.
+        OutOfDisk = "out_of_disk",
     }
 }
 
@@ -42,7 +47,8 @@ pub struct ExecResult {
     pub exit_code: Option<i32>,
     /// The signal, if it was signaled.
     pub signal: Option<i32>,
-    /// What was kept of stdout: all of it, or the first and the last half of `max_output`.
+    /// What was kept of stdout: all of it, or the first and the last half of `max_output`, with the
+    /// line `[... N bytes truncated ...]` between them.
     pub stdout: Vec<u8>,
     /// What was kept of stderr.
     pub stderr: Vec<u8>,
@@ -52,12 +58,27 @@ pub struct ExecResult {
     pub stderr_total: u64,
     /// Whether any bytes of either were not kept.
     pub truncated: bool,
-    /// How long it ran.
+    /// How long it ran, not counting the time for which a snapshot had paused it.
     pub duration: Duration,
+    /// The bounds that it ran into. But for the one on output, they are told only of a command that
+    /// failed.
+    pub limits_reached: Vec<Limit>,
+}
+
+/// What is kept of a command's stdout and stderr.
+pub(super) struct Output {
+    pub streams: [Capture; 2],
+    is_cap_chosen: bool,
+}
+
+impl Output {
+    pub fn new(cap: usize, is_cap_chosen: bool) -> Self {
+        Self { streams: [Capture::new(cap), Capture::new(cap)], is_cap_chosen }
+    }
 }
 
 impl ExecResult {
-    pub(super) fn new(exit: Exit, duration: Duration, output: [Capture; 2]) -> Self {
+    pub(super) fn new(exit: Exit, duration: Duration, reached: Reached, output: Output) -> Self {
         let (outcome, exit_code, signal) = match exit {
             Exit::Code(code) => (Outcome::Exited, Some(code.into()), None),
             Exit::Signal(signal) => (Outcome::Signaled, None, Some(signal.into())),
@@ -65,19 +86,35 @@ impl ExecResult {
             Exit::OutOfMemory { was_child: false } => (Outcome::OutOfMemory, None, Some(9)),
             Exit::TimedOut => (Outcome::TimedOut, None, None),
             Exit::Cancelled => (Outcome::Cancelled, None, None),
+            Exit::OutOfDisk => (Outcome::OutOfDisk, None, None),
         };
-        let [(stdout, stdout_total), (stderr, stderr_total)] = output.map(Capture::finish);
-        let truncated = stdout_total + stderr_total > (stdout.len() + stderr.len()) as u64;
+        let mut result = Self { exit_code, signal, ..Self::of_outcome(outcome, duration, output) };
+        for (limit, is_reached) in
+            [(Limit::Pids, reached.pids), (Limit::Shm, reached.shm), (Limit::Disk, reached.disk)]
+        {
+            if is_reached {
+                result.limits_reached.push(limit);
+            }
+        }
+        result
+    }
+
+    /// One with neither an exit code nor a signal.
+    pub(super) fn of_outcome(outcome: Outcome, duration: Duration, output: Output) -> Self {
+        let [stdout, stderr] = output.streams.map(Capture::finish);
+        let truncated = stdout.is_cut || stderr.is_cut;
+        let is_cut_unasked = truncated && !output.is_cap_chosen;
         Self {
             outcome,
-            exit_code,
-            signal,
-            stdout,
-            stderr,
-            stdout_total,
-            stderr_total,
+            exit_code: None,
+            signal: None,
+            stdout: stdout.bytes,
+            stderr: stderr.bytes,
+            stdout_total: stdout.total,
+            stderr_total: stderr.total,
             truncated,
             duration,
+            limits_reached: if is_cut_unasked { vec![Limit::MaxOutput] } else { Vec::new() },
         }
     }
 
@@ -86,9 +123,10 @@ impl ExecResult {
         self.exit_code == Some(0)
     }
 
-    /// Itself if it is [`ok`](Self::ok); otherwise `command_failed`, quoting the end of the output.
+    /// Itself if it is [`ok`](Self::ok), and its output is whole or cut to a `max_output` that the
+    /// caller chose. Otherwise `command_failed`, quoting the end of the output.
     pub fn check(self) -> Result<Self> {
-        if self.ok() {
+        if self.ok() && !self.limits_reached.contains(&Limit::MaxOutput) {
             return Ok(self);
         }
         Err(Error::new(ErrorCode::CommandFailed, format!("the command {}", self.failure())))
@@ -107,7 +145,7 @@ impl ExecResult {
     /// The rest of a sentence about the command.
     pub(super) fn failure(&self) -> String {
         let said = if self.stderr.is_empty() { self.stdout_text() } else { self.stderr_text() };
-        failure(self.outcome, self.exit_code, self.signal, &said)
+        failure(self.outcome, self.exit_code, self.signal, &self.limits_reached, &said)
     }
 }
 
@@ -116,18 +154,28 @@ pub fn failure(
     outcome: Outcome,
     exit_code: Option<i32>,
     signal: Option<i32>,
+    limits_reached: &[Limit],
     said: &str,
 ) -> String {
-    let what = match (outcome, exit_code, signal) {
+    let mut text: String = match (outcome, exit_code, signal) {
         (Outcome::OutOfMemory, ..) => "ran out of memory".into(),
         (Outcome::TimedOut, ..) => "timed out".into(),
+        (Outcome::Expired, ..) => "was cut short by the sandbox's expiry".into(),
+        (Outcome::OutOfDisk, ..) => "was killed for writing past limits.min_free_disk".into(),
         (_, Some(code), _) => format!("exited with {code}"),
         (_, _, Some(signal)) => format!("was killed by signal {signal}"),
         _ => "was cancelled".into(),
     };
-    let lines: Vec<_> = said.trim_end().lines().collect();
-    let last = lines[lines.len().saturating_sub(QUOTED_LINES)..].iter();
-    last.fold(what, |text, line| format!("{text}\n  {}", printable(line)))
+    for limit in limits_reached {
+        text.push_str("; ");
+        text.push_str(limit.explanation());
+    }
+    let last_lines: Vec<_> = said.trim_end().lines().rev().take(QUOTED_LINES).collect();
+    for line in last_lines.into_iter().rev() {
+        text.push_str("\n  ");
+        text.push_str(&printable(line));
+    }
+    text
 }
 
 /// The end of a command that started.
@@ -150,6 +198,9 @@ struct Json {
     truncated: bool,
     /// In seconds.
     duration: f64,
+    /// The bounds that it ran into, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limits_reached: Option<Vec<Limit>>,
 }
 
 impl Serialize for ExecResult {
@@ -174,6 +225,7 @@ impl Serialize for ExecResult {
             stderr_total,
             truncated,
             duration,
+            limits_reached: Some(self.limits_reached.clone()).filter(|limits| !limits.is_empty()),
         }
         .serialize(serializer)
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, Request};
 
+use super::pause::Pause;
 use super::{Member, Sandbox};
 use crate::backend::{Capability, Shelf, unsupported};
 use crate::broker::Naming;
@@ -131,9 +132,7 @@ impl TakeSnapshot<'_> {
 
         let (filled, listener) = (slot.clone(), self.listener.clone());
         let saved = async {
-            // The pause lasts as long as its stream.
-            let pause = channel.request(Request::Pause)?;
-            within(PATIENCE, pause.recv_done()).await?;
+            let pause = Pause::begin(&channel).await?;
             if archive.is_none() {
                 let stream = channel.request(source.on_workspace(FileAction::Capture))?;
                 let tally = workspace::relayed(stream, move |relay, unwanted| {
@@ -146,6 +145,7 @@ impl TakeSnapshot<'_> {
                     )
                 });
                 let tally = tally.await?;
+                pause.end().await?;
                 return match slot.tree().is_dir() {
                     true => Ok((tally.bytes, tally.omitted)),
                     false => Err(Error::new(
@@ -164,7 +164,12 @@ impl TakeSnapshot<'_> {
                 }
             }
             listener.tell(Progress::Engine { step: "saving the sandbox's files" });
-            backend.snapshot(&site, &shelf).await.map(|saved| (saved.size, saved.omits))
+            let saved = backend.snapshot(&site, &shelf).await?;
+            // A cold one is of a machine that has stopped, and its guest with it.
+            if !backend.capabilities().contains(&Capability::ColdSnapshots) {
+                pause.end().await?;
+            }
+            Ok((saved.size, saved.omits))
         };
         let saved = saved.await;
         if archive.is_some()

@@ -10,6 +10,8 @@ use super::Sandbox;
 use super::command::{Approved, Command, setters};
 use super::process::{Process, number_of, size};
 use crate::channel::{PATIENCE, within};
+use crate::profile::DEFAULT_MAX_OUTPUT;
+use crate::state::Record;
 use crate::{AuditEntry, ErrorCode, Result};
 
 const MIN_RING: usize = 4 << 10;
@@ -96,6 +98,16 @@ impl Sandbox {
     }
 }
 
+/// How much the guest keeps of each stream. That comes out of the sandbox's memory, so under a limit
+/// on that the default is smaller.
+fn ring_size(record: &Record) -> usize {
+    let bytes = match (record.profile.exec.max_output, record.enforced.limits.memory) {
+        (DEFAULT_MAX_OUTPUT, Some(memory)) => (memory / 256).max(1 << 20),
+        (bytes, _) => bytes,
+    };
+    (bytes as usize).clamp(MIN_RING, MAX_RING)
+}
+
 impl Spawn<'_> {
     setters!();
 
@@ -124,10 +136,10 @@ impl Spawn<'_> {
             async {
                 let (record, has_timeout) = (sandbox.admit().await?, command.timeout.is_some());
                 sandbox.may_name(&record, command.user.as_deref())?;
-                let Approved { mut exec, max_output } = command.approve(&record, true)?;
+                let Approved { mut exec, .. } = command.approve(&record, true)?;
                 exec.timeout = exec.timeout.filter(|_| has_timeout);
-                let (pty, ring) =
-                    (pty.map(size).transpose()?, max_output.clamp(MIN_RING, MAX_RING) as u32);
+                let pty = pty.map(size).transpose()?;
+                let ring = ring_size(&record) as u32;
                 let stream = sandbox
                     .channel(&record)
                     .await?

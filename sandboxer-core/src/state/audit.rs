@@ -1,6 +1,11 @@
 //! The audit log: one JSON line before each request is looked at, and one when it has ended.
 //!
 //! Each line is a single `write` in append mode, so lines of several processes do not mix.
+//!
+//! A full disk must not keep out the request that would free it. Such a request is counted instead,
+//! and the log tells of the count once it can.
+
+mod missed;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,13 +14,17 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use missed::Missed;
 use sandboxer_guest::launch::AUDIT_LOG as FILE;
 use serde::{Deserialize, Serialize};
 
 use super::Folder;
-use crate::{Error, ErrorCode, ExecResult, Identity, Process, Result, SandboxId, units};
+use crate::{Error, ErrorCode, ExecResult, Identity, Process, Result, units};
 
 const VERSION: u32 = 1;
+
+/// What a line may need beyond its length, as a filesystem gives room in blocks.
+const BLOCK: u64 = 16 << 10;
 
 /// How every line starts. Inside a JSON string its quotes would be escaped.
 const LINE_START: &[u8] = br#"{"version":"#;
@@ -29,7 +38,8 @@ const LINE_START: &[u8] = br#"{"version":"#;
 pub struct AuditEntry {
     /// When the request came.
     pub time: Timestamp,
-    /// What was asked: the name of the method, `setup`, or `egress` for a connection through the proxy.
+    /// What was asked: the name of the method, `setup`, `egress` for a connection through the proxy,
+    /// or `missed` for requests that a full disk kept out of the log.
     pub op: String,
     /// The identity that the request gave. An operator's request has none.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -91,6 +101,16 @@ pub struct AuditEntry {
     /// How long the request took.
     #[serde(with = "units::seconds", skip_serializing_if = "Option::is_none")]
     pub duration: Option<Duration>,
+    /// How many requests were served, up to this time, with no room to log them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub missed: Option<u64>,
+}
+
+impl From<Missed> for AuditEntry {
+    fn from(Missed { count, time }: Missed) -> Self {
+        let outcome = ErrorCode::NoSpace.as_str().into();
+        Self { time, outcome, missed: Some(count), ..Self::new("missed", None) }
+    }
 }
 
 impl AuditEntry {
@@ -124,6 +144,7 @@ struct Line {
 enum Event {
     Begin(Box<AuditEntry>),
     End(End),
+    Missed(Missed),
     /// The gateway writes these.
     Egress {
         unix_millis: i64,
@@ -146,7 +167,9 @@ struct End {
 /// A request that is in the log without an end. If it is dropped, it was cancelled.
 pub(crate) struct Pending {
     file: File,
-    sandbox: SandboxId,
+    folder: Folder,
+    /// Its first line, if there was no room for that.
+    unwritten: Option<Vec<u8>>,
     op: String,
     request: String,
     began: Instant,
@@ -171,52 +194,90 @@ impl Pending {
         self.end(result)
     }
 
-    fn append(&self, event: Event) -> io::Result<()> {
-        let line = Line { version: VERSION, request: self.request.clone(), event };
-        let mut line = serde_json::to_vec(&line)?;
-        line.push(b'\n');
-        (&self.file).write_all(&line)
+    /// The request has happened, so its caller gets the result even if the log cannot.
+    fn finish(&mut self) -> io::Result<()> {
+        let (outcome, exit_code, signal) = self.outcome;
+        tracing::debug!(sandbox = %self.folder.id(), op = %self.op, %outcome, exit_code, signal, "request ended");
+        if let Some(begin) = self.unwritten.take() {
+            // The request itself may have made room.
+            if self.folder.append(&self.file, &begin).is_err() {
+                return Ok(());
+            }
+            Missed::add(&self.folder, -1)?;
+        }
+        let end = End {
+            process_id: self.process_id.take(),
+            outcome: outcome.into(),
+            exit_code,
+            signal,
+            duration: Some(self.began.elapsed()),
+        };
+        self.folder.append(&self.file, &line(&self.request, Event::End(end))?)
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        let ((outcome, exit_code, signal), duration) = (self.outcome, Some(self.began.elapsed()));
-        let (sandbox, op) = (&self.sandbox, &self.op);
-        tracing::debug!(%sandbox, %op, %outcome, exit_code, signal, "request ended");
-        // The request has happened, so its caller gets the result even if the log cannot.
-        if let Err(error) = self.append(Event::End(End {
-            process_id: self.process_id.clone(),
-            outcome: outcome.into(),
-            exit_code,
-            signal,
-            duration,
-        })) {
-            tracing::warn!(%sandbox, %error, "cannot finish an entry of the audit log");
+        if let Err(error) = self.finish() {
+            tracing::warn!(sandbox = %self.folder.id(), %error, "cannot finish an entry of the audit log");
         }
     }
 }
 
+fn line(request: &str, event: Event) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(&Line { version: VERSION, request: request.into(), event })?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
 impl Folder {
-    /// Logs a request. One that cannot be logged must not be served.
+    /// Logs a request, or counts it if the disk is full. One that can be neither must not be served.
     pub fn begin(&self, entry: AuditEntry) -> Result<Pending> {
         let file =
             File::options().append(true).create(true).mode(0o600).open(self.path().join(FILE));
-        let mut pending = Pending {
-            file: file.map_err(|error| self.failed("write", error))?,
-            sandbox: self.id().clone(),
-            op: entry.op.clone(),
-            request: format!("{:016x}", crate::id::random()?),
+        let file = file.map_err(|error| self.failed("write", error))?;
+        let failed =
+            |error| Error::os(format_args!("cannot write the audit log of {}", self.id()), error);
+        let request = format!("{:016x}", crate::id::random()?);
+        let op = entry.op.clone();
+        let begin = line(&request, Event::Begin(Box::new(entry))).map_err(failed)?;
+        let _ = self.refill_reserve();
+
+        let logged =
+            Missed::flush(self, |missed| self.append(&file, &line("", Event::Missed(missed))?))
+                .and_then(|()| self.append(&file, &begin));
+        let unwritten = match logged {
+            Ok(()) => None,
+            Err(error) if is_full(&error) => {
+                Missed::add(self, 1).map_err(failed)?;
+                Some(begin)
+            }
+            Err(error) => return Err(failed(error)),
+        };
+        Ok(Pending {
+            file,
+            folder: self.clone(),
+            unwritten,
+            op,
+            request,
             began: Instant::now(),
             process_id: None,
             outcome: (ErrorCode::Cancelled.as_str(), None, None),
-        };
-        match pending.append(Event::Begin(Box::new(entry))) {
-            Ok(()) => Ok(pending),
-            Err(error) => {
-                pending.outcome.0 = ErrorCode::Io.as_str();
-                Err(Error::os(format_args!("cannot write the audit log of {}", self.id()), error))
+        })
+    }
+
+    fn append(&self, mut log: &File, line: &[u8]) -> io::Result<()> {
+        match log.write_all(line) {
+            Err(error)
+                if is_full(&error) && self.borrow_from_reserve(line.len() as u64 + BLOCK) =>
+            {
+                log.write_all(line)
             }
+            written => written,
         }
     }
 
@@ -246,6 +307,7 @@ impl Folder {
                         entry.process_id = end.process_id.or(entry.process_id.take());
                     }
                 }
+                Some(Line { event: Event::Missed(missed), .. }) => entries.push(missed.into()),
                 Some(Line {
                     event: Event::Egress { unix_millis, destination, outcome }, ..
                 }) => {
@@ -265,6 +327,7 @@ impl Folder {
                 }
             }
         }
+        entries.extend(Missed::read(self).map(AuditEntry::from));
         Ok(entries)
     }
 
@@ -286,7 +349,7 @@ impl Folder {
 #[test]
 fn half_a_line_costs_no_other() {
     let dir = tempfile::tempdir().unwrap();
-    let folder = Folder::new(dir.path().into(), SandboxId::random().unwrap());
+    let folder = Folder::new(dir.path().into(), crate::SandboxId::random().unwrap());
     let first = folder.begin(AuditEntry::new("first", None)).unwrap();
     (&first.file).write_all(br#"{"version":1,"request":"ab"#).unwrap();
     first.end(Ok(())).unwrap();

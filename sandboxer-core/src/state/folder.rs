@@ -1,5 +1,7 @@
 //! One sandbox's folder, and the lock on it.
 
+mod reserve;
+
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;

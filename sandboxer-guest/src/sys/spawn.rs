@@ -28,6 +28,8 @@ pub struct Program<'a> {
     pub has_terminal: bool,
     /// Becomes the child's limit on file locks.
     pub mark: u64,
+    /// Becomes the child's limit on processes.
+    pub max_processes: Option<u64>,
     /// Whom it runs as, if not as the guest.
     pub credentials: Option<&'a Credentials>,
     /// The guest's `oom_score_adj`, and what the child sets it back to before it does anything else.
@@ -109,6 +111,9 @@ fn prepare(program: &Program) -> rustix::io::Result<()> {
     rustix::process::setsid()?;
     let mark = Some(program.mark);
     rustix::process::setrlimit(Resource::Locks, Rlimit { current: mark, maximum: mark })?;
+    if let count @ Some(_) = program.max_processes {
+        rustix::process::setrlimit(Resource::Nproc, Rlimit { current: count, maximum: count })?;
+    }
     let [stdin, stdout, stderr] = program.stdio;
     if program.has_terminal {
         rustix::process::ioctl_tiocsctty(stdin)?;

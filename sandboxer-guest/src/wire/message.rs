@@ -14,6 +14,9 @@ use crate::cgroup::Limits;
 use crate::tree::inventory::Query;
 use crate::tree::{Entry, Mtime};
 
+/// How long a guest keeps a pause for a host that says nothing.
+pub const PAUSE_LEASE: Duration = Duration::from_secs(15);
+
 /// Opens a stream. The guest may end any exchange with [`Message::Failed`].
 ///
 /// Relative paths start at the claimed working directory.
@@ -29,14 +32,16 @@ pub enum Request {
     /// Ends the guest and everything in the sandbox. There is no answer.
     Stop,
     /// Host: `Data` for stdin, then `Done`. Guest: `Queued` and `Started` if it had to wait for the
-    /// slot; `Data` and `Stderr`; `Exited`. An interrupt or a close kills the command's family.
+    /// slot; `Data` and `Stderr`, with `Paused` and `Resumed` around each pause; `Exited`. An
+    /// interrupt or a close kills the command's family.
     Exec(Exec),
     /// See [`FileAction`].
     File(FileCall),
     /// Asks what holds where the guest runs, which needs no claim. Guest: `Survey`.
     Survey,
-    /// Stops every process, and holds back new commands and writes, until the stream ends. Guest:
-    /// `Done`, once all are still.
+    /// Stops every process, and holds back new commands and writes. Guest: `Done`, once all are
+    /// still. Host: `KeepAlive` from the start, well within every [`PAUSE_LEASE`]; then `Done`. Guest:
+    /// `Done`, which says that the pause held until then. It also ends with the stream.
     Pause,
     /// Guest: `Process`, once it runs.
     Spawn(Spawn),
@@ -134,6 +139,10 @@ pub struct Claim {
     pub patience: Duration,
     /// What the sandbox is held to, so that the guest can outlast a workload that uses it all.
     pub limits: Limits,
+    /// The bytes of free disk below which it ends the commands that go on writing.
+    pub min_free_disk: Option<u64>,
+    /// Whether the kernel is to end its commands before other programs when memory runs out.
+    pub expendable: bool,
     /// For a guest that is root in a system of its own. Without it, commands run as the guest.
     pub tenancy: Option<Tenancy>,
 }
@@ -154,6 +163,10 @@ pub struct Survey {
     pub limits: Limits,
     /// The size of its root filesystem.
     pub disk: u64,
+    /// The size of its `/dev/shm`, if that is in memory.
+    pub shm: Option<u64>,
+    /// The `RLIMIT_NPROC` that it gives its commands, if it lowers that.
+    pub max_processes: Option<u64>,
     /// Whether it is PID 1, and no workload can get the capability to trace it.
     pub is_protected: bool,
     /// Whether no interface but the loopback is up, and no workload can raise one.
@@ -199,7 +212,7 @@ pub enum Message {
     Ready { ttl: Duration, detached: bool },
     Queued,
     Started,
-    Exited { exit: Exit, duration: Duration },
+    Exited { exit: Exit, duration: Duration, reached: Reached },
     Info(FileInfo),
     Entry(Entry),
     Survey(Survey),
@@ -208,6 +221,9 @@ pub enum Message {
     Account(Option<String>),
     Accepted(u16),
     Descriptor(i32),
+    KeepAlive,
+    Paused,
+    Resumed { after: Duration },
 }
 
 /// How a command ended.
@@ -222,6 +238,17 @@ pub enum Exit {
     },
     TimedOut,
     Cancelled,
+    /// The guest killed it for writing on when the disk was below [`Claim::min_free_disk`].
+    OutOfDisk,
+}
+
+/// What the sandbox was seen to have run out of while a command ran, if that command failed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Reached {
+    pub pids: bool,
+    pub shm: bool,
+    pub disk: bool,
 }
 
 /// What `lstat` says of a file.

@@ -21,8 +21,8 @@ pub use connection::{Client, Server, widen};
 pub use fault::{Context, Fault, FaultKind};
 pub use frame::{MAX_CHUNK, MAX_REQUEST};
 pub use message::{
-    Claim, Ending, Exec, Exit, FileAction, FileCall, FileInfo, FileKind, Item, Message, Request,
-    Survey, Tenancy,
+    Claim, Ending, Exec, Exit, FileAction, FileCall, FileInfo, FileKind, Item, Message,
+    PAUSE_LEASE, Reached, Request, Survey, Tenancy,
 };
 pub use process::{MAX_RING, ProcessAction, ProcessInfo, Size, Spawn};
 pub use stream::Stream;

@@ -131,21 +131,28 @@ impl Stream {
 
     async fn send_frame(&self, kind: Kind, payload: Bytes) -> Result<(), Fault> {
         let cost = cost(&payload);
-        self.mailbox
-            .until(|state| match &state.closed {
-                Some(why) => Some(Err(why.clone())),
-                None => (state.sent + cost <= WINDOW).then_some(Ok(())),
-            })
-            .await?;
-        // The window first: a stream that is stuck must not sit on room that others could use.
-        let room = tokio::select! {
-            biased;
-            room = self.link.room(cost) => room,
-            why = self.closed() => return Err(why),
-        };
-        self.mailbox.state().sent += cost;
-        self.link.post(Frame { kind, stream: self.id, payload }, room);
-        Ok(())
+        loop {
+            self.mailbox
+                .until(|state| match &state.closed {
+                    Some(why) => Some(Err(why.clone())),
+                    None => (state.sent + cost <= WINDOW).then_some(Ok(())),
+                })
+                .await?;
+            // The window first: a stream that is stuck must not sit on room that others could use.
+            let room = tokio::select! {
+                biased;
+                room = self.link.room(cost) => room,
+                why = self.closed() => return Err(why),
+            };
+            let mut state = self.mailbox.state();
+            // Another sender on this stream, as stderr is beside stdout, may have filled it meanwhile.
+            if state.sent + cost <= WINDOW {
+                state.sent += cost;
+                drop(state);
+                self.link.post(Frame { kind, stream: self.id, payload }, room);
+                return Ok(());
+            }
+        }
     }
 
     /// The next item. What the peer sent before it closed the stream still arrives.

@@ -80,7 +80,8 @@ async fn an_oversized_frame_is_refused_from_its_header() {
 
 #[tokio::test]
 async fn the_greeting_is_found_after_a_banner_and_carries_the_version() {
-    greeting::expect(&mut &b"Welcome!\n\xff\xffsandboxer\0\x01"[..]).await.unwrap();
+    let greeted = [&b"Welcome!\n\xff\xffsandboxer"[..], &VERSION.to_be_bytes()].concat();
+    greeting::expect(&mut &greeted[..]).await.unwrap();
     let fault = greeting::expect(&mut &b"\xffsandboxer\0\x09"[..]).await.unwrap_err();
     assert!(fault.message.contains("version 9"), "{fault}");
     assert!(greeting::expect(&mut tokio::io::repeat(b'x')).await.is_err());

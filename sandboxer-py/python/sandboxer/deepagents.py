@@ -9,6 +9,7 @@ from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, 
 from deepagents.backends.sandbox import BaseSandbox
 
 from . import Sandbox, SandboxerError
+from ._notes import notes
 
 __all__ = ["SandboxerBackend"]
 
@@ -41,11 +42,10 @@ class SandboxerBackend(BaseSandbox):
         result = self.sandbox.exec(
             ["sh", "-c", command], timeout=timeout or None, merge_stderr=True
         )
-        output, code = result.stdout_text, result.exit_code
+        output = result.stdout_text + notes(result)
+        code = result.exit_code
         if code is None:
-            code = 128 + result.signal if result.signal else 124
-        if result.outcome in ("timed_out", "out_of_memory"):
-            output += f"\n[the command was killed: {result.outcome}]"
+            code = 124 if result.outcome in ("timed_out", "expired") else 128 + (result.signal or 9)
         return ExecuteResponse(output=output, exit_code=code, truncated=result.truncated)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:

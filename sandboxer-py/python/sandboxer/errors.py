@@ -161,7 +161,7 @@ class SetupFailedError(SandboxerError, code="setup_failed"):
 
 
 class CommandFailedError(SandboxerError, code="command_failed"):
-    """A command did not exit with 0. Only `ExecResult.check` raises it."""
+    """A command did not exit with 0, or its output was cut. Only `ExecResult.check` raises it."""
 
     result: ExecResult
 

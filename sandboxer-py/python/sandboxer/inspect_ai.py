@@ -26,6 +26,7 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 
 from . import AsyncSandbox, Broker, Identity, errors
+from ._notes import notes
 
 __all__ = ["Config", "SandboxerEnvironment"]
 
@@ -126,9 +127,12 @@ class SandboxerEnvironment(SandboxEnvironment):
         stdout, stderr = result.stdout_text, result.stderr_text
         if result.outcome == "timed_out":
             raise SandboxTimeoutError("the command timed out", stdout + stderr, reason="command")
+        if result.outcome == "expired":
+            raise SandboxUnavailableError("the sandbox expired while the command ran")
         if result.truncated:
             shown = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
             raise OutputLimitExceededError(shown, stdout + stderr)
+        stderr += notes(result)
         code = 128 + (result.signal or 9) if result.exit_code is None else result.exit_code
         return ExecResult(success=result.ok, returncode=code, stdout=stdout, stderr=stderr)
 

@@ -55,15 +55,19 @@ class ExecResult(Record):
     """The end of a command that started.
 
     Attributes:
-        outcome: `exited`, `signaled`, `timed_out`, `out_of_memory` or `cancelled`.
+        outcome: `exited`, `signaled`, `timed_out`, `out_of_memory`, `out_of_disk`, `expired` or
+            `cancelled`.
         exit_code: Its exit code, if it exited.
         signal: The signal, if it was signaled.
-        stdout: All of stdout, or the first and the last half of `max_output`.
+        stdout: All of stdout, or the first and the last half of `max_output`, with the line
+            `[... N bytes truncated ...]` between them.
         stderr: The same of stderr.
         stdout_total: How many bytes it wrote to stdout.
         stderr_total: How many bytes it wrote to stderr.
         truncated: Whether any bytes of either were not kept.
         duration: How long it ran, in seconds.
+        limits_reached: What it ran into: a `max_output` that you did not choose; and if it failed,
+            `pids`, `shm` or `disk`.
     """
 
     outcome: str
@@ -75,6 +79,7 @@ class ExecResult(Record):
     stderr_total: int
     truncated: bool
     duration: float
+    limits_reached: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -92,11 +97,17 @@ class ExecResult(Record):
         return _native.output_text(self.stderr, self.stderr_total)
 
     def check(self) -> ExecResult:
-        """Returns this result if it is `ok`, and otherwise raises `CommandFailedError`."""
-        if self.ok:
+        """Returns this result if it is `ok`, and whole or cut to a `max_output` that you chose.
+
+        Raises:
+            CommandFailedError: It is not.
+        """
+        if self.ok and "max_output" not in self.limits_reached:
             return self
         said = self.stderr_text or self.stdout_text
-        error = CommandFailedError(_native.failure(self.outcome, self.exit_code, self.signal, said))
+        error = CommandFailedError(
+            _native.failure(self.outcome, self.exit_code, self.signal, self.limits_reached, said)
+        )
         error.result = self
         raise error
 
@@ -242,12 +253,14 @@ class Execution(Record):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Limits(Record):
-    """Limits on a whole sandbox. Memory and disk are in bytes."""
+    """Limits on a whole sandbox. Sizes are in bytes."""
 
     memory: int | None = None
     cpus: float | None = None
     pids: int | None = None
     disk: int | None = None
+    shm: int | None = None
+    min_free_disk: int | None = None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -317,9 +330,11 @@ class AuditEntry(Record):
     """A request and how it ended. It never holds a variable's value, stdin or file contents.
 
     Attributes:
-        op: The name of the method, `setup`, or `egress` for a connection through the proxy.
+        op: The name of the method, `setup`, `egress` for a connection through the proxy, or
+            `missed` for requests that a full disk kept out of the log.
         identity: The one that the request gave. An operator's request has none.
         outcome: `ok`, a command's outcome, an error's code, or `unfinished`.
+        missed: How many requests were served, up to this time, with no room to log them.
     """
 
     time: datetime
@@ -344,6 +359,7 @@ class AuditEntry(Record):
     exit_code: int | None = None
     signal: int | None = None
     duration: float | None = None
+    missed: int | None = None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

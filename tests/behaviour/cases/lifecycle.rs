@@ -25,7 +25,7 @@ async fn the_status_has_the_documented_shape(t: &Fixture) -> Result<()> {
         |value: Value| value.as_object().unwrap().keys().cloned().collect::<Vec<_>>().join(" ");
     assert_eq!(
         keys(json!(status)),
-        "sandbox_id state profile backend identity created_at expires_at workdir reachability execution enforced warnings"
+        "sandbox_id state profile backend identity created_at expires_at workdir reachability execution enforced warnings withheld"
     );
     assert_eq!(
         keys(json!(build_reachability_report(&status))),
@@ -84,8 +84,7 @@ async fn a_sandbox_stops_at_its_expiry_with_no_caller(t: &Fixture) -> Result<()>
 async fn expiry_cuts_a_running_command_short(t: &Fixture) -> Result<()> {
     let sandbox = t.create().ttl(secs(1.0)).await?;
     // It did run, so this cannot be a refusal.
-    let error = fails(sandbox.exec(["sleep", "600"]).await, ErrorCode::ConnectionLost);
-    assert!(error.message().contains("expired"), "{error}");
+    assert_eq!(sandbox.exec(["sleep", "600"]).await?.outcome, Outcome::Expired);
     fails(sandbox.exec(["true"]).await, ErrorCode::Expired);
     Ok(())
 }

@@ -24,7 +24,8 @@ async fn limits_are_reported_as_they_hold_or_refused(t: &Fixture) -> Result<()> 
         return Ok(());
     }
     let sandbox = created?;
-    assert_eq!(json!(sandbox.status().await?.enforced.limits), limits);
+    let held = sandbox.status().await?.enforced.limits;
+    assert_eq!(json!({"memory": held.memory, "cpus": held.cpus, "pids": held.pids}), limits);
     let cgroups =
         format!("find /sys/fs/cgroup -type d -name '*{}*' 2>/dev/null || true", sandbox.id());
     if t.can(Capability::HostPaths) {

@@ -38,8 +38,9 @@ async fn a_cut_is_never_silent(t: &Fixture) -> Result<()> {
     for (length, truncated) in [(9_999, false), (10_000, false), (10_001, true)] {
         let result = sandbox.exec(["sh", "-c", &format!("yes | head -c {length}")]).await?;
         assert_eq!((result.truncated, result.stdout_total), (truncated, length));
-        assert_eq!(result.stdout.len() as u64, length.min(10_000));
-        assert_eq!(result.stdout_text().contains("[... 1 bytes truncated ...]"), truncated);
+        let mark = if truncated { "\n[... 1 bytes truncated ...]\n" } else { "" };
+        assert_eq!(result.stdout.len(), length.min(10_000) as usize + mark.len());
+        assert!(result.check()?.stdout[5000..].starts_with(mark.as_bytes()));
     }
     Ok(())
 }
@@ -50,7 +51,7 @@ async fn a_flood_keeps_its_ends_and_its_exit_code(t: &Fixture) -> Result<()> {
     let result = sandbox.exec(["sh", "-c", script]).max_output(10_000).await?;
     assert_eq!(
         (result.exit_code, result.stdout_total, result.stdout.len()),
-        (Some(3), 300_000_009, 10_000)
+        (Some(3), 300_000_009, 10_000 + "\n[... 299990009 bytes truncated ...]\n".len())
     );
     assert!(result.stdout.starts_with(b"first") && result.stdout.ends_with(b"last"));
     let guest_peak = sh(&sandbox, "awk '/VmHWM/ { print $2 }' /proc/$PPID/status").await?;

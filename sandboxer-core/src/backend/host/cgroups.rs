@@ -32,7 +32,7 @@ const FIX: &str = "with cgroup v2, log in through systemd, with `Delegate=cpu me
 
 /// The launcher's command, and the cgroups that it is to join.
 pub fn prepare(site: &Site, limits: &Limits, guest: &Path) -> Result<(Command, Vec<OsString>)> {
-    if *limits == Limits::default() {
+    if limits.for_kernel() == cgroup::Limits::default() {
         return Ok((launcher::command(guest), Vec::new()));
     }
     let (limits, ours) = (limits.for_kernel(), Membership::of("self"));
@@ -179,12 +179,14 @@ pub fn explain(error: Error) -> Error {
 }
 
 /// What the kernel holds the guest to. Systemd accepts a limit whose controller it lacks.
-pub fn read_back(asked: &Limits, guest: u32) -> Result<Limits> {
-    if *asked == Limits::default() {
-        return Ok(Limits::default());
+pub fn read_back(asked: &Limits, guest: u32) -> Result<cgroup::Limits> {
+    if asked.for_kernel() == cgroup::Limits::default() {
+        return Ok(cgroup::Limits::default());
     }
-    let held = asked.as_found(Membership::of(guest).limits(), None);
-    asked.must_hold(&held).map(|()| held).map_err(|error| error.with_hint(FIX))
+    let found = Membership::of(guest).limits();
+    let in_cgroups = Limits { shm: None, ..asked.clone() };
+    in_cgroups.must_hold(&asked.as_found(found, None)).map_err(|error| error.with_hint(FIX))?;
+    Ok(found)
 }
 
 pub async fn remove(site: &Site) -> Result<()> {

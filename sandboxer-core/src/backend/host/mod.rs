@@ -10,17 +10,17 @@ mod storage;
 mod system;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use sandboxer_guest::launch::{Isolation, Launch};
+use sandboxer_guest::launch::{Access, Content, Isolation, Launch, Mount};
 use serde::Deserialize;
 use storage::Storage;
 pub(crate) use system::{SYSTEM_PATHS, unprivileged_id};
 
 use super::errand::find_program;
 use super::{Backend, Capability, Condition, Provisioned, Site, Transport, launcher};
-use crate::profile::{Limits, NetworkMode, Profile};
+use crate::profile::{Limits, NetworkMode, Profile, default_pids};
 use crate::state::ProcessStamp;
 use crate::{Enforced, Error, ErrorCode, Reachability, Result};
 
@@ -57,13 +57,20 @@ impl Host {
         let isolation = match self {
             Self::Namespace => Isolation::Namespace(layout()?),
             Self::Bwrap => {
-                Isolation::Bwrap { program: bwrap(site.profile())?.into(), layout: layout()? }
+                let bubblewrap = bwrap(site.profile())?;
+                let mut layout = layout()?;
+                if storage.shm.is_none() && !can_size_tmpfs(&bubblewrap) {
+                    let folder = storage.shm_on_disk(layout.host_id)?;
+                    let content = Content::Host(folder.into(), Access::Write);
+                    layout.mounts.insert(0, Mount { target: "/dev/shm".into(), content });
+                }
+                Isolation::Bwrap { program: bubblewrap.into(), layout }
             }
             Self::Local => Isolation::None,
         };
         let (workdir, env, mut enforced) = match self {
             Self::Local => {
-                let env = [("HOME", storage.home), ("TMPDIR", storage.tmp)];
+                let env = [("HOME", &storage.home), ("TMPDIR", &storage.tmp)];
                 (storage.workspace.clone(), env.map(variable).into(), Enforced::default())
             }
             _ => {
@@ -76,12 +83,36 @@ impl Host {
         let limits = site.profile().limits.clone();
         let limits = if purpose == Purpose::Work { limits } else { Limits::default() };
         let (command, cgroups) = cgroups::prepare(site, &limits, &program)?;
-        let (creator, limits_memory) = (std::process::id(), limits.memory.is_some());
-        let launch = Launch { isolation, env, creator, dir, cgroups, limits_memory };
+        let is_capped = self != Self::Local && purpose == Purpose::Work;
+        let launch = Launch {
+            isolation,
+            env,
+            creator: std::process::id(),
+            dir,
+            cgroups,
+            limits_memory: limits.memory.is_some(),
+            max_processes: (is_capped && limits.pids.is_none()).then(default_pids),
+            shm_size: is_capped.then(|| limits.shm_or_default()),
+        };
         let launched = launcher::launch(command, &launch).await;
         let (stamp, transport) = launched
             .map_err(|error| diagnosis::explain(self, &program, cgroups::explain(error)))?;
-        enforced.limits = cgroups::read_back(&limits, stamp.pid)?;
+        if is_capped {
+            let mut found = cgroups::read_back(&limits, stamp.pid)?;
+            let survey = launcher::survey(site).await?;
+            found.pids = found.pids.into_iter().chain(survey.max_processes).min();
+            enforced.limits = limits.as_found(found, storage.disk_size());
+            // On a state directory in memory, a folder of it looks like a tmpfs of its own.
+            enforced.limits.shm = survey.shm.filter(|_| !storage.has_shm());
+            enforced.guest_protected = survey.is_protected;
+            if !survey.is_protected {
+                warnings.push(
+                    "the workload can kill or trace the guest, which is not its PID 1 or is open to \
+                     tracing; use the namespace backend, or a bubblewrap that is run as it is"
+                        .into(),
+                );
+            }
+        }
 
         Ok(Provisioned {
             handle: serde_json::json!(stamp),
@@ -189,13 +220,14 @@ fn variable((name, value): (&str, impl Into<OsString>)) -> (String, OsString) {
 }
 
 fn confined(network: NetworkMode) -> Enforced {
-    Enforced {
-        isolation: "namespace".into(),
-        network,
-        seccomp: true,
-        guest_protected: true,
-        ..Enforced::default()
-    }
+    Enforced { isolation: "namespace".into(), network, seccomp: true, ..Enforced::default() }
+}
+
+/// Whether it has `--size`. Asking it would cost a process at each create.
+fn can_size_tmpfs(bubblewrap: &Path) -> bool {
+    let program = std::fs::read(bubblewrap).unwrap_or_default();
+    let mut strings = program.split(|byte| *byte == 0);
+    strings.any(|string| string.ends_with(b"--size"))
 }
 
 fn bwrap(profile: &Profile) -> Result<PathBuf> {

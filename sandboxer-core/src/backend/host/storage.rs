@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sandboxer_guest::wire::Context;
 
@@ -13,6 +13,7 @@ use crate::{Error, ErrorCode, Result};
 
 /// Locked, shared, by whoever reads the files of a sandbox that has ended.
 const READERS: &str = "readers";
+const SHM: &str = "shm";
 const OVERLAY_WORK: &str = "overlay-work";
 
 /// Temporary files go to disk too: in a tmpfs they would take the host's memory.
@@ -24,8 +25,8 @@ pub struct Storage {
     pub home: PathBuf,
     pub tmp: PathBuf,
     pub var_tmp: PathBuf,
-    /// For `/dev/shm` under a limit on memory. In a tmpfs its files could take all of that, and no
-    /// death but the guest's would give any back.
+    /// For `/dev/shm` under a limit on memory, unless it has a size. In a tmpfs its files could take
+    /// all of that, and no death but the guest's would give any back.
     pub shm: Option<PathBuf>,
     dir: PathBuf,
 }
@@ -34,13 +35,14 @@ impl Storage {
     pub fn of(site: &Site) -> Self {
         let bound = site.source().filter(|_| site.profile().workspace.mode == WorkspaceMode::Bind);
         let dir = site.dir();
+        let limits = &site.profile().limits;
         Self {
             workspace: bound.map_or_else(|| dir.join("workspace"), Into::into),
             is_bound: bound.is_some(),
             home: dir.join("home"),
             tmp: dir.join("tmp"),
             var_tmp: dir.join("var-tmp"),
-            shm: site.profile().limits.memory.map(|_| dir.join("shm")),
+            shm: (limits.memory.is_some() && limits.shm.is_none()).then(|| dir.join(SHM)),
             dir: dir.into(),
         }
     }
@@ -53,14 +55,31 @@ impl Storage {
 
     pub fn create(&self, owner: Option<u32>) -> Result<()> {
         for (path, mode) in self.folders() {
-            fs::create_dir(path)
-                .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
-                .and_then(|()| owner.map_or(Ok(()), |id| chown(path, Some(id), Some(id))))
-                .context(|| format!("cannot make {path:?}"))?;
+            make_folder(path, mode, owner)?;
         }
         Ok(File::create(self.dir.join(READERS))
             .map(drop)
             .context(|| format!("cannot write in {:?}", self.dir))?)
+    }
+
+    /// A folder for `/dev/shm`, where a tmpfs cannot be given a size.
+    pub fn shm_on_disk(&self, owner: Option<u32>) -> Result<PathBuf> {
+        let path = self.dir.join(SHM);
+        if !path.is_dir() {
+            make_folder(&path, 0o1777, owner)?;
+        }
+        Ok(path)
+    }
+
+    /// Whether `/dev/shm` is one of its folders.
+    pub fn has_shm(&self) -> bool {
+        self.dir.join(SHM).is_dir()
+    }
+
+    /// The size of the smallest filesystem that it lies on.
+    pub fn disk_size(&self) -> Option<u64> {
+        let disks = [&self.workspace, &self.dir].map(rustix::fs::statvfs).into_iter().flatten();
+        disks.map(|disk| disk.f_blocks * disk.f_frsize).filter(|size| *size > 0).min()
     }
 
     /// A new, empty folder for one mount of an overlay to work in.
@@ -88,9 +107,17 @@ impl Storage {
             let _alone = alone;
             remove_tree(&self.dir.join(READERS))?;
             self.folders().try_for_each(|(path, _)| remove_tree(path))?;
+            remove_tree(&self.dir.join(SHM))?;
             remove_tree(&self.dir.join(OVERLAY_WORK))?;
             launcher::tidy(&self.dir)
         })
         .await
     }
+}
+
+fn make_folder(path: &Path, mode: u32, owner: Option<u32>) -> Result<()> {
+    let made = fs::create_dir(path)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+        .and_then(|()| owner.map_or(Ok(()), |id| chown(path, Some(id), Some(id))));
+    Ok(made.context(|| format!("cannot make {path:?}"))?)
 }

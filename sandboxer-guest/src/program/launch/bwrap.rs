@@ -1,5 +1,5 @@
-//! Isolation by bubblewrap. Only options that its release 0.6 has are used, but for an ordinary
-//! user's overlay, which takes 0.11.
+//! Isolation by bubblewrap. Only options that its release 0.6 has are used, but for the size
+//! of `/dev/shm`, which takes 0.7, and an ordinary user's overlay, which takes 0.11.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -19,7 +19,12 @@ use crate::wire::{Context, Fault};
 /// Covered, in a mount namespace of the launcher's own, to hold what root shows to bubblewrap.
 const STAGE: &str = "/dev/shm";
 
-pub fn start(program: &OsStr, layout: &Layout, guest: &Guest) -> Result<(), Fault> {
+pub fn start(
+    program: &OsStr,
+    layout: &Layout,
+    shm_size: Option<u64>,
+    guest: &Guest,
+) -> Result<(), Fault> {
     let mut staged = match layout.host_id {
         Some(host_id) => stage_and_leave_root(layout, host_id)?,
         None => Vec::new(),
@@ -33,6 +38,9 @@ pub fn start(program: &OsStr, layout: &Layout, guest: &Guest) -> Result<(), Faul
     bwrap.args(["--uid", &id, "--gid", &id, "--hostname", HOSTNAME, "--cap-drop", "ALL"]);
     bwrap.args(["--as-pid-1", "--new-session", "--chdir", "/", "--proc", "/proc", "--dev", "/dev"]);
     if layout.mounts.iter().all(|mount| mount.target != "/dev/shm") {
+        if let Some(bytes) = shm_size {
+            bwrap.args(["--size", &bytes.to_string()]);
+        }
         bwrap.args(["--perms", "1777", "--tmpfs", "/dev/shm"]);
     }
 

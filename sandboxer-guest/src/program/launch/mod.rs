@@ -47,9 +47,11 @@ pub fn run() -> Result<(), Fault> {
 
     match &launch.isolation {
         Isolation::None => in_child(|| Err(guest(post)?.exec("/proc/self/exe".as_ref()))).map(drop),
-        Isolation::Namespace(layout) => namespace::start(layout, &guest(post)?.confined(layout)),
+        Isolation::Namespace(layout) => {
+            namespace::start(layout, launch.shm_size, &guest(post)?.confined(layout))
+        }
         Isolation::Bwrap { program, layout } => {
-            bwrap::start(program, layout, &guest(post)?.confined(layout))
+            bwrap::start(program, layout, launch.shm_size, &guest(post)?.confined(layout))
         }
         Isolation::Kept(plan) => in_child(|| keep::run(plan, &launch.env, post)).map(drop),
     }
@@ -115,6 +117,9 @@ impl Guest {
             let Some(fd) = fd else { continue };
             guest.args.extend([flag.into(), keep_on_exec(&fd)?]);
             guest.fds.push(fd);
+        }
+        if let Some(count) = launch.max_processes {
+            guest.args.extend(["--max-processes".into(), count.to_string().into()]);
         }
         Ok(guest)
     }

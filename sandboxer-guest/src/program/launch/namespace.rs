@@ -8,7 +8,7 @@ use crate::launch::{GUEST_PATH, HOSTNAME, Layout, WORKLOAD_ID};
 use crate::sys;
 use crate::wire::{Context, Fault};
 
-pub fn start(layout: &Layout, guest: &Guest) -> Result<(), Fault> {
+pub fn start(layout: &Layout, shm_size: Option<u64>, guest: &Guest) -> Result<(), Fault> {
     // Root's power to enter any folder, and to id-map a mount, ends at the user namespace.
     let privileged = layout.host_id.is_some() && ids::may_mount();
     let trees = privileged.then(|| host_paths::open_all(layout)).transpose()?;
@@ -35,7 +35,7 @@ pub fn start(layout: &Layout, guest: &Guest) -> Result<(), Fault> {
         if !layout.share_network {
             sys::set_interface("lo", true).context(|| "cannot bring up the loopback")?;
         }
-        rootfs::build(layout, trees)?;
+        rootfs::build(layout, shm_size, trees)?;
         // Seccomp refuses nested user namespaces too. A container may have made this file read-only.
         let _ = std::fs::write("/proc/sys/user/max_user_namespaces", "0");
         empty_bounding_set().context(|| "cannot drop capabilities")?;

@@ -1,6 +1,6 @@
 //! Building a [`Layout`] in a fresh mount namespace, and leaving the host's filesystem behind.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fs;
 use std::io;
 use std::os::unix::fs::symlink;
@@ -26,12 +26,12 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// `trees` is what `host_paths::open_all` gave.
-pub fn build(layout: &Layout, trees: Vec<Tree>) -> Result<(), Fault> {
+pub fn build(layout: &Layout, shm_size: Option<u64>, trees: Vec<Tree>) -> Result<(), Fault> {
     let devices = DEVICES.map(|path| Tree::clone_of(path.as_ref()));
     pivot()?;
 
     // With the host's tree gone, no link on the way to a target can lead out.
-    make_dev(devices)?;
+    make_dev(devices, shm_size)?;
     let mut trees = trees.into_iter();
     for mount in &layout.mounts {
         place(mount, &mut trees).context(|| format!("cannot set up {:?}", mount.target))?;
@@ -52,12 +52,17 @@ fn pivot() -> Result<(), Fault> {
         .context(|| "cannot switch to the new root")
 }
 
-fn make_dev(devices: [Result<Tree, Fault>; DEVICES.len()]) -> Result<(), Fault> {
+fn make_dev(
+    devices: [Result<Tree, Fault>; DEVICES.len()],
+    shm_size: Option<u64>,
+) -> Result<(), Fault> {
     let action = || "cannot set up /dev";
     let terminals = c"newinstance,ptmxmode=0666,mode=620,max=1024";
     mount(c"devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)
         .context(action)?;
-    mount(c"tmpfs", "/dev/shm", PLAIN, c"mode=1777").context(action)?;
+    let size = shm_size.map(|bytes| format!(",size={bytes}")).unwrap_or_default();
+    let options = CString::new(format!("mode=1777{size}")).context(action)?;
+    mount(c"tmpfs", "/dev/shm", PLAIN, &options).context(action)?;
     for (path, device) in DEVICES.iter().zip(devices) {
         device?.attach(path.as_ref()).context(action)?;
     }

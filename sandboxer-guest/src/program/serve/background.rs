@@ -4,15 +4,17 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::rc::Rc;
-use std::time::Instant;
 
 use super::exec::{Actor, Commands, Running};
 use super::job::Job;
-use crate::wire::{Exit, Fault, FaultKind, MAX_RING, Message, ProcessInfo, Spawn, Stream};
+use super::tail::Tail;
+use crate::wire::{Fault, FaultKind, MAX_RING, Message, ProcessInfo, Spawn, Stream};
 
 /// Of those that have ended, the oldest are forgotten once there are more, or they hold more.
 const MAX_ENDED: usize = 1024;
 const MAX_ENDED_BYTES: usize = 64 << 20;
+/// Where rings are large, they may hold this many rings' worth instead.
+const MAX_ENDED_RINGS: usize = 16;
 
 const MAX_SHOWN_ARGV: usize = 4096;
 
@@ -63,10 +65,9 @@ impl Background {
             return Err(Fault::new(FaultKind::Busy, message));
         }
         let Spawn { exec, pty, ring, attached } = spawn;
-        let (argv, timeout, member) =
-            (shown(&exec.argv), exec.timeout, actor.member.as_ref().map(|it| it.name.clone()));
-        let (started, kills) = (Instant::now(), commands.memory.kills());
-        let Running { family, exit, stdin, stdout, stderr, terminal } =
+        let argv = shown(&exec.argv);
+        let member = actor.member.as_ref().map(|it| it.name.clone());
+        let Running { family, watch, stdin, stdout, stderr, terminal } =
             commands.start(exec, actor, pty)?;
         drop(pass);
 
@@ -81,33 +82,32 @@ impl Background {
         self.jobs.borrow_mut().insert(number, Rc::clone(&job));
         let _ = stream.send(&Message::Process(info)).await;
 
-        let supervise = async {
-            let exit = tokio::select! {
-                biased;
-                Ok(exit) = exit => commands.memory.explain(exit, kills),
-                () = stream.unwanted(), if attached => Exit::Cancelled,
-                () = tokio::time::sleep(timeout.unwrap_or_default()), if timeout.is_some() => Exit::TimedOut,
-                else => Exit::Cancelled,
-            };
-            let duration = started.elapsed();
-            if matches!(exit, Exit::Cancelled | Exit::TimedOut) {
-                job.family.kill(&commands.marks).await;
-            }
-            let _ = job.exited.set(());
-            (exit, duration)
+        let tail = Tail::new(if pty.is_some() { 0 } else { 1 + usize::from(stderr.is_some()) });
+        let cancel = || async {
+            if attached { stream.unwanted().await } else { std::future::pending().await }
         };
-        let (ending, (), ()) =
-            tokio::join!(supervise, job.pump(0, Some(stdout)), job.pump(1, stderr));
-        job.finish(ending).await;
+        let supervise = async {
+            let ended = commands.supervise(&job.family, watch, cancel()).await;
+            let _ = job.exited.set(());
+            tokio::select! {
+                () = tail.settle(&job.family, &commands.gate.clock) => {}
+                () = cancel() => {}
+            }
+            tail.end();
+            ended
+        };
+        let (ended, (), ()) =
+            tokio::join!(supervise, job.pump(0, Some(stdout), &tail), job.pump(1, stderr, &tail));
+        job.finish(ended).await;
         if attached {
             stream.unwanted().await;
             self.jobs.borrow_mut().remove(&number);
         }
-        self.forget_the_oldest(number);
+        self.forget_the_oldest(number, MAX_ENDED_BYTES.max(MAX_ENDED_RINGS * ring as usize));
         Ok(())
     }
 
-    fn forget_the_oldest(&self, newest: u64) {
+    fn forget_the_oldest(&self, newest: u64, most_bytes: usize) {
         let mut jobs = self.jobs.borrow_mut();
         let is_old =
             |number: &u64, job: &Job| *number != newest && !job.is_running() && !job.info.attached;
@@ -115,7 +115,7 @@ impl Background {
         let (mut count, mut bytes) =
             ended.fold((1, 0), |(count, bytes), (_, job)| (count + 1, bytes + job.held()));
         jobs.retain(|number, job| {
-            let goes = is_old(number, job) && (count > MAX_ENDED || bytes > MAX_ENDED_BYTES);
+            let goes = is_old(number, job) && (count > MAX_ENDED || bytes > most_bytes);
             if goes {
                 (count, bytes) = (count - 1, bytes - job.held());
             }

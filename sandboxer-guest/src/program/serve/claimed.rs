@@ -26,12 +26,18 @@ pub struct Claimed {
 }
 
 impl Claimed {
-    pub async fn new(claim: &Claim, reaper: Rc<Reaper>, memory: Memory) -> Result<Self, Fault> {
+    pub async fn new(
+        claim: &Claim,
+        reaper: Rc<Reaper>,
+        memory: Memory,
+        max_processes: Option<u64>,
+    ) -> Result<Self, Fault> {
         let accounts = claim.tenancy.clone().map(|tenancy| {
             furnish::system(claim.workdir.as_ref(), &tenancy.user)?;
             Accounts::new(tenancy)
         });
-        let commands = Commands::new(claim, reaper, memory);
+        // Its folders must be there by now.
+        let commands = Commands::new(claim, reaper, memory, max_processes);
         let commands = commands.context(|| "cannot start")?;
         let (background, ports) =
             (Background::new(claim.background), Ports::open(&claim.ports).await?);

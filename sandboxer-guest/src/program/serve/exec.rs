@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,20 +12,22 @@ use std::time::{Duration, Instant};
 use rustix::pipe::PipeFlags;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;
-use tokio::sync::{SetOnce, oneshot};
+use tokio::sync::oneshot;
 
 use super::accounts::Account;
 use super::environment::Environment;
 use super::family::{Family, Marks};
 use super::members::Member;
 use super::memory::Memory;
+use super::monitor::Monitor;
 use super::output::Output;
 use super::pause::Gate;
 use super::reaper::Reaper;
 use super::slots::Slots;
 use super::start::Command;
+use super::tail::Tail;
 use super::terminal::Terminal;
-use crate::wire::{Claim, Context, Exec, Exit, Fault, Message, Size, Stream};
+use crate::wire::{Claim, Context, Exec, Exit, Fault, Message, Reached, Size, Stream};
 
 const FOR_TERMINALS: [(&str, &str); 1] = [("TERM", "xterm-256color")];
 
@@ -43,6 +44,8 @@ pub struct Commands {
     env: Environment,
     profile_env: Vec<(OsString, OsString)>,
     pub memory: Memory,
+    pub monitor: Monitor,
+    max_processes: Option<u64>,
     slots: Slots,
     pub gate: Gate,
     pub marks: Marks,
@@ -53,11 +56,35 @@ pub struct Commands {
 /// A command that has started.
 pub struct Running {
     pub family: Family,
-    pub exit: oneshot::Receiver<Exit>,
+    pub watch: Watch,
     pub stdin: Option<Sender>,
     pub stdout: Output,
     pub stderr: Option<Output>,
     pub terminal: Option<Terminal>,
+}
+
+/// What it takes to tell when and why a command ends.
+pub struct Watch {
+    exit: oneshot::Receiver<Exit>,
+    timeout: Option<Duration>,
+    started: Instant,
+    /// The same moment, by the workload's clock.
+    started_at: Duration,
+    oom_kills: Option<u64>,
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Ended {
+    pub exit: Exit,
+    pub duration: Duration,
+    pub reached: Reached,
+}
+
+impl From<Ended> for Message {
+    fn from(Ended { exit, duration, reached }: Ended) -> Self {
+        Self::Exited { exit, duration, reached }
+    }
 }
 
 /// Whom a command runs as, and who asked for it.
@@ -67,13 +94,20 @@ pub struct Actor {
 }
 
 impl Commands {
-    pub fn new(claim: &Claim, reaper: Rc<Reaper>, memory: Memory) -> io::Result<Self> {
+    pub fn new(
+        claim: &Claim,
+        reaper: Rc<Reaper>,
+        memory: Memory,
+        max_processes: Option<u64>,
+    ) -> io::Result<Self> {
         let env = Environment::inherited();
         Ok(Self {
             workdir: claim.workdir.clone().into(),
             profile_env: env.expand(&claim.env),
             env,
-            memory: memory.if_limited(claim.limits.memory.is_some()),
+            memory: memory.under(claim),
+            monitor: Monitor::new(claim),
+            max_processes,
             slots: Slots::new(claim.slots, claim.wait_for_slot),
             gate: Gate::default(),
             marks: Marks::new()?,
@@ -88,46 +122,81 @@ impl Commands {
 
     pub async fn run(&self, exec: Exec, actor: Actor, stream: &Arc<Stream>) -> Result<(), Fault> {
         let Some((slot, pass)) = self.slots.take(&self.gate, stream).await? else {
-            return stream
-                .send(&Message::Exited { exit: Exit::Cancelled, duration: Duration::ZERO })
-                .await;
+            let ended = Ended {
+                exit: Exit::Cancelled,
+                duration: Duration::ZERO,
+                reached: Reached::default(),
+            };
+            return stream.send(&ended.into()).await;
         };
-        let (timeout, started, kills) = (exec.timeout, Instant::now(), self.memory.kills());
-        let Running { family, exit, stdin, mut stdout, mut stderr, .. } =
+        let Running { family, watch, stdin, mut stdout, mut stderr, .. } =
             self.start(exec, actor, None)?;
         drop(pass);
 
         // Neither a full window nor a full pipe can hold up the end: they are waited on apart.
-        let ended = SetOnce::new();
+        let tail = Tail::new(1 + usize::from(stderr.is_some()));
         let supervise = async {
-            // It outlives the kill, so that input which was cut short never looks complete.
-            let mut feeding = pin!(feed(stdin, stream));
-            let exit = tokio::select! {
+            let ended = tokio::select! {
                 biased;
-                Ok(exit) = exit => self.memory.explain(exit, kills),
-                () = stream.unwanted() => Exit::Cancelled,
-                () = tokio::time::sleep(timeout.unwrap_or(Duration::MAX)) => Exit::TimedOut,
-                never = &mut feeding => never,
+                ended = self.supervise(&family, watch, stream.unwanted()) => ended,
+                // It outlives the kill, so that input which was cut short never looks complete.
+                never = feed(stdin, stream) => never,
             };
-            let duration = started.elapsed();
-            if matches!(exit, Exit::Cancelled | Exit::TimedOut) {
-                family.kill(&self.marks).await;
-            }
             drop(slot);
-            let _ = ended.set(());
-            Message::Exited { exit, duration }
+            tokio::select! {
+                biased;
+                () = tail.settle(&family, &self.gate.clock) => {}
+                () = stream.unwanted() => {}
+            }
+            tail.end();
+            ended
         };
-        let (result, out, err) = tokio::join!(
-            supervise,
-            stdout.forward(&ended, async |chunk| stream.send_data(chunk).await),
+        let (out, err, ended) = tokio::join!(
+            // The pipes first: they have mostly closed by the exit, which then sets no timer.
+            biased;
+            stdout.forward(&tail, async |chunk| stream.send_data(chunk).await),
             async {
                 let Some(stderr) = &mut stderr else { return Ok(()) };
-                stderr.forward(&ended, async |chunk| stream.send_stderr(chunk).await).await
+                stderr.forward(&tail, async |chunk| stream.send_stderr(chunk).await).await
+            },
+            async {
+                tokio::select! {
+                    biased;
+                    ended = supervise => ended,
+                    never = self.gate.clock.report_pauses(stream) => never,
+                }
             },
         );
         stderr.into_iter().chain([stdout]).for_each(Output::drain);
         out.and(err)?;
-        stream.send(&result).await
+        stream.send(&ended.into()).await
+    }
+
+    /// Waits until a command has exited, or has been ended by its timeout or by `cancel`.
+    pub async fn supervise(
+        &self,
+        family: &Family,
+        watch: Watch,
+        cancel: impl Future<Output = ()>,
+    ) -> Ended {
+        let clock = &self.gate.clock;
+        let exit = tokio::select! {
+            biased;
+            Ok(exit) = watch.exit => self.memory.explain(exit, watch.started, watch.oom_kills),
+            () = cancel => Exit::Cancelled,
+            () = clock.sleep(watch.timeout.unwrap_or(Duration::MAX)) => Exit::TimedOut,
+        };
+        let duration = clock.now().saturating_sub(watch.started_at);
+        // Before its processes are ended, which frees what they took.
+        let reached = match exit {
+            Exit::Code(0) | Exit::Cancelled => Reached::default(),
+            _ => self.monitor.reached_since(watch.started),
+        };
+        if matches!(exit, Exit::Cancelled | Exit::TimedOut) {
+            family.terminate(&self.marks, clock).await;
+        }
+        let exit = if self.monitor.has_ended(family) { Exit::OutOfDisk } else { exit };
+        Ended { exit, duration, reached }
     }
 
     /// With `pty`, all three streams are a new terminal.
@@ -164,15 +233,21 @@ impl Commands {
             theirs.iter().flatten().for_each(|end| account.take(end));
         }
         let env = env.with(self.profile_env.iter().cloned()).with(exec.env);
-        let command = Command { argv: exec.argv, cwd, env, account };
+        let command =
+            Command { argv: exec.argv, cwd, env, account, max_processes: self.max_processes };
         let mark = self.marks.next();
         let program = command.program(stdio, terminal.is_some(), mark)?;
+        let started = Instant::now();
+        let started_at = self.gate.clock.now();
+        let oom_kills = self.memory.kills();
         let spawned = self.memory.expendable(program, |program| self.reaper.spawn(program));
         let (leader, exit) = spawned.map_err(|error| command.explain(error))?;
         if let Some(member) = member {
             member.marks.borrow_mut().insert(mark);
         }
-        Ok(Running { family: Family { leader, mark }, exit, stdin, stdout, stderr, terminal })
+        self.monitor.note_start();
+        let watch = Watch { exit, timeout: exec.timeout, started, started_at, oom_kills };
+        Ok(Running { family: Family { leader, mark }, watch, stdin, stdout, stderr, terminal })
     }
 }
 

@@ -13,11 +13,15 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Signal, Uid};
 
-use super::processes::{Process, parse_pid, visit};
+use super::clock::Clock;
+use super::processes::{Process, Tasks, visit};
 use crate::sys;
 
 /// How long to wait for the killed to be gone. One that is stuck in the kernel will go later.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// How long a command has, after `SIGTERM`, to remove its locks and temporary files.
+const GRACE: Duration = Duration::from_secs(2);
 
 const MAX_CHASE: usize = 100;
 
@@ -52,11 +56,28 @@ pub struct Family {
 impl Family {
     /// Kills them, and waits until they are gone.
     pub async fn kill(&self, marks: &Marks) {
+        kill_all(|process| self.has(process, marks), || self.stop_the_newest()).await;
+    }
+
+    /// Asks them to end, kills those that have not within the grace, and waits until they are gone.
+    pub async fn terminate(&self, marks: &Marks, clock: &Clock) {
+        ask_to_end(|process| self.has(process, marks), GRACE, clock).await;
+        self.kill(marks).await;
+    }
+
+    /// Whether any of them is at work, or may yet pass on what it reads from a pipe.
+    pub fn may_write(&self) -> bool {
+        let mut may_write = false;
+        visit(
+            |process| mark_of(process.pid) == Some(self.mark),
+            |process| may_write = may_write || process.is_busy() || process.is_filter(),
+        );
+        may_write
+    }
+
+    fn has(&self, process: &Process, marks: &Marks) -> bool {
         let is_ours = |mark| mark == self.mark || marks.is_lowered(mark);
-        let belongs = |process: &Process| {
-            process.session == self.leader || mark_of(process.pid).is_some_and(is_ours)
-        };
-        kill_all(belongs, || self.stop_the_newest()).await;
+        process.session == self.leader || mark_of(process.pid).is_some_and(is_ours)
     }
 
     /// A process that forks and exits, over and over, has moved on before a look at all of `/proc`
@@ -64,8 +85,7 @@ impl Family {
     fn stop_the_newest(&self) {
         let mut previous = None;
         for _ in 0..MAX_CHASE {
-            let loadavg = fs::read_to_string("/proc/loadavg").unwrap_or_default();
-            let newest = loadavg.split_ascii_whitespace().next_back().and_then(parse_pid);
+            let newest = Tasks::read().newest;
             let Some(pid) =
                 newest.filter(|pid| newest != previous && mark_of(*pid) == Some(self.mark))
             else {
@@ -84,6 +104,39 @@ pub async fn kill_marked(marks: &Marks, is_picked: impl Fn(u64) -> bool, uid: Op
         mark_of(process.pid).is_some_and(is_picked) || uid.is_some() && process.uid() == uid
     };
     kill_all(belongs, || ()).await;
+}
+
+/// As [`Family::terminate`], for those that have one of `marks`.
+pub async fn terminate_marked(marks: &[u64], grace: Duration, clock: &Clock) {
+    let belongs = |process: &Process| mark_of(process.pid).is_some_and(|it| marks.contains(&it));
+    ask_to_end(belongs, grace, clock).await;
+    kill_all(belongs, || ()).await;
+}
+
+/// Sends `SIGTERM` to those that `belongs` picks, and waits until they are gone or `grace` is over.
+async fn ask_to_end(belongs: impl Fn(&Process) -> bool, grace: Duration, clock: &Clock) {
+    // They have to run in order to end, which a pause does not allow.
+    clock.running().await;
+    // All have the signal before any goes on, so none takes another's end for the end of its input.
+    let Stopped { processes, groups } = stop(&belongs, || ());
+    for signal in [Signal::TERM, Signal::CONT] {
+        for pid in &processes {
+            let _ = rustix::process::kill_process(*pid, signal);
+        }
+    }
+    for group in groups {
+        let _ = rustix::process::kill_process_group(group, Signal::CONT);
+    }
+
+    let end = clock.now() + grace;
+    let mut interval = Duration::from_millis(1);
+    let mut is_any_left = !processes.is_empty();
+    while is_any_left && clock.now() < end {
+        clock.sleep(interval).await;
+        interval = (2 * interval).min(Duration::from_millis(50));
+        is_any_left = false;
+        visit(&belongs, |_| is_any_left = true);
+    }
 }
 
 /// Kills every descendant of a guest that goes on, and waits until they are gone.
@@ -118,10 +171,26 @@ pub fn kill_everyone() {
 }
 
 /// Kills the guest's descendants that `belongs` picks, with their own descendants.
-///
-/// They are stopped first, until a look finds no new one: the dead make room for more forks, and
-/// leave children whose ancestry is lost. A signal to a group also reaches a child being born.
 fn kill(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> HashSet<Pid> {
+    let Stopped { processes, groups } = stop(belongs, before_each_look);
+    for group in groups {
+        let _ = rustix::process::kill_process_group(group, Signal::KILL);
+    }
+    for pid in &processes {
+        let _ = rustix::process::kill_process(*pid, Signal::KILL);
+    }
+    processes
+}
+
+struct Stopped {
+    processes: HashSet<Pid>,
+    groups: HashSet<Pid>,
+}
+
+/// Stops them, until a look finds no new one. That comes before any is ended: the dead make room
+/// for more forks, and leave children whose ancestry is lost. A signal to a group also reaches a
+/// child being born.
+fn stop(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> Stopped {
     let (mut found, mut groups, started) = (HashSet::new(), HashSet::new(), Instant::now());
     loop {
         let known = found.len();
@@ -136,19 +205,12 @@ fn kill(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> Hash
             }
         });
         if found.len() == known || started.elapsed() > LINGER {
-            break;
+            return Stopped { processes: found, groups };
         }
     }
-    for group in groups {
-        let _ = rustix::process::kill_process_group(group, Signal::KILL);
-    }
-    for pid in &found {
-        let _ = rustix::process::kill_process(*pid, Signal::KILL);
-    }
-    found
 }
 
-fn mark_of(pid: Pid) -> Option<u64> {
+pub fn mark_of(pid: Pid) -> Option<u64> {
     let limits = fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_pid())).ok()?;
     let line = limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?;
     line.split_ascii_whitespace().nth(1)?.parse().ok()

@@ -8,13 +8,14 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;
 use tokio::sync::{Mutex, Notify, SetOnce};
 
-use super::family::{Family, Marks};
+use super::exec::{Commands, Ended};
+use super::family::Family;
 use super::output::Output;
 use super::ring::Ring;
+use super::tail::Tail;
 use super::terminal::Terminal;
 use crate::wire::{
-    Context, Exit, Fault, FaultKind, Item, MAX_CHUNK, Message, ProcessAction, ProcessInfo, Size,
-    Stream,
+    Context, Fault, FaultKind, Item, MAX_CHUNK, Message, ProcessAction, ProcessInfo, Size, Stream,
 };
 
 pub struct Job {
@@ -23,7 +24,7 @@ pub struct Job {
     pub family: Family,
     /// Set when the process is gone. Its last output may still be on its way to the rings.
     pub exited: SetOnce<()>,
-    ending: SetOnce<(Exit, Duration)>,
+    ending: SetOnce<Ended>,
     stdin: Mutex<Option<Sender>>,
     terminal: RefCell<Option<Terminal>>,
     size: Cell<Option<Size>>,
@@ -79,31 +80,38 @@ impl Job {
         }
     }
 
-    /// Moves one stream into its ring until the process has exited.
-    pub async fn pump(&self, index: usize, output: Option<Output>) {
+    /// Moves one stream into its ring until `tail` ends.
+    pub async fn pump(&self, index: usize, output: Option<Output>, tail: &Tail) {
         let Some(mut output) = output else { return };
         let ring = &self.rings[index];
         let keep = async |bytes: bytes::Bytes| {
             ring.borrow_mut().push(&bytes);
             self.changed.notify_waiters();
-            let has_room = || {
+            let is_within = |chunks: usize| {
                 !self.info.attached
-                    || ring.borrow().total() <= self.taken[index].get() + MAX_CHUNK as u64
+                    || ring.borrow().total()
+                        <= self.taken[index].get() + (chunks * MAX_CHUNK) as u64
+            };
+            // What a full pipe holds at the exit is taken in with no reader.
+            let has_room_for_the_rest = async {
+                self.exited.wait().await;
+                self.until(|| is_within(4)).await
             };
             tokio::select! {
                 biased;
-                () = self.until(has_room) => tokio::task::yield_now().await,
-                _ = self.exited.wait() => {}
+                () = self.until(|| is_within(1)) => tokio::task::yield_now().await,
+                () = has_room_for_the_rest => {}
+                () = tail.ended() => {}
             }
             Ok(())
         };
-        let _ = output.forward(&self.exited, keep).await;
+        let _ = output.forward(tail, keep).await;
         if self.info.pty.is_none() {
             output.drain();
         }
     }
 
-    pub async fn finish(&self, ending: (Exit, Duration)) {
+    pub async fn finish(&self, ending: Ended) {
         let _ = self.ending.set(ending);
         self.changed.notify_waiters();
         self.terminal.take();
@@ -113,7 +121,7 @@ impl Job {
     pub async fn answer(
         &self,
         action: ProcessAction,
-        marks: &Marks,
+        commands: &Commands,
         stream: &Stream,
     ) -> Result<(), Fault> {
         match action {
@@ -135,7 +143,7 @@ impl Job {
                     .context(|| "cannot resize")?;
                 self.size.set(self.size.get().map(|_| size));
             }
-            ProcessAction::Signal(signal) => self.signal(signal.into(), marks).await?,
+            ProcessAction::Signal(signal) => self.signal(signal.into(), commands).await?,
             ProcessAction::Read { stderr, from, max_bytes, timeout, by_starter } => {
                 let ring = &self.rings[usize::from(stderr)];
                 if by_starter {
@@ -183,10 +191,15 @@ impl Job {
         let _ = self.with_stdin(close).await;
     }
 
-    async fn signal(&self, number: i32, marks: &Marks) -> Result<(), Fault> {
+    async fn signal(&self, number: i32, commands: &Commands) -> Result<(), Fault> {
         let signal = Signal::from_named_raw(number).ok_or_else(|| {
             Fault::new(FaultKind::Invalid, format!("there is no signal {number}"))
         })?;
+        if signal == Signal::CONT {
+            // It would undo a pause.
+            commands.gate.clock.running().await;
+        }
+        let marks = &commands.marks;
         match (signal == Signal::KILL, self.exited.initialized()) {
             (true, false) => {
                 self.family.kill(marks).await;
@@ -202,11 +215,7 @@ impl Job {
         Ok(())
     }
 
-    async fn result(
-        &self,
-        (exit, duration): (Exit, Duration),
-        stream: &Stream,
-    ) -> Result<(), Fault> {
+    async fn result(&self, ended: Ended, stream: &Stream) -> Result<(), Fault> {
         for (ring, stderr) in self.rings.iter().zip([false, true]) {
             let (head, bytes, tail) = ring.borrow().ends();
             let item = if stderr { Item::Stderr } else { Item::Data };
@@ -218,7 +227,7 @@ impl Job {
                 stream.send_item(part).await?;
             }
         }
-        stream.send(&Message::Exited { exit, duration }).await
+        stream.send(&ended.into()).await
     }
 }
 

@@ -7,6 +7,8 @@ mod accounts;
 mod background;
 mod bpf;
 mod claimed;
+mod clock;
+mod disk;
 mod environment;
 mod exec;
 mod family;
@@ -15,6 +17,7 @@ mod furnish;
 mod job;
 mod members;
 mod memory;
+mod monitor;
 mod options;
 mod output;
 mod ownership;
@@ -28,6 +31,7 @@ mod seccomp;
 mod slots;
 mod start;
 mod survey;
+mod tail;
 mod terminal;
 mod watchdog;
 mod workers;
@@ -68,7 +72,7 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
 
     let serving = LocalSet::new().block_on(&runtime.context(|| "cannot start")?, async {
-        let guest = Rc::new(Guest::new(watchdog, memory, options.neighbour)?);
+        let guest = Rc::new(Guest::new(watchdog, memory, &options)?);
         let answer = guest.answerer();
         if let Some(first) = door::take_stdio(options.stdio, options.report)? {
             let (answer, is_alone) = (answer.clone(), listener.is_none());

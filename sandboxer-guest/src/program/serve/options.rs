@@ -25,6 +25,8 @@ pub struct Options {
     pub epitaph: Option<OwnedFd>,
     /// The file in which the sandbox's cgroup counts its OOM kills.
     pub oom_counter: Option<OwnedFd>,
+    /// The `RLIMIT_NPROC` of every command. The guest stays free of it, so that it can start one more.
+    pub max_processes: Option<u64>,
     /// Send `READY` on stderr, and let go of it.
     pub report: bool,
     /// When it ends, kill the commands that still run, and spare what others have left running.
@@ -53,6 +55,7 @@ impl Options {
                 "--creator-fd" => options.creator = Some(descriptor(args.next())?),
                 "--epitaph-fd" => options.epitaph = Some(descriptor(args.next())?),
                 "--oom-fd" => options.oom_counter = Some(descriptor(args.next())?),
+                "--max-processes" => options.max_processes = Some(process_limit(args.next())?),
                 "--steward" => options.steward = true,
                 "--report" => options.report = true,
                 "--confine" => options.confine = true,
@@ -64,6 +67,13 @@ impl Options {
         let reachable = options.stdio || options.listen.is_some() || options.listen_fd.is_some();
         if reachable { Ok(options) } else { Err(usage()) }
     }
+}
+
+fn process_limit(arg: Option<OsString>) -> Result<u64, Fault> {
+    let asked: u64 = arg.and_then(|arg| arg.to_str()?.parse().ok()).ok_or_else(usage)?;
+    // A hard limit can only be lowered.
+    let inherited = rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum;
+    Ok(asked.min(inherited.unwrap_or(u64::MAX)))
 }
 
 fn descriptor(arg: Option<OsString>) -> Result<OwnedFd, Fault> {

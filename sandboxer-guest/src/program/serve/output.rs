@@ -8,8 +8,8 @@ use bytes::Bytes;
 use rustix::pipe::PipeFlags;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
-use tokio::sync::SetOnce;
 
+use super::tail::Tail;
 use crate::wire::{Fault, MAX_CHUNK, buffer};
 
 /// What a pipe holds at first. One that fills is widened, for fewer and larger frames.
@@ -34,11 +34,20 @@ impl Output {
         Self(Some(screen))
     }
 
-    /// Sends on what is written until the command has `ended`, and what the pipe holds by then.
-    /// It does not wait for the pipe to close: a child in the background may hold it for ever.
+    /// Sends on what is written until the pipe closes or `tail` ends, and what it holds by then.
     pub async fn forward(
         &mut self,
-        ended: &SetOnce<()>,
+        tail: &Tail,
+        send: impl AsyncFn(Bytes) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let forwarded = self.relay(tail, send).await;
+        tail.note_closed();
+        forwarded
+    }
+
+    async fn relay(
+        &mut self,
+        tail: &Tail,
         send: impl AsyncFn(Bytes) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let Some(pipe) = &mut self.0 else { return Ok(()) };
@@ -46,7 +55,7 @@ impl Output {
         loop {
             tokio::select! {
                 biased;
-                _ = ended.wait() => break,
+                () = tail.ended() => break,
                 _ = pipe.readable() => {}
             }
             match pipe.try_io(|| take(pipe, MAX_CHUNK)) {
@@ -59,7 +68,7 @@ impl Output {
                         let _ = rustix::pipe::fcntl_setpipe_size(&pipe, 2 * MAX_CHUNK);
                     }
                     let is_flood = widened && chunk.len() >= DEFAULT_CAPACITY / 4;
-                    send(chunk).await?;
+                    tail.note_sending(chunk.len(), send(chunk)).await?;
                     // A command that never pauses must not keep the deadline from being looked at.
                     tokio::task::yield_now().await;
                     let held = || rustix::io::ioctl_fionread(&*pipe).unwrap_or(0) as usize;

@@ -4,31 +4,84 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::sync::{RwLock, RwLockWriteGuard};
+use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use super::clock::Clock;
 use super::processes::{self, Process};
-use crate::wire::{Fault, Stream};
+use crate::wire::{Fault, FaultKind, Item, Message, PAUSE_LEASE, Stream};
 
 /// One that is stuck in the kernel, or is woken again and again, is not waited for any longer.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Whatever starts a process or writes a file reads this lock meanwhile.
-pub type Gate = RwLock<()>;
+/// What a pause closes.
+#[derive(Default)]
+pub struct Gate {
+    lock: RwLock<()>,
+    pub clock: Clock,
+}
+
+/// Whatever starts a process or writes a file holds one meanwhile, and a pause waits for it.
+pub type Pass<'a> = RwLockReadGuard<'a, ()>;
+
+impl Gate {
+    pub async fn read(&self) -> Pass<'_> {
+        self.lock.read().await
+    }
+
+    pub fn try_read(&self) -> Option<Pass<'_>> {
+        self.lock.try_read().ok()
+    }
+}
+
+/// Answers [`Request::Pause`](crate::wire::Request::Pause).
+pub async fn hold(gate: &Gate, stream: &Stream) -> Result<(), Fault> {
+    // New commands already wait while this waits for the gate, so the lease runs from the start.
+    let mut released = std::pin::pin!(released(stream));
+    let paused = tokio::select! {
+        biased;
+        early = &mut released => return early.and(Err(Stream::out_of_turn())),
+        paused = Paused::new(gate, stream) => paused?,
+    };
+    stream.send(&Message::Done).await?;
+    released.await?;
+    drop(paused);
+    stream.send(&Message::Done).await
+}
+
+/// Waits until the host ends its pause, and fails if it falls silent first.
+async fn released(stream: &Stream) -> Result<(), Fault> {
+    let stalled = |_| {
+        let message = format!(
+            "the sandbox was let go on: the caller that paused it stalled for {PAUSE_LEASE:?}"
+        );
+        Fault::new(FaultKind::Conflict, message)
+    };
+    loop {
+        match tokio::time::timeout(PAUSE_LEASE, stream.recv()).await.map_err(stalled)?? {
+            Item::Message(Message::KeepAlive) => {}
+            Item::Message(Message::Done) => return Ok(()),
+            _ => return Err(Stream::out_of_turn()),
+        }
+    }
+}
 
 /// The workload goes on when this is dropped.
 pub struct Paused<'a> {
     /// Parents come before their children.
     stopped: Vec<Pid>,
-    _gate: RwLockWriteGuard<'a, ()>,
+    clock: &'a Clock,
+    _closed: RwLockWriteGuard<'a, ()>,
 }
 
 impl<'a> Paused<'a> {
     pub async fn new(gate: &'a Gate, stream: &Stream) -> Result<Self, Fault> {
-        let gate = tokio::select! {
-            gate = gate.write() => gate,
+        let closed = tokio::select! {
+            closed = gate.lock.write() => closed,
             why = stream.closed() => return Err(why),
         };
-        let (mut paused, mut known) = (Self { stopped: Vec::new(), _gate: gate }, HashSet::new());
+        gate.clock.pause();
+        let mut paused = Self { stopped: Vec::new(), clock: &gate.clock, _closed: closed };
+        let mut known = HashSet::new();
         let started = Instant::now();
         loop {
             let (mut moving, is_hurried) = (HashSet::new(), started.elapsed() > PATIENCE / 2);
@@ -67,5 +120,6 @@ impl Drop for Paused<'_> {
         for pid in self.stopped.iter().rev() {
             let _ = kill_process(*pid, Signal::CONT);
         }
+        self.clock.resume();
     }
 }

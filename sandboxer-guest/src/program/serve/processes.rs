@@ -1,10 +1,12 @@
 //! The guest's descendants, as `/proc` shows them.
 
 use std::collections::HashMap;
-use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fs, io};
 
-use rustix::process::{Pid, Uid};
+use rustix::process::{Gid, Pid, Uid};
+use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
 /// Shows `member` the descendants that `belongs` picks, with their own descendants, parents first.
 pub fn visit(belongs: impl Fn(&Process) -> bool, mut member: impl FnMut(&Process)) {
@@ -31,6 +33,7 @@ pub struct Process {
     pub parent: Pid,
     pub group: Pid,
     pub session: Pid,
+    pub threads: u64,
 }
 
 impl Process {
@@ -41,7 +44,8 @@ impl Process {
         let parent = ids.next()??;
         // A group or a session that began outside this pid namespace has no number in it.
         let (group, session) = (ids.next()?.unwrap_or(Pid::INIT), ids.next()?.unwrap_or(Pid::INIT));
-        Some(Self { pid, parent, group, session })
+        let threads = fields.split_ascii_whitespace().nth(17)?.parse().ok()?;
+        Some(Self { pid, parent, group, session, threads })
     }
 
     /// Its real user.
@@ -54,18 +58,69 @@ impl Process {
 
     /// Whether each of its threads is stopped or dead.
     pub fn is_still(&self) -> bool {
-        let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid.as_raw_pid()))
-            .into_iter()
-            .flatten()
-            .flatten();
-        threads.all(|thread| {
-            fields(&thread.path().join("stat"))
-                .is_none_or(|it| it.starts_with(['T', 't', 'Z', 'X']))
-        })
+        self.thread_states().all(|state| matches!(state, 'T' | 't' | 'Z' | 'X'))
+    }
+
+    /// Whether any of its threads runs, or waits for a processor or a disk.
+    pub fn is_busy(&self) -> bool {
+        self.thread_states().any(|state| matches!(state, 'R' | 'D'))
+    }
+
+    /// Whether its stdin is a pipe.
+    pub fn is_filter(&self) -> bool {
+        let stdin = self.inspect("fd/0", |path| fs::read_link(path));
+        stdin.is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"pipe:"))
+    }
+
+    /// The text of its `io` file.
+    pub fn io_counts(&self) -> Option<String> {
+        self.inspect("io", |path| fs::read_to_string(path)).ok()
+    }
+
+    /// Reads a file of its folder that is for a tracer. A guest that is root may not trace, and so
+    /// the kernel shows it those only as the process's own user.
+    fn inspect<T>(&self, file: &str, read: fn(&Path) -> io::Result<T>) -> io::Result<T> {
+        let folder = Path::new("/proc").join(self.pid.as_raw_pid().to_string());
+        if !rustix::process::geteuid().is_root() {
+            return read(&folder.join(file));
+        }
+        let owner = fs::metadata(&folder)?;
+        let own_group = rustix::process::getegid();
+        let became_owner = set_thread_res_gid(None, Gid::from_raw(owner.gid()), None)
+            .and_then(|()| set_thread_res_uid(None, Uid::from_raw(owner.uid()), None));
+        let found = read(&folder.join(file));
+        set_thread_res_uid(None, Uid::ROOT, None)?;
+        set_thread_res_gid(None, own_group, None)?;
+        became_owner?;
+        found
+    }
+
+    fn thread_states(&self) -> impl Iterator<Item = char> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid.as_raw_pid()));
+        let threads = threads.into_iter().flatten().flatten();
+        threads.filter_map(|thread| fields(&thread.path().join("stat"))?.chars().next())
     }
 }
 
-pub fn parse_pid(text: &str) -> Option<Pid> {
+/// What `/proc/loadavg` says of tasks.
+#[derive(Clone, Copy, Default)]
+pub struct Tasks {
+    /// The processes and threads of the whole machine.
+    pub on_host: u64,
+    /// The last that was started in this pid namespace.
+    pub newest: Option<Pid>,
+}
+
+impl Tasks {
+    pub fn read() -> Self {
+        let loadavg = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+        let mut fields = loadavg.split([' ', '/', '\n']).skip(4);
+        let on_host = fields.next().and_then(|count| count.parse().ok()).unwrap_or(0);
+        Self { on_host, newest: fields.next().and_then(parse_pid) }
+    }
+}
+
+fn parse_pid(text: &str) -> Option<Pid> {
     Pid::from_raw(text.parse::<u32>().ok()?.try_into().ok()?)
 }
 

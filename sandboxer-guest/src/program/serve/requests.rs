@@ -12,11 +12,11 @@ use super::claimed::Claimed;
 use super::members::{Member, not_granted};
 use super::memory::Memory;
 use super::ownership::Commons;
-use super::pause::Paused;
+use super::pause::{self, Paused};
 use super::reaper::Reaper;
 use super::watchdog::Watchdog;
 use super::workers::Workers;
-use super::{files, furnish, survey};
+use super::{Options, files, furnish, survey};
 use crate::program::door::{self, Answer};
 use crate::tree::{Relay, Replacement};
 use crate::tunnel;
@@ -32,21 +32,19 @@ pub struct Guest {
     /// Taken by the claim.
     memory: Cell<Memory>,
     neighbour: Option<(u32, u32)>,
+    max_processes: Option<u64>,
     claimed: OnceCell<Claimed>,
 }
 
 impl Guest {
-    pub fn new(
-        watchdog: Arc<Watchdog>,
-        memory: Memory,
-        neighbour: Option<(u32, u32)>,
-    ) -> io::Result<Self> {
+    pub fn new(watchdog: Arc<Watchdog>, memory: Memory, options: &Options) -> io::Result<Self> {
         Ok(Self {
             reaper: Reaper::start(Arc::clone(&watchdog))?,
             watchdog,
             workers: Workers::default(),
             memory: Cell::new(memory),
-            neighbour,
+            neighbour: options.neighbour,
+            max_processes: options.max_processes,
             claimed: OnceCell::new(),
         })
     }
@@ -79,7 +77,9 @@ impl Guest {
         match (request, self.claimed.get()) {
             (Request::Stop, _) => self.watchdog.end(Ending::Stopped),
             (Request::Survey, _) => {
-                stream.send(&Message::Survey(survey::take(self.neighbour))).await
+                stream
+                    .send(&Message::Survey(survey::take(self.neighbour, self.max_processes)))
+                    .await
             }
             (Request::Shortcut, _) => door::shortcut(stream, self.answerer()).await,
             (Request::Claim(claim), None) => self.claim(claim, stream).await,
@@ -131,7 +131,7 @@ impl Guest {
                 tokio::select! {
                     biased;
                     why = revocation(member), if !is_signal => Err(why),
-                    answered = job.answer(action, &commands.marks, stream) => answered,
+                    answered = job.answer(action, commands, stream) => answered,
                     why = stream.closed(), if !is_signal => Err(why),
                 }
             }
@@ -143,14 +143,10 @@ impl Guest {
                     why = revocation(member) => Err(why),
                 }
             }
-            Request::Pause => {
-                let _paused = Paused::new(&commands.gate, stream).await?;
-                stream.send(&Message::Done).await?;
-                Err(tokio::select! {
-                    why = stream.closed() => why,
-                    why = revocation(member) => why,
-                })
-            }
+            Request::Pause => tokio::select! {
+                held = pause::hold(&commands.gate, stream) => held,
+                why = revocation(member) => Err(why),
+            },
             Request::File(call @ FileCall { action: FileAction::Replace, .. }) => {
                 self.replace(call, claimed, stream).await
             }
@@ -246,12 +242,14 @@ impl Guest {
         stream.send(&Message::Done).await
     }
 
-    async fn claim(&self, claim: Claim, stream: &Stream) -> Result<(), Fault> {
+    async fn claim(self: &Rc<Self>, claim: Claim, stream: &Stream) -> Result<(), Fault> {
         self.watchdog.expire_in(claim.patience)?;
-        let _ = self
-            .claimed
-            .set(Claimed::new(&claim, Rc::clone(&self.reaper), self.memory.take()).await?);
-        if claim.limits.pids.is_some() {
+        let reaper = Rc::clone(&self.reaper);
+        let claimed = Claimed::new(&claim, reaper, self.memory.take(), self.max_processes).await?;
+        let _ = self.claimed.set(claimed);
+        spawn_local(Rc::clone(self).monitor());
+        // A cgroup's limit, unlike `max_processes`, holds the guest too.
+        if claim.limits.pids.is_some() && claim.limits.pids != self.max_processes {
             // The thread stays, and serves file calls when the workload leaves no room for one.
             self.workers.run(|| Ok(())).await?;
         }
@@ -267,6 +265,12 @@ impl Guest {
             stream.send(&Message::Done).await
         };
         ready.await.or_else(|_| self.watchdog.end(Ending::Abandoned))
+    }
+
+    async fn monitor(self: Rc<Self>) {
+        if let Some(Claimed { commands, .. }) = self.claimed.get() {
+            commands.monitor.run(&commands.gate.clock, &commands.memory).await;
+        }
     }
 }
 

@@ -33,6 +33,11 @@ impl Ring {
         }
         let bytes = &bytes[bytes.len().saturating_sub(self.capacity)..];
         self.tail.drain(..(self.tail.len() + bytes.len()).saturating_sub(self.capacity));
+        // Left to itself it could double past the capacity, and a ring goes on to touch all it has.
+        let needed = self.tail.len() + bytes.len();
+        if needed > self.tail.capacity() {
+            self.tail.reserve_exact((2 * needed).min(self.capacity) - self.tail.len());
+        }
         self.tail.extend(bytes);
     }
 

@@ -3,12 +3,10 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use tokio::sync::{RwLockReadGuard, Semaphore, SemaphorePermit};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::pause::Gate;
+use super::pause::{Gate, Pass};
 use crate::wire::{Fault, FaultKind, Message, Stream};
-
-type Pass<'a> = RwLockReadGuard<'a, ()>;
 
 pub struct Slots {
     free: Semaphore,
@@ -38,7 +36,7 @@ impl Slots {
         // A caller that has cancelled one command and sends the next is not asking for two.
         let may_wait =
             || self.wait || self.holders.borrow().iter().any(|holder| holder.is_unwanted());
-        let (permit, pass) = match (self.free.try_acquire().ok(), gate.try_read().ok()) {
+        let (permit, pass) = match (self.free.try_acquire().ok(), gate.try_read()) {
             (Some(permit), Some(pass)) => (permit, pass),
             (None, _) if !may_wait() => return Err(self.busy()),
             (permit, pass) => {

@@ -19,6 +19,7 @@ pub struct Command {
     pub cwd: PathBuf,
     pub env: Environment,
     pub account: Option<Arc<Account>>,
+    pub max_processes: Option<u64>,
 }
 
 impl Command {
@@ -36,6 +37,7 @@ impl Command {
             stdio,
             has_terminal,
             mark,
+            max_processes: self.max_processes,
             credentials: self.account.as_ref().map(|account| &account.credentials),
             oom_score: None,
         })

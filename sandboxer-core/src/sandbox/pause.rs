@@ -1,0 +1,58 @@
+//! The host's side of a pause.
+//!
+//! The guest cannot see whether a snapshot is getting on, as an engine's `commit` happens outside it.
+//! So it keeps a pause only while it hears from the holder, and one that is stopped holds up nobody.
+
+use std::sync::Arc;
+
+use sandboxer_guest::wire::{Message, PAUSE_LEASE, Request, Stream};
+use tokio::task::JoinHandle;
+
+use crate::Result;
+use crate::channel::{Channel, PATIENCE, within};
+
+/// The workload stands still, and no command starts or file is written, until this ends or is dropped.
+pub(crate) struct Pause {
+    stream: Arc<Stream>,
+    keep_alive: JoinHandle<()>,
+}
+
+impl Pause {
+    /// Returns once every process is still.
+    pub async fn begin(channel: &Channel) -> Result<Self> {
+        let stream = Arc::new(channel.request(Request::Pause)?);
+        let keep_alive = tokio::spawn(keep_alive(Arc::clone(&stream)));
+        let pause = Self { stream, keep_alive };
+        within(PATIENCE, pause.stream.recv_done()).await?;
+        Ok(pause)
+    }
+
+    /// Lets the workload go on. An error means that it may have done so earlier, and that what was
+    /// read meanwhile may not be of one moment.
+    pub async fn end(self) -> Result<()> {
+        self.keep_alive.abort();
+        let ended = async {
+            // If the guest has closed the stream, its reason is still to be read.
+            let _ = self.stream.send(&Message::Done).await;
+            self.stream.recv_done().await
+        };
+        within(PATIENCE, ended).await.map_err(|error| error.because("the pause did not hold"))
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        self.keep_alive.abort();
+        // The task holds the stream until its runtime next gets to it.
+        self.stream.close();
+    }
+}
+
+async fn keep_alive(stream: Arc<Stream>) {
+    loop {
+        tokio::time::sleep(PAUSE_LEASE / 15).await;
+        if stream.send(&Message::KeepAlive).await.is_err() {
+            return;
+        }
+    }
+}
