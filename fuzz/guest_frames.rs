@@ -3,7 +3,7 @@
 
 use std::io::Cursor;
 
-use sandboxer_guest::wire::{Client, Item, MAX_CHUNK, Request, Server, Stream};
+use sandboxer_guest::wire::{Client, Item, MAX_CHUNK, Request, Server, Stream, VERSION};
 
 async fn drain(stream: Stream) {
     while let Ok(item) = stream.recv().await {
@@ -14,7 +14,7 @@ async fn drain(stream: Stream) {
 }
 
 libfuzzer_sys::fuzz_target!(|frames: &[u8]| {
-    let said = || Cursor::new([b"\xffsandboxer\0\x01", frames].concat());
+    let said = || Cursor::new([&b"\xffsandboxer"[..], &VERSION.to_be_bytes(), frames].concat());
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
         let host = Client::connect(said(), tokio::io::sink()).await.unwrap();
         let mut streams = Vec::from([(); 2].map(|()| host.open(&Request::Survey).unwrap()));
