@@ -12,6 +12,7 @@ mod folders;
 mod fork;
 mod forward;
 mod members;
+mod pause;
 mod process;
 mod result;
 mod rollback;
@@ -140,7 +141,7 @@ impl Sandbox {
             self.explained(self.channel(&record).await?.set_ttl(ttl).await).await?;
         }
         record.expires_at = Some(now + ttl);
-        folder.write(&lock, &record)?;
+        folder.with_reserve(|| folder.write(&lock, &record))?;
         Ok(record.status())
     }
 

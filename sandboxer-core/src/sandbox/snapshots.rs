@@ -8,6 +8,7 @@ use sandboxer_guest::tree::{MAX_OMITTED, Tally};
 use sandboxer_guest::wire::{FileAction, Request};
 
 use super::base::Found;
+use super::pause::Pause;
 use super::{Member, Sandbox, folders};
 use crate::backend::{Backend, Capability, Shelf, unsupported};
 use crate::broker::Naming;
@@ -132,17 +133,15 @@ impl Sandbox {
         let is_cold =
             !kind.is_trees() && backend.capabilities().contains(&Capability::ColdSnapshots);
         let saved = async {
-            // The pause lasts as long as its stream.
-            let pause = channel.request(Request::Pause)?;
-            cancel.or(within(PATIENCE, pause.recv_done())).await?;
+            let pause = cancel.or(Pause::begin(&channel)).await?;
+            let snapshot = &mut record.snapshot;
             if kind.is_trees() {
-                save_trees(backend, &source, &channel, slot, &mut record.snapshot, options, cancel)
-                    .await
+                save_trees(backend, &source, &channel, slot, snapshot, options, cancel).await?;
             } else {
-                cancel
-                    .or(self.save_own_kind(&source, &channel, slot, &mut record.snapshot, options))
-                    .await
+                cancel.or(self.save_own_kind(&source, &channel, slot, snapshot, options)).await?;
             }
+            // A cold one is of a machine that has stopped, and its guest with it.
+            if is_cold { Ok(()) } else { pause.end().await }
         };
         let saved = saved.await;
         if is_cold && lease.is_none() {

@@ -22,7 +22,7 @@ pub use fault::{Context, Fault, FaultKind};
 pub use frame::{MAX_CHUNK, MAX_REQUEST};
 pub use message::{
     Claim, Ending, Exec, Exit, FileAction, FileCall, FileInfo, FileKind, FolderInfo, Folders, Item,
-    Message, Request, Survey, Tenancy,
+    Message, PAUSE_LEASE, Reached, Request, Survey, Tenancy,
 };
 pub use process::{MAX_RING, ProcessAction, ProcessInfo, Size, Spawn};
 pub use stream::Stream;

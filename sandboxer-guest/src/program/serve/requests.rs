@@ -13,11 +13,11 @@ use super::claimed::Claimed;
 use super::members::{Member, not_granted};
 use super::memory::Memory;
 use super::ownership::Commons;
-use super::pause::Paused;
+use super::pause::{self, Paused};
 use super::reaper::Reaper;
 use super::watchdog::Watchdog;
 use super::workers::Workers;
-use super::{family, files, folders, furnish, survey};
+use super::{Options, family, files, folders, furnish, survey};
 use crate::program::door::{self, Answer};
 
 use crate::tunnel;
@@ -33,21 +33,19 @@ pub struct Guest {
     /// Taken by the claim.
     memory: Cell<Memory>,
     neighbour: Option<(u32, u32)>,
+    max_processes: Option<u64>,
     claimed: OnceCell<Claimed>,
 }
 
 impl Guest {
-    pub fn new(
-        watchdog: Arc<Watchdog>,
-        memory: Memory,
-        neighbour: Option<(u32, u32)>,
-    ) -> io::Result<Self> {
+    pub fn new(watchdog: Arc<Watchdog>, memory: Memory, options: &Options) -> io::Result<Self> {
         Ok(Self {
             reaper: Reaper::start(Arc::clone(&watchdog))?,
             watchdog,
             workers: Workers::default(),
             memory: Cell::new(memory),
-            neighbour,
+            neighbour: options.neighbour,
+            max_processes: options.max_processes,
             claimed: OnceCell::new(),
         })
     }
@@ -80,7 +78,9 @@ impl Guest {
         match (request, self.claimed.get()) {
             (Request::Stop, _) => self.watchdog.end(Ending::Stopped),
             (Request::Survey, _) => {
-                stream.send(&Message::Survey(survey::take(self.neighbour))).await
+                stream
+                    .send(&Message::Survey(survey::take(self.neighbour, self.max_processes)))
+                    .await
             }
             (Request::Shortcut, _) => door::shortcut(stream, self.answerer()).await,
             (Request::Claim(claim), None) => self.claim(claim, stream).await,
@@ -137,7 +137,7 @@ impl Guest {
                 tokio::select! {
                     biased;
                     why = revocation(member), if !is_signal => Err(why),
-                    answered = job.answer(action, &commands.marks, stream) => answered,
+                    answered = job.answer(action, commands, stream) => answered,
                     why = stream.closed(), if !is_signal => Err(why),
                 }
             }
@@ -149,14 +149,10 @@ impl Guest {
                     why = revocation(member) => Err(why),
                 }
             }
-            Request::Pause => {
-                let _paused = Paused::new(&commands.gate, stream).await?;
-                stream.send(&Message::Done).await?;
-                Err(tokio::select! {
-                    why = stream.closed() => why,
-                    why = revocation(member) => why,
-                })
-            }
+            Request::Pause => tokio::select! {
+                held = pause::hold(&commands.gate, stream) => held,
+                why = revocation(member) => Err(why),
+            },
             Request::Folders => {
                 let found = folders::find(commands.workdir(), claimed.account(None)?.as_deref());
                 stream.send(&Message::Folders(found)).await
@@ -272,12 +268,14 @@ impl Guest {
         stream.send(&Message::Done).await
     }
 
-    async fn claim(&self, claim: Claim, stream: &Stream) -> Result<(), Fault> {
+    async fn claim(self: &Rc<Self>, claim: Claim, stream: &Stream) -> Result<(), Fault> {
         self.watchdog.expire_in(claim.patience)?;
-        let _ = self
-            .claimed
-            .set(Claimed::new(&claim, Rc::clone(&self.reaper), self.memory.take()).await?);
-        if claim.limits.pids.is_some() {
+        let reaper = Rc::clone(&self.reaper);
+        let claimed = Claimed::new(&claim, reaper, self.memory.take(), self.max_processes).await?;
+        let _ = self.claimed.set(claimed);
+        spawn_local(Rc::clone(self).monitor());
+        // A cgroup's limit, unlike `max_processes`, holds the guest too.
+        if claim.limits.pids.is_some() && claim.limits.pids != self.max_processes {
             // The thread stays, and serves file calls when the workload leaves no room for one.
             self.workers.run(|| Ok(())).await?;
         }
@@ -293,6 +291,12 @@ impl Guest {
             stream.send(&Message::Done).await
         };
         ready.await.or_else(|_| self.watchdog.end(Ending::Abandoned))
+    }
+
+    async fn monitor(self: Rc<Self>) {
+        if let Some(Claimed { commands, .. }) = self.claimed.get() {
+            commands.monitor.run(&commands.gate.clock, &commands.memory).await;
+        }
     }
 }
 
