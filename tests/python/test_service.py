@@ -9,6 +9,7 @@ from conftest import eventually
 from service import Service, Tenant, code
 
 CREATE = ("POST", "/v1/sandboxes")
+SHARED = ("--allow-profile", "shared")
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def serve(tmp_path, monkeypatch):
 
 
 def test_a_harness_works_from_create_to_destroy(serve):
-    service = serve()
+    service = serve(*SHARED)
     (service.root / "repo").mkdir()
     (service.root / "repo/file").write_text("old\n")
     inputs, identity = {"repo": str(service.root / "repo")}, {"actor": "agt", "run_id": "a b/é"}
@@ -96,7 +97,8 @@ def test_a_token_opens_one_sandbox_and_is_never_stored_or_shown(serve, tmp_path)
 
 
 def test_only_named_profiles_and_sources_under_a_root_are_taken(serve, tmp_path, broker):
-    service, outside = serve(), tmp_path / "root-beside"
+    service = serve("--allow-profile", "host", "--allow-profile", "profile.bound")
+    outside = tmp_path / "root-beside"
     outside.mkdir()
     (service.root / "link").symlink_to(outside)
     for repo in (outside, "root/link", "root/../root-beside", "root/link/missing", "missing"):
@@ -112,8 +114,24 @@ def test_only_named_profiles_and_sources_under_a_root_are_taken(serve, tmp_path,
     ]:
         assert code(service.call(*CREATE, body))[1] == expected
     assert broker.list() == []
+
+
+def test_only_the_built_in_profile_and_the_allowed_ones_are_offered(serve, tmp_path):
+    refused = (400, "invalid_profile")
+    service = serve()
+    assert code(service.call(*CREATE, {"profile": "shared"})) == refused
+    service.create()
     service.stop()
-    assert code(serve("--allow-profile", "shared").call(*CREATE, {})) == (400, "invalid_profile")
+
+    service = serve(*SHARED)
+    service.create(profile="shared")
+    service.create()
+    (tmp_path / "config/sandboxer/profiles/agent-dev.toml").write_text('env.KEY = "own"')
+    assert code(service.call(*CREATE, {})) == refused
+    service.stop()
+
+    box = serve("--allow-profile", "agent-dev").create()
+    assert box.ok("/exec", argv=["printenv", "KEY"])["stdout"] == "own\n"
 
 
 def test_a_stream_is_lines_that_split_no_character(serve):
@@ -132,7 +150,7 @@ def test_a_stream_is_lines_that_split_no_character(serve):
 
 @pytest.mark.parametrize(("stream", "first"), [(False, ""), (True, ""), (True, "yes &")])
 def test_a_client_that_leaves_cancels_its_exec(serve, sleeper, stream, first):
-    service = serve()
+    service = serve(*SHARED)
     box, argv = service.create(profile="shared"), [*sleeper.family[:2], first + sleeper.family[2]]
     with closing(service.send(*box.request("/exec", argv=argv, stream=stream))):
         sleeper.starts()
@@ -184,7 +202,7 @@ def test_each_limit_gives_a_quick_refusal(serve):
 
 
 def test_two_hundred_clients_at_once_get_no_error(serve):
-    box = serve().create(profile="shared")
+    box = serve(*SHARED).create(profile="shared")
     with ThreadPoolExecutor(200) as pool:
         said = pool.map(lambda n: box.ok("/exec", argv=["echo", str(n)])["stdout"], range(200))
     assert list(map(int, said)) == list(range(200))

@@ -98,16 +98,19 @@ impl Owner {
     }
 
     fn check_profile(&self, name: &str) -> Result<()> {
-        let named = self.broker.profiles();
-        let mut offered: Vec<_> = named.iter().map(|entry| short(&entry.name)).collect();
-        offered.retain(|name| {
-            self.profiles.is_empty() || self.profiles.iter().any(|it| short(it) == *name)
+        let mut named = self.broker.profiles();
+        // A file of the operator's may have taken the built-in profile's name.
+        named.retain(|entry| {
+            entry.path.is_none() || self.profiles.iter().any(|it| short(it) == short(&entry.name))
         });
+        let offered: Vec<_> = named.iter().map(|entry| short(&entry.name)).collect();
         if offered.contains(&short(name)) && !name.ends_with(".toml") {
             return Ok(());
         }
         Err(Error::new(ErrorCode::InvalidProfile, format!("the service has no profile {name:?}"))
-            .with_hint(format!("it has: {}", offered.join(", "))))
+            .with_hint(format!(
+                "it has {offered:?}; its operator offers more with --allow-profile"
+            )))
     }
 
     pub async fn create(&self, request: CreateRequest) -> Result<Created, Refusal> {
