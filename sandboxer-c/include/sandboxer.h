@@ -340,7 +340,7 @@ int sandboxer_download(const sandboxer_sandbox *sandbox,
 
 /**
  * Shows a port of the sandbox's loopback on the host's, until `forward` is freed or the sandbox ends.
- * Options: "host_port"; by default a free one is chosen.
+ * Options: "host_port", by default a free one; "shared", to let other users of the host connect.
  */
 int sandboxer_forward(const sandboxer_sandbox *sandbox,
                       uint16_t port,

@@ -16,10 +16,11 @@ pub struct sandboxer_port_forward(Forward);
 #[serde(default, deny_unknown_fields)]
 struct Options {
     host_port: u16,
+    shared: bool,
 }
 
 /// Shows a port of the sandbox's loopback on the host's, until `forward` is freed or the sandbox ends.
-/// Options: "host_port"; by default a free one is chosen.
+/// Options: "host_port", by default a free one; "shared", to let other users of the host connect.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_forward(
     sandbox: Option<&sandboxer_sandbox>,
@@ -29,8 +30,9 @@ pub extern "C" fn sandboxer_forward(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(forward, error, || {
-        let Options { host_port } = options::parse(&options)?;
-        block_on(inner(sandbox)?.forward(port).host_port(host_port)).map(sandboxer_port_forward)
+        let Options { host_port, shared } = options::parse(&options)?;
+        let open = inner(sandbox)?.forward(port).host_port(host_port).shared(shared);
+        block_on(open).map(sandboxer_port_forward)
     })
 }
 

@@ -117,9 +117,8 @@ pub enum Verb {
         target: Target,
         /// The port inside
         port: u16,
-        /// The port on this host [default: a free one]
-        #[arg(long)]
-        host_port: Option<u16>,
+        #[command(flatten)]
+        host_port: HostPort,
     },
     /// Make a member a driver of a sandbox
     Grant {
@@ -316,6 +315,18 @@ pub enum SnapshotsVerb {
     },
 }
 
+/// The end of a forward that is on this host.
+#[derive(Args)]
+#[command(about = None, long_about = None)]
+pub struct HostPort {
+    /// The port on this host [default: a free one]
+    #[arg(long = "host-port", value_name = "HOST_PORT")]
+    pub number: Option<u16>,
+    /// Let other users of this host connect too
+    #[arg(long)]
+    pub shared: bool,
+}
+
 #[derive(Args)]
 pub struct DiffArgs {
     #[command(flatten)]
@@ -483,7 +494,7 @@ pub struct ServeArgs {
     /// A folder that repos may be taken from; can be repeated
     #[arg(long, value_name = "DIR")]
     pub allow_root: Vec<PathBuf>,
-    /// A profile to offer; can be repeated [default: all that have a name]
+    /// A profile of yours to offer beside the built-in one; can be repeated
     #[arg(long, value_name = "NAME")]
     pub allow_profile: Vec<String>,
     /// How many sandboxes may be live

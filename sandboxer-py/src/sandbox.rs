@@ -159,10 +159,17 @@ impl Sandbox {
         })
     }
 
-    fn forward(&self, py: Python, port: u16, host_port: Option<u16>) -> PyResult<Call> {
+    fn forward(
+        &self,
+        py: Python,
+        port: u16,
+        host_port: Option<u16>,
+        shared: bool,
+    ) -> PyResult<Call> {
         let sandbox = self.0.clone();
         Call::start(py, |link| async move {
-            let forward = sandbox.forward(port).host_port(host_port.unwrap_or(0)).await?;
+            let forward =
+                sandbox.forward(port).host_port(host_port.unwrap_or(0)).shared(shared).await?;
             deliver(&link, Outcome::of(Forward(forward.clone())), || forward.close()).await
         })
     }

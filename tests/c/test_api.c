@@ -329,7 +329,7 @@ static void a_member_drives_a_terminal(sandboxer_sandbox *sandbox) {
   OK(sandboxer_frames_next_data(theirs, 1, 30, NULL, &buffer, &error));
   CHECK(holds(buffer, "{\"_sbx\":\"data\",\"b64\":\"Nw==\"}"));
 
-  OK(sandboxer_forward(bob, 8000, NULL, &forward, &error));
+  OK(sandboxer_forward(bob, 8000, "{\"shared\": true}", &forward, &error));
   CHECK(sandboxer_port_forward_host_port(forward) > 0);
   sandboxer_port_forward_free(forward);
   OK(sandboxer_revoke(sandbox, "bob", &error));

@@ -66,13 +66,14 @@ def test_frames_go_to_text_and_back(sandbox):
     assert list(stream) == [frames.data("ab"), frames.data("c")]
 
 
-def test_a_forward_reaches_a_server_inside(sandbox):
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_forward_reaches_a_server_inside(sandbox, shared):
     sandbox.write_file("page", "hello")
     server = sandbox.spawn(["python3", "-u", "-m", "http.server", "-b", "127.0.0.1", "8000"])
     server.read(timeout=30)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with (
-        sandbox.forward(8000) as forward,
+        sandbox.forward(8000, shared=shared) as forward,
         direct.open(f"http://127.0.0.1:{forward.host_port}/page") as response,
     ):
         assert response.read() == b"hello"

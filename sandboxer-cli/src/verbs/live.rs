@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::Context;
 use super::command::{CANNOT_RUN, conclude};
-use crate::args::StartArgs;
+use crate::args::{HostPort, StartArgs};
 use crate::signals::Signals;
 use crate::{table, terminal};
 
@@ -102,10 +102,10 @@ pub async fn forward(
     cx: &Context,
     sandbox: &Sandbox,
     port: u16,
-    host_port: Option<u16>,
+    HostPort { number, shared }: HostPort,
 ) -> Result<u8> {
     let mut signals = Signals::catch()?;
-    let forward = sandbox.forward(port).host_port(host_port.unwrap_or(0)).await?;
+    let forward = sandbox.forward(port).host_port(number.unwrap_or(0)).shared(shared).await?;
     let host_port = forward.host_port();
     cx.output.show(&json!({ "port": port, "host_port": host_port }), || {
         format!(

@@ -1,5 +1,7 @@
 //! Reaching a server inside from the host's loopback.
 
+mod peer;
+
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -22,6 +24,7 @@ pub struct OpenForward<'a> {
     sandbox: &'a Sandbox,
     port: u16,
     host_port: u16,
+    shared: bool,
 }
 
 /// A port on the host's 127.0.0.1 that leads to one inside. It is served by a task of the runtime that
@@ -39,9 +42,10 @@ struct State {
 
 impl Sandbox {
     /// Shows a port of the sandbox's loopback, IPv4 or IPv6, on the host's 127.0.0.1, in any network
-    /// mode. Every user of the host can connect to it. Nothing need listen inside yet.
+    /// mode. Only this user of the host can connect to it, unless it is [shared](OpenForward::shared).
+    /// Nothing need listen inside yet.
     pub fn forward(&self, port: u16) -> OpenForward<'_> {
-        OpenForward { sandbox: self, port, host_port: 0 }
+        OpenForward { sandbox: self, port, host_port: 0, shared: false }
     }
 }
 
@@ -51,9 +55,14 @@ impl OpenForward<'_> {
         Self { host_port, ..self }
     }
 
+    /// Lets every user of the host connect.
+    pub fn shared(self, shared: bool) -> Self {
+        Self { shared, ..self }
+    }
+
     #[tracing::instrument(name = "forward", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<Forward> {
-        let Self { sandbox, port, host_port } = self;
+        let Self { sandbox, port, host_port, shared } = self;
         let pending =
             sandbox.0.folder.begin(AuditEntry { port: Some(port), ..sandbox.entry("forward") })?;
         let opened = async {
@@ -73,6 +82,9 @@ impl OpenForward<'_> {
             let action = || format!("cannot listen on port {host_port} of the host");
             let listener =
                 TcpListener::bind((Ipv4Addr::LOCALHOST, host_port)).await.context(action)?;
+            if !shared {
+                must_know_owners(&listener)?;
+            }
             let state = State {
                 listener: listener.as_fd().try_clone_to_owned().context(action)?,
                 closed: SetOnce::new(),
@@ -81,7 +93,7 @@ impl OpenForward<'_> {
                 host_port: listener.local_addr().context(action)?.port(),
                 state: Arc::new(state.into()),
             };
-            tokio::spawn(forward.clone().serve(sandbox.clone(), listener, port));
+            tokio::spawn(forward.clone().serve(sandbox.clone(), listener, port, shared));
             Ok(forward)
         };
         pending.end(opened.await)
@@ -111,12 +123,13 @@ impl Forward {
         }
     }
 
-    async fn serve(self, sandbox: Sandbox, listener: TcpListener, port: u16) {
+    async fn serve(self, sandbox: Sandbox, listener: TcpListener, port: u16, shared: bool) {
         let mut connections = JoinSet::new();
         let accept = async {
             loop {
                 tokio::select! {
                     accepted = listener.accept(), if connections.len() < tunnel::MAX_CONNECTIONS => match accepted {
+                        Ok((socket, _)) if !shared && !is_ours(&socket) => refuse(socket, port),
                         Ok((socket, _)) => drop(connections.spawn(carry(sandbox.clone(), socket, port))),
                         Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                     },
@@ -142,6 +155,28 @@ impl std::fmt::Debug for Forward {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Forward").field("host_port", &self.host_port).finish_non_exhaustive()
     }
+}
+
+/// Fails if the kernel cannot say whose a socket is.
+fn must_know_owners(listener: &TcpListener) -> Result<()> {
+    let nowhere = (Ipv4Addr::UNSPECIFIED, 0).into();
+    listener.local_addr().and_then(|local| peer::owner(local, nowhere)).map(drop).map_err(|error| {
+        let message = format!("this kernel cannot say which user connects to a port: {error}");
+        Error::new(ErrorCode::Unsupported, message)
+            .with_hint("load its module tcp_diag, or make the forward `shared` with every user")
+    })
+}
+
+/// Whether a program of this user has made the connection.
+fn is_ours(socket: &TcpStream) -> bool {
+    let owner = socket.peer_addr().and_then(|client| peer::owner(client, socket.local_addr()?));
+    owner.is_ok_and(|uid| uid == rustix::process::geteuid().as_raw())
+}
+
+fn refuse(socket: TcpStream, port: u16) {
+    tracing::info!(port, "refused a connection that is not known to be this user's");
+    // A reset, which the client cannot take for an empty answer.
+    let _ = rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
 }
 
 /// Returns when the sandbox has ended. A connection that is only lost is made again.

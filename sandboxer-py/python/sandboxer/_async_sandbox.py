@@ -126,9 +126,9 @@ class AsyncSandbox(Handle):
         """See `Sandbox.process`."""
         return AsyncProcess(await await_(self._inner.process(process_id)))
 
-    async def forward(self, port: int, *, host_port: int | None = None) -> Forward:
+    async def forward(self, port: int, *, host_port: int | None = None, shared: bool = False) -> Forward:
         """See `Sandbox.forward`."""
-        return Forward(await await_(self._inner.forward(port, host_port)))
+        return Forward(await await_(self._inner.forward(port, host_port, shared)))
 
     async def grant(self, member: str, *, sudo: bool = False) -> Member:
         """See `Sandbox.grant`."""

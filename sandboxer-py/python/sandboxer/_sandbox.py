@@ -163,9 +163,12 @@ class Sandbox(Handle):
         """A new handle on one, which reads from the oldest output that is still kept."""
         return Process(wait(self._inner.process(process_id)))
 
-    def forward(self, port: int, *, host_port: int | None = None) -> Forward:
-        """Shows a port of the sandbox's loopback on the host's 127.0.0.1, by default a free one."""
-        return Forward(wait(self._inner.forward(port, host_port)))
+    def forward(self, port: int, *, host_port: int | None = None, shared: bool = False) -> Forward:
+        """Shows a port of the sandbox's loopback on the host's 127.0.0.1, by default a free one.
+
+        Other users of the host are refused, unless it is `shared`.
+        """
+        return Forward(wait(self._inner.forward(port, host_port, shared)))
 
     def grant(self, member: str, *, sudo: bool = False) -> Member:
         """Makes a member a driver. With `sudo` they may name another `user`, root included."""
