@@ -9,6 +9,9 @@ use serde::Serialize;
 
 use crate::table;
 
+/// How many withheld credentials a note names. The JSON has them all.
+const NAMED_CREDENTIALS: usize = 8;
+
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
@@ -61,6 +64,21 @@ pub fn is_broken_pipe(error: &Error) -> bool {
 
 pub fn warn(message: impl std::fmt::Display) {
     say(style("warning:").yellow(), message);
+}
+
+/// Names the credentials that a copy left out, if there are any, and the `way` to bring them.
+pub fn withheld(paths: &[impl std::fmt::Debug], way: &str) {
+    let named = &paths[..paths.len().min(NAMED_CREDENTIALS)];
+    let more = match paths.len() - named.len() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    if !named.is_empty() {
+        say(
+            style("note:").cyan(),
+            format_args!("withheld the credentials in {named:?}{more}; {way}"),
+        );
+    }
 }
 
 /// Our name comes first: stderr may also carry the command's own words.

@@ -42,5 +42,6 @@ pub async fn create(
     drop(meter);
     let status = sandbox.status().await?;
     status.warnings.iter().for_each(output::warn);
+    output::withheld(&status.withheld, "workspace.include brings those that it lists");
     Ok((sandbox, status))
 }

@@ -18,7 +18,10 @@ pub async fn list(cx: &Context, state: Option<State>, project: Option<String>) -
                 .reason
                 .as_ref()
                 .map_or(status.state.to_string(), |reason| format!("{} ({reason})", status.state)),
-            status.backend.clone(),
+            match &status.host {
+                Some(host) => format!("{} on {host}", status.backend),
+                None => status.backend.clone(),
+            },
             status.identity.actor.clone(),
             status.identity.project.clone(),
             status.created_at.to_string(),

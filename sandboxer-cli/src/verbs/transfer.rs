@@ -14,6 +14,7 @@ fn show(cx: &Context, report: &TransferReport) -> Result<()> {
     for path in &report.omitted {
         output::warn(format_args!("left out {path:?}: it is a pipe, a socket or a device"));
     }
+    output::withheld(&report.withheld, "push one by its own name to copy it");
     let files = if report.files == 1 {
         "1 file".into()
     } else {

@@ -33,9 +33,11 @@ impl Estate {
         hasher.finalize().to_hex()[..32].into()
     }
 
-    /// Whether it knows of a sandbox. It does from before anything is made until all is removed.
+    /// Whether it knows of a sandbox. It does from before anything is made until all is removed. One
+    /// that runs on in a folder which was moved away still has this mark, and counts too.
     pub fn holds(&self, id: &SandboxId) -> bool {
-        self.0.folder(id.clone()).path().try_exists().unwrap_or(true)
+        let folder = self.0.folder(id.clone());
+        folder.path().try_exists().unwrap_or(true) || folder.is_in_use_elsewhere()
     }
 
     /// The guest's executable, to be started inside: the one that `SANDBOXER_GUEST` names, for a

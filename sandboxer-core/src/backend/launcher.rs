@@ -31,6 +31,8 @@ const TERMINATE_LIMIT: Duration = Duration::from_secs(45);
 
 /// The reason for an end that left no epitaph.
 pub const GUEST_KILLED: &str = "guest_killed";
+/// In the sandbox's folder: what is mounted over a file that is to look empty.
+pub const EMPTY_FILE: &str = "empty";
 const MAX_REPORT: usize = 16 << 10;
 
 /// The launcher's command, for [`launch`].
@@ -226,7 +228,7 @@ pub async fn stop(site: &Site, is_init: bool) -> Result<()> {
     ))
 }
 
-/// Removes what the launcher made in the sandbox's folder.
+/// Removes what was made for the launcher, and by it, in the sandbox's folder.
 pub fn tidy(dir: &Path) -> Result<()> {
-    [SOCKET, EPITAPH].iter().try_for_each(|name| remove_tree(&dir.join(name)))
+    [SOCKET, EPITAPH, EMPTY_FILE].iter().try_for_each(|name| remove_tree(&dir.join(name)))
 }

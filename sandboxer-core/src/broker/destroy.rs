@@ -48,7 +48,7 @@ impl Broker {
         state: State,
         reason: Option<&str>,
     ) -> Result<()> {
-        self.backend(&record.backend)?.destroy(&self.site(record)).await?;
+        self.dismantle(folder, record).await?;
         self.drop_base(folder, record).await?;
         record.end(state, reason, Timestamp::now());
         match folder.write(lock, record) {
@@ -81,7 +81,7 @@ impl Broker {
         match record {
             Some(record) if record.state == State::Destroyed => {}
             Some(record) => {
-                self.backend(&record.backend)?.destroy(&self.site(record)).await?;
+                self.dismantle(folder, record).await?;
                 self.drop_base(folder, record).await?;
             }
             None => ask_guest_to_stop(folder.path()).await?,

@@ -8,13 +8,13 @@ use sandboxer_guest::wire::{Context, FileAction};
 
 use super::provision::{Order, Unfinished};
 use super::seed::Seed;
-use crate::backend::{Backend, Capability, Cargo};
+use crate::backend::{Backend, Capability, Cargo, unprivileged_id};
 use crate::changes::{Base, Baseline, Place};
 use crate::channel::Channel;
 use crate::profile::WorkspaceMode;
 use crate::snapshot::{self, Slot};
 use crate::state::{Lock, SNAPSHOTS};
-use crate::workspace::{self, Selection, View};
+use crate::workspace::{self, LeftOut, Selection, View};
 use crate::{ErrorCode, Result};
 
 impl Unfinished {
@@ -36,7 +36,7 @@ impl Unfinished {
                 match mode {
                     WorkspaceMode::Copy => Ok(Some(files)),
                     WorkspaceMode::Layered => self.rest_on_repo(files, order).await.map(|()| None),
-                    WorkspaceMode::Bind => Ok(None),
+                    WorkspaceMode::Bind => self.guard_bound(backend, files).await.map(|()| None),
                 }
             }
             _ => Ok(None),
@@ -54,11 +54,37 @@ impl Unfinished {
             can if can.contains(&Capability::HostPaths) => View::Paths(&profile.read_only),
             _ => View::Nothing,
         };
-        let mut files = Selection::new(source, self.broker.state_dir()).resolved();
+        let files = Selection::new(source, self.broker.state_dir()).resolved();
+        let mut files = files.without_credentials_but(&profile.workspace.include)?;
         files.exclude(&profile.workspace.exclude)?;
         let is_copy = profile.workspace.mode != WorkspaceMode::Bind;
         self.record.warnings.extend(workspace::advise(&mut files, &view, is_copy));
         Ok(files)
+    }
+
+    /// Settles what is shown in place of a bound folder's credentials, hooks and git configuration.
+    async fn guard_bound(&mut self, backend: &dyn Backend, files: Selection) -> Result<()> {
+        // No other backend mounts the covers, so its status must not claim that they hold.
+        if !matches!(backend.name(), "namespace" | "bwrap") {
+            return Ok(());
+        }
+        workspace::bound::check(files.root(), &self.broker.state().with_neighbours())?;
+        let left_out = files.left_out();
+        let folder = self.folder.clone();
+        let writing = Arc::clone(&self.writing).lock_owned().await;
+        let prepared = workspace::blocking(move |unwanted| {
+            let _writing = writing;
+            workspace::bound::prepare(&files, &folder, unprivileged_id()?, unwanted)
+        });
+        self.record.warnings.extend(prepared.await?);
+        self.note_left_out(&left_out);
+        Ok(())
+    }
+
+    pub(super) fn note_left_out(&mut self, left_out: &LeftOut) {
+        let credentials = left_out.credentials();
+        self.record.withheld = credentials.iter().map(|it| it.to_string_lossy().into()).collect();
+        self.record.warnings.extend(left_out.warning());
     }
 
     async fn rest_on(&mut self, slot: &Slot) -> Result<()> {
@@ -71,9 +97,15 @@ impl Unfinished {
     /// On a frozen copy that another sandbox has made, if the repo has not changed since.
     async fn rest_on_repo(&mut self, files: Selection, order: &Order) -> Result<()> {
         let broker = self.broker.clone();
-        let (files, name) =
-            workspace::blocking(move |_| snapshot::fingerprint(&files).map(|name| (files, name)))
-                .await?;
+        let (files, name) = workspace::blocking(move |_| {
+            let name = snapshot::fingerprint(&files)?;
+            // The same files make another tree if other secrets are taken out of them.
+            let scrubbed: Vec<_> = files.scrub_git_files()?.into_keys().collect();
+            let hash = |name| blake3::hash(format!("{name}{scrubbed:?}").as_bytes());
+            Ok((files, name.map(|name| format!(".{}", hash(name).to_hex()))))
+        })
+        .await?;
+        self.note_left_out(&files.left_out());
         let names = broker.names();
         let existing = async || match name.as_ref().and_then(|name| Some((name, names.key(name)?)))
         {

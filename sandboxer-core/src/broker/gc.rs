@@ -99,6 +99,7 @@ impl Gc<'_> {
     async fn collect(&self, folder: &Folder) -> Result<bool> {
         let Some(lock) = folder.try_lock()? else { return Ok(false) };
         let (record, is_garbage) = match folder.read() {
+            Ok(record) if record.must_be_on_this_host().is_err() => return Ok(false),
             Ok(mut record) => {
                 let was_provisioning = record.state == State::Provisioning;
                 if self.broker.update(&mut record).await && !self.dry_run {

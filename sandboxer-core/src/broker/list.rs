@@ -58,7 +58,7 @@ impl List<'_> {
 async fn observe(broker: Broker, folders: Vec<Folder>) -> Result<Vec<Record>> {
     let mut records = Vec::new();
     for folder in folders {
-        match broker.observe(&folder).await {
+        match broker.describe(&folder).await {
             Ok(record) => records.push(record),
             // It is just being made, or has just been removed.
             Err(error) if error.code() == ErrorCode::SandboxNotFound => {}

@@ -3,6 +3,7 @@
 mod create;
 mod destroy;
 mod doctor;
+mod elsewhere;
 mod fill;
 mod gc;
 mod list;
@@ -26,7 +27,7 @@ pub(crate) use snapshots::Naming;
 
 use crate::backend::{self, Backend, Condition, Site};
 use crate::profile::{self, Override, Profile, ProfileEntry};
-use crate::state::{Folder, Presence, Record, StateDir};
+use crate::state::{Folder, Presence, Record, StateDir, Whereabouts};
 use crate::{AuditEntry, Error, ErrorCode, Identity, Result, Sandbox, State, Status};
 
 /// The operator's view of a state directory. It is cheap to clone, and holds no resource: any
@@ -100,7 +101,7 @@ impl Broker {
 
     /// The status of one sandbox.
     pub async fn get(&self, sandbox_id: impl AsRef<str>) -> Result<Status> {
-        Ok(self.observe(&self.folder(sandbox_id)?).await?.status())
+        Ok(self.describe(&self.folder(sandbox_id)?).await?.status())
     }
 
     /// Every request that was made of a sandbox, refused ones included, oldest first.
@@ -150,8 +151,14 @@ impl Broker {
         Site::new(self.state(), record)
     }
 
-    /// The record, with the state that the sandbox is really in.
+    /// The record of a sandbox that is to be acted on, with the state that it is really in.
     pub(crate) async fn observe(&self, folder: &Folder) -> Result<Record> {
+        let record = self.describe(folder).await?;
+        record.must_be_on_this_host().map(|()| record)
+    }
+
+    /// The same of any sandbox. One on another host is as that host last wrote.
+    async fn describe(&self, folder: &Folder) -> Result<Record> {
         let stored = folder.read()?;
         let mut record = stored.clone();
         // An end is written down when it is first seen, so that `gc` can count from it.
@@ -163,11 +170,29 @@ impl Broker {
         {
             let _ = folder.write(&lock, &record);
         }
+        // A create that crashed stays `provisioning` on disk, which is how `gc` knows it.
+        if stored.profile.env != record.profile.env
+            && let Ok(Some(lock)) = folder.try_lock()
+            && let Ok(mut crashed @ Record { state: State::Provisioning, .. }) = folder.read()
+        {
+            crashed.profile.env.clear();
+            let _ = folder.write(&lock, &crashed);
+        }
         Ok(record)
     }
 
     /// Brings the state up to date, and says whether the backend has confirmed an end.
     async fn update(&self, record: &mut Record) -> bool {
+        let folder = self.state().folder(record.id.clone());
+        match record.whereabouts(&folder) {
+            Whereabouts::Here => {}
+            Whereabouts::Moved => self.follow_move(&folder, record),
+            Whereabouts::Copied => {
+                self.show_as_copied(&folder, record);
+                return false;
+            }
+            Whereabouts::OtherHost => return false,
+        }
         let (now, due) = (Timestamp::now(), record.expires_at.filter(|_| record.is_due()));
         if record.state == State::Provisioning {
             match record.creator.as_ref().map(|creator| creator.presence()) {

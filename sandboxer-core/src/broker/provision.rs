@@ -18,7 +18,8 @@ use crate::gateway::Gateway;
 use crate::profile::Profile;
 use crate::progress::Listener;
 use crate::sandbox::run_setup;
-use crate::state::{Folder, Lock, ProcessStamp, Record};
+use crate::state::{Folder, Lock, Origin, ProcessStamp, Record};
+use crate::workspace::Selection;
 use crate::{AuditEntry, BoxFuture, Error, ErrorCode, Identity, Progress, Result, Sandbox, State};
 
 /// What to make.
@@ -70,6 +71,7 @@ impl Provisioning {
         record.profile = order.profile.clone();
         record.source = order.source.clone();
         record.creator = Some(creator);
+        record.origin = Some(Origin::of(&folder)?);
         if let Err(error) = folder.write(&lock, &record) {
             let _ = folder.remove(&lock).await;
             return Err(error);
@@ -139,6 +141,7 @@ impl Unfinished {
         }
 
         let files = self.gather(backend, order).await?;
+        let left_out = files.as_ref().map(Selection::left_out);
         let setup_network = selection::setup_network(profile);
         let site = broker.site(&self.record).in_the_making(
             setup_network,
@@ -170,6 +173,9 @@ impl Unfinished {
                 order,
             )
             .await?;
+        }
+        if let Some(left_out) = left_out {
+            self.note_left_out(&left_out);
         }
         if let Some(Guest { channel, .. }) = &guest {
             if self.record.image_user.is_some() && !profile.setup.is_empty() {

@@ -39,10 +39,23 @@ pub struct TransferReport {
     /// The pipes, sockets and devices that were left out (the first thousand), relative to the tree.
     #[serde(serialize_with = "lossy::all")]
     pub omitted: Vec<PathBuf>,
+    /// The credentials that an upload left out or took out of a file (the first thousand), relative to
+    /// the tree.
+    #[serde(serialize_with = "lossy::all", skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<PathBuf>,
+}
+
+impl TransferReport {
+    fn of(Tally { files, bytes, omitted, .. }: Tally) -> Self {
+        Self { files, bytes, omitted, withheld: Vec::new() }
+    }
 }
 
 impl Sandbox {
     /// Copies a file or a tree of the host to exactly `path` inside.
+    ///
+    /// The credentials in a tree stay behind, as those of a repo do, unless the profile's
+    /// `workspace.include` has them. One that `host_path` itself names is copied.
     pub fn upload(&self, host_path: impl AsRef<Path>, path: impl AsRef<Path>) -> Transfer<'_> {
         self.transfer(true, path.as_ref(), host_path.as_ref())
     }
@@ -90,23 +103,25 @@ impl Transfer<'_> {
             if self.inbound {
                 self.upload(&host_path).await
             } else {
-                self.download(host_path).await
+                self.download(host_path).await.map(TransferReport::of)
             }
         };
-        let Tally { files, bytes, omitted, .. } = pending.end(moved.await)?;
-        Ok(TransferReport { files, bytes, omitted })
+        pending.end(moved.await)
     }
 
-    async fn upload(&self, host_path: &Path) -> Result<Tally> {
+    async fn upload(&self, host_path: &Path) -> Result<TransferReport> {
         let sandbox = self.sandbox;
-        let channel = sandbox.channel(&*sandbox.admit().await?).await?;
+        let record = sandbox.admit().await?;
+        let channel = sandbox.channel(&record).await?;
+        let mut files = Selection::new(host_path, sandbox.0.broker.state_dir());
+        if host_path.is_dir() && !names_a_credential(host_path) {
+            files = files.without_credentials_but(&record.profile.workspace.include)?;
+        }
+        let left_out = files.left_out();
         let stream = channel.request(file_request(&self.path, FileAction::Upload, None)?)?;
-        let files = Selection::new(host_path, sandbox.0.broker.state_dir());
-        sandbox
-            .explained(
-                workspace::upload(files, stream, self.listener.clone(), self.max_bytes).await,
-            )
-            .await
+        let sent = workspace::upload(files, stream, self.listener.clone(), self.max_bytes).await;
+        let report = TransferReport::of(sandbox.explained(sent).await?);
+        Ok(TransferReport { withheld: left_out.credentials(), ..report })
     }
 
     async fn download(&self, host_path: PathBuf) -> Result<Tally> {
@@ -124,6 +139,12 @@ impl Transfer<'_> {
             )
             .await
     }
+}
+
+/// Whether `folder` is itself one such as `~/.ssh` or `~/.config/gh`, and not just somewhere in one.
+fn names_a_credential(folder: &Path) -> bool {
+    workspace::is_credential(folder, true)
+        && !folder.parent().is_some_and(|parent| workspace::is_credential(parent, true))
 }
 
 crate::awaitable!(Transfer => TransferReport);

@@ -14,6 +14,7 @@ mod audit;
 mod folder;
 mod guests;
 mod lock;
+mod origin;
 mod process;
 mod record;
 mod versioned;
@@ -26,14 +27,15 @@ use std::path::{Path, PathBuf};
 pub use audit::AuditEntry;
 pub(crate) use folder::{Folder, remove_tree};
 pub(crate) use lock::Lock;
+pub(crate) use origin::{FORMER_HOST, Origin, Whereabouts};
 pub(crate) use process::{Presence, ProcessStamp, vantage};
-pub(crate) use record::{Record, RecordCache};
+pub(crate) use record::{FILE as RECORD, Record, RecordCache};
 use sandboxer_guest::wire::Context;
 pub(crate) use versioned::parse_versioned;
 
 use crate::{Error, ErrorCode, Result, SandboxId};
 
-const SANDBOXES: &str = "sandboxes";
+pub(crate) const SANDBOXES: &str = "sandboxes";
 const GUESTS: &str = "guests";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const MACHINES: &str = "machines";

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, FileCall, Request};
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, Lock, ProcessStamp, parse_versioned};
+use super::{Folder, Lock, Origin, ProcessStamp, parse_versioned};
 use crate::changes::Base;
 use crate::profile::Profile;
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 
 /// Version 1 lacks only fields that have a default.
 const VERSION: u32 = 2;
-const FILE: &str = "record.json";
+pub(crate) const FILE: &str = "record.json";
 const NEXT: &str = "record.json.new";
 
 /// Its version also covers the backend's notes beside it, and the sandbox's folder on another machine.
@@ -45,6 +45,8 @@ pub(crate) struct Record {
     #[serde(default)]
     pub base: Base,
     pub creator: Option<ProcessStamp>,
+    #[serde(default)]
+    pub origin: Option<Origin>,
     pub created_at: Timestamp,
     pub ready_at: Option<Timestamp>,
     pub expires_at: Option<Timestamp>,
@@ -82,6 +84,7 @@ impl Record {
             slot: None,
             base: Base::Missing,
             creator: None,
+            origin: None,
             created_at: Timestamp::now(),
             ready_at: None,
             expires_at: None,
@@ -114,6 +117,8 @@ impl Record {
         self.reachability.pid = None;
         if matches!(state, State::Failed | State::Destroyed) {
             self.reachability = Reachability::default();
+            // The values may be secret, and no command will need them again.
+            self.profile.env.clear();
         }
     }
 
@@ -137,6 +142,7 @@ impl Record {
             Some(_) => ExecutionMode::Ssh,
             None => ExecutionMode::OwnerMediated,
         };
+        let host = self.other_host();
         Status {
             sandbox_id: self.id,
             state: self.state,
@@ -152,7 +158,7 @@ impl Record {
             enforced: self.enforced,
             warnings: self.warnings,
             withheld: self.withheld,
-            host: None,
+            host,
         }
     }
 }

@@ -1,10 +1,10 @@
 //! What in a checkout will not work inside, because it points at something out of sight.
 
 use std::fs;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::Selection;
+use super::repositories::read_start;
 use crate::backend::SYSTEM_PATHS;
 
 /// What a sandbox sees of the host.
@@ -51,7 +51,7 @@ pub fn advise(source: &mut Selection, view: &View, is_copy: bool) -> Vec<String>
         let fix = "create the sandbox on a full clone";
         match view {
             View::Everything if is_copy => {
-                source.withhold(".git");
+                source.leave_out(".git");
                 warnings.push(format!("git will not work inside: {cause}, where a commit would change the source; {fix}"));
             }
             View::Everything => {}
@@ -109,11 +109,6 @@ fn advise_on_virtualenv(folder: &Path, root: &Path, view: &View, is_copy: bool) 
     }
 }
 
-/// The start of a regular file, and nothing of anything else: the repo is not trusted.
 fn read(path: &Path) -> String {
-    let mut bytes = Vec::new();
-    if let Ok((file, _)) = sandboxer_guest::tree::open_regular(path) {
-        let _ = file.take(4096).read_to_end(&mut bytes);
-    }
-    String::from_utf8_lossy(&bytes).into()
+    String::from_utf8_lossy(&read_start(path, 4096)).into()
 }

@@ -1,10 +1,21 @@
 //! Filling a workspace from its source, and moving trees in and out.
 
 mod advice;
+pub(crate) mod bound;
+mod credentials;
+mod git_config;
+mod git_secrets;
+mod left_out;
+mod patterns;
+mod repositories;
+mod screen;
 mod source;
 mod transfer;
 
 pub(crate) use advice::{View, advise, foreign_git_dir};
-pub(crate) use source::{Selection, excludes, resolve, resolve_within};
+pub(crate) use credentials::is_credential;
+pub(crate) use left_out::LeftOut;
+pub(crate) use patterns::excludes;
+pub(crate) use source::{Selection, resolve, resolve_within};
 pub use transfer::blocking;
 pub(crate) use transfer::{MAX_ENTRIES, bounded, copy, download, observer, relayed, upload};

@@ -1,12 +1,20 @@
 //! The repo that a sandbox is created on, and which of its files are copied.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use ignore::gitignore::Gitignore;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use sandboxer_guest::tree::Pack;
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::wire::{Context, Fault};
 
+use super::git_secrets::GitFile;
+use super::repositories::Repositories;
+use super::screen::Screen;
+use super::{LeftOut, excludes};
 use crate::{Error, ErrorCode, Result};
 
 /// The folder's real path.
@@ -44,22 +52,21 @@ pub fn resolve_within(repo: &Path, roots: &[PathBuf], state: &Path) -> Result<Pa
     }
 }
 
-pub fn excludes(patterns: &[String]) -> Result<Gitignore, ignore::Error> {
-    if patterns.is_empty() {
-        return Ok(Gitignore::empty());
-    }
-    let mut builder = GitignoreBuilder::new(".");
-    patterns.iter().try_for_each(|pattern| builder.add_line(None, pattern).map(drop))?;
-    builder.build()
-}
-
 /// A file or tree of the host, less what must stay behind.
 pub struct Selection {
     root: PathBuf,
     excludes: Gitignore,
-    /// Relative to the root.
-    withheld: Vec<PathBuf>,
+    /// The credentials that are wanted all the same.
+    includes: Gitignore,
+    /// The caller's own state, relative to the root. Nothing brings it.
+    own_state: Vec<PathBuf>,
+    /// What would lead back to the source, relative to the root.
+    unfit: Vec<PathBuf>,
     is_resolved: bool,
+    /// Set if credentials stay behind.
+    screen: Option<Mutex<Screen>>,
+    repositories: Mutex<Repositories>,
+    left_out: LeftOut,
 }
 
 impl Selection {
@@ -70,21 +77,26 @@ impl Selection {
                 state.canonicalize().ok()?.strip_prefix(root.canonicalize().ok()?).ok()?.to_owned(),
             )
         };
-        let withheld = match below() {
+        let own_state = match below() {
             Some(below) if below.as_os_str().is_empty() => {
                 crate::state::FOLDERS.map(Into::into).into()
             }
             below => below.into_iter().collect(),
         };
-        Self { withheld, ..Self::all(root) }
+        Self { own_state, ..Self::all(root) }
     }
 
     pub fn all(root: &Path) -> Self {
         Self {
             root: root.into(),
             excludes: Gitignore::empty(),
-            withheld: Vec::new(),
+            includes: Gitignore::empty(),
+            own_state: Vec::new(),
+            unfit: Vec::new(),
             is_resolved: false,
+            screen: None,
+            repositories: Mutex::default(),
+            left_out: LeftOut::default(),
         }
     }
 
@@ -93,29 +105,134 @@ impl Selection {
         Self { is_resolved: true, ..self }
     }
 
+    /// Less the untracked credentials and the secrets in git's files, which [`Self::left_out`] names.
+    pub fn without_credentials(self) -> Self {
+        let screen = Screen::new(&self.root, self.includes.clone(), &mut lock(&self.repositories));
+        Self { screen: Some(screen.into()), ..self }
+    }
+
+    /// The same, but for those that match one of `patterns`.
+    pub fn without_credentials_but(self, patterns: &[String]) -> Result<Self> {
+        Ok(Self { includes: self.compile(patterns)?, ..self }.without_credentials())
+    }
+
     pub fn exclude(&mut self, patterns: &[String]) -> Result<()> {
-        self.excludes = excludes(patterns).map_err(|error| Error::invalid(error.to_string()))?;
+        self.excludes = self.compile(patterns)?;
         Ok(())
     }
 
-    pub fn withhold(&mut self, path: &str) {
-        self.withheld.push(path.into());
+    /// A pattern that starts with the root's own path also matches what that path means.
+    fn compile(&self, patterns: &[String]) -> Result<Gitignore> {
+        let mut all = Vec::new();
+        for pattern in patterns {
+            all.push(pattern.clone());
+            let below = self.root.to_str().and_then(|root| pattern.strip_prefix(root));
+            all.extend(below.filter(|it| it.len() > 1 && it.starts_with('/')).map(String::from));
+        }
+        excludes(&all).map_err(|error| Error::invalid(error.to_string()))
+    }
+
+    pub(super) fn leave_out(&mut self, path: &str) {
+        self.unfit.push(path.into());
     }
 
     pub fn root(&self) -> &Path {
         &self.root
     }
 
+    /// A handle on what it leaves out, which is complete once the tree has been read.
+    pub fn left_out(&self) -> LeftOut {
+        self.left_out.clone()
+    }
+
     /// Whether `path` is selected, given that the folder which holds it is.
     pub fn keeps(&self, path: &Path, is_folder: bool) -> bool {
-        !self.withheld.iter().any(|withheld| withheld == path)
-            && !self.excludes.matched(path, is_folder).is_ignore()
+        if self.unfit.iter().any(|unfit| unfit == path) {
+            return false;
+        }
+        if self.excludes.matched(path, is_folder).is_ignore() {
+            if self.is_in_copied_history(path) {
+                self.left_out.add_in_history(path);
+            }
+            return false;
+        }
+        let withheld = match &self.screen {
+            _ if self.own_state.iter().any(|state| state == path) => Some(path),
+            Some(screen) => lock(screen).withholds(path, is_folder, &mut lock(&self.repositories)),
+            None => None,
+        };
+        if let Some(name) = withheld {
+            self.left_out.add_credential(name);
+        }
+        withheld.is_none()
+    }
+
+    pub(super) fn is_tracked(&self, path: &Path) -> bool {
+        !path.iter().any(|name| name == ".git")
+            && lock(&self.repositories).tracking(&self.root.join(path)).is_some()
+    }
+
+    fn is_in_copied_history(&self, path: &Path) -> bool {
+        let mut repositories = lock(&self.repositories);
+        let Some(git_dir) = repositories.tracking(&self.root.join(path)) else { return false };
+        let Ok(git_dir) = git_dir.strip_prefix(&self.root) else { return false };
+        !self.excludes.matched_path_or_any_parents(git_dir.join("objects"), true).is_ignore()
     }
 
     pub fn pack(&self) -> Pack<'_> {
-        Pack::filtered(&self.root, |path, is_folder| self.keeps(path, is_folder))
-            .linkless(self.is_resolved)
+        let pack = Pack::filtered(&self.root, |path, is_folder| self.keeps(path, is_folder))
+            .linkless(self.is_resolved);
+        let Some(screen) = &self.screen else { return pack };
+        pack.rewriting(|path, file| {
+            let kind = lock(screen).git_files.get(path).copied();
+            kind.map_or(Ok(None), |kind| self.scrub(kind, path, file))
+        })
     }
+
+    /// For a tree that was walked with [`Self::keeps`] and not packed: those of git's files that hold
+    /// secrets, each without them.
+    pub fn scrub_git_files(&self) -> Result<BTreeMap<PathBuf, (GitFile, Vec<u8>)>> {
+        let mut scrubbed = BTreeMap::new();
+        let Some(screen) = &self.screen else { return Ok(scrubbed) };
+        let git_files = lock(screen).git_files.clone();
+        for (path, kind) in git_files {
+            if let Some(file) = self.open(&path)?
+                && let Some(text) = self.scrub(kind, &path, &file)?
+            {
+                scrubbed.insert(path, (kind, text));
+            }
+        }
+        Ok(scrubbed)
+    }
+
+    fn scrub(&self, kind: GitFile, path: &Path, file: &File) -> Result<Option<Vec<u8>>, Fault> {
+        let scrubbed = kind.scrub(file, path)?;
+        if scrubbed.is_some() {
+            self.left_out.add_credential(path);
+        }
+        Ok(scrubbed)
+    }
+
+    /// The regular file at `path` under a resolved root, unless a link is on the way to it.
+    pub(super) fn open(&self, path: &Path) -> Result<Option<File>> {
+        let path = self.root.join(path);
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = match rustix::fs::openat2(
+            CWD,
+            &path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        ) {
+            Err(Errno::NOENT | Errno::LOOP | Errno::NXIO) => return Ok(None),
+            file => File::from(file.context(|| format!("cannot read {path:?}"))?),
+        };
+        Ok(file.metadata().is_ok_and(|it| it.is_file()).then_some(file))
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[test]

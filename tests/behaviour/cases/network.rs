@@ -174,7 +174,7 @@ async fn a_host_port_and_no_other_appears_inside(t: &Fixture) -> Result<()> {
 }
 
 /// Starts a server inside that sends back all that it is sent, and gives its port.
-async fn echo_server(sandbox: &Sandbox, address: &str) -> Result<u16> {
+pub async fn echo_server(sandbox: &Sandbox, address: &str) -> Result<u16> {
     let script = r#"
 import socket, sys, threading
 server = socket.create_server((sys.argv[1], 0), family=socket.AF_INET6 if ":" in sys.argv[1] else socket.AF_INET)

@@ -1,5 +1,8 @@
 //! The one description of an isolated sandbox's filesystem, for `namespace` and `bwrap` alike.
 
+mod bound;
+mod masks;
+
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +14,7 @@ use super::storage::Storage;
 use super::{Purpose, SYSTEM_PATHS, read_only, system};
 use crate::backend::Site;
 use crate::profile::{NetworkMode, Profile};
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, Result, workspace};
 
 pub const WORKDIR: &str = "/workspace";
 pub const HOME: &str = "/home/sandbox";
@@ -39,7 +42,7 @@ pub fn build(
     let (storage, host_id) = (Storage::of(site), system::unprivileged_id()?);
     let state_dirs = site.state.with_neighbours();
     if storage.is_bound {
-        check_bound(&storage.workspace, &state_dirs)?;
+        workspace::bound::check(&storage.workspace, &state_dirs)?;
     }
     read_only::make_masks_possible(site.profile(), &state_dirs)?;
     let state_dirs: Vec<_> =
@@ -62,6 +65,10 @@ pub fn build(
     };
 
     let mut mounts = system::mounts(share_network);
+    if host_id.is_none() {
+        mounts.extend(masks::private_files(&mounts, &site.profile().read_only));
+    }
+    mounts.extend(masks::boot_options(site)?);
     mounts.extend([
         host(GUEST_PATH, guest, Access::Read),
         Mount { target: WORKDIR.into(), content: workspace },
@@ -75,10 +82,13 @@ pub fn build(
     }
     let mut layout = Layout { mounts, share_network, host_id };
 
+    let mut read_only = Vec::new();
     if purpose == Purpose::Work {
         let mut extra = Vec::new();
         for path in &site.profile().read_only {
-            extra.push(host(path, &read_only::resolve(site, path, &state_dirs)?, Access::Read));
+            let real = read_only::resolve(site, path, &state_dirs)?;
+            extra.push(host(path, &real, Access::Read));
+            read_only.push(real);
         }
         // Scripts of a virtualenv, and editable installs, hold the source's absolute path.
         if let Some(source) = site.source().filter(|source| *source != Path::new(WORKDIR)) {
@@ -97,6 +107,9 @@ pub fn build(
     for state in &state_dirs {
         hide(&mut layout, state);
     }
+    if storage.is_bound {
+        bound::guard(&mut layout, site, &storage.workspace, &read_only)?;
+    }
     if share_network && !can_scope_abstract_sockets() {
         warnings.push(
             "with an open network, the workload can reach this host's abstract Unix sockets, such as X11's; \
@@ -114,23 +127,6 @@ pub fn build(
         );
     }
     Ok(layout)
-}
-
-/// A workload that could change a state directory, or a link on the way to one, would choose which
-/// program the next create runs.
-fn check_bound(folder: &Path, state_dirs: &[PathBuf]) -> Result<()> {
-    let overlaps = |state: &&PathBuf| {
-        state.canonicalize().is_ok_and(|state| folder.starts_with(state))
-            || state
-                .ancestors()
-                .any(|step| step.canonicalize().is_ok_and(|step| step.starts_with(folder)))
-    };
-    state_dirs.iter().find(overlaps).map_or(Ok(()), |state| {
-        let message =
-            format!("{folder:?} cannot be bound: it overlaps the state directory {state:?}");
-        Err(Error::new(ErrorCode::Unsupported, message)
-            .with_hint("keep state outside it, or use workspace.mode = \"copy\""))
-    })
 }
 
 fn host(target: impl AsRef<Path>, source: &Path, access: Access) -> Mount {
