@@ -22,7 +22,7 @@ const REPO: &str = "git init -q ../lib; git -C ../lib commit -q --allow-empty -m
     mkdir -p tools/hooks; touch tools/hooks/pre-push tools/settings libs/file; git add .; git commit -qm one
     git config core.hooksPath tools/hooks; git config include.path ../tools/settings
     touch tools/hooks/.env; echo .env >>.git/ignored; git config core.excludesFile .git/ignored
-    git worktree add -q ../linked";
+    git config extensions.worktreeConfig true; git worktree add -q ../linked";
 
 fn bound(t: &Fixture, repo: &Path) -> Create<'static> {
     t.create().repo(repo).set("workspace.mode", "bind")
@@ -94,6 +94,7 @@ async fn a_bound_repos_hooks_and_config_cannot_be_changed(t: &Fixture) -> Result
         "echo >>.git/config.worktree",
         "echo elsewhere >.git/commondir",
         "echo elsewhere >.git/worktrees/linked/commondir",
+        "echo >>.git/worktrees/linked/config.worktree",
         "touch .git/modules/libs/lib/hooks/x",
         "echo >>.git/modules/libs/lib/config",
         "echo elsewhere >.git/modules/libs/lib/commondir",

@@ -30,6 +30,13 @@ pub fn can_have_commondir(git_dir: &Path) -> bool {
     !git_dir.join("reftable").exists() && (is_submodule || is_plain())
 }
 
+/// The switch of a linked worktree, in `worktrees/NAME`, is that of its repository.
+fn reads_worktree_config(git_dir: &Path) -> bool {
+    let is_linked = git_dir.parent().is_some_and(|parent| parent.ends_with("worktrees"));
+    let common = if is_linked { git_dir.join("../..") } else { git_dir.into() };
+    !settings(&common, "extensions", "worktreeconfig").is_empty()
+}
+
 /// Says whether they are there. A git directory that the caller may not write needs none.
 pub fn add(git_dir: &Path, id: &SandboxId) -> io::Result<bool> {
     let folder = open(git_dir)?;
@@ -38,7 +45,9 @@ pub fn add(git_dir: &Path, id: &SandboxId) -> io::Result<bool> {
         made => made?,
     }
     make_file(&open_folder(&folder, USERS)?, (id.as_str(), ""))?;
-    make_file(&folder, WORKTREE_CONFIG)?;
+    if reads_worktree_config(git_dir) {
+        make_file(&folder, WORKTREE_CONFIG)?;
+    }
     if can_have_commondir(git_dir) {
         make_file(&folder, COMMONDIR)?;
     }
