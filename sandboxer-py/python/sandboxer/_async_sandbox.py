@@ -126,7 +126,9 @@ class AsyncSandbox(Handle):
         """See `Sandbox.process`."""
         return AsyncProcess(await await_(self._inner.process(process_id)))
 
-    async def forward(self, port: int, *, host_port: int | None = None, shared: bool = False) -> Forward:
+    async def forward(
+        self, port: int, *, host_port: int | None = None, shared: bool = False
+    ) -> Forward:
         """See `Sandbox.forward`."""
         return Forward(await await_(self._inner.forward(port, host_port, shared)))
 
