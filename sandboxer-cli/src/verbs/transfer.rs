@@ -16,6 +16,7 @@ fn show(cx: &Context, report: &TransferReport) -> Result<()> {
             "left out {path:?}: it is a pipe, a socket, a device or a git directory"
         ));
     }
+    output::withheld(&report.withheld, "push one by its own name to copy it");
     let files = if report.files == 1 {
         "1 file".into()
     } else {

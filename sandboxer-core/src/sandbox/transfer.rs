@@ -50,10 +50,23 @@ pub struct TransferReport {
     /// `.git` of a folder that was pulled over another.
     #[serde(serialize_with = "lossy::all")]
     pub omitted: Vec<PathBuf>,
+    /// The credentials that an upload left out or took out of a file (the first thousand), relative to
+    /// the tree.
+    #[serde(serialize_with = "lossy::all", skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<PathBuf>,
+}
+
+impl TransferReport {
+    fn of(Tally { files, bytes, hole_bytes, omitted, .. }: Tally) -> Self {
+        Self { files, bytes: bytes.saturating_add(hole_bytes), omitted, withheld: Vec::new() }
+    }
 }
 
 impl Sandbox {
     /// Copies a file or a tree of the host to exactly `path` inside.
+    ///
+    /// The credentials in a tree stay behind, as those of a repo do, unless the profile's
+    /// `workspace.include` has them. One that `host_path` itself names is copied.
     pub fn upload(&self, host_path: impl AsRef<Path>, path: impl AsRef<Path>) -> Transfer<'_> {
         self.transfer(true, path.as_ref(), host_path.as_ref())
     }
@@ -114,22 +127,33 @@ impl Transfer<'_> {
             if options.inbound {
                 upload(&sandbox, options, &cancel).await
             } else {
-                download(&sandbox, options, &cancel).await
+                download(&sandbox, options, &cancel).await.map(TransferReport::of)
             }
         });
-        let Tally { files, bytes, hole_bytes, omitted, .. } = moved.await?;
-        Ok(TransferReport { files, bytes: bytes.saturating_add(hole_bytes), omitted })
+        moved.await
     }
 }
 
-async fn upload(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<Tally> {
+async fn upload(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<TransferReport> {
     let Options { path, host_path, max_bytes, listener, .. } = options;
     refuse_sandbox_links(&host_path)?;
+    let record = cancel.or(sandbox.admit()).await?;
+    let mut files = Selection::new(&host_path, sandbox.0.broker.state_dir());
+    if host_path.is_dir() && !names_a_credential(&host_path) {
+        files = files.without_credentials_but(&record.profile.workspace.include)?;
+    }
+    let left_out = files.left_out();
     let call = Call { path, action: FileAction::Upload, user: None };
     let stream = Arc::new(cancel.or(sandbox.open(call)).await?);
-    let files = Selection::new(&host_path, sandbox.0.broker.state_dir());
     let sent = workspace::upload(files, Arc::clone(&stream), listener, max_bytes);
-    sandbox.explained(cancel.interrupting(&stream, sent).await).await
+    let tally = sandbox.explained(cancel.interrupting(&stream, sent).await).await?;
+    Ok(TransferReport { withheld: left_out.credentials(), ..TransferReport::of(tally) })
+}
+
+/// Whether `folder` is itself one such as `~/.ssh` or `~/.config/gh`, and not just somewhere in one.
+fn names_a_credential(folder: &Path) -> bool {
+    workspace::is_credential(folder, true)
+        && !folder.parent().is_some_and(|parent| workspace::is_credential(parent, true))
 }
 
 async fn download(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<Tally> {
