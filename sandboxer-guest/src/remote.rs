@@ -9,7 +9,8 @@
 //! | `stop DIR`, `disband DIR` | ends the keeper, or the ward too, and waits until they are gone |
 //! | `warded DIR` | succeeds if a ward lives |
 //! | `enclose [WORKSPACE]` | as root of a virtual machine, runs a guest on its stdio as PID 1 of a namespace |
-//! | `pod-keeper LIFE...`, `pod-guest LIFE...` | the two containers of a pod |
+//! | `pod-keeper SECONDS LIFE...`, `pod-guest SECONDS LIFE...` | the two containers of a pod, which keep its files for so long after its end |
+//! | `pod-visit` | ends a pod's workload, and joins its stdio to a guest on the files |
 //! | `wipe DIR [--and-free]` | empties a folder whatever its modes; and lets anyone read it then |
 //!
 //! `ward` and `post` read their plan on stdin, and exit once it is under way.

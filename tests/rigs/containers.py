@@ -78,14 +78,13 @@ class Podman(Containers):
     packages = (*Containers.packages, "podman", "netavark")
     backend = "podman"
 
-    def configure(self, scratch, storage, containers):
+    def configure(self, scratch, storage):
         del os.environ["CONTAINER_HOST"]
         # crun refuses hybrid cgroups, and Podman's usual limits may be above this machine's.
         files = {
             "CONTAINERS_CONF": f"""
                 [containers]
                 default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
-                {containers}
                 [engine]
                 runtime = "runc"
                 cgroup_manager = "cgroupfs"
@@ -108,7 +107,7 @@ class Podman(Containers):
             os.environ[name] = str(scratch / name)
 
     def start_engine(self, scratch, network):
-        self.configure(scratch, scratch / "storage", "")
+        self.configure(scratch, scratch / "storage")
         for folder in ("/var/lib/containers", "/dev/shm"):
             os.makedirs(folder, exist_ok=True)
             hide(folder, scratch)
@@ -119,11 +118,13 @@ class Podman(Containers):
 class RootlessPodman(Podman):
     """The command runs as an ordinary user, in the rig's network."""
 
-    packages = (*Podman.packages, "uidmap")
+    packages = (*Podman.packages, "uidmap", "slirp4netns")
 
     def start_engine(self, scratch, network):
+        self.configure(scratch, scratch / "runtime")
         # A user-mode network needs /dev/net/tun, which many build machines keep to root.
-        self.configure(scratch, scratch / "runtime", 'netns = "host"')
+        run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", "/dev/net")
+        run("mknod", "--mode=666", "/dev/net/tun", "c", "10", "200")
         run("mount", "-t", "tmpfs", "-o", "mode=1777", "tmpfs", "/dev/shm")
         return [*network, *add_user(scratch)]
 

@@ -43,7 +43,6 @@ def as_image(layer, name, path, tag="latest", **config):
     """Writes what `load` takes. `import` would compress the layer, which is slow in a VM."""
     digest = hashlib.sha256(layer.read_bytes()).hexdigest()
     rootfs = {"type": "layers", "diff_ids": [f"sha256:{digest}"]}
-    # Podman cannot commit twice on top of an image that has no history.
     origin = {"architecture": "amd64", "os": "linux", "history": [{"created_by": "tests/rig"}]}
     documents = {
         "config.json": {**origin, "config": config, "rootfs": rootfs},

@@ -64,6 +64,7 @@ impl Tool {
             limit: DEFAULT_LIMIT,
             manner: STEADFAST,
             stdin: None,
+            stdout: None,
             on_line: None,
             until: None,
         }
@@ -80,6 +81,7 @@ pub struct Errand<'a> {
     limit: Duration,
     manner: &'static str,
     stdin: Option<File>,
+    stdout: Option<File>,
     on_line: Option<LineCallback<'a>>,
     until: Option<Condition<'a>>,
 }
@@ -97,6 +99,11 @@ impl<'a> Errand<'a> {
     /// A lock on `file` is thus held for as long as the program runs.
     pub fn stdin(self, file: File) -> Self {
         Self { stdin: Some(file), ..self }
+    }
+
+    /// Sends its stdout to `file`, and not to the result.
+    pub fn stdout(self, file: File) -> Self {
+        Self { stdout: Some(file), ..self }
     }
 
     /// Shows `callback` the latest line, whenever the program writes to either stream.
@@ -149,9 +156,12 @@ impl<'a> Errand<'a> {
         let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
         let command = duct::cmd(&self.tool.guest, args.chain(self.argv.clone()))
             .full_env(self.tool.env.iter().cloned())
-            .stdout_file(their_stdout)
             .stderr_file(their_stderr)
             .unchecked();
+        let command = match self.stdout.take() {
+            Some(file) => command.stdout_file(file),
+            None => command.stdout_file(their_stdout),
+        };
         let command = match self.stdin.take() {
             Some(file) => command.stdin_file(file),
             None => command.stdin_null(),

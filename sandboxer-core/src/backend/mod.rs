@@ -18,6 +18,7 @@ mod host;
 mod kubernetes;
 mod launcher;
 mod remote;
+mod restart;
 mod site;
 mod transport;
 mod vm;
@@ -33,6 +34,9 @@ pub use estate::Estate;
 pub(crate) use host::{SYSTEM_PATHS, unprivileged_id};
 use jiff::Timestamp;
 pub(crate) use launcher::{ask_guest_to_stop, guest_answers};
+pub(crate) use restart::Restarting;
+#[doc(hidden)]
+pub use restart::{Restart, Staged, Tie};
 pub(crate) use site::Cargo;
 pub use site::Site;
 pub use transport::Transport;
@@ -119,6 +123,13 @@ pub trait Backend: Send + Sync + 'static {
     /// As [`provision`](Self::provision), but with the files of such a snapshot.
     async fn restore(&self, _site: &Site, _shelf: &Shelf) -> Result<Provisioned> {
         Err(unsupported(self.name(), "restore snapshots of its own"))
+    }
+
+    /// How it rolls a running sandbox back to such a snapshot.
+    #[doc(hidden)]
+    fn restart(&self) -> Result<&dyn Restart> {
+        Err(unsupported(self.name(), "roll back to snapshots of its own kind")
+            .with_hint("create a new sandbox from the snapshot"))
     }
 
     /// For `gc`: removes what carries the estate's mark and the id of a sandbox that it does not

@@ -1,5 +1,8 @@
 //! Going back to a snapshot.
 
+#[path = "restart.rs"]
+mod restart;
+
 use super::Sandbox;
 use crate::profile::WorkspaceMode;
 use crate::progress::Listener;
@@ -55,13 +58,8 @@ impl Rollback<'_> {
             );
         }
         let slot = sandbox.0.broker.names().find(&snapshot).await?;
-        match slot.read()?.snapshot.kind {
-            SnapKind::Workspace => {}
-            kind => {
-                return refuse(format!(
-                    "a rollback needs a snapshot of the kind `workspace`, and this one is `{kind}`"
-                ));
-            }
+        if slot.read()?.snapshot.kind != SnapKind::Workspace {
+            return sandbox.restart_from(&slot).await;
         }
         let stream =
             sandbox.channel(&record).await?.request(record.on_workspace(FileAction::Replace))?;

@@ -3,6 +3,7 @@
 mod apply;
 mod door;
 mod errand;
+mod folders;
 mod gateway;
 mod keep;
 mod launch;
@@ -23,6 +24,7 @@ pub fn main() -> ! {
     let mut args = std::env::args_os().skip(1);
     let outcome = match args.next().as_ref().and_then(|role| role.to_str()) {
         Some("launch") => launch::run(),
+        Some("keep-for") => remote::successor::run(),
         Some("errand") => errand::run(args),
         Some("apply") => apply::run(args),
         Some("gateway") => gateway::run(args),
@@ -32,7 +34,9 @@ pub fn main() -> ! {
         Some("enclose") => remote::enclose::run(args.next()),
         Some("pod-keeper") => remote::pod::keeper(args),
         Some("pod-answer") => remote::pod::answer(),
+        Some("pod-visit") => remote::pod::visit(),
         Some("pod-guest") => remote::pod::guest(args),
+        Some("with-folders") => folders::run(args),
         Some("check") => Ok(()),
         Some("serve") => serve::Options::parse(args).and_then(serve::run),
         _ => Err(usage()),

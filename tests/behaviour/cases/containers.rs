@@ -8,6 +8,7 @@ use crate::harness::*;
 
 cases! {
     the_container_has_no_mount_or_gateway_of_the_host,
+    the_engines_configuration_lends_no_proxy_and_no_network,
     an_image_of_one_program_is_enough,
     the_images_entrypoint_gives_way_and_its_env_and_user_hold,
     packages_install_with_the_capabilities_that_are_left,
@@ -73,6 +74,38 @@ async fn the_container_has_no_mount_or_gateway_of_the_host(t: &Fixture) -> Resul
     Ok(())
 }
 
+async fn the_engines_configuration_lends_no_proxy_and_no_network(t: &Fixture) -> Result<()> {
+    let proxy = "http://user:hunter2@127.0.0.1:9";
+    let variable = if t.target.backend == "docker" {
+        let config = json!({"proxies": {"default": {"httpsProxy": proxy}}});
+        ("DOCKER_CONFIG", t.folder("docker", &format!("echo '{config}' >config.json")).await?)
+    } else {
+        let config = std::fs::read_to_string(from_rig("CONTAINERS_CONF")?)?;
+        let lending = format!("[containers]\nenv = [\"https_proxy={proxy}\"]\nnetns = \"host\"");
+        std::fs::write(t.path("lending.conf"), config.replace("[containers]", &lending))?;
+        ("CONTAINERS_CONF", t.path("lending.conf"))
+    };
+    let plain = format!("{} run --rm localhost/sandboxer-test/debian env", t.target.backend);
+    assert!(t.shell(&plain).envs([variable.clone()]).succeed().await?.contains("hunter2"));
+
+    let setup = r#"setup=[["sh", "-c", "env >/seen"]]"#;
+    let options =
+        ["--set", setup, "--set", "network.mode=open", "--set", "network.setup_mode=none"];
+    let status = t.cli("create", &options).envs([variable]).json().await?;
+    let id = status["sandbox_id"].as_str().unwrap();
+    let snapshot = t.cli("snapshot", &[id]).json().await?;
+    let snapshot = snapshot["snapshot_id"].as_str().unwrap();
+    t.cli("rollback", &[id, snapshot]).succeed().await?;
+    let seen = t.cli("exec", &[id, "sh", "-c", "env; cat /seen"]).succeed().await?;
+    let image = engine(t, &format!("image inspect hh-snap:{snapshot}")).await?;
+    assert!(!seen.contains("hunter2") && !image.contains("hunter2"), "{seen}{image}");
+
+    let fetch = async |address: &str| t.cli("exec", &[id, "curl", "-fs", address]).finish().await;
+    assert_eq!(fetch(&rig("SERVER")).await?.0, 0);
+    assert_ne!(fetch(&rig("REGISTRY")).await?.0, 0, "the registry is on the host's loopback");
+    Ok(())
+}
+
 async fn an_image_of_one_program_is_enough(t: &Fixture) -> Result<()> {
     let sandbox =
         t.create().image(ONE_PROGRAM).repo(t.folder("repo", "echo hi >file").await?).await?;
@@ -95,13 +128,9 @@ async fn the_images_entrypoint_gives_way_and_its_env_and_user_hold(t: &Fixture) 
     assert_eq!(result.stdout_text(), "4321 /opt/tools:/more yes /workspace\nkept\n");
 
     let id = sandbox.id();
-    let volume =
-        engine(t, &format!("inspect --format '{{{{(index .Mounts 0).Name}}}}' {id}")).await?;
     sandbox.destroy().await?;
-    let left =
-        [engine(t, "ps --all").await?, engine(t, "images").await?, engine(t, "volume ls").await?]
-            .concat();
-    assert!(!left.contains(id.as_str()) && !left.contains(&volume), "{left}");
+    let left = [engine(t, "ps --all").await?, engine(t, "images").await?].concat();
+    assert!(!left.contains(id.as_str()), "{left}");
     Ok(())
 }
 

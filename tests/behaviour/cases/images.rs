@@ -1,16 +1,19 @@
 //! Snapshots of a whole container. These need `tests/rig`.
 
-use std::path::Path;
-
-use sandboxer_core::SnapKind;
+use sandboxer_core::{Identity, SnapKind};
 
 use super::containers::{AWKWARD, engine};
 use crate::harness::*;
 
 cases! {
     an_image_holds_the_whole_filesystem_and_travels_as_a_file,
-    a_volume_is_named_and_the_images_user_holds,
+    what_is_written_in_a_volume_is_kept_everywhere,
+    an_image_with_no_history_can_be_saved_again_and_again,
     an_image_of_someone_elses_is_restored_and_never_deleted,
+    a_rollback_keeps_the_sandbox_and_replaces_every_file,
+    a_rollback_from_another_process_keeps_the_tie_to_the_creator,
+    a_rollback_that_fails_keeps_the_old_files,
+    a_killed_rollback_leaves_the_old_files_or_the_new,
 }
 
 async fn has_image(t: &Fixture, name: &str) -> bool {
@@ -25,7 +28,6 @@ async fn an_image_holds_the_whole_filesystem_and_travels_as_a_file(t: &Fixture) 
     fails(sandbox.snapshot().kind(other).await, ErrorCode::Unsupported);
     let snapshot = sandbox.snapshot().label(&label).await?;
     assert_eq!(snapshot.kind.as_str(), t.target.backend);
-    fails(sandbox.rollback(&label).await, ErrorCode::Unsupported);
     fails(t.broker.create().backend("namespace").snapshot(&label).await, ErrorCode::Unsupported);
     sandbox.destroy().await?;
     assert_eq!(
@@ -55,18 +57,65 @@ async fn an_image_holds_the_whole_filesystem_and_travels_as_a_file(t: &Fixture) 
     Ok(())
 }
 
-async fn a_volume_is_named_and_the_images_user_holds(t: &Fixture) -> Result<()> {
-    let mut sandbox = t.create().image(AWKWARD).overrides(json!({"user": null})).await?;
-    for _ in 0..2 {
-        sandbox.write_file("/data/file", "").user("root").await?;
-        let snapshot = sandbox.snapshot().await?;
-        assert_eq!(snapshot.omits, [Path::new("/data")]);
-        sandbox = t.broker.create().snapshot(snapshot).await?;
-        let who = sandbox
-            .exec(["/busybox", "sh", "-c", "/busybox id -u; echo $FROM_IMAGE; echo >~/file"])
-            .await?;
-        assert_eq!(who.check()?.stdout_text(), "4321\nyes\n");
+/// Loads an image of busybox that has `config`, a file in `/data`, and no history.
+async fn load_image(t: &Fixture, config: Value) -> Result<String> {
+    let name = format!("localhost/{}", t.unique_label().to_lowercase());
+    let rootfs = json!({"type": "layers", "diff_ids": ["sha256:DIGEST"]});
+    let config =
+        json!({"architecture": "amd64", "os": "linux", "config": config, "rootfs": rootfs});
+    let manifest =
+        json!([{"Config": "config", "RepoTags": [format!("{name}:latest")], "Layers": ["layer"]}]);
+    let script = format!(
+        "mkdir bin data; cp /bin/busybox bin
+         for tool in sh rm ln chown chmod id stat cat; do ln -s busybox bin/$tool; done
+         echo {name} >data/from-image; tar --owner=0 --group=0 -cf layer bin data
+         echo '{config}' | sed s/DIGEST/$(sha256sum <layer | cut -c-64)/ >config
+         echo '{manifest}' >manifest.json; tar -cf ../image.tar layer config manifest.json"
+    );
+    t.folder("image", &script).await?;
+    engine(t, "load --input image.tar").await.map(|_| name)
+}
+
+async fn what_is_written_in_a_volume_is_kept_everywhere(t: &Fixture) -> Result<()> {
+    let config = json!({"User": "4321", "Env": ["FROM_IMAGE=yes"], "Volumes": {"/data": {}, "/workspace": {}}});
+    let image = load_image(t, config).await?;
+    let write =
+        "rm /data/from-image; echo a >/data/file; ln /data/file /data/link; chown 12:34 /data/file
+        chmod 640 /data/file; chmod 751 /data";
+    let profile = json!({"setup": [["sh", "-c", write]], "network": {"setup_mode": "open"}});
+    let sandbox = t.create().image(&image).overrides(profile).await?;
+    sh(&sandbox, "echo b >work; chmod 600 work").await?;
+    let look = "id -u; echo $FROM_IMAGE; stat -c '%n %u:%g %a' /data /data/file work; stat -c %h /data/link
+        test ! -e /data/from-image && cat work";
+    let expected = "4321\nyes\n/data 0:0 751\n/data/file 12:34 640\nwork 4321:4321 600\n2\nb\n";
+    assert_eq!(sh(&sandbox, look).await?, expected);
+    let fork = sandbox.fork().await?;
+    assert_eq!(sh(&fork, look).await?, expected);
+
+    let snapshot = fork.snapshot().await?;
+    assert!(snapshot.omits.is_empty(), "{snapshot:?}");
+    t.broker.export_snapshot(&snapshot, t.path("file")).await?;
+    t.broker.delete_snapshot(&snapshot).await?;
+    fork.destroy().await?;
+    sandbox.destroy().await?;
+    let id = engine(t, &format!("image inspect --format '{{{{.Id}}}}' {image}")).await?;
+    engine(t, &format!("rmi {image}")).await?;
+    t.broker.gc().await?;
+    let left = engine(t, "images --no-trunc").await?;
+    assert!(!left.contains(id.trim_start_matches("sha256:")), "{left}");
+
+    let imported = t.broker.import_snapshot(t.path("file")).await?;
+    assert_eq!(sh(&t.broker.create().snapshot(imported).await?, look).await?, expected);
+    Ok(())
+}
+
+async fn an_image_with_no_history_can_be_saved_again_and_again(t: &Fixture) -> Result<()> {
+    let mut sandbox = t.create().image(load_image(t, json!({})).await?).await?;
+    for round in 0..3 {
+        sh(&sandbox, &format!("echo {round} >>/rounds")).await?;
+        sandbox = sandbox.fork().await?;
     }
+    assert_eq!(sandbox.read_text("/rounds").await?, "0\n1\n2\n");
     Ok(())
 }
 
@@ -87,5 +136,137 @@ async fn an_image_of_someone_elses_is_restored_and_never_deleted(t: &Fixture) ->
     sandbox.destroy().await?;
     t.broker.delete_snapshot(&label).await?;
     assert!(has_image(t, &id).await);
+    Ok(())
+}
+
+/// The names of the containers and the images that have the sandbox's id in them.
+async fn remains(t: &Fixture, id: &str) -> Result<Vec<String>> {
+    let containers = engine(t, "ps --all --format '{{.Names}}'").await?;
+    let images = engine(t, "images --format '{{.Repository}}:{{.Tag}}'").await?;
+    let names = containers.lines().chain(images.lines());
+    Ok(names.filter(|name| name.contains(id)).map(Into::into).collect())
+}
+
+async fn a_rollback_keeps_the_sandbox_and_replaces_every_file(t: &Fixture) -> Result<()> {
+    let server = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    let port = server.local_addr()?.port();
+    let network = json!({ "host_ports": [port] });
+    let limits = if t.can(Capability::Limits) { json!({"pids": 64}) } else { json!({}) };
+    let sandbox = t.create().overrides(json!({"network": network, "limits": limits})).await?;
+    let id = sandbox.id().as_str();
+    let other_handle = t.broker.attach(id, Identity::default())?;
+    sandbox.grant("ann").await?;
+    sh(&sandbox.as_member("ann")?, "echo mine >~/note").await?;
+    sh(&other_handle, "echo old | tee work /etc/installed").await?;
+    let snapshot = sandbox.snapshot().await?;
+    sandbox.grant("bob").sudo(true).await?;
+    sandbox.set_ttl(secs(500.0)).await?;
+    let before = (sandbox.status().await?, sandbox.members().await?);
+
+    for _ in 0..2 {
+        sh(&sandbox, "echo new | tee work /etc/installed /later").await?;
+        let sleeper = Sleeper::start_in(&sandbox).await?;
+        let watch = async {
+            loop {
+                assert_eq!(other_handle.status().await.unwrap().state, State::Ready);
+                tokio::time::sleep(secs(0.01)).await;
+            }
+        };
+        tokio::select! {
+            rolled_back = sandbox.rollback(&snapshot).into_future() => rolled_back?,
+            () = watch => {}
+        }
+        assert!(!sleeper.is_running());
+        let look = "test ! -e /later && cat work /etc/installed";
+        assert_eq!(sh(&other_handle, look).await?, "old\nold\n");
+    }
+    assert_eq!((sandbox.status().await?, sandbox.members().await?), before);
+    assert_eq!(sh(&sandbox.as_member("ann")?, "cat ~/note; echo 1 >>work").await?, "mine\n");
+    assert_eq!(sh(&sandbox.as_member("bob")?, "whoami; echo 2 >>work").await?, "bob\n");
+    assert_eq!(super::changes::summary(&sandbox.diff().await?), ["added work"]);
+    let greet = async {
+        use tokio::io::AsyncWriteExt;
+        anyhow::Ok(server.accept().await?.0.write_all(b"hello").await?)
+    };
+    let listen = format!("grep -c eth /proc/net/dev; bash -c 'cat </dev/tcp/127.0.0.1/{port}'");
+    assert_eq!(tokio::try_join!(sh(&sandbox, &listen), greet)?.0, "0\nhello");
+    assert_eq!(engine(t, &format!("exec {id} cat /etc/installed")).await?, "old");
+
+    t.broker.delete_snapshot(&snapshot).await?;
+    let later = sandbox.snapshot().await?;
+    sandbox.rollback(&later).await?;
+    t.broker.delete_snapshot(&later).await?;
+    sandbox.set_ttl(secs(0.1)).await?;
+    reaches(t, id, State::Expired).await?;
+    sandbox.download("work", t.path("work")).await?;
+    assert_eq!(std::fs::read_to_string(t.path("work"))?, "old\n1\n2\n");
+    sandbox.destroy().await?;
+    assert_eq!((remains(t, id).await?, t.slots()), (vec![], vec![]));
+    Ok(())
+}
+
+async fn a_rollback_from_another_process_keeps_the_tie_to_the_creator(t: &Fixture) -> Result<()> {
+    let roll_back = async |id: &str| {
+        let snapshot = t.cli("snapshot", &[id]).json().await?;
+        t.cli("rollback", &[id, snapshot["snapshot_id"].as_str().unwrap()]).succeed().await?;
+        t.cli("exec", &[id, "true"]).succeed().await
+    };
+    // It is stopped, so that it does not destroy the sandbox when its command is cut short.
+    let sleeper = Sleeper::new();
+    let mut creator = t.cli("run", &["sh", "-c", &sleeper.command()]).spawn()?;
+    sleeper.starts().await?;
+    t.shell(&format!("kill -STOP {}", creator.id().unwrap())).succeed().await?;
+    let tied = t.broker.list().await?.remove(0).sandbox_id;
+    roll_back(tied.as_str()).await?;
+    creator.kill().await?;
+    reaches(t, tied.as_str(), State::Stopped).await?;
+    assert_eq!(t.broker.get(&tied).await?.reason.as_deref(), Some("creator_exited"));
+
+    let detached = t.cli("create", &[]).json().await?;
+    let detached = detached["sandbox_id"].as_str().unwrap();
+    roll_back(detached).await?;
+    t.cli("exec", &[detached, "true"]).succeed().await.map(drop)
+}
+
+async fn a_rollback_that_fails_keeps_the_old_files(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let id = sandbox.id().as_str();
+    // No guest can be claimed on these files.
+    sh(&sandbox, "rm -r /var/tmp; touch /var/tmp").await?;
+    let broken = sandbox.snapshot().await?;
+    sh(&sandbox, "rm /var/tmp; echo kept >work").await?;
+    let error = sandbox.rollback(&broken).await.unwrap_err();
+    assert!(error.message().contains("changed no file"), "{error}");
+    assert_eq!(sandbox.read_text("work").await?, "kept\n");
+    assert_eq!(remains(t, id).await?, [id]);
+    Ok(())
+}
+
+async fn a_killed_rollback_leaves_the_old_files_or_the_new(t: &Fixture) -> Result<()> {
+    let source = t.create().await?;
+    source.write_file("work", "snapshot").await?;
+    let snapshot = source.snapshot().await?.snapshot_id;
+    let started = std::time::Instant::now();
+    t.cli("rollback", &[source.id().as_str(), &snapshot]).succeed().await?;
+    let length = started.elapsed();
+
+    for eighths in 1..8 {
+        let sandbox = t.create().await?;
+        let id = sandbox.id().as_str();
+        sandbox.write_file("work", "own").await?;
+        let mut caller =
+            t.cli("rollback", &[id, &snapshot]).stdout(std::process::Stdio::null()).spawn()?;
+        tokio::time::sleep(length * eighths / 8).await;
+        caller.kill().await?;
+        let copy = t.path(id);
+        eventually("the files could be read", async || {
+            Ok(sandbox.download("work", &copy).await.is_ok())
+        })
+        .await?;
+        let work = std::fs::read_to_string(copy)?;
+        assert!(work == "own" || work == "snapshot", "{work}");
+        sandbox.destroy().await?;
+        assert_eq!(remains(t, id).await?, [""; 0]);
+    }
     Ok(())
 }

@@ -15,6 +15,7 @@ cases! {
     a_pod_that_was_deleted_evicted_or_replaced_is_reported,
     a_cut_stream_loses_one_call,
     it_expires_with_no_client_and_gc_finds_it_by_label,
+    the_files_outlast_the_workload_for_the_retention,
     a_snapshot_from_this_machine_restores_in_the_cluster,
     last_a_lost_node_is_reported,
 }
@@ -268,7 +269,8 @@ async fn a_cut_stream_loses_one_call(t: &Fixture) -> Result<()> {
 }
 
 async fn it_expires_with_no_client_and_gc_finds_it_by_label(t: &Fixture) -> Result<()> {
-    let (sandbox, kept) = (t.create().detach(true).await?, t.create().await?);
+    let sandbox = t.create().detach(true).set("kubernetes.retention", "1s").await?;
+    let kept = t.create().await?;
     let sleeper = Sleeper::start_in(&sandbox).await?;
     sandbox.set_ttl(secs(4.0)).await?;
     cut(t, sandbox.id().as_str(), true).await?;
@@ -280,6 +282,40 @@ async fn it_expires_with_no_client_and_gc_finds_it_by_label(t: &Fixture) -> Resu
     .await?;
     assert_eq!(t.broker.gc().await?.removed, [sandbox.id().clone()]);
     assert!(pod(t, &sandbox).await.is_err() && kept.exec(["true"]).await?.ok());
+    Ok(())
+}
+
+async fn the_files_outlast_the_workload_for_the_retention(t: &Fixture) -> Result<()> {
+    let restricted = json!({"kubernetes": {"namespace": "restricted", "restricted": true}, "network": {"mode": "open"}});
+    let with_setup = json!({"setup": [["true"]], "network": {"setup_mode": "open"}});
+    for (profile, loses_its_keeper) in [(restricted, false), (with_setup, true)] {
+        let sandbox = t.create().overrides(profile).await?;
+        let id = sandbox.id().as_str();
+        let sleeper = Sleeper::start_in(&sandbox).await?;
+        sandbox.write_file("work", "precious").await?;
+        if loses_its_keeper {
+            cut(t, id, true).await?;
+            reaches(t, id, State::Stopped).await?;
+        } else {
+            sandbox.set_ttl(secs(0.1)).await?;
+            sleeper.ends().await?;
+        }
+        assert_eq!(super::changes::summary(&sandbox.diff().await?), ["added work"]);
+        assert!(!sleeper.is_running() && sandbox.exec(["true"]).await.is_err());
+        sandbox.download("work", t.path(id)).await?;
+        assert_eq!(std::fs::read(t.path(id))?, b"precious");
+        let restored = t.create().snapshot(sandbox.snapshot().await?).await?;
+        assert_eq!(restored.read_text("work").await?, "precious");
+    }
+
+    let brief = t.create().set("kubernetes.retention", "1s").await?;
+    brief.set_ttl(secs(0.1)).await?;
+    eventually("the pod ended", async || {
+        Ok(pod(t, &brief).await?["status"]["phase"] == "Succeeded")
+    })
+    .await?;
+    let error = fails(brief.diff().await, ErrorCode::NotReady);
+    assert!(error.hint().unwrap().contains("kubernetes.retention"), "{error:?}");
     Ok(())
 }
 

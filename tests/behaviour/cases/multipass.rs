@@ -8,6 +8,7 @@ cases! {
     limits_size_the_machine_and_the_rest_is_refused,
     a_snapshot_holds_the_disk_and_outlasts_its_sandbox,
     members_and_the_expiry_outlast_a_snapshot,
+    a_rollback_replaces_the_disk_or_keeps_the_old_one,
 }
 
 async fn has(t: &Fixture, name: &str) -> Result<bool> {
@@ -57,5 +58,30 @@ async fn members_and_the_expiry_outlast_a_snapshot(t: &Fixture) -> Result<()> {
     assert!(!sleeper.is_running());
     assert_eq!(sh(&bob, "whoami; cat ~/note; echo second >>shared").await?, "bob\nmine\n");
     assert_eq!(sandbox.status().await?, before);
+    Ok(())
+}
+
+async fn a_rollback_replaces_the_disk_or_keeps_the_old_one(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    sh(&sandbox, "echo old >/etc/installed").await?;
+    let snapshot = sandbox.snapshot().await?;
+    sandbox.grant("bob").await?;
+    sh(&sandbox, "echo new >/etc/installed").await?;
+    let before = sandbox.status().await?;
+
+    // The first clone of the snapshot fails, when the old instance has been deleted.
+    let failing = r#"
+        printf '#!/bin/sh\ncase "$1 $2" in "clone sandboxer-snapshot-"*) exit 1;; esac\n' >multipass
+        echo "exec $(command -v multipass) \"\$@\"" >>multipass; chmod +x multipass"#;
+    let path = format!("{}:{}", t.folder("bin", failing).await?.display(), std::env::var("PATH")?);
+    let mut rollback = t.cli("rollback", &[sandbox.id().as_str(), &snapshot.snapshot_id]);
+    let (_, said, _) = rollback.env("PATH", path).finish().await?;
+    assert!(said.contains("changed no file"), "{said}");
+    assert_eq!(sandbox.read_text("/etc/installed").await?, "new\n");
+
+    sandbox.rollback(&snapshot).await?;
+    assert_eq!(sh(&sandbox.as_member("bob")?, "whoami; cat /etc/installed").await?, "bob\nold\n");
+    assert_eq!(sandbox.status().await?, before);
+    assert!(!has(t, &format!("{}-previous", sandbox.id())).await?);
     Ok(())
 }

@@ -29,7 +29,8 @@ impl Container {
     }
 
     pub(super) async fn commit(self, site: &Site, shelf: &Shelf) -> Result<Saved> {
-        let (engine, container) = (Engine::required(self, site)?, site.id().as_str());
+        let engine = Engine::required(self, site)?;
+        let container = &super::container_of(site);
         let user = site
             .image_user
             .as_deref()
@@ -38,7 +39,6 @@ impl Container {
         // The guest has paused the workload, which rootless Podman could not on cgroup v1. The changes
         // undo our own, so that the image also runs without sandboxer. Docker ignores an empty entrypoint.
         let args = [
-            "commit",
             "--pause=false",
             &user,
             r#"--change=ENTRYPOINT ["/usr/bin/env"]"#,
@@ -46,8 +46,9 @@ impl Container {
             container,
             &hold(shelf),
         ];
-        engine.make_for(shelf, args).await?;
-        let omits = inspection::volumes(&engine, container).await?;
+        engine.commit(&args, |args| engine.make_for(shelf, args)).await?;
+        // Only a container that an earlier release made has any.
+        let omits = inspection::container(&engine, container).await?.mount_points();
         Ok(Saved { size: self.held(&engine, shelf).await?.size, omits })
     }
 

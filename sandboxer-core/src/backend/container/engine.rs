@@ -11,7 +11,7 @@ use sandboxer_guest::wire::Context;
 
 use super::address::{Address, program};
 use super::recipe::GUEST_PATH;
-use super::{Container, LONG, diagnosis};
+use super::{Container, LONG, diagnosis, proxies};
 use crate::backend::errand::Tool;
 use crate::backend::{Estate, Shelf, Site};
 use crate::profile::Profile;
@@ -168,16 +168,46 @@ impl Engine {
         made.map_err(|error| diagnosis::explain(self.kind, &args[0].to_string_lossy(), error))
     }
 
-    /// As [`make`](Self::make), for a sandbox that has nothing in the engine yet.
-    pub async fn make_first(&self, site: &Site, args: &[String]) -> Result<()> {
+    /// As [`make`](Self::make), for the command that creates a container.
+    pub async fn create(&self, site: &Site, args: &[String]) -> Result<()> {
+        let turn = turn(site).await?;
+        let client = match self.kind {
+            Container::Docker => proxies::client_without(&self.tool, site)?,
+            Container::Podman => None,
+        };
+        let errand = client.as_ref().unwrap_or(&self.tool).errand(args);
+        let made = errand.limit(LONG / 12).stdin(turn.into_file()).run().await;
+        made.map_err(|error| diagnosis::explain(self.kind, "create", error))
+            .and(proxies::remove_folder(site))
+    }
+
+    /// As [`create`](Self::create), for a sandbox that has nothing in the engine yet.
+    pub async fn create_first(&self, site: &Site, args: &[String]) -> Result<()> {
         self.note(site.dir())?;
-        match self.make(site, args, LONG / 12).await {
+        match self.create(site, args).await {
             // An engine that cannot be reached could not be asked to undo this either.
             Err(error) if error.code() == ErrorCode::BackendUnavailable => {
                 forget(site).and(Err(error))
             }
-            made => made.map(drop),
+            made => made,
         }
+    }
+
+    /// Commits a container. `run` runs the command under the right lock.
+    pub async fn commit<F: Future<Output = Result<String>>>(
+        &self,
+        args: &[&str],
+        run: impl Fn(Vec<String>) -> F,
+    ) -> Result<()> {
+        let with = |verb: &[&str]| verb.iter().chain(args).map(ToString::to_string).collect();
+        match run(with(&["commit"])).await {
+            // Podman cannot add to an image whose history leaves out a layer, but can flatten it.
+            Err(error) if error.message().contains("non-empty layers") => {
+                run(with(&["commit", "--squash"])).await
+            }
+            committed => committed,
+        }
+        .map(drop)
     }
 
     /// Runs a command that removes something. Its being gone already is a success.
@@ -217,5 +247,6 @@ pub async fn turn(site: &Site) -> Result<Lock> {
 
 /// The engine holds nothing of the sandbox any more.
 pub fn forget(site: &Site) -> Result<()> {
+    proxies::remove_folder(site)?;
     remove_tree(&site.dir().join(ADDRESS))
 }

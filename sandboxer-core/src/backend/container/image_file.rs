@@ -1,4 +1,4 @@
-//! Making an image archive that is not trusted fit to be loaded.
+//! Rewriting an image archive: one that is not trusted, or one that declares volumes.
 //!
 //! An engine would give the image any tag that the archive asks for, such as that of the default
 //! image. So it gets a new archive: one configuration, its layers, and no name.
@@ -51,6 +51,38 @@ pub fn rewrite(from: &Path, to: &Path, max_bytes: u64) -> Result<()> {
     })
 }
 
+/// Copies what `docker save` wrote, as an image named `tag` that declares no volume.
+pub fn drop_volumes(from: File, to: &File, tag: &str) -> io::Result<()> {
+    let members = Members::new(from)?;
+    let Manifest { config, layers } = members.manifest()?;
+    let mut config: serde_json::Value = serde_json::from_reader(members.open_json(&config)?)?;
+    if let Some(settings) = config.get_mut("config").and_then(|it| it.as_object_mut()) {
+        settings.remove("Volumes");
+    }
+    let names: Vec<_> = (0..layers.len()).map(|index| format!("{index}.tar")).collect();
+    let manifest =
+        serde_json::json!([{ "Config": "config.json", "RepoTags": [tag], "Layers": names }]);
+
+    let mut archive = tar::Builder::new(to);
+    for (name, layer) in names.iter().zip(&layers) {
+        let contents = members.open(layer)?;
+        archive.append_data(&mut header(contents.limit()), name, contents)?;
+    }
+    for (name, document) in [("config.json", config), ("manifest.json", manifest)] {
+        let text = document.to_string();
+        archive.append_data(&mut header(text.len() as u64), name, text.as_bytes())?;
+    }
+    archive.finish()
+}
+
+fn header(size: u64) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_entry_type(tar::EntryType::Regular);
+    header.set_mode(0o644);
+    header.set_size(size);
+    header
+}
+
 impl Members {
     fn new(file: File) -> io::Result<Self> {
         let (mut files, mut links) = (HashMap::new(), Vec::new());
@@ -82,15 +114,20 @@ impl Members {
         Ok((&self.0).take(*length))
     }
 
+    fn open_json(&self, path: &Path) -> io::Result<impl Read> {
+        Ok(io::BufReader::new(self.open(path)?.take(MAX_JSON)))
+    }
+
+    fn manifest(&self) -> io::Result<Manifest> {
+        let [manifest] = serde_json::from_reader(self.open_json("manifest.json".as_ref())?)?;
+        Ok(manifest)
+    }
+
     fn rewrite(&self, to: &Path, mut room: u64) -> io::Result<()> {
-        let [Manifest { config, layers }] = serde_json::from_reader(io::BufReader::new(
-            self.open("manifest.json".as_ref())?.take(MAX_JSON),
-        ))?;
+        let Manifest { config, layers } = self.manifest()?;
         let mut archive = tar::Builder::new(File::create_new(to)?);
         let mut add = |name: &str, contents: &mut dyn Read| {
-            let mut header = tar::Header::new_gnu();
-            header.set_entry_type(tar::EntryType::Regular);
-            header.set_mode(0o644);
+            let mut header = header(0);
             let mut member = archive.append_writer(&mut header, name)?;
             let length = io::copy(&mut contents.take(room.saturating_add(1)), &mut member)?;
             room = room.checked_sub(length).ok_or(io::ErrorKind::FileTooLarge)?;

@@ -26,6 +26,9 @@ struct Config {
 pub struct Inspected {
     pub id: String,
     pub size: u64,
+    name: String,
+    /// The id of a container's image.
+    pub image: String,
     pub repo_tags: Option<Vec<String>>,
     config: Option<Config>,
     /// Only an image has one.
@@ -50,6 +53,57 @@ struct HostConfig {
     network_mode: String,
 }
 
+/// What an engine sets by itself, to values that tell nothing of the host.
+pub const OWN_VARIABLES: [&str; 5] = ["PATH", "TERM", "HOME", "HOSTNAME", "container"];
+
+impl Inspected {
+    pub fn name(&self) -> &str {
+        self.name.trim_start_matches('/')
+    }
+
+    pub fn user(&self) -> String {
+        let user = self.config.as_ref().map(|config| config.user.as_str());
+        user.filter(|user| !user.is_empty()).unwrap_or("root").into()
+    }
+
+    fn env(&self) -> impl Iterator<Item = &String> {
+        self.config.iter().flat_map(|config| config.env.iter().flatten())
+    }
+
+    fn variables(&self) -> impl Iterator<Item = &str> {
+        self.env().map(|entry| entry.split_once('=').map_or(entry.as_str(), |(name, _)| name))
+    }
+
+    /// The names of the variables that the engine's configuration has added to those of `image`.
+    pub fn variables_beyond<'a>(&'a self, image: &'a Self) -> impl Iterator<Item = &'a str> {
+        self.variables().filter(|name| {
+            !OWN_VARIABLES.contains(name) && image.variables().all(|known| known != *name)
+        })
+    }
+
+    /// The absolute path of each `VOLUME`.
+    pub fn volumes(&self) -> Vec<String> {
+        let volumes = self.config.iter().flat_map(|config| config.volumes.iter().flatten());
+        volumes.map(|(path, _)| format!("/{}", path.trim_start_matches('/'))).collect()
+    }
+
+    pub fn has_host_network(&self) -> bool {
+        self.host_config.network_mode == "host"
+    }
+
+    /// The host's path of a folder or a volume that is mounted in it.
+    pub fn first_mount(&self) -> Option<&str> {
+        let is_stored = |mount: &&Mount| matches!(mount.r#type.as_str(), "bind" | "volume");
+        self.mounts.iter().find(is_stored).map(|mount| mount.source.as_str())
+    }
+
+    /// The paths in it that a commit leaves out.
+    pub fn mount_points(self) -> Vec<PathBuf> {
+        let paths: BTreeSet<_> = self.mounts.into_iter().map(|mount| mount.destination).collect();
+        paths.into_iter().collect()
+    }
+}
+
 async fn inspect<const N: usize>(engine: &Engine, args: &[&str]) -> Result<[Inspected; N]> {
     let listed = serde_json::from_str::<Vec<Inspected>>(&engine.run(args).await?);
     listed.ok().and_then(|listed| listed.try_into().ok()).ok_or_else(|| {
@@ -68,60 +122,42 @@ pub async fn image(engine: &Engine, name: &str) -> Result<Option<Inspected>> {
     }
 }
 
-/// The paths in a container that a commit leaves out.
-pub async fn volumes(engine: &Engine, container: &str) -> Result<Vec<PathBuf>> {
-    let [Inspected { mounts, .. }] = inspect(engine, &["container", "inspect", container]).await?;
-    Ok(mounts
-        .into_iter()
-        .map(|mount| mount.destination)
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .collect())
+pub async fn container(engine: &Engine, name: &str) -> Result<Inspected> {
+    inspect(engine, &["container", "inspect", name]).await.map(|[container]| container)
 }
 
-/// Gives the image's own user, and whether the container is on the host's network.
-pub async fn vet(engine: &Engine, site: &Site, name: &str, image: &str) -> Result<(String, bool)> {
+/// The tags that the engine has in a repository.
+pub async fn tags(engine: &Engine, repository: &str) -> Result<BTreeSet<String>> {
+    let names = engine.run(["images", "--format={{.Repository}}:{{.Tag}}", repository]).await?;
+    // Podman also lists the other names of those images.
+    let tags = names.lines().filter_map(|name| name.strip_prefix(repository)?.strip_prefix(':'));
+    Ok(tags.map(Into::into).collect())
+}
+
+/// A new container and its image, unless either cannot be used at all.
+pub async fn with_image(
+    engine: &Engine,
+    name: &str,
+    image: &str,
+) -> Result<(Inspected, Inspected)> {
     // In one command, since Podman takes long to start. Then a container can hide an image's name.
     let [container, mut inspected] = inspect(engine, &["inspect", name, image]).await?;
     if inspected.architecture.is_none() {
         [inspected] = inspect(engine, &["image", "inspect", image]).await?;
     }
-    let Config { user, env, volumes } = inspected.config.unwrap_or_default();
     // Podman fills in such an entry from its own environment, which is the caller's (CVE-2026-57231).
-    if let Some(name) = env.iter().flatten().find(|entry| !entry.contains('=')) {
+    if let Some(name) = inspected.env().find(|entry| !entry.contains('=')) {
         let message = format!("the image asks for {name:?} from the host's environment");
         return Err(Error::new(ErrorCode::Unsupported, message)
             .with_hint("give every ENV of the image a value"));
     }
-    if let (Some(_), Some(path)) =
-        (site.profile().limits.disk, volumes.unwrap_or_default().keys().next())
-    {
-        let message = format!(
-            "limits.disk cannot be enforced: it does not cover the image's volume {path:?}"
-        );
-        return Err(
-            Error::new(ErrorCode::Unsupported, message).with_hint("use an image with no VOLUME")
-        );
-    }
-    Ok((if user.is_empty() { "root".into() } else { user }, vet_container(engine, &container)?))
-}
-
-fn vet_container(engine: &Engine, container: &Inspected) -> Result<bool> {
     if engine.kind == Container::Docker && container.podman_runtime.is_some() {
         let message = "this `docker` is Podman under another name, which needs other flags";
         return Err(
             Error::new(ErrorCode::BackendUnavailable, message).with_hint("use the podman backend")
         );
     }
-    if let Some(mount) = container.mounts.iter().find(|mount| mount.r#type == "bind") {
-        let message = format!(
-            "the engine's configuration would mount the host's {:?} in the sandbox",
-            mount.source
-        );
-        return Err(Error::new(ErrorCode::Unsupported, message)
-            .with_hint("take it out of `volumes` or `mounts` in containers.conf, or name another file in CONTAINERS_CONF"));
-    }
-    Ok(container.host_config.network_mode == "host")
+    Ok((container, inspected))
 }
 
 /// What holds in a container that has just started, as its guest finds it.
@@ -149,7 +185,9 @@ pub async fn strays(engine: &Engine, estate: &Estate) -> BTreeSet<SandboxId> {
             engine.run([&["ps", "--all", "--format={{.Names}}", &ours], narrower].concat()).await;
         // A container that someone made from an image of ours has the labels too, but not the name.
         let names = names.iter().flat_map(|names| names.lines());
-        let ids = names.filter_map(|name| name.strip_suffix("-setup").unwrap_or(name).parse().ok());
+        let ids = names.filter_map(|name| {
+            name.strip_suffix("-setup").or(name.strip_suffix("-next")).unwrap_or(name).parse().ok()
+        });
         ids.filter(|id| !estate.holds(id)).collect()
     };
     if list(&[]).await.is_empty() {

@@ -40,6 +40,8 @@ const ON_PODMAN: &[&str] = &[
     // It would list the host's names, and a gateway to it.
     "--no-hosts",
     "--http-proxy=false",
+    // A commit would leave a volume out.
+    "--image-volume=ignore",
     "--privileged=false",
     "--pid=private",
     "--ipc=private",
@@ -56,13 +58,20 @@ pub fn vantage_label() -> String {
     format!("sandboxer.vantage={boot}-{pid_namespace}")
 }
 
-/// `heir_to` is a container whose volumes it takes over.
+/// What a second try at a container does differently.
+#[derive(Default, PartialEq, Eq)]
+pub struct Corrections {
+    pub flags: Vec<String>,
+    /// The absolute paths of the image's volumes, which are to be plain folders.
+    pub folders: Vec<String>,
+}
+
 pub fn create(
     engine: &Engine,
     site: &Site,
     name: &str,
     image: &str,
-    heir_to: Option<&str>,
+    corrections: &Corrections,
 ) -> Vec<String> {
     let limits = &site.profile().limits;
     let own = if engine.kind == Container::Podman { ON_PODMAN } else { &[] };
@@ -74,7 +83,6 @@ pub fn create(
         engine.is_local_podman().then(|| "--env-host=false".into()),
         Some(format!("--entrypoint={GUEST_PATH}")),
         (site.network() != NetworkMode::Open).then(|| "--network=none".into()),
-        heir_to.map(|earlier| format!("--volumes-from={earlier}")),
         limits.memory.map(|bytes| format!("--memory={bytes}")),
         limits.memory.map(|bytes| format!("--memory-swap={bytes}")),
         // No death but the guest's would give back what files in there take.
@@ -90,7 +98,11 @@ pub fn create(
         words(own),
         CAPABILITIES.map(|name| format!("--cap-add={name}")).into(),
         chosen.into_iter().flatten().collect(),
-        words(&[image, "serve", "--stdio", "--expected", "--confine"]),
+        corrections.flags.clone(),
+        words(&[image]),
+        words(if corrections.folders.is_empty() { &[] } else { &["with-folders"] }),
+        corrections.folders.clone(),
+        words(&["serve", "--stdio", "--expected", "--confine"]),
     ]
     .concat()
 }

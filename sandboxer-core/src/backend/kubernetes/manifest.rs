@@ -45,7 +45,9 @@ pub fn pod(site: &Site, settings: &Settings) -> Value {
     let mut modes = vec![site.network(), profile.network.mode];
     modes.dedup();
     let lives = modes.iter().map(|mode| if *mode == NetworkMode::Open { "open" } else { "closed" });
-    let command = |role| [GUEST, role].into_iter().chain(lives.clone()).collect::<Value>();
+    let retention = settings.retention.as_secs().to_string();
+    let command =
+        |role| [GUEST, role, &retention].into_iter().chain(lives.clone()).collect::<Value>();
     let id = restricted_id(profile).filter(|_| settings.restricted);
 
     let mount = |name, path, read_only: bool| json!({ "name": name, "mountPath": path, "readOnly": read_only });
@@ -109,7 +111,8 @@ pub fn pod(site: &Site, settings: &Settings) -> Value {
     // For a pod whose keeper never started, or has failed to end it.
     let deadline = settings.timeout
         + profile.exec.timeout * (profile.setup.len() as u32 + 1)
-        + profile.max_ttl;
+        + profile.max_ttl
+        + settings.retention;
     let shm = json!({ "medium": "Memory", "sizeLimit": limits.memory.map_or(64 << 20, |bytes| bytes / 2).to_string() });
     json!({
         "apiVersion": "v1", "kind": "Pod",

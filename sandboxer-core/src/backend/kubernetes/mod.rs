@@ -22,7 +22,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Backend, Capability, Condition, Estate, Provisioned, Site, Transport, launcher, unsupported,
+    Backend, Capability, Condition, Estate, Provisioned, Site, Transport, launcher, remote,
+    unsupported,
 };
 use crate::profile::{NetworkMode, Profile, duration_setting};
 use crate::{Reachability, Result, SandboxId};
@@ -43,6 +44,9 @@ struct Settings {
     restricted: bool,
     #[serde(deserialize_with = "duration_setting")]
     timeout: Duration,
+    /// How long the pod keeps its files once the workload has ended.
+    #[serde(deserialize_with = "duration_setting")]
+    retention: Duration,
 }
 
 impl Default for Settings {
@@ -58,6 +62,7 @@ impl Default for Settings {
             helper_image: "docker.io/library/busybox:stable".into(),
             restricted: false,
             timeout: Duration::from_secs(300),
+            retention: Duration::from_secs(24 * 3600),
         }
     }
 }
@@ -72,7 +77,7 @@ impl Backend for Kubernetes {
 
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
-        &[Isolation, OwnerExec, Images, Accounts, Limits, NoNetwork, Gateway, SetupNetwork]
+        &[Isolation, OwnerExec, Images, Accounts, Limits, NoNetwork, Gateway, SetupNetwork, Reopen]
     }
 
     async fn preflight(&self, profile: &Profile) -> Result<()> {
@@ -142,6 +147,13 @@ impl Backend for Kubernetes {
         launcher::stop(site, false).await?;
         let pod = Pod::of(site)?.ok_or_else(|| unsupported(NAME, "find the pod"))?;
         pod.attach(&site.profile().settings(NAME)?).await
+    }
+
+    async fn reopen(&self, site: &Site) -> Result<Transport> {
+        let turn = remote::turn(site).await?;
+        launcher::stop(site, false).await?;
+        let pod = Pod::of(site)?.ok_or_else(|| unsupported(NAME, "find the pod"))?;
+        Ok(pod.visit(&site.profile().settings(NAME)?).await?.holding(turn))
     }
 
     async fn sweep(&self, estate: &Estate, dry_run: bool) -> Vec<(SandboxId, Result<()>)> {

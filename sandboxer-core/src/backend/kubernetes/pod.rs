@@ -15,7 +15,7 @@ use super::cluster::{Cluster, Place, explain};
 use super::manifest::{self, ESTATE_LABEL, GUEST, INSTALLER, KEEPER, SANDBOX, VANTAGE_LABEL};
 use crate::backend::container::WORKDIR;
 use crate::backend::remote::check_machine;
-use crate::backend::{Estate, Provisioned, Site, launcher};
+use crate::backend::{Estate, Provisioned, Site, Transport, launcher};
 use crate::error::printable;
 use crate::profile::NetworkMode;
 use crate::state::remove_tree;
@@ -222,6 +222,26 @@ impl<'a> Pod<'a> {
             image_user: Some(image_user).filter(|_| !settings.restricted),
             ..Provisioned::new(WORKDIR, enforced)
         })
+    }
+
+    /// A connection to a guest on the files of a pod whose sandbox has ended.
+    pub async fn visit(&self, settings: &Settings) -> Result<Transport> {
+        let id = self.site.id();
+        let pod = self.cluster.get(&format!("/{id}")).await?.unwrap_or_default();
+        let is_running = |container| state(&pod, container).get("running").is_some();
+        if pod["metadata"]["uid"] != self.uid || !is_running(KEEPER) || !is_running(SANDBOX) {
+            let retention = format_duration(settings.retention);
+            let message = format!("the pod of {id} has ended, and its files with it");
+            return Err(Error::new(ErrorCode::NotReady, message).with_hint(format!(
+                "unless the cluster ends it, a pod keeps them for kubernetes.retention ({retention})"
+            )));
+        }
+        let tool = &self.cluster.tool;
+        let attach = tool.argv(self.cluster.exec_args(id, KEEPER, &[GUEST, "pod-visit"]));
+        let keep = Keep { attach, halt: Vec::new(), reconnects: false };
+        let launch = Launch::of_keeper(keep, tool.env.clone(), None);
+        let launched = launcher::launch(launcher::command(&tool.guest), &launch).await;
+        launched.map(|(_, transport)| transport).map_err(explain)
     }
 
     /// Why it has ended, if the cluster says that it has.

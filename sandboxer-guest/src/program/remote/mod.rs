@@ -2,6 +2,7 @@
 
 pub mod enclose;
 pub mod pod;
+pub mod successor;
 mod ward;
 
 use std::ffi::OsString;

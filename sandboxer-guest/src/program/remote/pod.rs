@@ -2,6 +2,9 @@
 //!
 //! A container's process cannot be replaced, so where `setup` has another network, both go through two
 //! lives. Each takes one argument a life: `open`, or `closed` for a pod with only its loopback.
+//!
+//! A pod's files go with its container. So after the last life both stay for a while, with no workload,
+//! and each visitor gets a guest of its own.
 
 use std::ffi::OsString;
 use std::fs;
@@ -11,23 +14,40 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, WaitOptions};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 use crate::launch::{KEEPER_START_LIMIT, Keep};
 use crate::program::launch::{Post, settle_in};
-use crate::program::{door, finish, keep, serve};
+use crate::program::{door, finish, keep, serve, usage};
 use crate::remote::{POD_KEEPER, POD_LINK};
 use crate::sys::{self, Forked};
 use crate::wire::{Context, Fault};
 
 const SELF: &str = "/proc/self/exe";
 
-fn socket() -> String {
-    format!("{POD_LINK}/keeper.sock")
+/// In [`POD_LINK`]: where a guest is answered, and where it says that the workload has ended.
+const ANSWER: &str = "keeper.sock";
+const ENDED: &str = "ended.sock";
+
+/// How long the keeper waits to be told that. A guest that does not tell has died with its files.
+const ENDED_LIMIT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
+
+/// How often a guest looks for a visitor.
+const VISITOR_CHECK: Duration = Duration::from_millis(250);
+
+fn socket(name: &str) -> String {
+    format!("{POD_LINK}/{name}")
 }
 
-pub fn keeper(lives: impl Iterator<Item = OsString>) -> Result<(), Fault> {
+fn retention(args: &mut impl Iterator<Item = OsString>) -> Result<Duration, Fault> {
+    let seconds = args.next().and_then(|arg| arg.to_str()?.parse().ok()).ok_or_else(usage)?;
+    Ok(Duration::from_secs(seconds))
+}
+
+pub fn keeper(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
+    let retention = retention(&mut args)?;
     // One socket for all lives, so that no caller finds nobody there.
     let (listener, _) = settle_in(POD_KEEPER.as_ref())?;
     let plan = Keep {
@@ -35,7 +55,7 @@ pub fn keeper(lives: impl Iterator<Item = OsString>) -> Result<(), Fault> {
         halt: Vec::new(),
         reconnects: false,
     };
-    for _ in lives {
+    for _ in args {
         match sys::fork().context(|| "cannot start")? {
             Forked::Child => finish(keep::run(
                 &plan,
@@ -45,48 +65,87 @@ pub fn keeper(lives: impl Iterator<Item = OsString>) -> Result<(), Fault> {
             Forked::Parent(life) => _ = rustix::process::waitpid(Some(life), WaitOptions::empty()),
         }
     }
+    // From now on a relay finds that the sandbox has ended.
+    drop(listener);
+    let ended = door::listen(socket(ENDED).as_ref())?;
+    let told = rustix::event::poll(&mut [PollFd::new(&ended, PollFlags::IN)], Some(&ENDED_LIMIT));
+    if told == Ok(1) {
+        std::thread::sleep(retention);
+    }
     Ok(())
 }
 
-/// Joins its stdio to the first that dials, which is before any workload runs, and to nobody else.
+/// Runs in the keeper's container. The caller's own keeper may have died without ending the workload.
+pub fn visit() -> Result<(), Fault> {
+    rustix::process::chdir(POD_KEEPER).context(|| format!("cannot enter {POD_KEEPER}"))?;
+    super::stop_the_keeper()?;
+    answer()
+}
+
+/// Joins its stdio to the first that dials, which is while no workload runs, and to nobody else.
 pub fn answer() -> Result<(), Fault> {
     let (guest, _) =
-        door::listen(socket().as_ref())?.accept().context(|| "cannot accept the guest")?;
-    fs::remove_file(socket()).context(|| "cannot remove the guest's socket")?;
+        door::listen(socket(ANSWER).as_ref())?.accept().context(|| "cannot accept the guest")?;
+    fs::remove_file(socket(ANSWER)).context(|| "cannot remove the guest's socket")?;
     super::join_stdio(guest)
 }
 
-pub fn guest(mut lives: impl Iterator<Item = OsString>) -> Result<(), Fault> {
-    if lives.next().is_some_and(|life| life == "closed") {
+pub fn guest(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
+    let retention = retention(&mut args)?;
+    let Some(life) = args.next() else { return keep_files(retention) };
+    if life == "closed" {
         unplug()?;
     }
     // This process keeps them, to close the network later. Nothing that it starts gets them.
     for capability in [CapabilitySet::NET_ADMIN, CapabilitySet::SETPCAP] {
         let _ = remove_capability_from_bounding_set(capability);
     }
-    let keeper = dial().context(|| "cannot reach the keeper")?;
-    rustix::stdio::dup2_stdin(&keeper)
-        .and_then(|()| rustix::stdio::dup2_stdout(&keeper))
-        .context(|| "cannot start")?;
+    let keeper = dial(ANSWER, KEEPER_START_LIMIT, Duration::from_millis(10));
+    let keeper = keeper.context(|| "cannot reach the keeper")?;
     let neighbour = sys::peer_ids(&keeper);
-    drop(keeper);
-    let encore = lives.next().map(|_| next_life as fn() -> Fault);
+    move_to_stdio(keeper)?;
     serve::run(serve::Options {
         stdio: true,
         confine: true,
         neighbour,
-        encore,
+        encore: Some(next_life),
         ..Default::default()
     })
 }
 
-fn dial() -> io::Result<UnixStream> {
+/// Serves visitors, one after another, until `retention` is over.
+fn keep_files(retention: Duration) -> Result<(), Fault> {
+    let started = Instant::now();
+    dial(ENDED, KEEPER_START_LIMIT, VISITOR_CHECK).context(|| "cannot reach the keeper")?;
+    while let Some(left) = retention.checked_sub(started.elapsed()) {
+        let Ok(visitor) = dial(ANSWER, left, VISITOR_CHECK) else { break };
+        // The child inherits the seccomp filter of the last life.
+        match sys::fork().context(|| "cannot start")? {
+            Forked::Child => {
+                finish(move_to_stdio(visitor).and_then(|()| {
+                    serve::run(serve::Options { stdio: true, ..Default::default() })
+                }))
+            }
+            Forked::Parent(guest) => {
+                drop(visitor);
+                let _ = rustix::process::waitpid(Some(guest), WaitOptions::empty());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn move_to_stdio(connection: UnixStream) -> Result<(), Fault> {
+    rustix::stdio::dup2_stdin(&connection)
+        .and_then(|()| rustix::stdio::dup2_stdout(&connection))
+        .context(|| "cannot start")
+}
+
+fn dial(name: &str, limit: Duration, pause: Duration) -> io::Result<UnixStream> {
     let started = Instant::now();
     loop {
-        match UnixStream::connect(socket()) {
-            Err(_) if started.elapsed() < KEEPER_START_LIMIT => {
-                std::thread::sleep(Duration::from_millis(10))
-            }
+        match UnixStream::connect(socket(name)) {
+            Err(_) if started.elapsed() < limit => std::thread::sleep(pause),
             dialled => return dialled,
         }
     }
@@ -98,13 +157,16 @@ fn next_life() -> Fault {
     while rustix::process::kill_process_group(Pid::INIT, Signal::KILL).is_ok() {
         let _ = rustix::process::wait(WaitOptions::NOHANG);
     }
-    let lives: Vec<_> = std::env::args_os().skip(3).collect();
-    match lives.first().filter(|life| *life == "closed").map(|_| unplug()) {
-        Some(Err(fault)) => fault,
-        _ => {
-            Fault::os("cannot start again", Command::new(SELF).arg("pod-guest").args(lives).exec())
-        }
+    let mut args = std::env::args_os().skip(2);
+    let retention = args.next();
+    let lives: Vec<_> = args.skip(1).collect();
+    if lives.first().is_some_and(|life| life == "closed")
+        && let Err(fault) = unplug()
+    {
+        return fault;
     }
+    let error = Command::new(SELF).arg("pod-guest").args(retention).args(lives).exec();
+    Fault::os("cannot start again", error)
 }
 
 /// The cluster's own connections go through the node, and need none of these.

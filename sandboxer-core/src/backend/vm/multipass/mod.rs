@@ -2,6 +2,7 @@
 
 mod archive;
 mod client;
+mod restart;
 
 use async_trait::async_trait;
 use client::{Client, LONG};
@@ -11,11 +12,11 @@ use sandboxer_guest::remote::Ward;
 use super::{check_limits, provisioned};
 use crate::backend::remote::{self, Link, Outpost, SHORT, Steward};
 use crate::backend::{
-    Archive, Backend, Capability, Condition, Estate, Provisioned, Saved, Shelf, Site, Transport,
-    launcher,
+    Archive, Backend, Capability, Condition, Estate, Provisioned, Restart, Saved, Shelf, Site,
+    Transport, launcher,
 };
 use crate::profile::{Limits, NetworkMode, Profile};
-use crate::{Error, ErrorCode, Progress, Reachability, Result};
+use crate::{Progress, Reachability, Result};
 
 const NAME: &str = "multipass";
 const DEFAULT_IMAGE: &str = "24.04";
@@ -82,6 +83,15 @@ impl<'a> Instance<'a> {
     async fn copy_to(&self, name: &str) -> Result<()> {
         self.client.run(&["stop", self.name]).await?;
         self.client.run(&["clone", self.name, "--name", name]).await.map(drop)
+    }
+
+    /// Makes it as a copy of `source`, of the size that its profile gives.
+    async fn clone_from(&self, source: &str) -> Result<()> {
+        self.client.run(&["clone", source, "--name", self.name]).await?;
+        for (key, value) in sizes(&self.site.profile().limits) {
+            self.client.run(&["set", &format!("local.{}.{key}={value}", self.name)]).await?;
+        }
+        Ok(())
     }
 }
 
@@ -154,20 +164,15 @@ impl Backend for Multipass {
     }
 
     async fn restore(&self, site: &Site, shelf: &Shelf) -> Result<Provisioned> {
-        let (instance, source) = (Instance::of(site, None).await?, archive::instance(shelf));
-        if instance.client.info(&source).await?.is_none() {
-            let message = format!("Multipass no longer has the snapshot's instance, {source}");
-            return Err(Error::new(ErrorCode::SnapshotNotFound, message));
-        }
+        let instance = Instance::of(site, None).await?;
+        let source = archive::held(&instance.client, shelf).await?;
         instance.ward().await?;
-        instance.client.run(&["clone", &source, "--name", instance.name]).await?;
-        for (key, value) in sizes(&site.profile().limits) {
-            instance
-                .client
-                .run(&["set", &format!("local.{}.{key}={value}", instance.name)])
-                .await?;
-        }
+        instance.clone_from(&source).await?;
         instance.keep(instance.start().await?).await
+    }
+
+    fn restart(&self) -> Result<&dyn Restart> {
+        Ok(self)
     }
 
     fn reachability(&self, site: &Site) -> Reachability {
@@ -183,6 +188,7 @@ impl Backend for Multipass {
         // In this order, the ward has no machine to shut down with care.
         launcher::stop(site, false).await?;
         client.delete(name).await?;
+        client.delete(&restart::set_aside(site)).await?;
         outpost.disband(site, &steward).await?;
         outpost.remove(site, &steward).await
     }
@@ -199,6 +205,7 @@ impl Backend for Multipass {
         let turn = remote::turn(site).await?;
         let instance = Instance::of(site, Some(Outpost::required(site)?)).await?;
         instance.outpost.disband(site, &instance.steward).await?;
+        instance.recover().await?;
         instance.ward().await?;
         let (_, plan) = instance.start().await?;
         Ok(instance.outpost.visit(site, &instance.steward, &plan).await?.holding(turn))
