@@ -1,5 +1,6 @@
 """Each program that brings up a compose file, on its engine, behind a real SSH server."""
 
+import json
 import os
 import shutil
 import sys
@@ -10,6 +11,9 @@ from .containers import Docker, Podman
 from .system import cached, conda, run, say, script
 
 PLUGINS = ("/usr/libexec/docker/cli-plugins", "/usr/lib/docker/cli-plugins")
+
+# Each engine is set up to hand this to every container. Nothing listens there.
+PROXY = "http://user:hunter2@127.0.0.1:9"
 
 
 class OverSsh:
@@ -36,10 +40,12 @@ class Standalone(OverSsh, Docker):
 
     packages = (*Docker.packages, *ssh.PACKAGES, "docker-compose")
     command = "docker-compose"
-    variables = ("DOCKER_HOST",)
+    variables = ("DOCKER_HOST", "DOCKER_CONFIG")
 
     def furnish(self, scratch):
         os.chown(scratch / "docker.sock", 0, ssh.UID)
+        proxies = {"proxies": {"default": {"ftpProxy": PROXY}}}
+        (scratch / "config.json").write_text(json.dumps(proxies))
 
 
 class Plugin(Standalone):
@@ -77,7 +83,12 @@ def podman_compose():
 class PodmanCompose(OverSsh, Podman):
     packages = (*Podman.packages, *ssh.PACKAGES, "aardvark-dns", "python3-pip")
     command = "podman-compose"
-    variables = ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF", "CONTAINERS_REGISTRIES_CONF")
+    variables = (
+        "CONTAINERS_CONF",
+        "CONTAINERS_STORAGE_CONF",
+        "CONTAINERS_REGISTRIES_CONF",
+        "ftp_proxy",
+    )
     login = "root"
 
     def prepare(self):
@@ -85,6 +96,10 @@ class PodmanCompose(OverSsh, Podman):
         podman_compose()
 
     def furnish(self, scratch):
+        os.environ["ftp_proxy"] = PROXY  # noqa: SIM112
+        config = Path(os.environ["CONTAINERS_CONF"])
+        lending = f'[containers]\nenv = ["all_proxy={PROXY}"]'
+        config.write_text(config.read_text().replace("[containers]", lending))
         # It asks Podman for its version even to resolve a file, for which it gets no variables.
         ours = " ".join(f"{name}={os.environ[name]}" for name in self.variables)
         line = f'{ours} PYTHONPATH={podman_compose()} exec {sys.executable} -m podman_compose "$@"'

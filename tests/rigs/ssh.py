@@ -15,8 +15,16 @@ HOSTS = {
     "unknown": "UserKnownHostsFile /dev/null\nStrictHostKeyChecking no\nIdentityFile {0}/key",
     "closed": f"Port {PORT + 1}",
     "jump": "ProxyJump rig\nIdentityFile {0}/key",
+    "lending": "IdentityFile {0}/key\nSendEnv LENT_*\nSetEnv SET=hunter2\nForwardX11 yes\n"
+    "ForwardAgent $SSH_AUTH_SOCK\nGSSAPIDelegateCredentials yes\nStdinNull yes\n"
+    f"RemoteForward {PORT + 2} 127.0.0.1:{PORT}",
     "rig build-box": "IdentityFile {0}/key",
 }
+
+# A login that is asked to notes its variables, and who listens beside the server.
+RC = f"""echo Welcome
+[ -z "$SET$SANDBOXER" ] || (env; ss -Hltn sport = :{PORT + 2}) >>"$HOME/lent"
+"""
 
 
 def serve(scratch, network, variables=(), login=USER):
@@ -41,7 +49,7 @@ def serve(scratch, network, variables=(), login=USER):
 
     home = scratch / "home"
     (home / ".ssh").mkdir()
-    (home / ".ssh/rc").write_text("echo Welcome\n")
+    (home / ".ssh/rc").write_text(RC)
     os.chown(home / ".ssh", UID, UID)
     passed = " ".join(f"{name}={os.environ[name]}" for name in ("PATH", *variables))
     (folder / "sshd_config").write_text(f"""
@@ -53,11 +61,13 @@ def serve(scratch, network, variables=(), login=USER):
         UsePAM no
         PasswordAuthentication no
         PidFile none
+        AcceptEnv LENT_* SET SANDBOXER
         SetEnv {passed} HOME={home}
     """)
     os.makedirs("/run/sshd", exist_ok=True)
     log = scratch / "sshd.log"
     start(log, *network, "/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
     wait_until([*network, "ssh", "-F", folder / "config", "rig", "true"], log)
+    os.environ["SANDBOXER_TEST_SSH_HOME"] = str(home)
     os.environ["SANDBOXER_TEST_OUTPOSTS"] = f"{home}/.local/state/sandboxer-remote"
     return f'[ssh]\nhost = "rig"\nconfig_file = "{folder}/config"\n'

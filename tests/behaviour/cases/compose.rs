@@ -9,6 +9,10 @@ cases! {
     services_reach_each_other_and_nothing_else,
     the_network_closes_after_setup,
     a_service_is_built_and_teardown_leaves_nothing,
+    a_build_has_the_network_of_setup,
+    the_engines_proxies_reach_no_service_and_no_build,
+    no_server_of_the_host_answers_on_a_closed_network,
+    an_ended_sandbox_still_has_all_its_files,
     a_file_that_reaches_for_the_host_is_refused_unless_allowed,
     each_failure_has_its_own_message_and_leaves_nothing,
     fifteen_sandboxes_share_one_host,
@@ -76,6 +80,9 @@ async fn services_reach_each_other_and_nothing_else(t: &Fixture) -> Result<()> {
             outside().join(" ")
         );
         assert_eq!(t.shell(&beside).finish().await?.0 == 0, is_open);
+        let raw = "python3 -c 'import socket; socket.socket(socket.AF_PACKET, socket.SOCK_RAW)'";
+        let refused = t.shell(&beside.replace(&outside().join(" "), raw)).finish().await?.2;
+        assert!(is_open || refused.contains("PermissionError"), "{refused}");
 
         sandbox.set_ttl(secs(0.1)).await?;
         let running = format!(
@@ -116,6 +123,73 @@ async fn a_service_is_built_and_teardown_leaves_nothing(t: &Fixture) -> Result<(
     sh(&sandbox, "echo nonsense >compose.yaml; mkdir -p a/b; chmod 0 a").await?;
     sandbox.destroy().await?;
     assert_eq!((remains(t, id).await?, is_there(id)), (vec![0; 4], false));
+    Ok(())
+}
+
+/// A project whose one service is built by these steps.
+async fn built_by(t: &Fixture, name: &str, steps: &str) -> Result<Create<'static>> {
+    let create = project(t, name, json!({"app": {"build": "."}})).await?;
+    // A builder must not find it in its cache.
+    let unique = format!("LABEL case={}-{name}", t.unique_label());
+    std::fs::write(t.path(name).join("Dockerfile"), format!("FROM {IMAGE}\n{unique}\n{steps}\n"))?;
+    // The profile's image would take the place of the build.
+    Ok(create.overrides(json!({"image": null})))
+}
+
+async fn a_build_has_the_network_of_setup(t: &Fixture) -> Result<()> {
+    let fetch = format!("RUN {} >/fetched", outside().join(" "));
+    let closed = built_by(t, "closed", &fetch).await?.await;
+    assert!(fails(closed, ErrorCode::BackendFailed).hint().unwrap().contains("setup_mode"));
+    let add = format!("ADD http://{}/ /fetched", rig("SERVER"));
+    let refused = fails(built_by(t, "added", &add).await?.await, ErrorCode::Unsupported);
+    assert!(refused.message().contains(&add), "{refused}");
+
+    let sandbox = built_by(t, "open", &fetch).await?.set("network.setup_mode", "open").await?;
+    assert!(sandbox.stat("/fetched").await?.size > 0);
+    assert!(!sandbox.exec(outside()).await?.ok());
+    Ok(())
+}
+
+async fn the_engines_proxies_reach_no_service_and_no_build(t: &Fixture) -> Result<()> {
+    let plain = format!("{} run --rm --network=none {IMAGE} env", rig("ENGINE"));
+    assert!(t.shell(&plain).succeed().await?.contains("hunter2"));
+    let sandbox = built_by(t, "repo", "RUN env >/built").await?.await?;
+    let seen = sh(&sandbox, "cat /built && env").await?;
+    assert!(!seen.contains("hunter2"), "{seen}");
+    Ok(())
+}
+
+async fn no_server_of_the_host_answers_on_a_closed_network(t: &Fixture) -> Result<()> {
+    // It listens on every address of the rig's network, which has no other way in.
+    let server = tokio::net::TcpListener::bind("0.0.0.0:0").await?;
+    let knock = format!(
+        "import socket\nsubnet = socket.gethostbyname('store').rsplit('.', 1)[0]\n\
+         socket.create_connection((subnet + '.1', {}), 5)",
+        server.local_addr()?.port()
+    );
+    for (mode, is_open) in [("open", true), ("none", false)] {
+        let mut web = web();
+        web["networks"] = json!({"default": {"aliases": ["store"]}});
+        let create = project(t, mode, json!({"sandbox": {"image": IMAGE}, "web": web})).await?;
+        let sandbox = create.set("network.mode", mode).await?;
+        sh(&sandbox, "curl -fsS store:8000/page").await?;
+        assert_eq!(sandbox.exec(["python3", "-c", &knock]).await?.ok(), is_open);
+    }
+    Ok(())
+}
+
+async fn an_ended_sandbox_still_has_all_its_files(t: &Fixture) -> Result<()> {
+    let services = json!({"app": {"build": ".", "volumes": ["data:/data"]}});
+    let sandbox = project(t, "repo", services).await?.overrides(json!({"image": null})).await?;
+    let id = sandbox.id().as_str();
+    sh(&sandbox, "echo home >/root/file; echo volume >/data/file").await?;
+    sandbox.set_ttl(secs(0.1)).await?;
+    reaches(t, id, State::Expired).await?;
+    sandbox.download("/root/file", t.path("1")).await?;
+    sandbox.download("/data/file", t.path("2")).await?;
+    assert_eq!(t.shell("cat 1 2").succeed().await?, "home\nvolume\n");
+    sandbox.destroy().await?;
+    assert_eq!(remains(t, id).await?, [0; 4]);
     Ok(())
 }
 

@@ -8,6 +8,7 @@ cases! {
     each_failure_to_log_in_has_its_own_message,
     a_machine_of_another_architecture_is_refused,
     the_users_jump_host_applies_and_the_tunnel_is_only_reported,
+    the_users_configuration_lends_nothing,
     the_ssh_command_lands_inside,
     a_dropped_connection_loses_one_call_and_no_process,
     it_expires_though_the_callers_machine_never_returns,
@@ -58,6 +59,26 @@ async fn the_users_jump_host_applies_and_the_tunnel_is_only_reported(t: &Fixture
     assert!(is_there(sandbox.id().as_str()));
     sandbox.destroy().await?;
     assert!(!is_there(sandbox.id().as_str()));
+    Ok(())
+}
+
+async fn the_users_configuration_lends_nothing(t: &Fixture) -> Result<()> {
+    let config = t.broker.profile(t.profile())?.settings::<Value>("ssh")?["config_file"].clone();
+    let (backend, profile) = (&t.target.backend, t.profile());
+    let lent_to = async |command: String| {
+        let script = format!(
+            "lent={}/lent; rm -f $lent
+             LENT_TOKEN=hunter2 ssh-agent {command} >/dev/null; cat $lent",
+            rig("SSH_HOME")
+        );
+        t.shell(&script).succeed().await
+    };
+    let signs = ["LENT_TOKEN=hunter2", "SET=hunter2", "SSH_AUTH_SOCK=", "LISTEN"];
+    let plain = lent_to(format!("ssh -F {config} lending true")).await?;
+    assert!(signs.iter().all(|sign| plain.contains(sign)), "{plain}");
+    let run = format!("run --backend {backend} --profile {profile:?} --set ssh.host=lending true");
+    let ours = lent_to(format!("\"$SELF\" @sandboxer {run}")).await?;
+    assert!(signs.iter().all(|sign| !ours.contains(sign)), "{ours}");
     Ok(())
 }
 

@@ -179,6 +179,14 @@ pub fn wall_in(document: &mut Value, name: &str, site: &Site, flavour: Flavour) 
         .filter(|(_, service)| service.get("network_mode").is_none())
     {
         let networks = Some(networks_of(service)).filter(|networks| !networks.is_empty());
+        if other != name {
+            // A raw socket could send to the host's own addresses, through the bridge.
+            let mut dropped = service["cap_drop"].as_array().cloned().unwrap_or_default();
+            if !dropped.contains(&"NET_RAW".into()) && !asks_for_raw_sockets(service) {
+                dropped.push("NET_RAW".into());
+            }
+            service["cap_drop"] = dropped.into();
+        }
         service["networks"] = networks.map_or(json!({ "default": {} }), Into::into);
         if is_ever_open && other == name {
             service["networks"][OPEN_NETWORK] = json!({});
@@ -198,6 +206,11 @@ pub fn wall_in(document: &mut Value, name: &str, site: &Site, flavour: Flavour) 
     if is_ever_open {
         document["networks"][OPEN_NETWORK] = json!({});
     }
+}
+
+/// It can only with `allow_privileged`.
+fn asks_for_raw_sockets(service: &Value) -> bool {
+    service["cap_add"].to_string().contains("NET_RAW")
 }
 
 /// Those that a service names, whether as a list or as a mapping.

@@ -5,7 +5,6 @@ use super::project::{MAX_FILE, Project, words};
 use super::vetting::Vetting;
 use super::{NAME, Settings};
 use crate::backend::remote::SHORT;
-use crate::profile::NetworkMode;
 use crate::{Error, ErrorCode, Result};
 use serde_json::Value;
 use std::path::{Path, PathBuf};
@@ -13,9 +12,17 @@ use std::path::{Path, PathBuf};
 const FILES: [&str; 4] =
     ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
 
+/// What is known of the file that is to be brought up.
+pub struct Written {
+    /// The service that commands run in.
+    pub service: String,
+    pub has_offline_builds: bool,
+    pub warnings: Vec<String>,
+}
+
 impl Project<'_> {
-    /// Writes the file that is to be brought up. Gives the service that commands run in, and warnings.
-    pub async fn write(&mut self, settings: &Settings) -> Result<(String, Vec<String>)> {
+    /// Writes the file that is to be brought up.
+    pub async fn write(&mut self, settings: &Settings) -> Result<Written> {
         let (site, workspace) = (self.site, self.outpost.workspace());
         let found = self.find_file(settings).await?;
         let base = found.as_ref().and_then(|(path, _)| path.parent()).unwrap_or(&workspace);
@@ -53,16 +60,15 @@ impl Project<'_> {
         );
         self.outpost.facts.user = user.unwrap_or_default();
         document::wall_in(&mut document, &service, site, self.flavour());
-        if !self.flavour().is_docker() {
-            if self.site.profile().network.mode != NetworkMode::Open
-                && document.get("networks").is_some()
-            {
-                vetting.warnings.push("Podman keeps an address on the services' network for its DNS, at which servers of the SSH host may be in reach".into());
-            }
+        let has_offline_builds = self.confine_builds(&mut document, settings).await?;
+        if self.flavour().is_docker() {
+            self.close_dns_after_setup(&mut document["services"][&service]).await?;
+        } else {
+            self.name_services_without_dns(&mut document).await?;
             document["x-podman"] = serde_json::json!({ "in_pod": false });
         }
         self.steward.write(&self.file(), document.to_string().into(), 0o600).await?;
-        Ok((service, vetting.warnings))
+        Ok(Written { service, has_offline_builds, warnings: vetting.warnings })
     }
 
     async fn find_file(&self, settings: &Settings) -> Result<Option<(PathBuf, Vec<u8>)>> {

@@ -3,10 +3,13 @@
 //! The compose file is the repo's, and so not trusted. Compose is asked to resolve it; the result is
 //! vetted and rewritten; and only that copy, outside the workspace, is ever brought up.
 
+mod builds;
 mod document;
+mod environment;
 mod file;
 mod flavour;
 mod health;
+mod names;
 mod project;
 mod teardown;
 mod vetting;
@@ -54,7 +57,7 @@ impl Default for Settings {
 pub(super) struct Compose;
 
 async fn connect(estate: &Estate, profile: &Profile) -> Result<Steward> {
-    Steward::connect(Ssh::of(profile)?.link(estate)?).await
+    Steward::connect(Ssh::of(profile)?.link(estate).await?).await
 }
 
 #[async_trait]
@@ -92,10 +95,10 @@ impl Backend for Compose {
             site.cargo.delivered(steward.upload(files, &outpost.workspace(), site).await)?;
         }
         let mut project = Project { site, steward, outpost };
-        let (service, warnings) = project.write(&settings).await?;
-        project.bring_up(&service, settings.timeout).await?;
+        let written = project.write(&settings).await?;
+        project.bring_up(&written, settings.timeout).await?;
         let mut provisioned = project.start().await?;
-        provisioned.warnings.extend(warnings);
+        provisioned.warnings.extend(written.warnings);
         Ok(provisioned)
     }
 

@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::builds;
 use super::document::{self, OPEN_NETWORK};
+use super::file::Written;
 use super::flavour::Flavour;
 use crate::backend::container::{WORKDIR, enforced};
 use crate::backend::remote::{Outpost, SHORT, Steward};
@@ -19,16 +21,6 @@ use crate::profile::NetworkMode;
 use crate::{Error, ErrorCode, Progress, Result};
 
 pub const MAX_FILE: u64 = 1 << 20;
-
-/// Leaves only what an engine needs: an `env_file` can quote any variable of the login's.
-const WITH_FEW_VARIABLES: &str = r#"
-    for name in $(env | sed -n 's/^\([A-Za-z_][A-Za-z0-9_]*\)=.*/\1/p'); do
-        case $name in
-            PATH|HOME|USER|LANG|TMPDIR|XDG_*|DBUS_*|DOCKER_*|CONTAINER*|REGISTRY_AUTH_FILE|*_proxy|*_PROXY) ;;
-            *) unset "$name" ;;
-        esac
-    done
-    exec "$@""#;
 
 /// Every flavour puts these on what it makes. Their names for it differ.
 pub const PROJECT_LABEL: &str = "com.docker.compose.project";
@@ -94,8 +86,9 @@ impl Project<'_> {
         })
     }
 
-    /// Makes every container, starts all but that of `service`, and waits until they are healthy.
-    pub async fn bring_up(&mut self, service: &str, limit: Duration) -> Result<()> {
+    /// Makes every container, starts all but the guest's, and waits until they are healthy.
+    pub async fn bring_up(&mut self, written: &Written, limit: Duration) -> Result<()> {
+        let service = written.service.as_str();
         let halt = r#"running=$("$1" ps --quiet "$2") && [ -n "$running" ] && "$1" kill $running"#;
         let halt = words(&["sh", "-c", halt, "sh", self.flavour().engine(), &self.ours()]);
         self.outpost
@@ -103,17 +96,21 @@ impl Project<'_> {
             .await?;
 
         let deadline = Instant::now() + limit;
+        let compose = self.compose_for_services().await?;
         let up = async |this: &Self, step: &str, args: &[&str]| {
             this.site.listener.tell(Progress::Engine { step });
             let left = Duration::from_secs(
                 deadline.saturating_duration_since(Instant::now()).as_secs() + 1,
             );
-            let argv =
-                [words(&["sh", "-c", WITH_FEW_VARIABLES, "sh"]), this.compose(&this.file(), args)];
-            this.steward.run_with(argv.concat(), None, left).await
+            this.steward.run_with([compose.clone(), words(args)].concat(), None, left).await
         };
-        let made = up(self, "pulling and building", &["up", "--no-start"]).await;
-        made.map_err(|error| error.because("the services could not be pulled, built or created"))?;
+        if let Err(error) = up(self, "pulling and building", &["up", "--no-start"]).await {
+            let error = error.because("the services could not be pulled, built or created");
+            return Err(match written.has_offline_builds {
+                true => error.with_hint(builds::NETWORK_FIX),
+                false => error,
+            });
+        }
         let containers = self.containers().await?;
         let name_of = |container: &Value| {
             container["Config"]["Labels"][SERVICE_LABEL].as_str().unwrap_or_default().to_owned()

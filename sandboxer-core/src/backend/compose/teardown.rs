@@ -1,17 +1,18 @@
 //! What is done with a project that has ended: reading its files, and removing it.
 
 use super::document::{self};
-use super::project::{PROJECT_LABEL, Project, words};
+use super::project::{Facts, PROJECT_LABEL, Project, words};
 use crate::Result;
 use crate::backend::Transport;
 use crate::backend::container::{CAPABILITIES, GUEST_PATH, WORKDIR};
 use crate::backend::remote::SHORT;
+use serde_json::Value;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 impl Project<'_> {
-    /// The guest as a container of its own, with the workspace and nothing else of the project.
-    fn alone(&self, name: &str, role: &[&str]) -> Vec<OsString> {
+    /// The guest as a container of its own, with the workspace. `source` is more options, and an image.
+    fn alone(&self, name: &str, source: &[String], role: &[&str]) -> Vec<OsString> {
         let mount = |source: PathBuf, target| format!("--volume={}:{target}", source.display());
         let options = [
             format!("--name={name}"),
@@ -29,7 +30,7 @@ impl Project<'_> {
             .split(' ')
             .map(Into::into)
             .chain(options)
-            .chain(words(&[&self.outpost.facts.image]))
+            .chain(source.iter().map(Into::into))
             .chain(words(role))
             .collect()
     }
@@ -38,8 +39,50 @@ impl Project<'_> {
     pub async fn salvage(&self) -> Result<Transport> {
         self.outpost.disband(self.site, &self.steward).await?;
         let name = format!("{}-{:08x}", self.site.id(), crate::id::random()? as u32);
-        let plan = self.attached(self.alone(&name, &["serve", "--stdio", "--confine"]), &name);
+        let files = self.files_of_service().await?;
+        let plan =
+            self.attached(self.alone(&name, &files, &["serve", "--stdio", "--confine"]), &name);
         self.outpost.visit(self.site, &self.steward, &plan).await
+    }
+
+    fn ended_image(&self) -> String {
+        format!("localhost/sandboxer-ended/{}", self.site.id())
+    }
+
+    /// The options and the image that give a container the files of the service's, but for its binds.
+    async fn files_of_service(&self) -> Result<Vec<String>> {
+        let Facts { container, image, .. } = &self.outpost.facts;
+        let containers = self.containers().await?;
+        let is_own = |it: &&Value| {
+            it["Name"].as_str().is_some_and(|name| name.trim_start_matches('/') == container)
+        };
+        // If someone has removed it, the workspace is all that is left.
+        let Some(own) = containers.iter().find(is_own) else { return Ok(vec![image.clone()]) };
+        let mut words = Vec::new();
+        for mount in own["Mounts"].as_array().into_iter().flatten() {
+            if mount["Type"] == "volume"
+                && let (Some(name), Some(path)) =
+                    (mount["Name"].as_str(), mount["Destination"].as_str())
+            {
+                words.push(format!("--volume={name}:{path}"));
+            }
+        }
+        // Podman cannot add to an image whose history leaves out a layer, but can flatten it.
+        let commit = r#"
+            "$1" image inspect "$3" >/dev/null 2>&1 || "$1" commit "$2" "$3" ||
+            { [ "$1" = podman ] && podman commit --squash "$2" "$3"; }"#;
+        let ended = self.ended_image();
+        let argv = ["sh", "-c", commit, "sh", self.flavour().engine(), container, &ended];
+        let committed = self.steward.run_with(argv, None, 20 * SHORT).await;
+        match committed {
+            // The workspace must still be within reach when the engine's disk is full.
+            Err(error) if error.message().contains("no space left") => {
+                tracing::warn!(%error, "only the workspace and the volumes can be read");
+                words.push(image.clone());
+            }
+            committed => words.push(committed.map(|_| ended)?),
+        }
+        Ok(words)
     }
 
     /// By label, since the compose file in the workspace is the workload's by now.
@@ -64,16 +107,23 @@ impl Project<'_> {
             .is_ok();
         if !is_wiped && !self.outpost.facts.image.is_empty() {
             // The files are those of the container's accounts.
-            let wipe =
-                self.alone(&format!("{}-wipe", self.site.id()), &["wipe", WORKDIR, "--and-free"]);
+            let name = format!("{}-wipe", self.site.id());
+            let image = std::slice::from_ref(&self.outpost.facts.image);
+            let wipe = self.alone(&name, image, &["wipe", WORKDIR, "--and-free"]);
             self.steward.run_with([words(&[engine]), wipe].concat(), None, 4 * SHORT).await?;
         }
         let built = format!("--filter=reference={}", document::built_images(self.site));
         let untag = r#"found=$("$1" images --format '{{.Repository}}:{{.Tag}}' "$2") && { [ -z "$found" ] || "$1" rmi $found; }"#;
+        let ended = format!("--filter=reference={}", self.ended_image());
+        let remove_images = async {
+            // The first lies over one of the others.
+            self.steward.script(untag, [engine, &ended]).await?;
+            self.steward.script(untag, [engine, &built]).await
+        };
         tokio::try_join!(
             remove_all(&ours, "network ls", "network rm"),
             remove_all(&ours, "volume ls", "volume rm"),
-            self.steward.script(untag, [engine, &built]),
+            remove_images,
         )?;
         self.outpost.remove(self.site, &self.steward).await
     }

@@ -35,12 +35,11 @@ pub struct Link {
 impl Link {
     pub fn new(
         estate: &Estate,
-        program: PathBuf,
+        tool: Tool,
         args: Vec<OsString>,
         explain: fn(Error) -> Error,
     ) -> Result<Self> {
-        let (tool, program) =
-            (Tool::with_our_environment(estate, program)?, estate.guest_program()?);
+        let program = estate.guest_program()?;
         let digest = match program == tool.guest {
             true => sandboxer_guest::embedded::DIGEST.to_owned(),
             false => {
@@ -62,10 +61,8 @@ impl Link {
     /// To this machine, with a folder of the state directory for a home.
     pub fn here(estate: &Estate) -> Result<Self> {
         let home = estate.0.make(crate::state::MACHINES)?;
-        Ok(Self {
-            home: Some(home),
-            ..Self::new(estate, "/bin/sh".into(), Vec::new(), |error| error)?
-        })
+        let shell = Tool::with_our_environment(estate, "/bin/sh".into())?;
+        Ok(Self { home: Some(home), ..Self::new(estate, shell, Vec::new(), |error| error)? })
     }
 
     /// The guest that is copied there.

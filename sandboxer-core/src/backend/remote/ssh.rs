@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::Link;
-use crate::backend::Estate;
 use crate::backend::errand::find_program;
+use crate::backend::{Estate, Tool};
 use crate::profile::Profile;
 use crate::{Error, ErrorCode, Reachability, Result};
 
 /// These outrank the user's configuration.
-pub const OPTIONS: [&str; 13] = [
+pub const OPTIONS: [&str; 14] = [
     "-T",
     // Nobody is there to answer a question, and a host's key is never taken on trust.
     "-oBatchMode=yes",
@@ -23,12 +23,27 @@ pub const OPTIONS: [&str; 13] = [
     "-oForwardAgent=no",
     "-oForwardX11=no",
     "-oClearAllForwardings=yes",
+    // No Kerberos ticket. Unlike the option, this flag is known to a build without GSSAPI.
+    "-k",
     "-oPermitLocalCommand=no",
     "-oRemoteCommand=none",
     // A server allows ten sessions on one connection.
     "-oControlPath=none",
     "-oLogLevel=ERROR",
 ];
+
+/// Settings to override if the user has them, by the line of `ssh -G` that shows each. An older
+/// OpenSSH would refuse these options.
+const IF_SET: [(&str, &str); 4] = [
+    // The first `SetEnv` is the only one that counts, and it cannot be empty.
+    ("setenv ", "-oSetEnv=SANDBOXER=1"),
+    ("stdinnull yes", "-oStdinNull=no"),
+    ("sessiontype ", "-oSessionType=default"),
+    ("forkafterauthentication yes", "-oForkAfterAuthentication=no"),
+];
+
+/// What `ssh` needs in order to log in, even if a `SendEnv` matches it. Each holds only a path.
+const NEEDED: [&str; 4] = ["PATH", "HOME", "SSH_AUTH_SOCK", "KRB5CCNAME"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -88,17 +103,35 @@ impl Ssh {
         options.into_iter().flatten().flatten().chain(self.host.clone()).collect()
     }
 
-    pub fn link(&self, estate: &Estate) -> Result<Link> {
+    pub async fn link(&self, estate: &Estate) -> Result<Link> {
         self.required_host()?;
-        let args = OPTIONS.map(String::from).into_iter().chain(self.destination());
-        Link::new(estate, Self::program()?, args.map(Into::into).collect(), explain)
+        let mut ssh = Tool::with_our_environment(estate, Self::program()?)?;
+        let mut args: Vec<_> = OPTIONS.map(String::from).into();
+        let show = [args.clone(), vec!["-G".into()], self.destination()].concat();
+        let settings = ssh.errand(show).cancellable().run().await.map_err(explain)?;
+
+        for (start, option) in IF_SET {
+            if settings.lines().any(|line| line.starts_with(start)) {
+                args.push(option.into());
+            }
+        }
+        // A `SendEnv` adds to those before it, and no option takes it back. So `ssh` has nothing to send.
+        let sent: Vec<_> =
+            settings.lines().filter_map(|line| line.strip_prefix("sendenv ")).collect();
+        ssh.env.retain(|(name, _)| {
+            NEEDED.contains(&name.as_str())
+                || !sent.iter().any(|pattern| matches(pattern.as_bytes(), name.as_bytes()))
+        });
+        args.extend(self.destination());
+        Link::new(estate, ssh, args.into_iter().map(Into::into).collect(), explain)
     }
 
     /// `command` is what leads from the host into the sandbox.
     pub fn reachability(&self, remote_dir: &Path, command: &[String]) -> Reachability {
         let line = match self.host {
             Some(_) => quote(
-                ["ssh".to_owned(), "-t".into()]
+                ["ssh", "-t", "-akx", "-oClearAllForwardings=yes"]
+                    .map(String::from)
                     .into_iter()
                     .chain(self.destination())
                     .chain([quote(command.iter().cloned())]),
@@ -112,6 +145,18 @@ impl Ssh {
             tunnel: self.tunnel.clone(),
             ..Reachability::default()
         }
+    }
+}
+
+/// Whether `name` fits a pattern of OpenSSH's, in which only `*` and `?` are special.
+fn matches(pattern: &[u8], name: &[u8]) -> bool {
+    match (pattern, name) {
+        ([], name) => name.is_empty(),
+        ([b'*', rest @ ..], name) => (0..=name.len()).any(|skip| matches(rest, &name[skip..])),
+        ([wanted, rest @ ..], [first, others @ ..]) => {
+            (wanted == first || *wanted == b'?') && matches(rest, others)
+        }
+        (_, []) => false,
     }
 }
 

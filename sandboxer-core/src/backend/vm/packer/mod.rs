@@ -84,7 +84,8 @@ pub(in crate::backend) struct Packer;
 /// To the SSH host, or else to this machine.
 async fn connect(estate: &Estate, profile: &Profile) -> Result<Steward> {
     let ssh = Ssh::of(profile)?;
-    Steward::connect(if ssh.host.is_some() { ssh.link(estate)? } else { Link::here(estate)? }).await
+    Steward::connect(if ssh.host.is_some() { ssh.link(estate).await? } else { Link::here(estate)? })
+        .await
 }
 
 /// What is known of a sandbox that has been provisioned.
