@@ -14,6 +14,7 @@ mod forward;
 mod members;
 mod pause;
 mod process;
+mod restart;
 mod result;
 mod rollback;
 mod snapshots;

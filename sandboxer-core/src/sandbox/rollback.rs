@@ -9,7 +9,7 @@ use sandboxer_guest::plan::{Swap, SwapFolder};
 use sandboxer_guest::tree::{Unpack, transfer};
 use sandboxer_guest::wire::{Context, FaultKind, FolderInfo, Request, Stream};
 
-use super::snapshots::count_in;
+use super::snapshots::{Options, count_in};
 use super::{Sandbox, folders};
 use crate::apply::run_role;
 use crate::backend::Capability;
@@ -104,12 +104,16 @@ impl<'a> Job<'a> {
         }
         let broker = &sandbox.0.broker;
         let target = broker.names().find(snapshot, &record.identity.project).await?;
-        let kind = target.read()?.snapshot.kind;
+        let snapshot = target.read()?.snapshot;
+        let kind = snapshot.kind;
         let backend = broker.backend(&record.backend)?;
         let is_possible = match kind {
             SnapKind::Workspace => true,
             SnapKind::Filesystem => backend.capabilities().contains(&Capability::PrivateFolders),
-            _ => false,
+            _ => {
+                let holder = broker.keeper_of(&snapshot)?;
+                holder.is_some_and(|it| it.name() == backend.name()) && backend.restart().is_ok()
+            }
         };
         if !is_possible {
             return refuse(format!(
@@ -123,6 +127,9 @@ impl<'a> Job<'a> {
 
     /// `aside` is an empty slot, for what is replaced.
     async fn run(self, aside: Slot) -> Result<Snapshot> {
+        if !self.kind.is_trees() {
+            return self.restart(aside).await;
+        }
         let Self { sandbox, record, cancel, .. } = &self;
         let broker = &sandbox.0.broker;
         let backend = broker.backend(&record.backend)?;
@@ -133,6 +140,22 @@ impl<'a> Job<'a> {
             Some(on_host) => self.swap_on_the_host(parts, on_host, aside, replaced).await,
             None => self.swap_inside(parts, aside, replaced).await,
         }
+    }
+
+    /// The backend saves the sandbox, and starts another container or machine in its place.
+    async fn restart(&self, aside: Slot) -> Result<Snapshot> {
+        let options = Options {
+            kind: Some(self.kind),
+            listener: self.listener.clone(),
+            ..Options::default()
+        };
+        // The workload never goes on from this pause, so all that it wrote is in the snapshot.
+        let filled = self.sandbox.fill_and_hold(&aside, &options, &self.cancel).await?;
+        let replaced = self.publish(&aside, filled.record).await?;
+        let restarted = self.sandbox.restart_from(&self.target).await;
+        drop(filled.pause);
+        // It stays after a failure too: the sandbox may have stopped, or be on the new files.
+        restarted.map(|()| replaced)
     }
 
     /// The snapshot is copied while the workload goes on. Then renames alone exchange the files.

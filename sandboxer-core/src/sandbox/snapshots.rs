@@ -14,7 +14,7 @@ use crate::backend::{Backend, Capability, Shelf, unsupported};
 use crate::broker::Naming;
 use crate::cancel::Cancel;
 use crate::changes::{Base, Baseline, Outer, Place};
-use crate::channel::{Channel, PATIENCE, within};
+use crate::channel::{Channel, Lease, PATIENCE, within};
 use crate::gateway::Gateway;
 use crate::profile::Heritage;
 use crate::progress::Listener;
@@ -106,6 +106,17 @@ impl TakeSnapshot<'_> {
 
 crate::awaitable!(TakeSnapshot => Snapshot);
 
+/// What a snapshot's slot is to say, once its files are there.
+pub(super) struct Filled {
+    pub record: SlotRecord,
+    /// The sandbox's own record.
+    pub source: Arc<Record>,
+    /// `None` after a cold snapshot, which has ended every process.
+    pub pause: Option<Pause>,
+    /// Keeps up the guest that reads the files of a sandbox that has ended.
+    _lease: Option<Lease>,
+}
+
 impl Sandbox {
     /// Saves its files in `slot`. Also gives its own record.
     pub(super) async fn fill(
@@ -114,6 +125,21 @@ impl Sandbox {
         options: &Options,
         cancel: &Cancel,
     ) -> Result<(SlotRecord, Arc<Record>)> {
+        let Filled { record, source, pause, _lease } =
+            self.fill_and_hold(slot, options, cancel).await?;
+        if let Some(pause) = pause {
+            self.explained(pause.end().await).await?;
+        }
+        Ok((record, source))
+    }
+
+    /// Saves its files in `slot`, and leaves the workload paused.
+    pub(super) async fn fill_and_hold(
+        &self,
+        slot: &Slot,
+        options: &Options,
+        cancel: &Cancel,
+    ) -> Result<Filled> {
         let broker = &self.0.broker;
         let (source, channel, lease) = cancel.or(self.channel_for_reading()).await?;
         // It is read as root, and whoever has it can read all of it.
@@ -141,15 +167,15 @@ impl Sandbox {
                 cancel.or(self.save_own_kind(&source, &channel, slot, snapshot, options)).await?;
             }
             // A cold one is of a machine that has stopped, and its guest with it.
-            if is_cold { Ok(()) } else { pause.end().await }
+            Ok((!is_cold).then_some(pause))
         };
-        let saved = saved.await;
+        let saved: Result<_> = saved.await;
         if is_cold && lease.is_none() {
             let reclaimed = self.reclaim().await;
-            saved.as_ref().map_or(Ok(()), |()| reclaimed)?;
+            saved.as_ref().map_or(Ok(()), |_| reclaimed)?;
         }
-        self.explained(saved).await?;
-        Ok((record, source))
+        let pause = self.explained(saved).await?;
+        Ok(Filled { record, source, pause, _lease: lease })
     }
 
     /// Gives an empty slot all that a snapshot of this sandbox has besides its files.
@@ -173,7 +199,7 @@ impl Sandbox {
     }
 
     /// For a workload that stands still.
-    pub(super) async fn save_own_kind(
+    async fn save_own_kind(
         &self,
         source: &Record,
         channel: &Channel,

@@ -3,15 +3,11 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use super::accounts::Account;
 use crate::remote::INIT_PID;
 use crate::tree::{self, Pack, Relay, Replacement};
-use crate::wire::{Fault, FolderInfo, Folders, Stream};
-
-/// How long a host may be silent while the workload waits for its new files.
-const MAX_SILENCE: Duration = Duration::from_secs(30);
+use crate::wire::{Fault, FolderInfo, Folders, PAUSE_LEASE, Stream};
 
 /// `workload` is its account, where the sandbox has accounts.
 pub fn find(workdir: &Path, workload: Option<&Account>) -> Folders {
@@ -64,7 +60,7 @@ pub fn stage(
     owner: Option<(u32, u32)>,
     stream: &Stream,
 ) -> Result<Vec<Replacement>, Fault> {
-    let relay = &mut Relay::new(stream, Some(MAX_SILENCE)).interruptible();
+    let relay = &mut Relay::new(stream, Some(PAUSE_LEASE)).interruptible();
     for folder in folders {
         capture(folder.as_ref(), workdir, relay)?;
     }

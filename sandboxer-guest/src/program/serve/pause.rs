@@ -28,6 +28,11 @@ impl Gate {
         self.lock.read().await
     }
 
+    /// Waits for every pass to be given back, and gives no other meanwhile.
+    pub async fn close(&self) -> RwLockWriteGuard<'_, ()> {
+        self.lock.write().await
+    }
+
     pub fn try_read(&self) -> Option<Pass<'_>> {
         self.lock.try_read().ok()
     }
@@ -76,7 +81,7 @@ pub struct Paused<'a> {
 impl<'a> Paused<'a> {
     pub async fn new(gate: &'a Gate, stream: &Stream) -> Result<Self, Fault> {
         let closed = tokio::select! {
-            closed = gate.lock.write() => closed,
+            closed = gate.close() => closed,
             why = stream.closed() => return Err(why),
         };
         gate.clock.pause();

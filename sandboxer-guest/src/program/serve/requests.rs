@@ -302,7 +302,7 @@ impl Guest {
 
 /// Answers [`Request::Clear`].
 async fn clear(claimed: &Claimed, stream: &Stream) -> Result<(), Fault> {
-    let locks = async { (claimed.commands.gate.write().await, claimed.swapping.write().await) };
+    let locks = async { (claimed.commands.gate.close().await, claimed.swapping.write().await) };
     let _locks = tokio::select! {
         biased;
         () = stream.unwanted() => return Err(Fault::cancelled()),
