@@ -99,7 +99,7 @@ fn show(cx: &Context, report: &ApplyReport, heading: &str) -> Result<()> {
         let rows: Vec<_> = report.changes.iter().map(row).chain(refs).collect();
         let table = match rows.is_empty() {
             true => format!("nothing to change in {:?}\n", report.folder),
-            false => crate::table::rows([heading, "PATH"], rows.into_iter()),
+            false => crate::table::rows([heading, "PATH"], rows),
         };
         let kept =
             report.kept.iter().map(|kept| format!("what it replaced is in {kept:?} for a week\n"));

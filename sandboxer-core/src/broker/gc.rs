@@ -163,7 +163,7 @@ impl Gc<'_> {
     async fn collect(&self, folder: &Folder, snapshots: &[Snapshot]) -> Result<Verdict> {
         let Some(lock) = folder.try_lock()? else { return Ok(Verdict::Stays) };
         let (record, is_garbage) = match folder.read() {
-            Ok(record) if record.must_be_on_this_host().is_err() => return Ok(false),
+            Ok(record) if record.must_be_on_this_host().is_err() => return Ok(Verdict::Stays),
             Ok(mut record) => {
                 let was_provisioning = record.state == State::Provisioning;
                 if self.broker.update(&mut record).await && !self.dry_run {

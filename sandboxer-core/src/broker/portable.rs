@@ -14,6 +14,7 @@ use crate::changes::{Base, Baseline};
 use crate::progress::Listener;
 use crate::snapshot::{self, Header, Opened, Output, Part, Slot, SlotRecord, Thawed};
 use crate::state::remove_tree;
+use crate::workspace::Selection;
 use crate::{Error, ErrorCode, Progress, Result, Snapshot, workspace};
 
 /// An export, from [`Broker::export_snapshot`]. Await it.
@@ -134,20 +135,40 @@ impl Writer {
         if snapshot.kind.is_trees() {
             for part in &parts {
                 let tree = slot.part(*part);
-                output.add(&mut Thawed::new(&tree, Pack::new(&tree))?, listener, unwanted)?;
+                let files = self.select(&tree);
+                output.add(&mut Thawed::new(&tree, files.pack())?, listener, unwanted)?;
+                let withheld = files.left_out().credentials();
+                snapshot.withheld.extend(withheld.iter().map(|path| shown(*part, path)));
             }
         } else {
             output.add(&mut Pack::new(&scratch.tree()), listener, unwanted)?;
         }
         if base == Some(Base::Captured) {
-            Baseline::open(&slot.first_baseline())?.copy_part(&scratch.baseline(), |_| true)?;
+            // The base has the first contents of files, which the snapshot itself may have deleted.
+            let files = self.select(&slot.tree());
+            let keeps = |path: &Path| files.keeps(path, slot.tree().join(path).is_dir());
+            Baseline::open(&slot.first_baseline())?.copy_part(&scratch.baseline(), keeps)?;
             output.add(&mut Pack::new(&scratch.baseline()), listener, unwanted)?;
+            let withheld = files.left_out().credentials();
+            snapshot.withheld.extend(withheld.iter().map(|path| shown(Part::Workspace, path)));
         }
+        snapshot.withheld.sort();
+        snapshot.withheld.dedup();
         snapshot.withheld.truncate(MAX_OMITTED);
         let header =
             Header { snapshot: Snapshot { automatic: false, ..snapshot }, profile, parts, base };
         output.finish(&header).map(|()| header.snapshot)
     }
+
+    fn select(&self, tree: &Path) -> Selection {
+        let files = Selection::all(tree);
+        if self.with_secrets { files } else { files.without_credentials() }
+    }
+}
+
+/// A path in one part of a snapshot, as its result names it.
+fn shown(part: Part, path: &Path) -> String {
+    part.shown().join(path).to_string_lossy().into_owned()
 }
 
 crate::awaitable!(Export => Snapshot);

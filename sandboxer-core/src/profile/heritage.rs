@@ -4,10 +4,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::document::{KEYS, Origin};
-use super::{Override, Profile};
+use super::{MAX_OUTPUT_OF_V1, Override, Profile};
 use crate::Result;
 use crate::backend::Capability;
 use crate::error::printable;
+use crate::units::format_size;
 
 /// With these in front, Podman reads an image from the host's own files.
 const LOCAL_TRANSPORTS: [&str; 9] = [
@@ -57,6 +58,14 @@ impl Heritage {
     pub fn new(name: &str, profile: &Profile) -> Self {
         let keys = serde_json::json!(profile).as_object().cloned().unwrap_or_default();
         Self { name: name.into(), keys }
+    }
+
+    /// For one that was stored in version 1 of its format.
+    pub fn upgrade(&mut self) {
+        let old_default = format_size(MAX_OUTPUT_OF_V1);
+        if let Some(Value::Object(exec)) = self.keys.get_mut("exec") {
+            exec.retain(|key, value| key != "max_output" || *value != old_default);
+        }
     }
 
     /// What may cross from one machine to another.

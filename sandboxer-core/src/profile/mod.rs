@@ -38,6 +38,9 @@ pub(crate) const MAX_OUTPUT: u64 = 1 << 30;
 /// The `max_output` that nobody chose. Output that is cut to it fails `check`.
 pub(crate) const DEFAULT_MAX_OUTPUT: u64 = 16 << 20;
 
+/// Version 1 of each stored format spells out this `max_output` where nobody chose one.
+pub(crate) const MAX_OUTPUT_OF_V1: u64 = 1 << 20;
+
 /// A profile with its overrides applied. The default is the built-in `agent-dev`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]

@@ -80,7 +80,7 @@ impl Sandbox {
         self.may_change_member(name)?;
         record.members.retain(|member| member.name != name);
         // Each half holds without the other, so a full disk does not keep them in.
-        let written = folder.write(&lock, &record);
+        let written = folder.with_reserve(|| folder.write(&lock, &record));
         let stream = self.channel(&record).await?.request(Request::Revoke(name.into()))?;
         self.explained(within(PATIENCE, stream.recv_done()).await).await.and(written)
     }
@@ -162,7 +162,7 @@ impl Grant<'_> {
                 Some(place) => record.members[place] = member.clone(),
                 None => record.members.push(member.clone()),
             }
-            folder.write(&lock, &record).map(|()| member)
+            folder.with_reserve(|| folder.write(&lock, &record)).map(|()| member)
         };
         sandbox.change(entry, grant).await
     }

@@ -160,8 +160,11 @@ impl Opened {
         let (mut payload, mut json) = (file.take(length - PREAMBLE), Vec::new());
         let header_length = MAX_HEADER.min(u32::from_be_bytes(header_length).into());
         (&mut payload).take(header_length).read_to_end(&mut json).context(action)?;
-        let header: Header =
+        let mut header: Header =
             serde_json::from_slice(&json).map_err(|error| damaged(path, &error.to_string()))?;
+        if version == 1 {
+            header.profile.upgrade();
+        }
         let Snapshot { snapshot_id, label, .. } = &header.snapshot;
         if !is_id(snapshot_id) || label.as_deref().is_some_and(|label| check_label(label).is_err())
         {

@@ -168,7 +168,12 @@ impl Slot {
     pub fn read(&self) -> Result<SlotRecord> {
         let path = self.path().join(RECORD);
         let bytes = fs::read(&path).context(|| format!("cannot read {path:?}"))?;
-        parse_versioned(&bytes, VERSION, format_args!("the snapshot's record {path:?}"))
+        let mut record: SlotRecord =
+            parse_versioned(&bytes, VERSION, format_args!("the snapshot's record {path:?}"))?;
+        if record.version == 1 {
+            record.heritage.upgrade();
+        }
+        Ok(record)
     }
 
     /// With `is_durable`, it returns once the record would survive a loss of power.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use sandboxer_guest::embedded::{DIGEST, PROGRAM};
 use sandboxer_guest::wire::Context;
 
-use super::{GUESTS, StateDir};
+use super::{GUESTS, RESERVE, StateDir};
 use crate::Result;
 
 /// Another release may share the state directory. It writes its guest again if `gc` took it.
@@ -42,7 +42,8 @@ impl StateDir {
                 .and_then(|file| file.modified())
                 .ok()
                 .and_then(|at| at.elapsed().ok());
-            if file.file_name() != DIGEST && age.is_some_and(|age| age > KEEP_OTHERS) {
+            let is_needed = file.file_name() == DIGEST || file.file_name() == RESERVE;
+            if !is_needed && age.is_some_and(|age| age > KEEP_OTHERS) {
                 let _ = fs::remove_file(file.path());
             }
         }

@@ -38,6 +38,8 @@ use crate::{Error, ErrorCode, Result, SandboxId};
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
 const GUESTS: &str = "guests";
+/// The file among the guests that holds room for a full disk.
+const RESERVE: &str = "reserve";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const MACHINES: &str = "machines";
 pub(crate) const JOURNAL: &str = "journal";

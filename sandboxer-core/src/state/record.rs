@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{Folder, Lock, Origin, ProcessStamp, parse_versioned};
 use crate::changes::Base;
-use crate::profile::Profile;
+use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT_OF_V1, Profile};
 use crate::{
     Enforced, Error, ErrorCode, Execution, ExecutionMode, Identity, Member, Reachability, Result,
     SandboxId, State, Status,
 };
 
-/// Version 1 lacks only fields that have a default.
+/// Version 1 lacks fields that have a default, and has another default `max_output`.
 const VERSION: u32 = 2;
 pub(crate) const FILE: &str = "record.json";
 const NEXT: &str = "record.json.new";
@@ -185,7 +185,10 @@ impl Folder {
         let (id, path) = (self.id(), self.path().join(FILE));
         let parsed = parse_versioned(bytes, VERSION, format_args!("the record {path:?}"));
         let error = match parsed {
-            Ok(record @ Record { version: 1.., .. }) if record.id == *id => {
+            Ok(mut record @ Record { version: 1.., .. }) if record.id == *id => {
+                if record.version == 1 && record.profile.exec.max_output == MAX_OUTPUT_OF_V1 {
+                    record.profile.exec.max_output = DEFAULT_MAX_OUTPUT;
+                }
                 return Ok(Record { version: VERSION, ..record });
             }
             Ok(_) => Error::new(

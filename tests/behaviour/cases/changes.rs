@@ -135,7 +135,8 @@ async fn a_conflict_applies_nothing(t: &Fixture) -> Result<()> {
     }
     fails(diff.apply(t.path("missing")).await, ErrorCode::FileNotFound);
     t.shell("echo unrelated >repo/mine").succeed().await?;
-    Ok(diff.apply(t.path("repo")).await?)
+    diff.apply(t.path("repo")).await?;
+    Ok(())
 }
 
 async fn apply_follows_no_link_and_spares_git(t: &Fixture) -> Result<()> {

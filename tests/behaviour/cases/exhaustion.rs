@@ -37,7 +37,7 @@ async fn starve(args: &[OsString]) -> Result<()> {
                 "write" => handle.write_file("file", "new").await,
                 "diff" => handle.diff().await.map(|diff| assert_eq!(diff.changes.len(), 1)),
                 "snapshot" => handle.snapshot().await.map(drop),
-                "rollback" => handle.rollback("start").await,
+                "rollback" => handle.rollback("start").await.map(drop),
                 "list" => broker.list().await.map(|all| assert_eq!(all[0].state, State::Ready)),
                 "create" => create().await.map(drop),
                 _ => handle.destroy().await,

@@ -173,7 +173,7 @@ async fn a_rollback_keeps_the_sandbox_and_replaces_every_file(t: &Fixture) -> Re
             }
         };
         tokio::select! {
-            rolled_back = sandbox.rollback(&snapshot).into_future() => rolled_back?,
+            rolled_back = sandbox.rollback(&snapshot).into_future() => drop(rolled_back?),
             () = watch => {}
         }
         assert!(!sleeper.is_running());

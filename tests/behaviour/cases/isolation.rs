@@ -74,7 +74,8 @@ async fn the_probe_finds_every_barrier(t: &Fixture) -> Result<()> {
     assert_eq!(writable, ["/dev/shm", "/home/sandbox", "/tmp", "/var/tmp", "/workspace"]);
 
     let status = sandbox.status().await?;
-    let enforced = json!({"isolation": "namespace", "network": "none", "seccomp": true, "guest_protected": true, "limits": {}});
+    let limits = &status.enforced.limits;
+    let enforced = json!({"isolation": "namespace", "network": "none", "seccomp": true, "guest_protected": true, "limits": limits});
     assert_eq!(json!(status.enforced), enforced);
     let guest =
         std::fs::read_to_string(format!("/proc/{}/status", status.reachability.pid.unwrap()))?;

@@ -11,10 +11,8 @@ use std::path::PathBuf;
 use rustix::fs::FallocateFlags;
 
 use super::Folder;
-use crate::state::GUESTS;
+use crate::state::{GUESTS, RESERVE};
 use crate::{ErrorCode, Result};
-
-const FILE: &str = "reserve";
 
 /// On a small disk it is a sixteenth of that.
 const SIZE: u64 = 16 << 20;
@@ -72,6 +70,6 @@ impl Folder {
     }
 
     fn reserve(&self) -> PathBuf {
-        self.path.ancestors().nth(2).unwrap_or(&self.path).join(GUESTS).join(FILE)
+        self.path.ancestors().nth(2).unwrap_or(&self.path).join(GUESTS).join(RESERVE)
     }
 }

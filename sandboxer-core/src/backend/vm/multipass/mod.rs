@@ -73,7 +73,7 @@ impl<'a> Instance<'a> {
             memory: info["memory"]["total"].as_u64(),
             cpus: info["cpu_count"].as_str().and_then(|count| count.parse().ok()),
             disk: disk(&info, "total"),
-            pids: None,
+            ..Limits::default()
         };
         asked.must_hold(&found)?;
         let kept = self.outpost.keep(self.site, &self.steward, &plan).await?;
