@@ -38,9 +38,13 @@ pub(crate) async fn run_role(
     if let Some(file) = stdin {
         errand = errand.stdin(file);
     }
-    let answer = errand.run().await.map_err(|error| {
-        error.reword(ErrorCode::Io, |cause| format!("the {role} was cut short: {cause}"))
-    })?;
+    let answer = match errand.run().await {
+        // It has not started.
+        Err(error) if error.code() == ErrorCode::ResourceExhausted => return Ok(Err(error)),
+        answer => answer.map_err(|error| {
+            error.reword(ErrorCode::Io, |cause| format!("the {role} was cut short: {cause}"))
+        })?,
+    };
     let Some((kind, message)) = answer.split_once('\n') else { return Ok(Ok(())) };
     let kind = serde_json::from_value(kind.into());
     let kind = kind.map_err(|_| Error::new(ErrorCode::Internal, &answer))?;

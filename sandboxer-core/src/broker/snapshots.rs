@@ -84,9 +84,11 @@ impl Broker {
         let mut newer = 0;
         for note in notes.iter().rev() {
             let id = note.extension().unwrap_or_default().to_string_lossy();
-            if self.names().key(&id).is_some() {
-                newer += 1;
-                if newer <= kept {
+            if let Some(key) = self.names().key(&id) {
+                if newer < kept {
+                    // That of a rollback which was killed must not push out one that can be used.
+                    let slot = Slot::open(self.state(), &key).await?;
+                    newer += usize::from(slot.is_some_and(|slot| slot.must_be_whole().is_ok()));
                     continue;
                 }
                 self.delete_snapshot(id).await?;

@@ -195,8 +195,14 @@ impl<'a> Job<'a> {
         let broker = &self.sandbox.0.broker;
         replaced.snapshot = self.publish(&aside, replaced.clone()).await?;
         let cleared = self.or_take_back(&replaced.snapshot, self.clear()).await?;
-        run_role(broker.state(), "swap", &plan, None).await.flatten()?;
+        let swapped = run_role(broker.state(), "swap", &plan, None).await?;
         drop(cleared);
+        // The workspace is the first to be moved.
+        if aside.tree().exists() {
+            swapped?;
+        } else {
+            self.or_take_back(&replaced.snapshot, async { swapped }).await?;
+        }
 
         let frozen = workspace::blocking(move |_| {
             for part in aside.parts() {
@@ -263,7 +269,8 @@ impl<'a> Job<'a> {
     ) -> Result<T> {
         let done = step.await;
         if done.is_err() {
-            self.sandbox.0.broker.delete_snapshot(replaced).await?;
+            // Else it goes with the sandbox.
+            let _ = self.sandbox.0.broker.delete_snapshot(replaced).await;
         }
         done
     }

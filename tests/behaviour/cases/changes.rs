@@ -10,6 +10,9 @@ cases! {
     the_patch_and_apply_both_reproduce_the_workspace,
     neither_the_source_nor_git_inside_moves_the_base,
     only_untracked_ignored_files_are_left_out,
+    an_ignored_file_that_is_added_by_force_is_a_change,
+    what_ignores_itself_is_named_and_can_be_shown,
+    the_ignore_rules_above_a_subfolder_hold,
     an_edit_that_keeps_size_and_time_is_seen,
     what_no_patch_can_hold_is_named,
     a_conflict_applies_nothing,
@@ -90,6 +93,33 @@ async fn only_untracked_ignored_files_are_left_out(t: &Fixture) -> Result<()> {
     Ok(())
 }
 
+async fn an_ignored_file_that_is_added_by_force_is_a_change(t: &Fixture) -> Result<()> {
+    let script = "git init -q; echo '*.log' >.gitignore; git add .; git commit -qm first";
+    let sandbox = t.create().repo(t.folder("repo", script).await?).await?;
+    sh(&sandbox, "echo x >wanted.log; echo x >other.log; git add -f wanted.log").await?;
+    assert_eq!(summary(&sandbox.diff().await?), ["added wanted.log"]);
+    Ok(())
+}
+
+async fn what_ignores_itself_is_named_and_can_be_shown(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
+    sh(&sandbox, "mkdir t; echo '*' >t/.gitignore; echo c >t/conftest.py").await?;
+    let diff = sandbox.diff().await?;
+    assert_eq!((json!(diff.omitted), diff.changes), (json!(["t/"]), vec![]));
+    let with_ignored = sandbox.diff().ignored(true).await?;
+    assert_eq!(summary(&with_ignored), ["added t/.gitignore", "added t/conftest.py"]);
+    Ok(())
+}
+
+async fn the_ignore_rules_above_a_subfolder_hold(t: &Fixture) -> Result<()> {
+    let script = "git init -q; printf '.env\\n/sub/out\\n' >.gitignore; mkdir sub; echo x >sub/file
+        git add .; git commit -qm first";
+    let sandbox = t.create().repo(t.folder("repo", script).await?.join("sub")).await?;
+    sh(&sandbox, "echo secret >.env; echo x >out; echo y >file").await?;
+    assert_eq!(summary(&sandbox.diff().await?), ["modified file"]);
+    Ok(())
+}
+
 async fn an_edit_that_keeps_size_and_time_is_seen(t: &Fixture) -> Result<()> {
     let sandbox =
         t.create().repo(t.folder("repo", "echo 0 >file; touch -d 2001-01-01 file").await?).await?;
@@ -121,8 +151,9 @@ async fn a_conflict_applies_nothing(t: &Fixture) -> Result<()> {
     let diff = sandbox.diff().await?;
     for (meddling, path) in [
         ("echo 101 >>text", "text"),
-        ("touch empty", "empty"),
-        ("rm gone", "gone"),
+        ("echo mine >empty", "empty"),
+        ("echo mine >gone", "gone"),
+        ("rm text", "text"),
         ("touch folder/mine", "folder"),
     ] {
         let before = t
@@ -169,7 +200,8 @@ async fn a_diff_can_start_from_a_snapshot(t: &Fixture) -> Result<()> {
         );
         let restored = t.create().snapshot(snapshot).await?;
         sh(&restored, "echo y >second").await?;
-        assert_eq!(summary(&restored.diff().await?), ["modified second"]);
+        assert_eq!(summary(&restored.diff().await?), ["added first", "added second"]);
+        assert_eq!(summary(&restored.diff().since(snapshot).await?), ["modified second"]);
     }
     assert_eq!(summary(&sandbox.diff().await?), ["added second", "added third"]);
     fails(sandbox.diff().since("nothing").await, ErrorCode::SnapshotNotFound);

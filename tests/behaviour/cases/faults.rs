@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use rustix::process::{Pid, Signal, kill_process};
-use sandboxer_core::{Broker, Identity, SnapKind};
+use sandboxer_core::{Broker, Identity, SandboxId, SnapKind, Snapshot};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::harness::*;
@@ -181,7 +181,6 @@ async fn nothing_is_lost(t: &Fixture, step: &str) -> Result<()> {
         ensure!(status.reason.as_deref() != Some("state_corrupt"), "{status:?}");
         t.broker.audit(&status.sandbox_id).await?;
     }
-    // A rollback is asked to drop what the snapshot lacks, and the snapshot is checked next.
     let versions: &[u8] = match step {
         "snapshot" => &[1],
         "write again" => &[1, 2],
@@ -196,7 +195,11 @@ async fn nothing_is_lost(t: &Fixture, step: &str) -> Result<()> {
         ensure!(versions.iter().any(|version| found == note(*version)), "a write was lost");
     }
 
-    let snapshots = t.broker.snapshots().await?;
+    let (replaced, snapshots): (Vec<_>, Vec<_>) =
+        t.broker.snapshots().await?.into_iter().partition(|snapshot| snapshot.automatic);
+    if step == "rollback" {
+        the_second_note_is_somewhere(t, &statuses[0].sandbox_id, &replaced).await?;
+    }
     ensure!(STEPS[..4].contains(&step) || snapshots.len() == 1, "the snapshot was lost");
     for snapshot in snapshots {
         let plain = t.broker.create().profile("agent-dev").backend("namespace");
@@ -209,12 +212,35 @@ async fn nothing_is_lost(t: &Fixture, step: &str) -> Result<()> {
     Ok(())
 }
 
+/// In the sandbox, or in what its rollback has replaced.
+async fn the_second_note_is_somewhere(
+    t: &Fixture,
+    id: &SandboxId,
+    replaced: &[Snapshot],
+) -> Result<()> {
+    let sandbox = t.broker.attach(id, Identity::default())?;
+    // The files are exchanged by a process that outlives the caller.
+    eventually("the second note was found", async || {
+        let downloaded = sandbox.download("note", t.path("note")).await;
+        let mut is_found = downloaded.is_ok() && fs::read(t.path("note"))? == note(2);
+        for snapshot in replaced {
+            let plain = t.broker.create().profile("agent-dev").backend("namespace");
+            if let Ok(restored) = plain.snapshot(snapshot).await {
+                is_found |= restored.read_file("note").await? == note(2);
+                restored.destroy().await?;
+            }
+        }
+        Ok(is_found)
+    })
+    .await
+}
+
 /// Whether `gc` has left nothing. It spares a sandbox that runs, so that is destroyed first.
 async fn collect(t: &Fixture) -> Result<bool> {
     for status in t.broker.list().state(State::Ready).await? {
         t.broker.destroy(&status.sandbox_id).await?;
     }
-    let report = t.broker.gc().older_than(Duration::ZERO).await?;
+    let report = t.broker.gc().older_than(Duration::ZERO).all(true).await?;
     ensure!(report.failed.is_empty(), "{report:?}");
     Ok(t.leftovers().is_empty() && t.slots().is_empty())
 }

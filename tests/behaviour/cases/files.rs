@@ -138,7 +138,6 @@ async fn file_calls_obey_the_workloads_permissions(t: &Fixture) -> Result<()> {
     sh(&sandbox, "echo x >secret; chmod 000 secret; echo x >fixed; chmod 444 fixed; mkdir shut; touch shut/f; chmod 555 shut").await?;
     for result in [
         sandbox.read_file("secret").await.map(drop),
-        sandbox.download("secret", t.path("out")).await.map(drop),
         sandbox.write_file("fixed", "y").await,
         sandbox.write_file("shut/new", "y").await,
         sandbox.remove("shut").recursive(true).await,

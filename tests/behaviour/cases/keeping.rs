@@ -28,7 +28,7 @@ async fn a_cut_damaged_or_newer_file_changes_nothing(t: &Fixture) -> Result<()> 
     let sound = fs::read(t.path("sound"))?;
     let with = |at: usize, flip: u8| [&sound[..at], &[sound[at] ^ flip], &sound[at + 1..]].concat();
     let mut files = vec![
-        (with(11, 2), ErrorCode::StateTooNew),
+        (with(11, 4), ErrorCode::StateTooNew),
         ([&sound[..], b"x"].concat(), ErrorCode::StateCorrupt),
     ];
     for at in [0, 3, 14, 30, sound.len() / 2, sound.len() - 40, sound.len() - 1] {
@@ -51,15 +51,17 @@ async fn an_imported_profile_opens_no_way_to_the_host(t: &Fixture) -> Result<()>
     let shown = t.folder("shown", "chmod 755 .").await?;
     let sandbox = t
         .create()
-        .overrides(json!({"read_only": [shown], "network": {"mode": "open"}, "env": {"A": "kept"}}))
+        .overrides(
+            json!({"read_only": [shown], "network": {"mode": "open"}, "env": {"A": "secret"}}),
+        )
         .await?;
     t.broker.export_snapshot(sandbox.snapshot().label("l").await?, t.path("file")).await?;
     let look = format!("echo $A; ls -d {} 2>/dev/null | wc -l", shown.display());
-    assert_eq!(sh(&t.broker.create().snapshot("l").await?, &look).await?, "kept\n1\n");
+    assert_eq!(sh(&t.broker.create().snapshot("l").await?, &look).await?, "secret\n1\n");
     t.broker.delete_snapshot("l").await?;
     t.broker.import_snapshot(t.path("file")).await?;
     let restored = t.broker.create().snapshot("l").await?;
-    assert_eq!(sh(&restored, &look).await?, "kept\n0\n");
+    assert_eq!(sh(&restored, &look).await?, "\n0\n");
     assert_eq!(restored.status().await?.enforced.network.as_str(), "none");
     Ok(())
 }
@@ -142,7 +144,7 @@ async fn the_command_line_takes_work_out_and_back(t: &Fixture) -> Result<()> {
         sandboxer exec "$id" -- sed -i s/2/two/ file
         sandboxer diff "$id"; sandboxer diff "$id" --stat; sandboxer diff "$id" --json | field kind
         fork=$(sandboxer fork "$id" --new-actor other | field sandbox_id)
-        sandboxer apply "$id" repo | field path; sandboxer apply "$id" repo | field code
+        sandboxer apply "$id" repo | field path; sandboxer apply "$id" | field path
         sandboxer rollback "$id" start >/dev/null; sandboxer diff "$id"
         sandboxer diff "$fork" 2>&1 | grep -o identity_mismatch
         sandboxer diff "$fork" --actor other --since start --stat | tail -1
@@ -150,10 +152,10 @@ async fn the_command_line_takes_work_out_and_back(t: &Fixture) -> Result<()> {
         sandboxer snapshots import file --label again | field label
         sandboxer run --snapshot again -- cat file | xargs; xargs <repo/file
     "#;
-    let expected = "workspace\n\
+    let expected = "filesystem\n\
         diff --git a/file b/file\nindex 01e79c32a8c9..d8eb09865eea 100644\n--- a/file\n+++ b/file\n@@ -1,3 +1,3 @@\n 1\n-2\n+two\n 3\n\
         modified  file  2  +-\n1 file changed, +1 -1\nmodified\n\
-        file\nconflict\nidentity_mismatch\n1 file changed, +1 -1\nagain\n1 2 3\n1 two 3\n";
+        file\nidentity_mismatch\n1 file changed, +1 -1\nagain\n1 2 3\n1 two 3\n";
     assert_eq!(t.shell(script).succeed().await?, expected);
     Ok(())
 }

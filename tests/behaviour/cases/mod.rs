@@ -1,9 +1,12 @@
 mod accounts;
+mod applying;
 mod audit;
 mod background;
+mod cancelling;
 mod caps;
 mod changes;
 mod cli;
+mod collecting;
 mod compose;
 mod containers;
 mod credentials;
@@ -16,6 +19,7 @@ mod faults;
 mod files;
 mod hosts;
 mod images;
+mod inheriting;
 mod inside;
 mod isolation;
 mod keeping;
@@ -25,10 +29,12 @@ mod lifecycle;
 mod limits;
 mod machines;
 mod members;
+mod model;
 mod multipass;
 mod network;
 mod output;
 mod processes;
+mod pulling;
 mod refusals;
 mod sharing_state;
 mod snapshots;
@@ -47,7 +53,12 @@ pub fn role(name: &str) -> Option<Role> {
 pub fn on_every_backend() -> Vec<Case> {
     let modules = [
         accounts::cases,
+        applying::cases,
         audit::cases,
+        cancelling::cases,
+        collecting::cases,
+        inheriting::cases,
+        pulling::cases,
         background::cases,
         caps::cases,
         changes::cases,
@@ -76,8 +87,8 @@ pub fn on_every_backend() -> Vec<Case> {
 
 pub fn only_on(backend: &str) -> Vec<Case> {
     let modules: &[fn() -> Vec<Case>] = match backend {
-        "podman" | "docker" => &[containers::cases, images::cases, faults::cases],
-        "namespace" | "bwrap" => &[exhaustion::cases, faults::cases],
+        "podman" | "docker" => &[containers::cases, images::cases, faults::cases, model::cases],
+        "namespace" | "bwrap" => &[exhaustion::cases, faults::cases, model::cases],
         "compose-ssh" => &[ssh::cases, compose::cases],
         "vm-packer" => &[ssh::cases, machines::cases],
         "multipass" => &[multipass::cases],

@@ -170,7 +170,7 @@ async fn a_fork_goes_its_own_way(t: &Fixture) -> Result<()> {
     );
     assert_eq!(
         (summary(&same.diff().await?), t.broker.snapshots().await?),
-        (vec!["modified file".into()], vec![])
+        (vec!["added file".into()], vec![])
     );
     same.destroy().await?;
     other.destroy().await?;

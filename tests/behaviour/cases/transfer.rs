@@ -26,9 +26,10 @@ pub const ODD_TREE: &str = r#"
     touch -d '2001-02-03 04:05:06.789' run folder
 "#;
 
-/// A script that prints all that a transfer must keep of the tree that it runs in.
+/// A script that prints all that a transfer must keep of the tree that it runs in. The time of a link
+/// is no part of that: it marks the link as a sandbox's.
 pub const FINGERPRINT: &str = r"
-    find . -mindepth 1 -printf '%p %y %m %T@ %l\n' | LC_ALL=C sort | od -c
+    find . -mindepth 1 -type l -printf '%p %l\n' -o -printf '%p %y %m %T@\n' | LC_ALL=C sort | od -c
     find . -type f -exec cksum {} + | LC_ALL=C sort | od -c
 ";
 
@@ -90,9 +91,13 @@ async fn a_link_from_inside_never_redirects_a_later_download(t: &Fixture) -> Res
     sh(&sandbox, "rm f; echo harm >f").await?;
     fails(sandbox.download("f", t.path("out/f")).await, ErrorCode::NotAFile);
     sandbox.download(".", t.path("out")).await?;
+    let error =
+        fails(sandbox.download("f", t.path("out/d/file")).await, ErrorCode::PermissionDenied);
+    assert!(error.message().contains("a link that a sandbox made"), "{error}");
+    fails(sandbox.upload(t.path("out/d/file"), "stolen").await, ErrorCode::PermissionDenied);
     sh(&sandbox, "rm d; mkdir d; echo harm >d/file").await?;
-    fails(sandbox.download(".", t.path("out")).await, ErrorCode::NotADirectory);
-    assert_eq!(t.shell("cat victim/* out/f").succeed().await?, "safe\nharm\n");
+    sandbox.download(".", t.path("out")).await?;
+    assert_eq!(t.shell("cat victim/* out/f out/d/file").succeed().await?, "safe\nharm\nharm\n");
     Ok(())
 }
 
@@ -100,7 +105,7 @@ async fn a_transfer_that_fails_leaves_nothing(t: &Fixture) -> Result<()> {
     let (sandbox, host) = (t.create().await?, t.folder("host", "").await?);
     sh(&sandbox, "touch a; mkdir -p $(printf 'd/%.0s' $(seq 300))").await?;
     fails(sandbox.download(".", host.join("out")).await, ErrorCode::TooLarge);
-    sh(&sandbox, "truncate -s 50G endless").await?;
+    sh(&sandbox, "truncate -s 7G endless").await?;
     fails(
         sandbox.download("endless", host.join("out")).max_bytes(1 << 20).await,
         ErrorCode::TooLarge,

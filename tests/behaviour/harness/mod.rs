@@ -43,6 +43,7 @@ impl Case {
         // So that a hang is a failure with a name. Under emulation, each create boots a machine.
         let limit = secs(if target.backend == "vm-packer" { 900.0 } else { 180.0 });
         let limit = limit + secs(10.0 * kills().unwrap_or(0) as f64);
+        let limit = limit + secs(60.0 * seeds().unwrap_or(0) as f64);
         let fixture = Fixture::new(target)?;
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
@@ -55,6 +56,11 @@ impl Case {
 /// How many kills a long run of the fault case asks for.
 pub fn kills() -> Option<u64> {
     std::env::var("SANDBOXER_TEST_KILLS").ok().map(|count| count.parse().unwrap())
+}
+
+/// How many seeds a long run of the model asks for.
+pub fn seeds() -> Option<u64> {
+    std::env::var("SANDBOXER_TEST_SEEDS").ok().map(|count| count.parse().unwrap())
 }
 
 /// What `tests/rig` says of its backend.

@@ -1,0 +1,82 @@
+//! A change that is cancelled is settled, as done or as not done, before the caller goes on.
+
+use std::time::{Duration, Instant};
+
+use sandboxer_core::{SnapKind, cancellable};
+
+use crate::harness::*;
+
+cases! {
+    a_dropped_write_never_lands_on_a_later_one,
+    the_result_and_the_log_say_whether_a_rollback_was_done,
+    the_result_says_whether_a_snapshot_was_taken,
+}
+
+/// Waits less than a tick of tokio's timers can measure.
+async fn spin(delay: Duration) {
+    let started = Instant::now();
+    while started.elapsed() < delay {
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Delays from none to twice `length`, and then one that any call ends within.
+fn delays(length: Duration, count: u32) -> impl Iterator<Item = Duration> {
+    (0..count).map(move |step| 2 * length * step / count).chain([secs(60.0)])
+}
+
+async fn a_dropped_write_never_lands_on_a_later_one(t: &Fixture) -> Result<()> {
+    let (sandbox, large) = (t.create().await?, pattern(200_000));
+    let started = Instant::now();
+    sandbox.write_file("file", large.clone()).await?;
+    let length = started.elapsed();
+    for delay in delays(length, if length < secs(0.02) { 400 } else { 20 }) {
+        tokio::select! {
+            written = sandbox.write_file("file", large.clone()).into_future() => written?,
+            () = spin(delay) => {}
+        }
+        sandbox.write_file("file", "new").await?;
+        assert!(sandbox.read_file("file").await? == b"new", "lost after {delay:?}");
+    }
+    Ok(())
+}
+
+async fn the_result_and_the_log_say_whether_a_rollback_was_done(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    sandbox.write_file("file", "old").await?;
+    let snapshot = sandbox.snapshot().kind(SnapKind::Workspace).await?;
+    let started = Instant::now();
+    sandbox.rollback(&snapshot).await?;
+    let mut outcomes = Vec::new();
+    for delay in delays(started.elapsed(), 24) {
+        sandbox.write_file("file", "work").await?;
+        let logged = t.broker.audit(sandbox.id()).await?.len();
+        let result = cancellable(sandbox.rollback(&snapshot), spin(delay)).await;
+        let outcome = result.map_or_else(|error| error.code().as_str(), |_| "ok");
+        let entries = t.broker.audit(sandbox.id()).await?;
+        // One that is cancelled before it begins is not logged.
+        assert_eq!(entries.get(logged).map_or("cancelled", |entry| &entry.outcome), outcome);
+        let expected = if outcome == "ok" { "old" } else { "work" };
+        assert_eq!(sandbox.read_text("file").await?, expected, "{outcome} after {delay:?}");
+        outcomes.push(outcome);
+    }
+    outcomes.sort();
+    outcomes.dedup();
+    assert_eq!(outcomes, ["cancelled", "ok"]);
+    Ok(())
+}
+
+async fn the_result_says_whether_a_snapshot_was_taken(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let started = Instant::now();
+    let mut taken = vec![sandbox.snapshot().kind(SnapKind::Workspace).await?];
+    for delay in delays(started.elapsed(), 12) {
+        match cancellable(sandbox.snapshot().kind(SnapKind::Workspace), spin(delay)).await {
+            Ok(snapshot) => taken.push(snapshot),
+            Err(error) => assert_eq!(error.code(), ErrorCode::Cancelled, "{error}"),
+        }
+        assert_eq!(t.broker.snapshots().await?, taken);
+    }
+    assert!((2..14).contains(&taken.len()));
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! `gc` spares the work that is nowhere else.
+
+use std::time::Duration;
+
+use sandboxer_core::{GcReport, SnapKind};
+
+use super::applying::{AUTHOR, REPO};
+use crate::harness::*;
+
+cases! {
+    work_is_spared_until_it_is_applied_pulled_or_snapshotted: Reopen,
+    a_commit_or_a_file_outside_the_workspace_is_work_too: Reopen,
+    an_edit_after_the_last_apply_is_spared: Reopen,
+}
+
+pub async fn expire(t: &Fixture, sandbox: &Sandbox) -> Result<()> {
+    sandbox.set_ttl(secs(0.01)).await?;
+    reaches(t, sandbox.id().as_str(), State::Expired).await
+}
+
+pub async fn collect(t: &Fixture) -> Result<GcReport> {
+    let report = t.broker.gc().older_than(Duration::ZERO).await?;
+    anyhow::ensure!(report.failed.is_empty(), "{report:?}");
+    Ok(report)
+}
+
+/// A sandbox that has expired after `script`.
+async fn expired_after(t: &Fixture, script: &str) -> Result<Sandbox> {
+    let sandbox = t.create().repo(t.path("repo")).await?;
+    sh(&sandbox, script).await?;
+    expire(t, &sandbox).await.map(|()| sandbox)
+}
+
+async fn work_is_spared_until_it_is_applied_pulled_or_snapshotted(t: &Fixture) -> Result<()> {
+    t.folder("repo", REPO).await?;
+    let idle = expired_after(t, "cat file").await?;
+    assert_eq!(collect(t).await?.removed, [idle.id().clone()]);
+
+    for way in ["apply", "pull", "snapshot"] {
+        let sandbox = expired_after(t, &format!("head -c 100000 /dev/urandom >{way}")).await?;
+        let report = collect(t).await?;
+        assert_eq!((&report.spared[0].sandbox_id, report.removed), (sandbox.id(), vec![]));
+        assert!(report.spared[0].size >= 100_000);
+        match way {
+            "apply" => drop(sandbox.diff().await?.apply_to_source().await?),
+            "pull" => drop(sandbox.download(way, t.path(way)).await?),
+            _ => drop(sandbox.snapshot().kind(SnapKind::Workspace).await?),
+        }
+        assert_eq!(collect(t).await?.removed, [sandbox.id().clone()], "{way}");
+    }
+    Ok(())
+}
+
+async fn a_commit_or_a_file_outside_the_workspace_is_work_too(t: &Fixture) -> Result<()> {
+    t.folder("repo", REPO).await?;
+    expired_after(t, &format!("{AUTHOR}; git commit -qm empty --allow-empty")).await?;
+    expired_after(t, "echo result >~/result").await?;
+    assert_eq!(collect(t).await?.spared.len(), 2);
+    assert_eq!(t.broker.gc().older_than(Duration::ZERO).all(true).await?.removed.len(), 2);
+    assert_eq!(t.leftovers(), [""; 0]);
+    Ok(())
+}
+
+async fn an_edit_after_the_last_apply_is_spared(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
+    sandbox.write_file("file", "one").await?;
+    sandbox.snapshot().kind(SnapKind::Workspace).await?;
+    sandbox.diff().await?.apply_to_source().await?;
+    sandbox.write_file("file", "two").await?;
+    expire(t, &sandbox).await?;
+    assert_eq!(collect(t).await?.spared.len(), 1);
+    Ok(())
+}
