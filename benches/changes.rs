@@ -1,4 +1,4 @@
-//! Creating on a repo, layers, diffs, and the memory that a large file takes.
+//! Creating on a repo, layers, diffs, rollbacks, and the memory that a large file takes.
 
 mod race;
 
@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use race::{peak_kib, peer, race, wanted};
 use sandboxer_core::Broker;
 
@@ -28,6 +28,9 @@ async fn main() -> Result<()> {
         }
         if wanted("diff") {
             diff(&broker, repo, files).await?;
+        }
+        if wanted("rollback") {
+            rollback(&broker, repo, files).await?;
         }
     }
     if wanted("layered") {
@@ -99,6 +102,33 @@ async fn diff(broker: &Broker, repo: &Path, files: usize) -> Result<()> {
     )
     .await?;
     Ok(sandbox.destroy().await?)
+}
+
+/// The snapshot is empty, so all the time goes into keeping the tree that is replaced.
+async fn rollback(broker: &Broker, repo: &Path, files: usize) -> Result<()> {
+    const TURNS: usize = 9;
+    let blank = broker.create().await?;
+    let empty = blank.snapshot().await?;
+    let mut sandboxes = vec![blank];
+    // One more, for the turn that warms up.
+    for _ in 0..=TURNS {
+        sandboxes.push(broker.create().repo(repo).await?);
+    }
+    let (copies, waiting) = (tempfile::tempdir()?, RefCell::new(sandboxes[1..].to_vec()));
+    let title = format!("Keep the {files} files that a rollback replaces");
+    race(&title, &["cp -a", "rollback"], (TURNS, 1), async |contestant| {
+        if contestant == 0 {
+            let to = tempfile::tempdir_in(&copies)?.keep();
+            return run(repo, &["cp", "-a", ".", &to.to_string_lossy()]).map(drop);
+        }
+        let sandbox = waiting.borrow_mut().pop().context("too few sandboxes")?;
+        Ok(sandbox.rollback(&empty).await.map(drop)?)
+    })
+    .await?;
+    for sandbox in sandboxes {
+        sandbox.destroy().await?;
+    }
+    Ok(())
 }
 
 async fn layered(broker: &Broker, repos: &[PathBuf]) -> Result<()> {

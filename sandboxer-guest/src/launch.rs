@@ -198,6 +198,14 @@ impl Launch {
 /// The boot and the pid namespace that this process sees pids from.
 pub fn vantage() -> io::Result<(String, u64)> {
     use std::os::unix::fs::MetadataExt;
-    let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    Ok((boot_id.trim().to_owned(), std::fs::metadata("/proc/self/ns/pid")?.ino()))
+    // No process outlives a boot, and every request of the host asks.
+    static BOOT_ID: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+    let boot_id = match BOOT_ID.get() {
+        Some(boot_id) => boot_id,
+        None => {
+            let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+            BOOT_ID.get_or_init(|| text.trim().into())
+        }
+    };
+    Ok((boot_id.clone(), std::fs::metadata("/proc/self/ns/pid")?.ino()))
 }

@@ -271,9 +271,11 @@ static void work_is_diffed_applied_and_undone(sandboxer_sandbox *sandbox) {
   CHECK(mkdtemp(folder));
   snprintf(path, sizeof path, "%s/file", folder);
   OK(sandboxer_snapshot(sandbox, "{\"label\": \"start\"}", NULL, &buffer, &error));
-  CHECK(holds(buffer, "\"kind\":\"workspace\""));
+  CHECK(holds(buffer, "\"kind\":\"filesystem\""));
   CHECK(exit_code_of(sandbox, "echo new >file") == 0);
   OK(sandboxer_fork(sandbox, NULL, NULL, &forked, &error));
+  OK(sandboxer_rollback_report(sandbox, "start", NULL, NULL, &buffer, &error));
+  CHECK(holds(buffer, "\"automatic\":true"));
   OK(sandboxer_rollback(sandbox, "start", NULL, NULL, &error));
   CHECK(exit_code_of(sandbox, "test -e file") == 1);
   OK(sandboxer_diff(forked, "{\"since\": \"start\"}", NULL, &changes, &error));
@@ -284,13 +286,21 @@ static void work_is_diffed_applied_and_undone(sandboxer_sandbox *sandbox) {
   CHECK(holds(buffer, "{\"path\":\"file\",\"kind\":\"added\"}"));
   OK(sandboxer_changes_patch(changes, &buffer, &error));
   CHECK(holds(buffer, "\n+new\n"));
+  OK(sandboxer_broker_new(NULL, &broker, &error));
+  OK(sandboxer_changes_apply_report(changes, folder, "{\"dry_run\": true}", &buffer, &error));
+  CHECK(holds(buffer, "\"kind\":\"added\"") && access(path, F_OK) != 0);
   OK(sandboxer_changes_apply(changes, folder, NULL, &error));
+  OK(sandboxer_broker_undo(broker, folder, NULL, &buffer, &error));
+  CHECK(holds(buffer, "\"kind\":\"deleted\"") && access(path, F_OK) != 0);
+  FILE *mine = fopen(path, "w");
+  CHECK(mine && fputs("mine", mine) >= 0 && fclose(mine) == 0);
   FAILS(sandboxer_changes_apply(changes, folder, NULL, &error), "conflict");
   sandboxer_changes_free(changes);
 
-  OK(sandboxer_broker_new(NULL, &broker, &error));
   FAILS(sandboxer_broker_import_snapshot(broker, path, NULL, NULL, NULL, &error), "state_corrupt");
-  OK(sandboxer_broker_export_snapshot(broker, "start", path, NULL, NULL, &error));
+  OK(sandboxer_broker_export_snapshot(broker, "start", path, "{\"with_secrets\": true}", NULL, &error));
+  OK(sandboxer_broker_export_snapshot_report(broker, "start", path, NULL, NULL, &buffer, &error));
+  CHECK(holds(buffer, "\"label\":\"start\""));
   OK(sandboxer_broker_delete_snapshot(broker, "start", &error));
   OK(sandboxer_broker_import_snapshot(broker, path, "{\"label\": \"again\"}", NULL, NULL, &error));
   OK(sandboxer_broker_snapshots(broker, NULL, &buffer, &error));

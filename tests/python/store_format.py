@@ -25,6 +25,7 @@ timeout = "30s"
 [network]
 mode = "none"
 """
+IN_HOME = "cd; truncate -s 1M sparse; ln sparse twin; touch shut; chmod 0 shut"
 
 
 def make_repo(repo):
@@ -46,7 +47,7 @@ def store(out, scratch):
     for path in (out / "profile.toml", scratch / "sandboxer/profiles/kept.toml"):
         path.write_text(PROFILE)
 
-    service = Service(scratch)
+    service = Service(scratch, "--allow-profile", "kept")
     make_repo(service.root)
     tenant = service.create(profile="kept", inputs={"repo": str(service.root)}, identity=IDENTITY)
     service.stop()
@@ -54,6 +55,7 @@ def store(out, scratch):
 
     broker = sandboxer.Broker()
     sandbox = sandboxer.Sandbox.attach(tenant.id, identity=sandboxer.Identity(**IDENTITY))
+    sandbox.exec(["sh", "-c", IN_HOME]).check()
     sandbox.snapshot("first")
     sandbox.exec(["sh", "-c", "echo second >kept"]).check()
     sandbox.grant("ada")
@@ -62,7 +64,8 @@ def store(out, scratch):
     while broker.list()[0].state != "expired":
         time.sleep(0.1)
 
-    broker.export_snapshot("first", out / "first.snapshot")
+    sandbox.diff().apply()
+    broker.export_snapshot("first", out / "first.snapshot", with_secrets=True)
     with tarfile.open(out / "state.tar.gz", "w:gz") as archive:
         archive.add(scratch / "state", "state", filter=as_stored)
 

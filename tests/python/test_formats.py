@@ -1,7 +1,8 @@
 """What releases have stored. Each folder of tests/formats was written by one, and stays as it is.
 
 Its state directory has a sandbox that has expired, one that was destroyed, and a snapshot. The
-guest is left out, since each release brings its own.
+guest is left out, since each release brings its own. From version 2 on, the sandbox's change has
+been applied.
 """
 
 import tarfile
@@ -36,9 +37,10 @@ def test_records_and_the_audit_log_open(state):
     expired, destroyed = state.list()
     assert (expired.state, expired.identity, destroyed.state) == ("expired", IDENTITY, "destroyed")
     log = state.audit(expired.sandbox_id)
-    assert [entry.op for entry in log] == ["create", "snapshot", "exec", "grant", "set_ttl"]
-    assert (log[2].argv[0], log[2].exit_code) == ("sh", 0)
-    assert len(state.gc(older_than=0).removed) == 2
+    ops = " ".join(entry.op for entry in log)
+    assert ops.startswith("create") and "snapshot exec grant set_ttl" in ops
+    assert {(entry.argv[0], entry.exit_code) for entry in log if entry.op == "exec"} == {("sh", 0)}
+    assert len(state.gc(older_than=0, all=True).removed) == 2
     assert [snapshot.label for snapshot in state.snapshots()] == ["first"]
 
 
@@ -47,8 +49,27 @@ def test_the_work_is_still_there(state):
     for diff in (sandbox.diff(), sandbox.diff("first")):
         assert [(change.kind, change.path) for change in diff.changes] == [("modified", "kept")]
         assert b"-first\n+second\n" in diff.patch
-    with sandboxer.Sandbox.create(snapshot="first") as restored:
+    with sandboxer.Sandbox.create(snapshot="first", identity=IDENTITY) as restored:
         assert is_the_snapshot(restored)
+        assert restored.exec(["seq", "500000"]).check().stdout.count(b"\n") == 500_000
+
+
+def test_gc_spares_the_work_unless_the_journal_says_that_it_was_applied(stored, state):
+    spared = [it.sandbox_id for it in state.gc(older_than=0, dry_run=True).spared]
+    assert spared == ([state.list()[0].sandbox_id] if stored.name == "1" else [])
+
+
+def test_the_home_folder_is_still_there(stored, state, tmp_path):
+    if stored.name == "1":
+        pytest.skip("a snapshot of version 1 holds the workspace alone")
+    other = tmp_path / "other"
+    imported = sandboxer.Broker(state_dir=other).import_snapshot(stored / "first.snapshot")
+    look = ["sh", "-c", "cd; test sparse -ef twin && stat -c '%s %b %a' sparse shut"]
+    for snapshot, state_dir in (("first", None), (imported, other)):
+        with sandboxer.Sandbox.create(
+            snapshot=snapshot, identity=IDENTITY, state_dir=state_dir
+        ) as restored:
+            assert restored.exec(look).check().stdout == b"1048576 0 644\n0 0 0\n"
 
 
 def test_a_token_still_opens_its_sandbox(stored, state, tmp_path):

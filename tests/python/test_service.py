@@ -1,12 +1,15 @@
 import json
 import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 from conftest import eventually
 from service import Service, Tenant, code
+
+from sandboxer import Sandbox
 
 CREATE = ("POST", "/v1/sandboxes")
 SHARED = ("--allow-profile", "shared")
@@ -179,6 +182,19 @@ def test_it_collects_on_a_timer(serve, broker, tmp_path):
     box = serve("--gc-every", "0.1", "--gc-older-than", "0").create()
     box.call("", "DELETE")
     eventually(lambda: broker.list() == [] and not os.listdir(tmp_path / "state/tokens"))
+
+
+def test_it_collects_neither_work_nor_what_is_not_its_own(serve, broker):
+    with Sandbox.create() as of_the_library:
+        pass
+    service = serve("--gc-every", "0.1", "--gc-older-than", "0")
+    changed, idle = service.create(), service.create()
+    changed.ok("/files/write", path="file", content="work")
+    for box in (changed, idle):
+        box.ok("/ttl", ttl=0.05)
+    eventually(lambda: len(broker.list()) < 3)
+    time.sleep(0.5)
+    assert [status.sandbox_id for status in broker.list()] == [of_the_library.id, changed.id]
 
 
 def test_the_socket_is_private_and_not_taken_over(serve):

@@ -116,13 +116,14 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
     let checked = Arc::new(checked);
     let record = {
         let (checked, page) = (Arc::clone(&checked), page.clone());
+        let sandbox = state.folder(contents.origin.lineage[0].clone());
         workspace::blocking(move |unwanted| {
             journal.expire();
             let applied = history.applied_to(&checked.folder);
             let is_news = |wanted: &Wanted| {
                 wanted.is_taken_back || applied.get(&wanted.path[..]) != Some(&wanted.version())
             };
-            checked.record(&page, commits, is_news, unwanted)
+            sandbox.with_reserve(|| checked.record(&page, commits.clone(), is_news, unwanted))
         })
     };
     record.await?;

@@ -154,7 +154,8 @@ impl Journal {
     /// `kind` is `apply` or `pull`.
     pub(super) fn new_page(&self, sandbox: &SandboxId, kind: &str) -> Result<Page> {
         let time = Timestamp::now();
-        let path = self.0.make(JOURNAL)?.join(format!("{}-{sandbox}.{kind}", time.as_nanosecond()));
+        let folder = self.0.folder(sandbox.clone()).with_reserve(|| self.0.make(JOURNAL))?;
+        let path = folder.join(format!("{}-{sandbox}.{kind}", time.as_nanosecond()));
         Ok(Page { path, time, sandbox: sandbox.clone() })
     }
 

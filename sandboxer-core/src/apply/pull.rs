@@ -159,7 +159,8 @@ impl Pull {
         })?;
         checked.keep_modes();
         let page = self.new_page()?;
-        checked.record(&page, Vec::new(), |wanted| wanted.new.is_some(), unwanted)?;
+        let record = || checked.record(&page, Vec::new(), |wanted| wanted.new.is_some(), unwanted);
+        self.state.folder(self.lineage[0].clone()).with_reserve(record)?;
         Ok((tally, Some(Gathered { checked, bundle, folders, page })))
     }
 

@@ -64,6 +64,7 @@ pub(crate) fn compare(
         private_folders: BTreeMap::new(),
         omitted: Vec::new(),
         ignored: Vec::new(),
+        mixed_folders: HashSet::new(),
     };
     let repositories = comparison.sort_out(view)?;
     comparison.look_into_ignored(view)?;
@@ -75,13 +76,10 @@ pub(crate) fn compare(
         commits.extend(comparison.commits(view, &mut draft, top)?);
     }
 
-    let Comparison { mut omitted, ignored, private_folders, .. } = comparison;
+    let ignored = comparison.names_of_ignored(&deltas);
+    let Comparison { mut omitted, private_folders, .. } = comparison;
     omitted.sort();
-    let with_slash = |(path, info): (RelPath, Info)| match info.kind {
-        Kind::Folder => [&path, &b"/"[..]].concat(),
-        _ => path,
-    };
-    omitted.extend(BTreeSet::from_iter(ignored.into_iter().map(with_slash)));
+    omitted.extend(ignored);
     omitted.truncate(MAX_OMITTED);
     let top_refs = base.extras.refs.get(&b""[..]);
     let contents = Contents {
@@ -113,6 +111,8 @@ struct Comparison<'a> {
     omitted: Vec<RelPath>,
     /// The ignored paths that have not been looked into.
     ignored: Vec<(RelPath, Info)>,
+    /// Those that also hold a file which is not ignored. Empty if nothing is ignored.
+    mixed_folders: HashSet<RelPath>,
 }
 
 impl Comparison<'_> {
@@ -157,6 +157,10 @@ impl Comparison<'_> {
                 }
             }
         }
+        if !self.ignored.is_empty() {
+            let folders: HashSet<_> = present.iter().flat_map(|path| ancestors(path)).collect();
+            self.mixed_folders = folders.into_iter().map(Vec::from).collect();
+        }
         let is_unknown =
             |path| unknown.contains(path) || ancestors(path).any(|it| unknown.contains(it));
         for (path, node) in &index.nodes {
@@ -165,6 +169,21 @@ impl Comparison<'_> {
             }
         }
         Ok(rules.into_repositories())
+    }
+
+    /// As `git status --ignored` has them: a folder that holds nothing else stands for all that is in it.
+    fn names_of_ignored(&self, deltas: &[Delta]) -> BTreeSet<RelPath> {
+        let changed: HashSet<_> = deltas.iter().flat_map(|delta| ancestors(&delta.path)).collect();
+        let is_all_ignored =
+            |folder: &&[u8]| !self.mixed_folders.contains(*folder) && !changed.contains(folder);
+        let name = |(path, info): &(RelPath, Info)| {
+            let outermost = ancestors(path).filter(is_all_ignored).min_by_key(|it| it.len());
+            match outermost.or((info.kind == Kind::Folder).then_some(path)) {
+                Some(folder) => [folder, b"/"].concat(),
+                None => path.clone(),
+            }
+        };
+        self.ignored.iter().map(name).collect()
     }
 
     fn note_names(&mut self, path: &RelPath, info: &Info) {

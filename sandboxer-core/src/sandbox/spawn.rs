@@ -9,6 +9,7 @@ use sandboxer_guest::wire::{self, Item, MAX_RING, Message, ProcessAction, Reques
 use super::Sandbox;
 use super::command::{Approved, Command, setters};
 use super::process::{Process, number_of, size};
+use crate::cancel::{Cancel, settle};
 use crate::channel::{PATIENCE, within};
 use crate::profile::DEFAULT_MAX_OUTPUT;
 use crate::state::Record;
@@ -131,31 +132,37 @@ impl Spawn<'_> {
     #[tracing::instrument(name = "spawn", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<Process> {
         let Self { sandbox, command, pty, attached } = self;
-        let pending = sandbox.0.folder.begin(command.describe(sandbox.entry("spawn")))?;
-        let started =
-            async {
-                let (record, has_timeout) = (sandbox.admit().await?, command.timeout.is_some());
-                sandbox.may_name(&record, command.user.as_deref())?;
-                let Approved { mut exec, .. } = command.approve(&record, true)?;
-                exec.timeout = exec.timeout.filter(|_| has_timeout);
-                let pty = pty.map(size).transpose()?;
-                let ring = ring_size(&record) as u32;
-                let stream = sandbox
-                    .channel(&record)
-                    .await?
-                    .request(Request::Spawn(wire::Spawn { exec, pty, ring, attached }))?;
-                let answer =
-                    sandbox.explained(within(record.profile.max_ttl, stream.recv()).await).await;
-                let item = answer.map_err(|error| match error.code() {
-                    ErrorCode::Busy => {
-                        error.with_hint("kill one, or raise exec.max_background in the profile")
-                    }
-                    _ => error,
-                })?;
-                Process::new(sandbox, item, attached.then_some(stream))
-            };
-        pending.end_spawn(started.await)
+        let pending = sandbox.0.folder.begin_change(command.describe(sandbox.entry("spawn")))?;
+        let sandbox = sandbox.clone();
+        settle(sandbox.local().abandoned.clone(), |cancel| async move {
+            pending.end_spawn(start(&sandbox, command, pty, attached, &cancel).await)
+        })
+        .await
     }
+}
+
+async fn start(
+    sandbox: &Sandbox,
+    command: Command,
+    pty: Option<(u16, u16)>,
+    attached: bool,
+    cancel: &Cancel,
+) -> Result<Process> {
+    let record = cancel.or(sandbox.admit()).await?;
+    sandbox.may_name(&record, command.user.as_deref())?;
+    let has_timeout = command.timeout.is_some();
+    let Approved { mut exec, .. } = command.approve(&record, true)?;
+    exec.timeout = exec.timeout.filter(|_| has_timeout);
+    let pty = pty.map(size).transpose()?;
+    let ring = ring_size(&record) as u32;
+    let channel = cancel.or(sandbox.channel(&record)).await?;
+    let stream = channel.request(Request::Spawn(wire::Spawn { exec, pty, ring, attached }))?;
+    let answer = cancel.interrupting(&stream, within(record.profile.max_ttl, stream.recv())).await;
+    let item = sandbox.explained(answer).await.map_err(|error| match error.code() {
+        ErrorCode::Busy => error.with_hint("kill one, or raise exec.max_background in the profile"),
+        _ => error,
+    })?;
+    Process::new(sandbox, item, attached.then_some(stream))
 }
 
 crate::awaitable!(Spawn => Process);

@@ -116,7 +116,7 @@ class AsyncSandbox(Handle):
     ) -> AsyncProcess:
         """See `Sandbox.spawn`."""
         options = (cwd, env, timeout, merge_stderr, user, credential_routes, pty)
-        return AsyncProcess(await await_(self._inner.spawn(argv, *options)))
+        return AsyncProcess(await await_change(self._inner.spawn(argv, *options)))
 
     async def processes(self) -> list[AsyncProcess]:
         """See `Sandbox.processes`."""

@@ -88,7 +88,7 @@ class Broker:
     ) -> Snapshot:
         """Adds the snapshot in a file, under its id and by default its label and project.
 
-        It runs nothing. One that expands to more than `max_bytes`, by default 64 GiB, is `too_large`.
+        It runs nothing. One that expands past `max_bytes`, by default 64 GiB, is `too_large`.
         """
         return wait_for_change(
             self._inner.import_snapshot(path, label, project, replace, max_bytes)

@@ -153,7 +153,7 @@ class Sandbox(Handle):
         terminal for it. The other arguments are as for `exec`.
         """
         options = (cwd, env, timeout, merge_stderr, user, credential_routes, pty)
-        return Process(wait(self._inner.spawn(argv, *options)))
+        return Process(wait_for_change(self._inner.spawn(argv, *options)))
 
     def processes(self) -> list[Process]:
         """The background processes, oldest first, with those that have lately ended."""
@@ -219,13 +219,13 @@ class Sandbox(Handle):
     ) -> TransferReport:
         """Copies a file or a tree to exactly `host_path`, even after the sandbox has expired.
 
-        A file replaces any that is there. Unless `overwrite`, a tree that would replace the host's own
-        changes is a `conflict`. More than `max_bytes`, by default 16 GiB, is `too_large`.
+        A file replaces any that is there. Unless `overwrite`, a tree that would replace the host's
+        own changes is a `conflict`. More than `max_bytes`, by default 16 GiB, is `too_large`.
         """
         return wait_for_change(self._inner.download(path, host_path, overwrite, max_bytes))
 
     def diff(self, since: Snapshot | str | None = None, *, ignored: bool = False) -> Diff:
-        """What has changed in the workspace, through every fork and snapshot, or `since` a snapshot.
+        """What has changed in the workspace, through every fork and snapshot, or `since` one.
 
         Untracked files that git would ignore are only named, unless `ignored`. It also works after
         the expiry.

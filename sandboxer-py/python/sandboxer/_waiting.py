@@ -63,15 +63,15 @@ def wait(
 
 
 def wait_for_change(call: _native.Call[_T]) -> _T:
-    """As `wait`, but a Ctrl-C is raised only once the change has been made or not. A second is not."""
+    """As `wait`, but the first Ctrl-C is raised only once the change has been made or not."""
     return wait(call, grace=float("inf"))
 
 
 async def await_change(call: _native.Call[_T]) -> _T:
     """As `await_`. If the change was made in spite of a cancel, its result is returned.
 
-    The task is then cancelled at its next `await`, unless the cancel has been withdrawn by then, as a
-    timeout around this call withdraws its own.
+    The task is then cancelled at its next `await`, unless the cancel has been withdrawn by then, as
+    a timeout around this call withdraws its own.
     """
     import asyncio
 

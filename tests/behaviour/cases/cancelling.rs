@@ -10,6 +10,7 @@ cases! {
     a_dropped_write_never_lands_on_a_later_one,
     the_result_and_the_log_say_whether_a_rollback_was_done,
     the_result_says_whether_a_snapshot_was_taken,
+    the_result_says_whether_a_process_was_started,
 }
 
 /// Waits less than a tick of tokio's timers can measure.
@@ -63,6 +64,18 @@ async fn the_result_and_the_log_say_whether_a_rollback_was_done(t: &Fixture) -> 
     outcomes.sort();
     outcomes.dedup();
     assert_eq!(outcomes, ["cancelled", "ok"]);
+    Ok(())
+}
+
+async fn the_result_says_whether_a_process_was_started(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let started = Instant::now();
+    sandbox.spawn(["true"]).await?;
+    let mut count = 1;
+    for delay in delays(started.elapsed(), 12) {
+        count += usize::from(cancellable(sandbox.spawn(["true"]), spin(delay)).await.is_ok());
+        assert_eq!(sandbox.processes().await?.len(), count);
+    }
     Ok(())
 }
 

@@ -13,6 +13,7 @@ cases! {
     a_rollback_restores_all_and_can_be_undone: PrivateFolders,
     the_last_three_rollbacks_are_kept,
     the_host_follows_a_rollback,
+    what_a_rollback_replaces_is_kept_without_a_copy: HostPaths,
     a_label_belongs_to_a_project,
     files_that_keep_their_owner_out_are_kept_with_their_modes,
     holes_and_hard_links_are_kept,
@@ -99,6 +100,16 @@ async fn the_last_three_rollbacks_are_kept(t: &Fixture) -> Result<()> {
 
     sandbox.destroy().await?;
     assert_eq!((t.broker.snapshots().await?, t.slots().len()), (vec![start], 1));
+    Ok(())
+}
+
+async fn what_a_rollback_replaces_is_kept_without_a_copy(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let empty = sandbox.snapshot().await?;
+    let inode = sh(&sandbox, "echo x >work; stat -c %i work").await?;
+    sandbox.rollback(&empty).await?;
+    let search = r#"find "$SANDBOXER_STATE_DIR/snapshots" -name work -printf '%i\n'"#;
+    assert_eq!(t.shell(search).succeed().await?, inode);
     Ok(())
 }
 

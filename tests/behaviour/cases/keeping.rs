@@ -10,6 +10,7 @@ cases! {
     an_imported_profile_opens_no_way_to_the_host,
     a_killed_caller_loses_nothing,
     a_full_disk_loses_nothing,
+    work_can_be_taken_out_of_a_disk_that_the_workload_has_filled,
     the_command_line_takes_work_out_and_back,
 }
 
@@ -100,7 +101,7 @@ async fn a_killed_caller_loses_nothing(t: &Fixture) -> Result<()> {
     t.broker.gc().await?;
     let snapshots = t.broker.snapshots().await?;
     assert_eq!(t.slots().len(), snapshots.len());
-    for snapshot in &snapshots[1..] {
+    for snapshot in snapshots[1..].iter().filter(|snapshot| !snapshot.automatic) {
         assert_eq!(sh(&t.create().snapshot(snapshot).await?, tally).await?, new);
     }
     sandbox.rollback("old").await?;
@@ -133,6 +134,26 @@ async fn a_full_disk_loses_nothing(t: &Fixture) -> Result<()> {
         said,
         "no_space old a first no_space a no_space no_space newer a z first first destroyed "
     );
+    Ok(())
+}
+
+async fn work_can_be_taken_out_of_a_disk_that_the_workload_has_filled(t: &Fixture) -> Result<()> {
+    let script = r#"
+        mkdir disk repo; mount -t tmpfs -o size=32M,mode=700 tmpfs disk
+        export SANDBOXER_STATE_DIR="$PWD/disk"
+        field() { sed -n "s/.*\"$1\": \"\(.*\)\".*/\1/p"; }
+        seq 100000 >repo/file
+        id=$(sandboxer create --repo repo --set limits.min_free_disk=0 | field sandbox_id)
+        fill() { sandboxer exec "$id" -- sh -c "$1; cat /dev/zero >>/tmp/filler" 2>/dev/null || true; }
+        fill 'echo one >>file'; sandboxer diff "$id" | tail -1
+        fill 'echo two >>file'; sandboxer pull "$id" . pulled >/dev/null; tail -1 pulled/file
+        fill 'echo three >>file'; sandboxer apply "$id" >/dev/null; tail -1 repo/file
+        fill true; sandboxer exec "$id" -- rm /tmp/filler
+        sandboxer undo repo >/dev/null; tail -1 repo/file
+        sandboxer destroy "$id" | field state
+    "#;
+    let said = t.shell_with_own_mounts(script).succeed().await?.replace('\n', " ");
+    assert_eq!(said, "+one two three 100000 destroyed ");
     Ok(())
 }
 

@@ -54,7 +54,7 @@ impl Background {
     ) -> Result<(), Fault> {
         let pass = tokio::select! {
             biased;
-            why = stream.closed() => return Err(why),
+            () = stream.unwanted() => return Err(Fault::cancelled()),
             pass = commands.gate.read() => pass,
         };
         if self.jobs.borrow().values().filter(|job| job.is_running()).count()
