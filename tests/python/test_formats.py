@@ -21,10 +21,12 @@ pytestmark = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def state(stored, tmp_path, broker):
+def state(stored, tmp_path, broker, monkeypatch):
     with tarfile.open(stored / "state.tar.gz") as archive:
         archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
         archive.extractall(tmp_path)
+    # It was stored on another machine, as a backup that is restored was.
+    monkeypatch.setenv("SANDBOXER_FORMER_HOST", broker.list()[0].host or "")
     return broker
 
 

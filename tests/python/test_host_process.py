@@ -98,7 +98,8 @@ def test_a_forked_child_keeps_nothing_of_a_killed_parent_alive(broker, sleeper, 
         sandbox = Sandbox.create(detach={detach})
         threading.Thread(target=sandbox.exec, args=[sys.argv[1:]]).start()
         input()
-        print(os.fork() and sandbox.id)
+        # One write each, so that the two lines cannot mix.
+        os.write(1, ("%s\\n" % (os.fork() and sandbox.id)).encode())
         sys.stdin.read()
     """
     parent = python(script, *sleeper.family)

@@ -11,7 +11,7 @@ from sandboxer import AsyncSandbox, errors, frames
 
 
 def test_a_process_is_written_read_and_found_again(sandbox):
-    process = sandbox.spawn(["sh", "-c", "read line; seq 500000; echo $line >&2"])
+    process = sandbox.spawn(["sh", "-c", "read line; seq 3000000; echo $line >&2"])
     with pytest.raises(TimeoutError):
         process.read(timeout=0)
     assert process.poll() is None

@@ -52,7 +52,7 @@ def test_a_harness_works_from_create_to_destroy(serve):
     assert box.ok("/diff", since=snapshot)["patch"].endswith("-old\n+new\n")
 
     fork = Tenant(service, box.ok("/fork"))
-    box.ok("/rollback", snapshot=snapshot)
+    replaced = box.ok("/rollback", snapshot=snapshot)["replaced"]
     assert [it.ok("/files/read", path="file")["content"] for it in (box, fork)] == [
         "old\n",
         "new\n",
@@ -60,7 +60,7 @@ def test_a_harness_works_from_create_to_destroy(serve):
     assert code(fork.call("/rollback", snapshot=snapshot)) == (404, "snapshot_not_found")
     assert code(fork.call(f"/snapshots/{snapshot}", "DELETE")) == (404, "snapshot_not_found")
     box.ok(f"/snapshots/{snapshot}", "DELETE")
-    assert box.ok("/snapshots", "GET") == []
+    assert [it["snapshot_id"] for it in box.ok("/snapshots", "GET")] == [replaced]
     assert box.ok("", "DELETE")["state"] == box.ok("", "DELETE")["state"] == "destroyed"
     assert code(box.call("/exec", argv=["true"])) == (409, "not_ready")
 
