@@ -72,8 +72,9 @@ struct ApplyOptions {
     dry_run: bool,
 }
 
-/// Makes a folder of the host match the sandbox, wholly or not at all, and brings its branches: /// "conflict" if the host has its own changes to one of those paths. `folder` may be NULL, for the repo
-/// that the sandbox was created on. Options: "dry_run".
+/// Makes a folder of the host match the sandbox, wholly or not at all, and brings its branches:
+/// "conflict" if the host has its own changes to one of those paths. `folder` may be NULL, for
+/// the repo that the sandbox was created on. Options: "dry_run".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_changes_apply(
     changes: Option<&sandboxer_changes>,

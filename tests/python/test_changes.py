@@ -61,6 +61,14 @@ def test_gc_spares_work_unless_told_not_to(sandbox, broker):
     assert broker.gc(older_than=0, dry_run=True, all=True).removed == [sandbox.id]
 
 
+def test_a_copy_names_the_credentials_that_it_withholds(tmp_path):
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo/.env").write_text("KEY=secret")
+    with Sandbox.create(repo=tmp_path / "repo") as sandbox:
+        assert sandbox.status().withheld == [".env"]
+        assert sandbox.upload(tmp_path / "repo", "again").withheld == [".env"]
+
+
 def test_an_export_has_secrets_only_if_asked_to(broker, tmp_path):
     with Sandbox.create(overrides={"env": {"TOKEN": "secret"}}) as sandbox:
         snapshot = sandbox.snapshot()

@@ -175,6 +175,26 @@ impl Journal {
         Ok(History(entries))
     }
 
+    /// Each version of a file of the workspace that these sandboxes have brought to the host, by its path
+    /// and digest, unless an apply of any sandbox has since taken it back.
+    pub fn delivered(&self, lineage: &[SandboxId]) -> Result<HashSet<(RelPath, [u8; 32])>> {
+        let mut at_places = HashMap::<PathBuf, Vec<_>>::new();
+        let pages = self.pages().into_iter();
+        for page in pages.skip_while(|page| !lineage.contains(&page.sandbox)) {
+            let Some(Entry { folder, files, .. }) = page.read()? else { continue };
+            for file in files {
+                let place = to_path(&folder).join(to_path(&file.path));
+                if file.is_taken_back {
+                    at_places.remove(&place);
+                } else if lineage.contains(&page.sandbox) {
+                    let version = file.inside.zip(file.left.map(|left| left.digest));
+                    at_places.entry(place).or_default().extend(version);
+                }
+            }
+        }
+        Ok(at_places.into_values().flatten().collect())
+    }
+
     /// Removes the contents that have been kept for a week.
     pub fn expire(&self) {
         for path in self.paths() {
@@ -236,15 +256,10 @@ impl History {
         left
     }
 
-    /// Whether `sandbox` itself has written anything to the host.
-    pub fn has_any_of(&self, sandbox: &SandboxId) -> bool {
-        self.0.iter().any(|(page, _)| page.sandbox == *sandbox)
-    }
-
-    /// Each version of a file of the workspace that has reached the host, by its path and digest.
-    pub fn files(&self) -> HashSet<(&[u8], [u8; 32])> {
-        let files = self.0.iter().flat_map(|(_, entry)| &entry.files);
-        files.filter_map(|file| Some((file.inside.as_deref()?, file.left?.digest))).collect()
+    /// When `sandbox` itself was last applied.
+    pub fn last_apply_of(&self, sandbox: &SandboxId) -> Option<Timestamp> {
+        let own = self.0.iter().filter(|(page, _)| page.is_apply() && page.sandbox == *sandbox);
+        own.map(|(page, _)| page.time).max()
     }
 
     pub fn has_commit(&self, id: &str) -> bool {

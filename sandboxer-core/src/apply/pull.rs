@@ -22,7 +22,7 @@ use crate::cancel::Cancel;
 use crate::changes::{Baseline, Known, RelPath, to_path};
 use crate::progress::Listener;
 use crate::state::StateDir;
-use crate::{ErrorCode, Result, SandboxId, workspace};
+use crate::{Error, ErrorCode, Result, SandboxId, workspace};
 
 pub(crate) struct Pull {
     pub state: StateDir,
@@ -61,6 +61,10 @@ impl Pull {
             let is_folder = matches!(first, Entry::Dir { .. });
             let source = &mut Peeked(Some(first), relay);
             match self.to.symlink_metadata() {
+                _ if is_folder && self.to.ancestors().any(is_git_dir) => {
+                    let message = format!("cannot write {:?}: it is in a git directory", self.to);
+                    Err(Error::invalid(message).with_hint("`apply` brings the commits"))
+                }
                 Ok(old) if is_folder && old.is_dir() && Self::is_over_a_folder(&self.to) => {
                     self.gather(source, true, unwanted)
                 }

@@ -185,8 +185,8 @@ crate::words! {
         /// The files of a sandbox that has ended can still be read.
         Reopen = "reopen",
         /// The workload's home and temporary folders are the sandbox's own, so that a `filesystem` snapshot
-/// may hold them and a rollback replace them.
-PrivateFolders = "private_folders",
+        /// may hold them and a rollback replace them.
+        PrivateFolders = "private_folders",
 /// A snapshot of its own kind restarts the machine. It leaves a new guest, for the broker to claim.
         ColdSnapshots = "cold_snapshots",
     }

@@ -21,7 +21,9 @@ use crate::sandbox::{restore_the_rest, run_setup};
 use crate::snapshot::SlotRecord;
 use crate::state::{Folder, Lock, Origin, ProcessStamp, Record};
 use crate::workspace::Selection;
-use crate::{AuditEntry, BoxFuture, Error, ErrorCode, Identity, Progress, Result, Sandbox, State};
+use crate::{
+    AuditEntry, BoxFuture, Error, ErrorCode, Identity, Progress, Result, Sandbox, Snapshot, State,
+};
 
 /// What to make.
 pub struct Order {
@@ -73,6 +75,13 @@ impl Provisioning {
         record.profile = order.profile.clone();
         record.source = order.source.clone();
         record.ancestors = order.parent.as_ref().map(|it| it.lineage.clone()).unwrap_or_default();
+        let snapshot = order.parent.as_ref().map(|parent| &parent.snapshot);
+        if let Some(Snapshot { withheld, .. }) = snapshot.filter(|it| !it.withheld.is_empty()) {
+            let (count, first) = (withheld.len(), &withheld[..withheld.len().min(5)]);
+            record.warnings.push(format!(
+                "the snapshot was exported without {count} of its secrets, such as {first:?}"
+            ));
+        }
         record.creator = Some(creator);
         record.origin = Some(Origin::of(&folder)?);
         if let Err(error) = folder.write(&lock, &record) {

@@ -20,7 +20,8 @@ const MAX_REFS: usize = 64 << 20;
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Branch {
-    /// Its name. A detached `HEAD`, the latest `stash` and `tags/NAME` count as branches.
+    /// Its name. A detached `HEAD`, the latest `stash`, each older one as `stashes/COMMIT`, `tags/NAME` and
+    /// `notes/NAME` count as branches.
     pub name: String,
     /// The id of its last commit.
     pub commit: String,
@@ -41,7 +42,7 @@ pub(super) fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
     // By their full names. A later source overrides an earlier one, as in git.
     let mut found = BTreeMap::<Vec<u8>, Vec<u8>>::new();
 
-    let lists = [&b"packed-refs"[..], b"reftable/tables.list"].map(in_git_dir);
+    let lists = [&b"packed-refs"[..], b"reftable/tables.list", b"logs/refs/stash"].map(in_git_dir);
     let lists = view.read(&lists, &mut room)?;
     for line in lists[0].split(|byte| *byte == b'\n') {
         if let Some(space) = line.iter().position(|byte| *byte == b' ') {
@@ -49,8 +50,14 @@ pub(super) fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
         }
     }
 
+    // Git has the older stashes in this log alone. The second word of each line is one.
+    let stashes = lists[2].split(|byte| *byte == b'\n');
+    for id in stashes.filter_map(|line| line.split(|byte| *byte == b' ').nth(1)).rev().skip(1) {
+        found.insert([b"refs/stashes/", id].concat(), id.into());
+    }
+
     let mut loose = Vec::from([&b"HEAD"[..], b"refs/stash"].map(in_git_dir));
-    let folders = [&b"refs/heads"[..], b"refs/tags"].map(in_git_dir).into();
+    let folders = [&b"refs/heads"[..], b"refs/tags", b"refs/notes"].map(in_git_dir).into();
     loose.extend(view.leaves_below(folders, |_, _| true)?.into_iter().map(|(path, _)| path));
     for (path, text) in loose.iter().zip(view.read(&loose, &mut room)?) {
         if !text.is_empty() {
@@ -85,9 +92,11 @@ fn is_hex(text: &[u8], lengths: &[usize]) -> bool {
 
 /// `None` for a ref that is no work of the workload's, or whose name git would refuse.
 fn short_name(full: &str) -> Option<String> {
+    let keeps_its_folder =
+        ["refs/tags/", "refs/notes/", "refs/stashes/"].iter().any(|it| full.starts_with(it));
     let name = match full {
         "HEAD" => full,
-        _ if full == "refs/stash" || full.starts_with("refs/tags/") => &full["refs/".len()..],
+        _ if full == "refs/stash" || keeps_its_folder => &full["refs/".len()..],
         _ => full.strip_prefix("refs/heads/")?,
     };
     let is_part =

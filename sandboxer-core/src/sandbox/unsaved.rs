@@ -1,15 +1,16 @@
 //! Whether a sandbox that has ended holds work that is nowhere else.
 
+use std::collections::HashSet;
 use std::path::Path;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use sandboxer_guest::tree::Mtime;
 use sandboxer_guest::tree::inventory::{Info, Kind};
 use sandboxer_guest::wire::Context;
 
 use super::{Sandbox, folders};
-use crate::apply::Journal;
-use crate::changes::{Place, Version, Versioner, View, to_path};
+use crate::apply::{History, Journal};
+use crate::changes::{Place, RelPath, Version, Versioner, View, to_path};
 use crate::channel::Channel;
 use crate::profile::WorkspaceMode;
 use crate::snapshot::Part;
@@ -40,18 +41,26 @@ impl Sandbox {
         let (record, channel, _lease) = self.channel_for_reading().await?;
         let own = snapshots.iter().rev().filter(|it| it.sandbox_id == record.id && !it.automatic);
         let own: Vec<_> = own.collect();
-        let history = Journal(self.0.broker.state().clone()).history(&record.lineage(), true)?;
-        let was_ever_saved = !own.is_empty() || history.has_any_of(&record.id);
-        let is_bound = record.profile.workspace.mode == WorkspaceMode::Bind;
+        let journal = Journal(self.0.broker.state().clone());
+        let history = journal.history(&record.lineage(), true)?;
+        // Whoever applies or takes a snapshot has chosen what to keep of all that was there by then.
+        let last_save = history.last_apply_of(&record.id).max(own.first().map(|it| it.created_at));
+        let since = last_save.or(record.ready_at).unwrap_or(record.created_at) - TICK;
+        let since = Mtime { seconds: since.as_second(), nanos: since.subsec_nanosecond() as u32 };
+        let is_later = |file: &Info| file.changed >= since;
 
+        let mut in_workspace = Vec::new();
         let mut is_unsaved = false;
-        if !is_bound {
-            // Until someone has taken what they wanted, even an ignored file may be the result.
-            let diff = self.diff().ignored(!was_ever_saved).through(&channel, &record).await?;
-            is_unsaved = match was_ever_saved {
-                true => !has_reached_the_host(&diff, &history)?,
-                false => !is_empty(&diff),
-            };
+        let mut counts_ignored = last_save.is_none();
+        if record.profile.workspace.mode != WorkspaceMode::Bind {
+            in_workspace = files_below(&channel, &record, &record.workdir, &[]).await?;
+            let is_work = |path: &RelPath| !path.starts_with(b".git/");
+            counts_ignored |= in_workspace.iter().any(|(path, it)| is_work(path) && is_later(it));
+            let diff = self.diff().ignored(counts_ignored).through(&channel, &record).await?;
+            let delivered = journal.delivered(&record.lineage())?;
+            is_unsaved = !has_reached_the_host(&diff, &delivered, &history)?;
+            // Only an apply takes a deletion to the host.
+            is_unsaved |= last_save.is_none() && delivered.is_empty() && !is_empty(&diff);
         }
         // It may still be as it was in a snapshot: one of its own, or the one that it started from.
         let started_from = |snapshot: &&Snapshot| {
@@ -60,28 +69,26 @@ impl Sandbox {
         for snapshot in own.first().copied().into_iter().chain(snapshots.iter().find(started_from))
         {
             if is_unsaved {
-                let since = self.diff().since(snapshot).ignored(!was_ever_saved);
+                let since = self.diff().since(snapshot).ignored(counts_ignored);
                 is_unsaved =
                     !since.through(&channel, &record).await.is_ok_and(|diff| is_empty(&diff));
             }
         }
-        if was_ever_saved && !is_unsaved {
+        let mut files = self.files_elsewhere(&record, &channel).await?;
+        files.retain(|(_, file)| is_later(file));
+        if !is_unsaved && files.is_empty() {
             return Ok(None);
         }
-
-        let elsewhere = self.written_elsewhere(&record, &channel).await?;
-        if !is_unsaved && elsewhere.is_empty() {
-            return Ok(None);
-        }
-        let mut files = elsewhere;
-        if !is_bound {
-            files.extend(files_below(&channel, &record, &record.workdir, &[]).await?);
-        }
-        Ok(Some(files.iter().map(|file| file.size).fold(0, u64::saturating_add)))
+        let sizes = files.iter().chain(&in_workspace).map(|(_, file)| file.size);
+        Ok(Some(sizes.fold(0, u64::saturating_add)))
     }
 
-    /// The files outside the workspace that were written while it was ready.
-    async fn written_elsewhere(&self, record: &Record, channel: &Channel) -> Result<Vec<Info>> {
+    /// The files outside the workspace that the workload may have written.
+    async fn files_elsewhere(
+        &self,
+        record: &Record,
+        channel: &Channel,
+    ) -> Result<Vec<(RelPath, Info)>> {
         let mut files = Vec::new();
         if record.enforced.isolation == "container" {
             let mut skipped = NOT_WORK.map(Vec::from).to_vec();
@@ -95,10 +102,6 @@ impl Sandbox {
                 );
             }
         }
-        let time =
-            |at: Timestamp| Mtime { seconds: at.as_second(), nanos: at.subsec_nanosecond() as u32 };
-        let since = time(record.ready_at.unwrap_or(record.created_at) - TICK);
-        files.retain(|file| file.changed >= since);
         Ok(files)
     }
 }
@@ -108,20 +111,22 @@ fn is_empty(diff: &Diff) -> bool {
 }
 
 /// Whether every file and commit of `diff` has been applied or pulled.
-fn has_reached_the_host(diff: &Diff, history: &crate::apply::History) -> Result<bool> {
-    let files = history.files();
+fn has_reached_the_host(
+    diff: &Diff,
+    files: &HashSet<(RelPath, [u8; 32])>,
+    history: &History,
+) -> Result<bool> {
     for delta in diff.deltas() {
         if let Some(blob) = delta.new {
             let version =
                 Version::of(blob, &diff.held.bundle).context(|| "cannot read the diff")?;
-            if !files.contains(&(&delta.path[..], version.digest)) {
+            if !files.contains(&(delta.path.clone(), version.digest)) {
                 return Ok(false);
             }
         }
     }
     // A pull of the whole workspace has brought the file of each ref.
-    let pulled_digests: std::collections::HashSet<_> =
-        files.iter().map(|(_, digest)| *digest).collect();
+    let pulled_digests: HashSet<_> = files.iter().map(|(_, digest)| *digest).collect();
     let is_pulled = |commit: &str| {
         let mut versioner = Versioner::default();
         versioner.update(format!("{commit}\n").as_bytes());
@@ -139,7 +144,7 @@ async fn files_below(
     record: &Record,
     folder: &Path,
     skipped: &[Vec<u8>],
-) -> Result<Vec<Info>> {
+) -> Result<Vec<(RelPath, Info)>> {
     let place =
         Place::Guest { channel: channel.clone(), folder: folder.into(), user: record.superuser() };
     let skipped = skipped.to_vec();
@@ -149,7 +154,7 @@ async fn files_below(
             .leaves_below(vec![Vec::new()], |path, _| is_wanted(path))?;
         let files =
             leaves.into_iter().filter(|(path, info)| is_wanted(path) && info.kind != Kind::Special);
-        Ok(files.map(|(_, info)| info).collect())
+        Ok(files.collect())
     });
     listed.await
 }

@@ -26,7 +26,8 @@ pub(super) async fn expect(reader: &mut (impl AsyncRead + Unpin)) -> Result<(), 
             return match reader.read_u16().await.map_err(cut)? {
                 VERSION => Ok(()),
                 other => Err(Fault::lost(format!(
-                    "the peer speaks version {other} of the protocol, and this build version {VERSION}"
+                    "the peer speaks version {other} of the protocol, and this build version {VERSION}; \
+                     while a sandbox runs, only the release that started it can reach it"
                 ))),
             };
         }

@@ -168,6 +168,7 @@ class TransferReport(Record):
     files: int
     bytes: int
     omitted: list[str]
+    withheld: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,6 +13,7 @@ cases! {
     undo_puts_back_one_apply_after_another,
     a_branch_that_was_left_is_named_and_brought,
     a_commit_that_was_brought_is_never_lost,
+    every_stash_and_note_is_brought,
     nothing_that_git_inside_names_runs_on_the_host,
     a_subfolder_of_the_repo_is_refused,
     a_mode_is_never_wider_than_it_was_or_than_the_umask,
@@ -142,6 +143,16 @@ async fn a_commit_that_was_brought_is_never_lost(t: &Fixture) -> Result<()> {
     }
     let reachable = at_home(t, "git gc -q --prune=now; git rev-list --all").await?;
     assert!(commits.iter().all(|commit| reachable.contains(commit)), "{commits:?}\n{reachable}");
+    Ok(())
+}
+
+async fn every_stash_and_note_is_brought(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
+    let script = "for text in one two three; do echo $text >file; git stash -q; done
+        git notes add -m note; git rev-parse stash@{0} stash@{1} stash@{2} refs/notes/commits | sort";
+    let commits = sh(&sandbox, &format!("{AUTHOR}; {script}")).await?;
+    apply(&sandbox).await?;
+    assert_eq!(at_home(t, "git show-ref | grep /sandboxer/ | cut -c-40 | sort").await?, commits);
     Ok(())
 }
 

@@ -10,7 +10,8 @@ use crate::harness::*;
 cases! {
     work_is_spared_until_it_is_applied_pulled_or_snapshotted: Reopen,
     a_commit_or_a_file_outside_the_workspace_is_work_too: Reopen,
-    an_edit_after_the_last_apply_is_spared: Reopen,
+    what_was_written_after_the_last_save_is_spared: Reopen,
+    what_a_forks_apply_has_taken_back_is_spared: Reopen,
 }
 
 pub async fn expire(t: &Fixture, sandbox: &Sandbox) -> Result<()> {
@@ -61,12 +62,26 @@ async fn a_commit_or_a_file_outside_the_workspace_is_work_too(t: &Fixture) -> Re
     Ok(())
 }
 
-async fn an_edit_after_the_last_apply_is_spared(t: &Fixture) -> Result<()> {
+async fn what_was_written_after_the_last_save_is_spared(t: &Fixture) -> Result<()> {
+    let repo = t.folder("repo", REPO).await?;
+    for (later, spared) in [("/dev/null", 0), ("file", 1), ("build/model", 2), ("~/result", 3)] {
+        let sandbox = t.create().repo(&repo).await?;
+        sh(&sandbox, "mkdir build; echo x | tee new build/cache ~/cache; sleep 0.1").await?;
+        sandbox.diff().await?.apply_to_source().await?;
+        sh(&sandbox, &format!("echo later >{later}")).await?;
+        expire(t, &sandbox).await?;
+        assert_eq!(collect(t).await?.spared.len(), spared, "{later}");
+    }
+    Ok(())
+}
+
+async fn what_a_forks_apply_has_taken_back_is_spared(t: &Fixture) -> Result<()> {
     let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
-    sandbox.write_file("file", "one").await?;
-    sandbox.snapshot().kind(SnapKind::Workspace).await?;
-    sandbox.diff().await?.apply_to_source().await?;
-    sandbox.write_file("file", "two").await?;
+    let fork = sandbox.fork().await?;
+    sandbox.write_file("new", "work").await?;
+    for applied in [&sandbox, &fork] {
+        applied.diff().await?.apply_to_source().await?;
+    }
     expire(t, &sandbox).await?;
     assert_eq!(collect(t).await?.spared.len(), 1);
     Ok(())

@@ -40,6 +40,9 @@ async fn an_existing_git_folder_is_never_written(t: &Fixture) -> Result<()> {
     let before = at_home(t, &format!("git commit -qm mine --allow-empty; {survey}")).await?;
     let report = sandbox.download(".", &repo).overwrite(true).await?;
     assert_eq!(report.omitted, [Path::new(".git")]);
+    for to in [".git", ".git/hooks", ".git/modules/new"] {
+        fails(sandbox.download(".git/hooks", repo.join(to)).await, ErrorCode::InvalidRequest);
+    }
     assert_eq!(at_home(t, &format!("grep -q new file; {survey}")).await?, before);
     Ok(())
 }
