@@ -1,6 +1,5 @@
 //! Whether files may be written into a folder, decided before anything is.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -14,6 +13,8 @@ use sandboxer_guest::tree::inventory::Kind;
 use sandboxer_guest::tree::{self, Cursor, Force};
 use sandboxer_guest::wire::Context;
 
+use super::git_dirs;
+use super::journal::Purpose;
 use crate::changes::{Known, Place, RelPath, Version, View, to_path};
 use crate::{Error, ErrorCode, Result, workspace};
 
@@ -28,7 +29,7 @@ pub struct Wanted {
     pub accepts: Vec<Known>,
     /// For the journal.
     pub inside: Option<RelPath>,
-    pub is_taken_back: bool,
+    pub purpose: Purpose,
 }
 
 impl Wanted {
@@ -52,13 +53,7 @@ pub struct Found {
     pub differs: bool,
 }
 
-/// Whether `dir` is what git keeps a repository in, whatever it is called.
-pub fn is_git_dir(dir: &Path) -> bool {
-    let has = |name| dir.join(name).symlink_metadata().is_ok();
-    has("HEAD") && (has("objects") || has("commondir"))
-}
-
-/// Refuses a path that leaves the folder, or lies in a git directory or in one of `state_dirs`.
+/// Refuses a path that leaves the folder, or lies in its git directory or in one of `state_dirs`.
 pub fn paths<'a>(
     folder: &Path,
     paths: impl Iterator<Item = &'a RelPath>,
@@ -66,16 +61,14 @@ pub fn paths<'a>(
 ) -> Result<()> {
     let guarded = state_dirs.iter().cloned().chain([workspace::git_dir(folder)]);
     let guarded: Vec<_> = guarded.filter_map(|dir| dir.canonicalize().ok()).collect();
-    let mut looked_at = HashSet::new();
+    let is_in_git_dir = git_dirs::lies_in_one(folder);
     for path in paths {
         let whole = folder.join(to_path(path));
         let is_plain =
             path.split(|byte| *byte == b'/').all(|name| tree::is_one_name(OsStr::from_bytes(name)));
-        let mut new_folders =
-            whole.ancestors().skip(1).take_while(|dir| looked_at.insert(dir.to_path_buf()));
-        let is_guarded = whole.iter().any(|name| is_reserved(name.as_bytes()))
-            || guarded.iter().any(|dir| whole.starts_with(dir) || dir.starts_with(&whole))
-            || new_folders.any(is_git_dir);
+        let is_guarded = is_in_git_dir
+            || whole.iter().any(|name| is_reserved(name.as_bytes()))
+            || guarded.iter().any(|dir| whole.starts_with(dir) || dir.starts_with(&whole));
         if !is_plain || is_guarded {
             return Err(Error::invalid(format!(
                 "cannot write {whole:?}: it is outside the folder, or in a git directory or sandboxer's state"

@@ -17,7 +17,7 @@ use sandboxer_guest::wire::Context;
 use tempfile::TempDir;
 
 use crate::backend::{Tool, find_program};
-use crate::changes::{Commits, to_path};
+use crate::changes::{Commits, Refs, to_path};
 use crate::state::StateDir;
 use crate::{Diff, ErrorCode, Result, workspace};
 
@@ -26,9 +26,16 @@ const SHORT_ID: usize = 12;
 /// The header of a pack, and the longest checksum.
 const EMPTY_PACK: u64 = 12 + 32;
 
-/// A repository's own config may name programs in its work tree, which an earlier apply has written.
-const RUN_NOTHING: [&str; 6] =
-    ["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "-c", "protocol.allow=never"];
+/// How many refs are tried one by one when they cannot all be brought at once.
+const MAX_RETRIED: usize = 64;
+
+/// A repository's own config may name programs in its work tree, which an earlier apply has written. Or
+/// the config itself may have been pulled from a sandbox.
+const RUN_NOTHING: [&str; 4] = ["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false"];
+
+/// Git would fetch a missing object by a command in that config. Only the environment overrules its
+/// `protocol.NAME.allow`.
+const FETCH_NOTHING: [(&str, &str); 2] = [("GIT_ALLOW_PROTOCOL", ""), ("GIT_NO_LAZY_FETCH", "1")];
 
 /// A repository of the host.
 pub struct Repository {
@@ -49,11 +56,19 @@ impl Repository {
         else {
             return Ok(None);
         };
+        // A `.git` file that came from a sandbox must not lead to some other repository.
+        let real = |path: PathBuf| path.canonicalize().unwrap_or(path);
+        let homes = [folder.into(), real(workspace::git_dir(folder))];
+        if !homes.iter().any(|home| real(workspace::git_dir(&top)).starts_with(home)) {
+            return Ok(None);
+        }
         let is_borrowed = rustix::process::geteuid().is_root() && git_dir.uid() != 0;
         let owner = is_borrowed.then(|| [git_dir.uid(), git_dir.gid()].map(|id| id.to_string()));
         // In a hook, the caller's `GIT_DIR` and its kin would name another repository.
         let kept = ["PATH", "HOME"].into_iter().take(if is_borrowed { 1 } else { 2 });
-        let env = kept.filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
+        let env = kept.filter_map(|name| Some((name.into(), std::env::var_os(name)?)));
+        let env =
+            env.chain(FETCH_NOTHING.map(|(name, value)| (name.into(), value.into()))).collect();
         Ok(Some(Self { top, git: Tool { guest: state.guest()?, program, env }, owner }))
     }
 
@@ -62,41 +77,62 @@ impl Repository {
         self.run(&["cat-file", "-e", "--end-of-options", id], None).await.is_ok()
     }
 
-    /// Gives the names of the refs that then hold the commits.
-    pub async fn bring(&self, diff: &Diff, moved: &Commits, dry_run: bool) -> Result<Vec<String>> {
+    /// Gives the refs that then hold commits, by their full names. One that git refuses, as it does the
+    /// end of a shallow fetch, is left out, so that it holds up neither the others nor the files.
+    pub async fn bring(&self, diff: &Diff, moved: &Commits, dry_run: bool) -> Result<Refs> {
         let prefix = format!("refs/remotes/sandboxer/{}/", diff.held.contents.origin.lineage[0]);
-        let wanted: BTreeMap<_, _> =
-            moved.refs.iter().map(|(name, id)| (format!("{prefix}{name}"), &**id)).collect();
-        if dry_run {
-            return Ok(wanted.into_keys().collect());
+        let wanted: Refs =
+            moved.refs.iter().map(|(name, id)| (format!("{prefix}{name}"), id.clone())).collect();
+        if dry_run || self.try_to_bring(diff, moved, &prefix, &wanted).await? {
+            return Ok(wanted);
         }
+        let mut brought = Refs::new();
+        for one in wanted.into_iter().take(MAX_RETRIED).filter(|_| moved.refs.len() > 1) {
+            let mut one = Refs::from([one]);
+            if self.try_to_bring(diff, moved, &prefix, &one).await? {
+                brought.append(&mut one);
+            }
+        }
+        Ok(brought)
+    }
+
+    /// `false` if git has refused.
+    async fn try_to_bring(
+        &self,
+        diff: &Diff,
+        moved: &Commits,
+        prefix: &str,
+        wanted: &Refs,
+    ) -> Result<bool> {
         let brought = async {
             let listed =
                 self.run(&["for-each-ref", "--format=%(refname) %(objectname)"], None).await?;
             let existing: BTreeMap<_, _> =
                 listed.lines().filter_map(|it| it.split_once(' ')).collect();
-            if wanted.iter().any(|(name, id)| existing.get(&**name) != Some(id)) {
-                self.add_objects(diff, moved, &existing).await?;
-                self.move_refs(&prefix, &wanted, &existing).await?;
+            if wanted.iter().any(|(name, id)| existing.get(&**name) != Some(&&**id)) {
+                self.add_objects(diff, moved, wanted, &existing).await?;
+                self.move_refs(prefix, wanted, &existing).await?;
             }
             Result::<()>::Ok(())
         };
-        brought.await.map_err(|error| {
-            let top = &self.top;
-            let what = |cause: &str| {
-                format!("nothing was written: cannot bring commits to {top:?}: {cause}")
-            };
-            error
-                .reword(ErrorCode::Io, what)
-                .with_hint("`pull` the workspace to a new folder instead")
-        })?;
-        Ok(wanted.into_keys().collect())
+        let top = &self.top;
+        match brought.await {
+            Ok(()) => Ok(true),
+            Err(error) if error.code() == ErrorCode::BackendFailed => {
+                tracing::warn!("cannot bring commits to {top:?}: {}", error.message());
+                Ok(false)
+            }
+            Err(error) => {
+                Err(error.because(&format!("nothing was written: cannot bring commits to {top:?}")))
+            }
+        }
     }
 
     async fn add_objects(
         &self,
         diff: &Diff,
         moved: &Commits,
+        wanted: &Refs,
         existing: &BTreeMap<&str, &str>,
     ) -> Result<()> {
         let common = self.run(&["rev-parse", "--git-common-dir"], None).await?;
@@ -105,7 +141,7 @@ impl Repository {
             let (diff, top) = (diff.clone(), moved.top.clone());
             workspace::blocking(move |_| scratch_repository(&diff, &top, &common)).await?
         };
-        let tips = moved.refs.values().map(|id| format!("{id}\n"));
+        let tips = wanted.values().map(|id| format!("{id}\n"));
         let revisions: String =
             tips.chain(existing.values().map(|id| format!("^{id}\n"))).collect();
         let stem = scratch.path().join("out");
@@ -124,7 +160,7 @@ impl Repository {
     async fn move_refs(
         &self,
         prefix: &str,
-        wanted: &BTreeMap<String, &str>,
+        wanted: &Refs,
         existing: &BTreeMap<&str, &str>,
     ) -> Result<()> {
         // A commit that an earlier apply brought keeps a ref when its branch is rewritten.

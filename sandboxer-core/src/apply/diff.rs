@@ -1,6 +1,6 @@
 //! Making a folder of the host match a sandbox.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -13,11 +13,12 @@ use sandboxer_guest::wire::Context;
 
 use super::check::{self, Wanted};
 use super::commits::Repository;
-use super::journal::{History, Journal};
+use super::git_dirs::{self, is_top};
+use super::journal::{Applied, History, Journal, Purpose};
 use super::write::{Checked, umask};
 use super::{ApplyReport, links, refuse_sandbox_links};
 use crate::cancel::{Abandoned, Cancel, settle};
-use crate::changes::{Contents, Delta, Known, RelPath, Version, to_path};
+use crate::changes::{Contents, Delta, Known, Refs, RelPath, Version, to_path};
 use crate::{AuditEntry, Diff, Error, ErrorCode, Result, workspace};
 
 /// An apply, from [`Diff::apply`] or [`Diff::apply_to_source`]. Await it.
@@ -88,10 +89,11 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
         let (diff, folder) = (diff.clone(), folder.clone());
         workspace::blocking(move |unwanted| check(&diff, folder, unwanted))
     };
-    let (checked, history) = cancel.or(check).await?;
+    let (checked, history, skipped) = cancel.or(check).await?;
+    let skipped = skipped.iter().map(|dir| to_path(dir).join(""));
     let mut report = ApplyReport {
         changes: checked.changes(),
-        omitted: diff.omitted.clone(),
+        omitted: skipped.chain(diff.omitted.clone()).collect(),
         folder,
         ..ApplyReport::default()
     };
@@ -100,12 +102,15 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
     // Before the files: the repository's config may include one of those.
     let mut commits = Vec::new();
     for moved in &contents.commits {
-        let Some(repository) = Repository::open(state, &report.folder, &moved.top)? else {
-            report.omitted.insert(0, to_path(&moved.top).join(".git"));
-            continue;
+        let brought = match Repository::open(state, &report.folder, &moved.top)? {
+            Some(repository) => repository.bring(diff, moved, dry_run).await?,
+            None => Refs::new(),
         };
-        report.refs.extend(repository.bring(diff, moved, dry_run).await?);
-        commits.extend(moved.refs.values().filter(|id| !history.has_commit(id)).cloned());
+        if brought.len() < moved.refs.len() {
+            report.omitted.insert(0, to_path(&moved.top).join(".git"));
+        }
+        commits.extend(brought.values().filter(|id| !history.has_commit(id)).cloned());
+        report.refs.extend(brought.into_keys());
     }
     if dry_run {
         return Ok(report);
@@ -117,11 +122,13 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
     let record = {
         let (checked, page) = (Arc::clone(&checked), page.clone());
         let sandbox = state.folder(contents.origin.lineage[0].clone());
+        let ancestors = contents.origin.ancestors.clone();
         workspace::blocking(move |unwanted| {
             journal.expire();
-            let applied = history.applied_to(&checked.folder);
+            let applied = history.applied_to(&checked.folder, &ancestors).own;
             let is_news = |wanted: &Wanted| {
-                wanted.is_taken_back || applied.get(&wanted.path[..]) != Some(&wanted.version())
+                wanted.purpose.is_take_back()
+                    || applied.get(&wanted.path[..]) != Some(&wanted.version())
             };
             sandbox.with_reserve(|| checked.record(&page, commits.clone(), is_news, unwanted))
         })
@@ -132,10 +139,16 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
     Ok(report)
 }
 
-fn check(diff: &Diff, folder: PathBuf, unwanted: &AtomicBool) -> Result<(Checked, History)> {
+/// Also gives the git directories that are left as they are.
+fn check(
+    diff: &Diff,
+    folder: PathBuf,
+    unwanted: &AtomicBool,
+) -> Result<(Checked, History, BTreeSet<RelPath>)> {
     let (state, contents) = (&diff.held.state, &diff.held.contents);
     let history = Journal(state.clone()).history(&contents.origin.lineage, true)?;
-    let applied = history.applied_to(&folder);
+    let Applied { own: applied, not_inherited } =
+        history.applied_to(&folder, &contents.origin.ancestors);
     let mut left = history.left_in(&folder);
     if !contents.origin.is_partial {
         let known: HashSet<_> = contents.deltas.iter().map(|delta| &delta.path[..]).collect();
@@ -155,21 +168,31 @@ fn check(diff: &Diff, folder: PathBuf, unwanted: &AtomicBool) -> Result<(Checked
         let is_taken_back = !delta.is_change && applied.contains_key(&delta.path[..]);
         if delta.is_change || is_taken_back || first_names.contains(&delta.path) {
             let earlier = left.remove(to_path(&delta.path)).unwrap_or_default();
-            wanted.push(wanted_of(diff, delta, earlier, mask)?);
+            let displaces = not_inherited.contains_key(&delta.path[..]);
+            wanted.push(wanted_of(diff, delta, earlier, displaces, mask)?);
         }
     }
-    check::paths(&folder, wanted.iter().map(|it| &it.path), &state.with_neighbours())?;
+    let paths: Vec<_> = wanted.iter().map(|it| &it.path).collect();
+    check::paths(&folder, paths.iter().copied(), &state.with_neighbours())?;
+    let skipped = git_dirs::among(&folder, &paths)?;
+    wanted.retain(|it| !git_dirs::covers(&skipped, &it.path));
     let checked = Checked::new(folder, wanted, false, unwanted);
     let mut checked = checked.map_err(|error| match error.code() {
         ErrorCode::Conflict => error.with_hint("merge the patch with `git apply --3way`"),
         _ => error,
     })?;
     checked.keep_modes();
-    Ok((checked, history))
+    Ok((checked, history, skipped))
 }
 
 /// `earlier` is what applies and pulls have left at its path.
-fn wanted_of(diff: &Diff, delta: &Delta, earlier: Vec<Known>, umask: u32) -> Result<Wanted> {
+fn wanted_of(
+    diff: &Diff,
+    delta: &Delta,
+    earlier: Vec<Known>,
+    displaces: bool,
+    umask: u32,
+) -> Result<Wanted> {
     let version_of = |blob: Option<Blob>| {
         let version = blob.map(|blob| Version::of(blob, &diff.held.bundle));
         version.transpose().context(|| "cannot read the diff")
@@ -188,7 +211,10 @@ fn wanted_of(diff: &Diff, delta: &Delta, earlier: Vec<Known>, umask: u32) -> Res
         new: delta.new.map(new_file).zip(version_of(delta.new)?),
         accepts,
         inside: Some(delta.path.clone()),
-        is_taken_back: !delta.is_change,
+        purpose: match delta.is_change {
+            true => Purpose::Change { written: delta.written, displaces },
+            false => Purpose::TakeBack,
+        },
     })
 }
 
@@ -208,7 +234,6 @@ fn private_folders(
 /// Refuses a folder that lies below or above the one that the paths of the diff start from.
 async fn refuse_wrong_level(diff: &Diff, folder: &Path) -> Result<()> {
     let contents = &diff.held.contents;
-    let is_top = |folder: &Path| folder.join(".git").symlink_metadata().is_ok();
     let refuse = |top: &Path| {
         let message = format!("the paths of the diff start at {top:?}, and not at {folder:?}");
         Err(Error::invalid(message).with_hint(format!("apply it to {top:?}")))

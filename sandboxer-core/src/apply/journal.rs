@@ -21,7 +21,7 @@ use sandboxer_guest::wire::Context;
 use serde::{Deserialize, Serialize};
 
 use crate::changes::{Known, RelPath, Version, to_path};
-use crate::state::{JOURNAL, StateDir, remove_tree};
+use crate::state::{Ancestor, JOURNAL, StateDir, remove_tree};
 use crate::{Error, ErrorCode, Result, SandboxId};
 
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
@@ -44,8 +44,42 @@ pub struct FileRecord {
     pub inside: Option<RelPath>,
     pub left: Option<Version>,
     pub replaced: Replaced,
-    /// Whether it took an earlier apply back, so that the path is as in the base again.
-    pub is_taken_back: bool,
+    pub purpose: Purpose,
+}
+
+/// Why a path was written.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Purpose {
+    /// For a pull or an undo.
+    Copy,
+    /// The sandbox has changed it.
+    Change {
+        /// When it did, unless that was a deletion.
+        written: Option<Mtime>,
+        /// Whether it replaces what an ancestor applied, and this sandbox never had.
+        displaces: bool,
+    },
+    /// To take an earlier apply back, so that the path is as in the base again.
+    TakeBack,
+}
+
+impl Purpose {
+    pub fn is_take_back(self) -> bool {
+        matches!(self, Self::TakeBack)
+    }
+}
+
+impl FileRecord {
+    /// Whether the work that `page` applied here is that of a sandbox with these ancestors. It is not if
+    /// an ancestor did it after they had parted.
+    fn is_inherited(&self, page: &Page, ancestors: &[Ancestor]) -> bool {
+        let Some(Ancestor { until, .. }) = ancestors.iter().find(|it| it.id == page.sandbox) else {
+            return true;
+        };
+        let parted = Mtime { seconds: until.as_second(), nanos: until.subsec_nanosecond() as u32 };
+        page.time <= *until
+            || matches!(self.purpose, Purpose::Change { written: Some(at), .. } if at <= parted)
+    }
 }
 
 /// What was at a path before.
@@ -176,7 +210,7 @@ impl Journal {
     }
 
     /// Each version of a file of the workspace that these sandboxes have brought to the host, by its path
-    /// and digest, unless an apply of any sandbox has since taken it back.
+    /// and digest, unless an apply of any sandbox has since taken it back or displaced it.
     pub fn delivered(&self, lineage: &[SandboxId]) -> Result<HashSet<(RelPath, [u8; 32])>> {
         let mut at_places = HashMap::<PathBuf, Vec<_>>::new();
         let pages = self.pages().into_iter();
@@ -184,9 +218,10 @@ impl Journal {
             let Some(Entry { folder, files, .. }) = page.read()? else { continue };
             for file in files {
                 let place = to_path(&folder).join(to_path(&file.path));
-                if file.is_taken_back {
+                if let Purpose::TakeBack | Purpose::Change { displaces: true, .. } = file.purpose {
                     at_places.remove(&place);
-                } else if lineage.contains(&page.sandbox) {
+                }
+                if lineage.contains(&page.sandbox) {
                     let version = file.inside.zip(file.left.map(|left| left.digest));
                     at_places.entry(place).or_default().extend(version);
                 }
@@ -214,32 +249,45 @@ impl Journal {
     }
 }
 
+/// What the last apply left at each path of a folder.
+#[derive(Default)]
+pub(super) struct Applied<'a> {
+    /// The sandbox has done this work, or inherited it.
+    pub own: HashMap<&'a [u8], Option<Version>>,
+    /// An ancestor did this after they had parted. It is not the sandbox's to take back.
+    pub not_inherited: HashMap<&'a [u8], Option<Version>>,
+}
+
 /// The entries of a sandbox and its ancestors.
 pub(crate) struct History(Vec<(Page, Entry)>);
 
 impl History {
-    /// The latest record of each path that was applied to each folder.
-    fn latest_applied(&self) -> HashMap<(&[u8], &[u8]), &FileRecord> {
+    /// The latest record of each path that was applied to each folder, unless that took it back.
+    fn standing(&self) -> impl Iterator<Item = (&Path, &Page, &FileRecord)> {
         let mut latest = HashMap::new();
-        for (_, entry) in self.0.iter().filter(|(page, _)| page.is_apply()) {
-            latest
-                .extend(entry.files.iter().map(|file| ((&entry.folder[..], &file.path[..]), file)));
+        for (page, entry) in self.0.iter().filter(|(page, _)| page.is_apply()) {
+            for file in &entry.files {
+                latest.insert((&entry.folder, &file.path), (to_path(&entry.folder), page, file));
+            }
         }
-        latest
+        latest.into_values().filter(|(.., file)| !file.purpose.is_take_back())
     }
 
-    /// The paths that were applied to any folder, and have not been taken back there.
-    pub fn applied_anywhere(&self) -> BTreeSet<RelPath> {
-        let standing = self.latest_applied().into_values().filter(|file| !file.is_taken_back);
-        standing.map(|file| file.path.clone()).collect()
+    /// The paths at which work that the sandbox has done or inherited stands in any folder.
+    pub fn applied_anywhere(&self, ancestors: &[Ancestor]) -> BTreeSet<RelPath> {
+        let own = self.standing().filter(|(_, page, file)| file.is_inherited(page, ancestors));
+        own.map(|(.., file)| file.path.clone()).collect()
     }
 
-    /// The same for one folder, each with what the last apply left there.
-    pub(super) fn applied_to(&self, folder: &Path) -> HashMap<&[u8], Option<Version>> {
-        let latest = self.latest_applied().into_iter();
-        let standing =
-            latest.filter(|((to, _), file)| to_path(to) == folder && !file.is_taken_back);
-        standing.map(|((_, path), file)| (path, file.left)).collect()
+    /// What applies have left standing in one folder.
+    pub(super) fn applied_to(&self, folder: &Path, ancestors: &[Ancestor]) -> Applied<'_> {
+        let mut applied = Applied::default();
+        for (_, page, file) in self.standing().filter(|(to, ..)| *to == folder) {
+            let is_own = file.is_inherited(page, ancestors);
+            let paths = if is_own { &mut applied.own } else { &mut applied.not_inherited };
+            paths.insert(&file.path[..], file.left);
+        }
+        applied
     }
 
     /// All that was ever left at each path below `folder`.

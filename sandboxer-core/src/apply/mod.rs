@@ -6,6 +6,7 @@
 mod check;
 mod commits;
 mod diff;
+mod git_dirs;
 mod journal;
 mod links;
 mod pull;
@@ -37,8 +38,8 @@ pub struct ApplyReport {
     pub changes: Vec<Change>,
     /// The refs that now hold the sandbox's commits, such as `refs/remotes/sandboxer/ID/main`.
     pub refs: Vec<String>,
-    /// What stayed behind: all that the diff omits, and the `.git` of each repository whose commits could
-    /// not be brought, since the folder has no such repository or this host has no git.
+    /// What stayed behind: the `.git` of each repository with commits that could not be brought, each git
+    /// directory under another name, and all that the diff omits.
     #[serde(serialize_with = "lossy::all")]
     pub omitted: Vec<PathBuf>,
     /// For an `undo`: a folder that holds, for a week, the files that it replaced or deleted.

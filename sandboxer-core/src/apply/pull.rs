@@ -3,18 +3,18 @@
 //! To a new path or an empty folder it is written as it comes. Otherwise it is first gathered in a bundle,
 //! and then checked and written as a diff is.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use sandboxer_guest::bundle::{Writer, is_reserved};
+use sandboxer_guest::bundle::Writer;
 use sandboxer_guest::tree::{self, Entry, Mtime, Poured, Sink, Source, Tally, Unpack};
 use sandboxer_guest::wire::{Context, Fault, Stream};
 
-use super::check::{self, Wanted, is_git_dir};
-use super::journal::{self, FileRecord, Journal, Page, Replaced};
+use super::check::{self, Wanted};
+use super::git_dirs;
+use super::journal::{self, FileRecord, Journal, Page, Purpose, Replaced};
 use super::recorder::{Collector, Leaf, Recorder};
 use super::refuse_sandbox_links;
 use super::write::Checked;
@@ -48,9 +48,11 @@ struct Gathered {
 }
 
 impl Pull {
-    /// Whether the base will be needed.
+    /// Whether a folder is merged into what is at `to`, so that the base will be needed.
     pub fn is_over_a_folder(to: &Path) -> bool {
-        std::fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_some())
+        // An empty folder in a work tree may stand for a submodule, whose `.git` the host's git would read.
+        let is_in_work_tree = || to.ancestors().any(git_dirs::is_top);
+        std::fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_some() || is_in_work_tree())
     }
 
     pub async fn run(self, stream: Stream, cancel: &Cancel) -> Result<Tally> {
@@ -61,7 +63,7 @@ impl Pull {
             let is_folder = matches!(first, Entry::Dir { .. });
             let source = &mut Peeked(Some(first), relay);
             match self.to.symlink_metadata() {
-                _ if is_folder && self.to.ancestors().any(is_git_dir) => {
+                _ if is_folder && git_dirs::lies_in_one(&self.to) => {
                     let message = format!("cannot write {:?}: it is in a git directory", self.to);
                     Err(Error::invalid(message).with_hint("`apply` brings the commits"))
                 }
@@ -104,7 +106,7 @@ impl Pull {
                 path: name.clone().unwrap_or(leaf.path),
                 left: Some(leaf.version),
                 replaced: if is_folder { Replaced::Untouched } else { Replaced::Nothing },
-                is_taken_back: false,
+                purpose: Purpose::Copy,
             };
             let files = recorder.leaves.into_iter().map(record).collect();
             let folder = folder.as_os_str().as_bytes().into();
@@ -132,22 +134,13 @@ impl Pull {
         let bundle = writer.seal(&()).context(action)?;
 
         // A new `.git` is left out too: in a submodule's folder, git would run what its config names.
-        let mut git_dirs = BTreeSet::new();
-        let mut is_outside_git = |path: &RelPath, is_folder: bool| {
-            if tree::ancestors(path).any(|folder| git_dirs.contains(folder)) {
-                return false;
-            }
-            let is_git = is_reserved(tree::split(path).1)
-                || is_folder && is_git_dir(&folder.join(to_path(path)));
-            if is_git {
-                git_dirs.insert(path.clone());
-            }
-            !is_git
-        };
-        folders.retain(|(path, ..)| is_outside_git(path, true));
-        leaves.retain(|leaf| is_outside_git(&leaf.path, false));
+        let folder_paths = folders.iter().map(|(path, ..)| path);
+        let paths: Vec<_> = leaves.iter().map(|leaf| &leaf.path).chain(folder_paths).collect();
+        let skipped = git_dirs::among(&folder, if is_folder { &paths } else { &[] })?;
+        folders.retain(|(path, ..)| !git_dirs::covers(&skipped, path));
+        leaves.retain(|leaf| !git_dirs::covers(&skipped, &leaf.path));
         tally.files = leaves.len() as u64;
-        tally.omitted.extend(git_dirs.iter().map(|path| to_path(path).into()));
+        tally.omitted.extend(skipped.iter().map(|path| to_path(path).into()));
 
         let wanted = self.wanted(&folder, name, leaves, &folders)?;
         if is_folder {
@@ -184,7 +177,7 @@ impl Pull {
             path: name.clone().unwrap_or(path),
             new,
             accepts: vec![Known::Absent],
-            is_taken_back: false,
+            purpose: Purpose::Copy,
         });
         let mut wanted: Vec<_> = wanted.collect();
         if name.is_some() {

@@ -10,7 +10,7 @@ use sandboxer_guest::tree::{Pack, Unpack, ancestors, transfer};
 use sandboxer_guest::wire::Context;
 
 use super::check::Wanted;
-use super::journal::{Entry, Journal, Page, Replaced};
+use super::journal::{Entry, Journal, Page, Purpose, Replaced};
 use super::write::Checked;
 use super::{ApplyReport, refuse_sandbox_links};
 use crate::cancel::{Abandoned, Cancel, settle};
@@ -89,7 +89,7 @@ fn check(page: &Page, entry: Entry, unwanted: &AtomicBool) -> Result<(Checked, F
             )),
         };
         let accepts = vec![file.left.into()];
-        wanted.push(Wanted { path: file.path, new, accepts, inside: None, is_taken_back: false });
+        wanted.push(Wanted { path: file.path, new, accepts, inside: None, purpose: Purpose::Copy });
     }
     let checked = Checked::new(to_path(&entry.folder).into(), wanted, false, unwanted);
     let checked = checked.map_err(|error| match error.code() {

@@ -104,7 +104,7 @@ impl Checked {
                 inside: wanted.inside.clone(),
                 left: wanted.version(),
                 replaced,
-                is_taken_back: wanted.is_taken_back,
+                purpose: wanted.purpose,
             });
         }
         if files.is_empty() && commits.is_empty() {

@@ -148,11 +148,12 @@ impl Gc<'_> {
         let mut remembered = HashSet::new();
         for folder in state.folders()? {
             remembered.insert(folder.id().clone());
-            remembered.extend(folder.read().map(|record| record.ancestors).unwrap_or_default());
+            remembered.extend(folder.read().map(|record| record.lineage()).unwrap_or_default());
         }
         for key in state.slot_keys() {
             let record = Slot::open(state, &key).await?.and_then(|slot| slot.read().ok());
-            remembered.extend(record.into_iter().flat_map(|record| record.lineage));
+            let lineage = record.into_iter().flat_map(|record| record.lineage);
+            remembered.extend(lineage.map(|ancestor| ancestor.id));
         }
         let journal = Journal(state.clone());
         journal.expire();

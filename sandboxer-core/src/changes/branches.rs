@@ -20,8 +20,8 @@ const MAX_REFS: usize = 64 << 20;
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Branch {
-    /// Its name. A detached `HEAD`, the latest `stash`, each older one as `stashes/COMMIT`, `tags/NAME` and
-    /// `notes/NAME` count as branches.
+    /// Its name. A detached `HEAD` or `worktrees/NAME/HEAD`, the latest `stash`, each older one as
+    /// `stashes/COMMIT`, `tags/NAME` and `notes/NAME` count as branches.
     pub name: String,
     /// The id of its last commit.
     pub commit: String,
@@ -65,6 +65,15 @@ pub(super) fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
         }
     }
 
+    // Another work tree may have commits on a detached `HEAD` of its own.
+    let work_trees = in_git_dir(b"worktrees");
+    let is_near = |path: &[u8], _: &_| ancestors(path).next() == Some(&work_trees);
+    let files = view.leaves_below(vec![work_trees.clone()], is_near)?.into_iter();
+    let heads: Vec<_> = files.map(|(path, _)| path).filter(|it| it.ends_with(b"/HEAD")).collect();
+    for (path, text) in heads.iter().zip(view.read(&heads, &mut room)?) {
+        found.insert(join(b"refs", &path[git_dir.len() + 1..]), text.trim_ascii().into());
+    }
+
     let names = lists[1].split(|byte| *byte == b'\n');
     let names = names.filter(|name| is_one_name(to_path(name).as_os_str()));
     let tables: Vec<_> = names.map(|name| in_git_dir(&join(b"reftable", name))).collect();
@@ -92,8 +101,8 @@ fn is_hex(text: &[u8], lengths: &[usize]) -> bool {
 
 /// `None` for a ref that is no work of the workload's, or whose name git would refuse.
 fn short_name(full: &str) -> Option<String> {
-    let keeps_its_folder =
-        ["refs/tags/", "refs/notes/", "refs/stashes/"].iter().any(|it| full.starts_with(it));
+    let folders = ["refs/tags/", "refs/notes/", "refs/stashes/", "refs/worktrees/"];
+    let keeps_its_folder = folders.iter().any(|it| full.starts_with(it));
     let name = match full {
         "HEAD" => full,
         _ if full == "refs/stash" || keeps_its_folder => &full["refs/".len()..],

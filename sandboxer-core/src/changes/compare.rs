@@ -306,6 +306,7 @@ impl Comparison<'_> {
                 old,
                 new,
                 mode: info.map_or(0, |info| info.mode),
+                written: info.map(|info| info.changed),
                 same_as: first_name.filter(|first| *first != path).cloned(),
                 copied: listed.iter().chain(base.extras.copied.get(path)).copied().collect(),
                 is_change: differs && (!is_as_listed || self.suspects.contains(path)),

@@ -8,13 +8,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use sandboxer_guest::bundle::Blob;
+use sandboxer_guest::tree::Mtime;
 use sandboxer_guest::wire::Context;
 use serde::{Deserialize, Serialize};
 
 use super::branches::{Branch, Refs};
 use super::version::Known;
 use super::{RelPath, patch, to_path};
-use crate::state::StateDir;
+use crate::state::{Ancestor, StateDir};
 use crate::{Error, Result, SandboxId, lossy};
 
 crate::words! {
@@ -99,6 +100,8 @@ pub(crate) struct Delta {
     pub new: Option<Blob>,
     /// The permission bits of the new file.
     pub mode: u32,
+    /// When the new file was last changed inside.
+    pub written: Option<Mtime>,
     /// An earlier path that is another name of the same file.
     pub same_as: Option<RelPath>,
     /// What was copied from the source, if that is not `old`.
@@ -121,6 +124,7 @@ pub(crate) struct Commits {
 pub(crate) struct Origin {
     /// The sandbox, and then each that it descends from through a fork or a snapshot.
     pub lineage: Vec<SandboxId>,
+    pub ancestors: Vec<Ancestor>,
     /// The repo that the first of them was created on.
     pub source: Option<PathBuf>,
     /// Whether it starts from a snapshot, and so is only a part of the work.

@@ -73,9 +73,23 @@ pub(super) fn moved(
             by_digest.entry(version.digest).or_default().push(path);
         }
     }
-    for gone in unexplained.into_iter().take_while(|_| !candidates.is_empty()) {
+    // A fork or a rollback gives a file another inode. Once it is edited too, only its name is left.
+    let mut by_name = HashMap::<_, Vec<_>>::new();
+    for (path, _) in new.iter().filter(|(path, _)| names.contains(name(path))) {
+        by_name.entry(name(path)).or_default().push(path);
+    }
+    let namesake = |gone: &Gone| match by_name.get(split(gone.path).1)?[..] {
+        [only] => Some(only.clone()),
+        _ => None,
+    };
+    for gone in unexplained {
+        if candidates.is_empty() {
+            found.extend(namesake(gone));
+            continue;
+        }
         let version = Version::of(gone.blob, base).context(|| "cannot read the diff's base")?;
         let Some(twins) = by_digest.get_mut(&version.digest).filter(|it| !it.is_empty()) else {
+            found.extend(namesake(gone));
             continue;
         };
         let best = twins.iter().position(|path| name(path) == name(gone.path)).unwrap_or(0);

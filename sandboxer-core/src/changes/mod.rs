@@ -23,6 +23,7 @@ mod walk;
 
 pub(crate) use baseline::{Base, Baseline};
 pub use branches::Branch;
+pub(crate) use branches::Refs;
 pub(crate) use compare::{Scope, compare};
 pub use diff::{Change, ChangeKind, Diff, LineCounts};
 pub(crate) use diff::{Commits, Contents, Delta, Origin};

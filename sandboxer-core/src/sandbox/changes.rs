@@ -68,7 +68,12 @@ impl Compare<'_> {
         let mut scope = Scope {
             ignored: self.ignored,
             stamps: (!is_partial).then(|| sandbox.0.folder.changes().join("stamps")),
-            origin: Origin { lineage: record.lineage(), source: record.source.clone(), is_partial },
+            origin: Origin {
+                lineage: record.lineage(),
+                ancestors: record.ancestors.clone(),
+                source: record.source.clone(),
+                is_partial,
+            },
             ..Scope::default()
         };
         let place = Place::workspace(channel.clone(), record.superuser().filter(|_| is_privileged));
@@ -77,7 +82,7 @@ impl Compare<'_> {
             let base = base.open()?;
             if !is_partial {
                 let history = Journal(state.clone()).history(&scope.origin.lineage, false)?;
-                scope.applied = history.applied_anywhere();
+                scope.applied = history.applied_anywhere(&scope.origin.ancestors);
             }
             state.in_scratch(|folder| {
                 let file = tempfile::tempfile_in(folder)

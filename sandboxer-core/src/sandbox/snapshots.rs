@@ -19,7 +19,7 @@ use crate::gateway::Gateway;
 use crate::profile::Heritage;
 use crate::progress::Listener;
 use crate::snapshot::{self, Part, Slot, SlotRecord};
-use crate::state::Record;
+use crate::state::{Ancestor, Record};
 use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
 /// A snapshot to take, from [`Sandbox::snapshot`]. Await it.
@@ -189,7 +189,8 @@ impl Sandbox {
         snapshot.backend = (kind == SnapKind::Custom).then(|| source.backend.clone());
         let heritage = Heritage::new(&source.profile_name, &source.profile);
         let mut record = SlotRecord::new(snapshot, heritage, source.source.clone());
-        record.lineage = source.lineage();
+        let own = Ancestor { id: source.id.clone(), until: record.snapshot.created_at };
+        record.lineage = [&[own], &source.ancestors[..]].concat();
         record.base = Some(match self.base(source).await? {
             Found::Missing => Base::Missing,
             Found::Empty => Base::Empty,

@@ -48,6 +48,8 @@ pub(crate) fn freeze(
 pub(crate) fn freeze_in_place(tree: &Path) -> Result<u64> {
     let owner = unprivileged_id().ok().flatten();
     let (mut locked, mut bytes) = (Locked::new(), 0);
+    // The true mode of each file that has been unlocked, for its other names.
+    let mut modes = HashMap::new();
     let mut pending = vec![PathBuf::new()];
     while let Some(relative) = pending.pop() {
         let path = tree.join(&relative);
@@ -56,7 +58,10 @@ pub(crate) fn freeze_in_place(tree: &Path) -> Result<u64> {
         let needed = if found.is_dir() { 0o500 } else { 0o400 };
         if !found.is_symlink() && found.mode() & needed != needed {
             let _ = fs::set_permissions(&path, Permissions::from_mode(found.mode() | needed));
-            locked.push((relative.as_os_str().as_bytes().into(), found.mode() & 0o1777));
+            modes.insert(found.ino(), found.mode() & 0o1777);
+        }
+        if let Some(mode) = modes.get(&found.ino()) {
+            locked.push((relative.as_os_str().as_bytes().into(), *mode));
         }
         if owner.is_some_and(|id| id != found.uid()) {
             let _ = lchown(&path, owner, owner);

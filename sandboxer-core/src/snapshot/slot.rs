@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::Snapshot;
 use crate::changes::Base;
 use crate::profile::Heritage;
-use crate::state::{Folder, Lock, SNAPSHOTS, StateDir, parse_versioned};
-use crate::{Error, ErrorCode, Result, SandboxId};
+use crate::state::{Ancestor, Folder, Lock, SNAPSHOTS, StateDir, parse_versioned};
+use crate::{Error, ErrorCode, Result};
 
 /// Version 1 lacks only fields that have a default.
 const VERSION: u32 = 2;
@@ -31,7 +31,7 @@ pub(crate) struct SlotRecord {
     pub source: Option<PathBuf>,
     /// Its sandbox, and then the ancestors of that. One that was imported vouches for none.
     #[serde(default)]
-    pub lineage: Vec<SandboxId>,
+    pub lineage: Vec<Ancestor>,
     /// The base of its sandbox. `Captured` is [`Slot::first_baseline`]. Without one, the snapshot is the base.
     #[serde(default)]
     pub base: Option<Base>,

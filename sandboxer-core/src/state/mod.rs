@@ -30,7 +30,7 @@ pub(crate) use folder::{Folder, remove_tree};
 pub(crate) use lock::Lock;
 pub(crate) use origin::{FORMER_HOST, Origin, Whereabouts};
 pub(crate) use process::{Presence, ProcessStamp, vantage};
-pub(crate) use record::{FILE as RECORD, Record, RecordCache};
+pub(crate) use record::{Ancestor, FILE as RECORD, Record, RecordCache};
 use sandboxer_guest::wire::Context;
 pub(crate) use versioned::parse_versioned;
 

@@ -46,7 +46,7 @@ pub(crate) struct Record {
     pub base: Base,
     /// The sandboxes that it descends from through forks and snapshots, nearest first.
     #[serde(default)]
-    pub ancestors: Vec<SandboxId>,
+    pub ancestors: Vec<Ancestor>,
     pub creator: Option<ProcessStamp>,
     #[serde(default)]
     pub origin: Option<Origin>,
@@ -69,6 +69,14 @@ pub(crate) struct Record {
     pub warnings: Vec<String>,
     #[serde(default)]
     pub withheld: Vec<String>,
+}
+
+/// A sandbox that another descends from, through a fork or a snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Ancestor {
+    pub id: SandboxId,
+    /// When that snapshot was taken. What it wrote later was not inherited.
+    pub until: Timestamp,
 }
 
 impl Record {
@@ -138,7 +146,7 @@ impl Record {
 
     /// Itself, and then its ancestors.
     pub fn lineage(&self) -> Vec<SandboxId> {
-        [&self.id].into_iter().chain(&self.ancestors).cloned().collect()
+        [&self.id].into_iter().chain(self.ancestors.iter().map(|it| &it.id)).cloned().collect()
     }
 
     pub fn is_due(&self) -> bool {

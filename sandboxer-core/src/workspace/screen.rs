@@ -110,8 +110,11 @@ impl Screen {
         let name = path.file_name()?.as_encoded_bytes();
         match GitFile::by_name(path) {
             Some((kind, git_dir)) if self.is_git_dir(git_dir) => Some(kind),
-            _ => (name.starts_with(b".gitconfig") || name == b".lfsconfig")
-                .then_some(GitFile::Config),
+            _ => {
+                let is_users =
+                    name.starts_with(b".gitconfig") || path.ends_with(".config/git/config");
+                (is_users || name == b".lfsconfig").then_some(GitFile::Config)
+            }
         }
     }
 

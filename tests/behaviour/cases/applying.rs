@@ -15,6 +15,10 @@ cases! {
     a_commit_that_was_brought_is_never_lost,
     every_stash_and_note_is_brought,
     nothing_that_git_inside_names_runs_on_the_host,
+    a_repository_that_was_pulled_leads_to_no_program_and_no_other_repository,
+    a_ref_that_cannot_be_brought_holds_up_nothing_else,
+    a_git_directory_under_another_name_is_left_out_by_name,
+    a_work_tree_inside_a_bare_repository_takes_an_apply,
     a_subfolder_of_the_repo_is_refused,
     a_mode_is_never_wider_than_it_was_or_than_the_umask,
     holes_and_hard_links_arrive,
@@ -44,6 +48,11 @@ async fn a_file_moved_into_an_ignored_folder_arrives(t: &Fixture) -> Result<()> 
 
     t.broker.undo(&repo).await?;
     assert_eq!(at_home(t, "test ! -e build/notes.txt; cat notes.txt").await?, "only copy\n");
+
+    let fork = t.create().repo(&repo).await?.fork().await?;
+    sh(&fork, "mkdir -p build; mv notes.txt build/; echo more >>build/notes.txt").await?;
+    apply(&fork).await?;
+    assert_eq!(at_home(t, "cat build/notes.txt").await?, "only copy\nmore\n");
     Ok(())
 }
 
@@ -149,7 +158,8 @@ async fn a_commit_that_was_brought_is_never_lost(t: &Fixture) -> Result<()> {
 async fn every_stash_and_note_is_brought(t: &Fixture) -> Result<()> {
     let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
     let script = "for text in one two three; do echo $text >file; git stash -q; done
-        git notes add -m note; git rev-parse stash@{0} stash@{1} stash@{2} refs/notes/commits | sort";
+        git notes add -m note; git worktree add -q --detach build; git -C build commit -qm x --allow-empty
+        git rev-parse stash@{0} stash@{1} stash@{2} refs/notes/commits worktrees/build/HEAD | sort";
     let commits = sh(&sandbox, &format!("{AUTHOR}; {script}")).await?;
     apply(&sandbox).await?;
     assert_eq!(at_home(t, "git show-ref | grep /sandboxer/ | cut -c-40 | sort").await?, commits);
@@ -171,6 +181,71 @@ async fn nothing_that_git_inside_names_runs_on_the_host(t: &Fixture) -> Result<(
     assert_eq!(apply(&sandbox).await?.refs.len(), 1);
     assert!(!t.path("ran").exists() && !t.path("repo/.git/hooks/reference-transaction").exists());
     assert_eq!(at_home(t, "cat .git/config").await?, config);
+    Ok(())
+}
+
+async fn a_repository_that_was_pulled_leads_to_no_program_and_no_other_repository(
+    t: &Fixture,
+) -> Result<()> {
+    let repo = t.folder("repo", &format!("{REPO}; git clone -q . ../other")).await?;
+    let sandbox = t.create().repo(&repo).await?;
+    let (ran, other) = (t.path("ran"), t.path("other/.git"));
+    let script = format!(
+        "{AUTHOR}; mkdir out; echo 'gitdir: {}' >out/.git; git init -q lib; cd lib
+        git config protocol.ext.allow always; git config remote.p.promisor true
+        git config remote.p.url 'ext::touch {}'
+        git commit -qm x --allow-empty; git update-ref refs/keep HEAD; mv .git/objects ~; mkdir .git/objects",
+        other.display(),
+        ran.display()
+    );
+    sh(&sandbox, &script).await?;
+    for folder in ["lib", "out"] {
+        sandbox.download(folder, repo.join(folder)).await?;
+    }
+    let script = "cp -r ~/objects lib/.git; rm out/.git; git init -q out
+        git -C out commit -qm x --allow-empty";
+    sh(&sandbox, &format!("{AUTHOR}; {script}")).await?;
+    apply(&sandbox).await?;
+    assert!(!ran.exists() && !other.join("refs/remotes/sandboxer").exists());
+    Ok(())
+}
+
+async fn a_ref_that_cannot_be_brought_holds_up_nothing_else(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
+    let script = r#"echo new >file; git commit -qam second; git init -qb main ~/upstream
+        for i in 1 2; do git -C ~/upstream commit -qm $i --allow-empty; done
+        git fetch -q --depth 1 "file://$HOME/upstream" main:upstream"#;
+    sh(&sandbox, &format!("{AUTHOR}; {script}")).await?;
+    let report = apply(&sandbox).await?;
+    assert_eq!(report.refs, [format!("refs/remotes/sandboxer/{}/main", sandbox.id())]);
+    assert_eq!(json!(report.omitted), json!([".git"]));
+    assert_eq!(at_home(t, "git fsck --strict >&2; cat file").await?, "new\n");
+    Ok(())
+}
+
+async fn a_git_directory_under_another_name_is_left_out_by_name(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
+    // Git would obey this config as soon as its folder also had `objects`.
+    sh(&sandbox, "cd test; echo 'ref: refs/heads/x' >HEAD; touch config").await?;
+    apply(&sandbox).await?;
+    let script = "git init -q --bare remote.git; git push -q remote.git main; echo new >file
+        mkdir test/objects; touch test/objects/k";
+    sh(&sandbox, script).await?;
+    for _ in 0..2 {
+        assert_eq!(json!(apply(&sandbox).await?.omitted), json!(["remote.git/", "test/"]));
+    }
+    let look = "test ! -e remote.git; test ! -e test/objects; cat file";
+    assert_eq!(at_home(t, look).await?, "new\n");
+    Ok(())
+}
+
+async fn a_work_tree_inside_a_bare_repository_takes_an_apply(t: &Fixture) -> Result<()> {
+    let script = "git clone -q --bare . ../bare; git -C ../bare worktree add -q main main";
+    t.folder("repo", &format!("{REPO}; {script}")).await?;
+    let sandbox = t.create().repo(t.path("bare/main")).await?;
+    sandbox.write_file("file", "new").await?;
+    apply(&sandbox).await?;
+    assert_eq!(std::fs::read_to_string(t.path("bare/main/file"))?, "new");
     Ok(())
 }
 

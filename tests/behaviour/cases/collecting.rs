@@ -11,7 +11,7 @@ cases! {
     work_is_spared_until_it_is_applied_pulled_or_snapshotted: Reopen,
     a_commit_or_a_file_outside_the_workspace_is_work_too: Reopen,
     what_was_written_after_the_last_save_is_spared: Reopen,
-    what_a_forks_apply_has_taken_back_is_spared: Reopen,
+    what_a_forks_apply_has_displaced_is_spared: Reopen,
 }
 
 pub async fn expire(t: &Fixture, sandbox: &Sandbox) -> Result<()> {
@@ -75,11 +75,11 @@ async fn what_was_written_after_the_last_save_is_spared(t: &Fixture) -> Result<(
     Ok(())
 }
 
-async fn what_a_forks_apply_has_taken_back_is_spared(t: &Fixture) -> Result<()> {
+async fn what_a_forks_apply_has_displaced_is_spared(t: &Fixture) -> Result<()> {
     let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
     let fork = sandbox.fork().await?;
-    sandbox.write_file("new", "work").await?;
     for applied in [&sandbox, &fork] {
+        applied.write_file("file", applied.id().to_string()).await?;
         applied.diff().await?.apply_to_source().await?;
     }
     expire(t, &sandbox).await?;

@@ -8,6 +8,7 @@ use crate::harness::*;
 
 cases! {
     the_apply_of_a_fork_brings_its_parents_edits_too,
+    a_fork_takes_back_only_what_it_has_inherited,
     the_base_survives_an_export,
     home_and_tmp_are_in_a_fork_and_a_snapshot: PrivateFolders,
     a_rollback_restores_all_and_can_be_undone: PrivateFolders,
@@ -35,6 +36,19 @@ async fn the_apply_of_a_fork_brings_its_parents_edits_too(t: &Fixture) -> Result
     fork.write_file("new", "second\n").await?;
     fork.diff().await?.apply_to_source().await?;
     assert_eq!(at_home(t, "cat file new").await?, "first\nsecond\n");
+    Ok(())
+}
+
+async fn a_fork_takes_back_only_what_it_has_inherited(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().repo(t.folder("repo", REPO).await?).await?;
+    sh(&sandbox, "echo x >before; sleep 0.1").await?;
+    let fork = sandbox.fork().await?;
+    sh(&sandbox, "sleep 0.1; echo x | tee after file; rm test/file").await?;
+    sandbox.diff().await?.apply_to_source().await?;
+    sh(&fork, "mv before own").await?;
+    fork.diff().await?.apply_to_source().await?;
+    let status = at_home(t, "git status --porcelain").await?;
+    assert_eq!(status, " M file\n D test/file\n?? after\n?? own\n");
     Ok(())
 }
 
@@ -196,19 +210,21 @@ async fn an_export_has_no_secret_unless_asked_to(t: &Fixture) -> Result<()> {
     let sandbox = t.create().repo(repo).overrides(profile).await?;
     // The first is now in the diff's base alone.
     let script = "rm .env.local; mkdir ~/.aws; echo hunter3 >~/.aws/credentials
+        mkdir -p ~/.config/git; git config -f ~/.config/git/config http.extraheader hunter5
         git remote add origin https://me:hunter4@git.test/repo";
     sh(&sandbox, script).await?;
     let snapshot = sandbox.snapshot().kind(SnapKind::Filesystem).await?;
     let plain = t.broker.export_snapshot(&snapshot, t.path("plain")).await?;
     t.broker.export_snapshot(&snapshot, t.path("whole")).with_secrets(true).await?;
-    assert_eq!(plain.withheld, [".env", ".env.local", ".git/config", "env.DB_PASSWORD", "~/.aws"]);
+    let withheld = ".env .env.local .git/config env.DB_PASSWORD ~/.aws ~/.config/git/config";
+    assert_eq!(plain.withheld.join(" "), withheld);
 
     let search = r#"{
-        env; cat .env .git/config ~/.aws/*
+        env; cat .env .git/config ~/.aws/* ~/.config/git/*
     } 2>/dev/null | grep -oE 'hunter.|/opt/lib' | LC_ALL=C sort -u | xargs"#;
     for (file, found, has_base) in [
         ("plain", "/opt/lib\n", false),
-        ("whole", "/opt/lib hunter1 hunter2 hunter3 hunter4\n", true),
+        ("whole", "/opt/lib hunter1 hunter2 hunter3 hunter4 hunter5\n", true),
     ] {
         t.broker.delete_snapshot(&snapshot).await?;
         t.broker.import_snapshot(t.path(file)).await?;

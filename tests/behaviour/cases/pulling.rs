@@ -8,6 +8,7 @@ use crate::harness::*;
 cases! {
     the_hosts_edits_are_a_conflict_unless_they_are_to_be_overwritten,
     an_existing_git_folder_is_never_written,
+    the_empty_folder_of_a_submodule_gets_no_git_folder,
     a_pull_can_be_repeated,
     a_single_file_is_replaced_and_can_be_put_back,
 }
@@ -44,6 +45,15 @@ async fn an_existing_git_folder_is_never_written(t: &Fixture) -> Result<()> {
         fails(sandbox.download(".git/hooks", repo.join(to)).await, ErrorCode::InvalidRequest);
     }
     assert_eq!(at_home(t, &format!("grep -q new file; {survey}")).await?, before);
+    Ok(())
+}
+
+async fn the_empty_folder_of_a_submodule_gets_no_git_folder(t: &Fixture) -> Result<()> {
+    let repo = t.folder("repo", &format!("{REPO}; mkdir sub")).await?;
+    let sandbox = t.create().repo(&repo).await?;
+    sh(&sandbox, "git init -q sub; echo x >sub/file").await?;
+    assert_eq!(sandbox.download("sub", repo.join("sub")).await?.omitted, [Path::new(".git")]);
+    assert_eq!(at_home(t, "ls -A sub").await?, "file\n");
     Ok(())
 }
 

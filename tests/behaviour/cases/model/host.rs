@@ -21,7 +21,11 @@ pub fn base() -> Files {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Writer {
     User,
-    Apply(usize),
+    /// A fork with a higher number than `at` was made after it.
+    Apply {
+        by: usize,
+        at: usize,
+    },
     Pull(usize),
 }
 
@@ -90,7 +94,7 @@ impl Host {
     fn is_foreign(&self, path: &str, inside: &Files, lineage: &[usize]) -> bool {
         let is_ours = matches!(
             self.writers.get(path),
-            Some(Writer::Apply(by) | Writer::Pull(by)) if lineage.contains(by)
+            Some(Writer::Apply { by, .. } | Writer::Pull(by)) if lineage.contains(by)
         );
         let found = self.files.get(path);
         !is_ours && found != inside.get(path) && found != base().get(path)
@@ -103,19 +107,32 @@ impl Host {
         self.must_be_as_modelled()
     }
 
-    /// Also tells whether it took anything back.
-    pub fn after_an_apply(&mut self, inside: &Files, lineage: &[usize]) -> Result<bool> {
+    /// `has_had` is all contents that the sandbox has had or inherited. Tells whether it took any back.
+    pub fn after_an_apply(
+        &mut self,
+        inside: &Files,
+        lineage: &[usize],
+        has_had: &BTreeSet<String>,
+        at: usize,
+    ) -> Result<bool> {
         let (found, base, mut took_back) = (self.read(), base(), false);
+        let is_own = |writer: &Writer| {
+            let Writer::Apply { by, at } = *writer else { return false };
+            by == lineage[0] || lineage.windows(2).any(|pair| pair[1] == by && at < pair[0])
+        };
         for path in PATHS {
             let is_changed = inside.get(path) != base.get(path);
-            let was_applied =
-                matches!(self.writers.get(path), Some(Writer::Apply(by)) if lineage.contains(by));
+            let must_match = is_changed || self.writers.get(path).is_some_and(is_own);
             let matches = found.get(path) == inside.get(path);
             let is_untouched = found.get(path) == self.files.get(path);
-            ensure!(matches || is_untouched && !is_changed && !was_applied, "{path}: {found:?}");
-            took_back |= !is_changed && !is_untouched;
+            ensure!(matches || is_untouched && !must_match, "{path} does not match: {found:?}");
+            if !is_changed && !is_untouched {
+                let had_it = self.files.get(path).is_none_or(|text| has_had.contains(text));
+                ensure!(had_it, "it took back {path}, which it never had");
+                took_back = true;
+            }
         }
-        self.take(found, Writer::Apply(lineage[0])).map(|()| took_back)
+        self.take(found, Writer::Apply { by: lineage[0], at }).map(|()| took_back)
     }
 
     pub fn after_a_pull(&mut self, inside: &Files, sandbox: usize) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The model of the sandboxes and their snapshots, and the steps that change both them and it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -27,6 +28,8 @@ struct Modelled {
     work: Work,
     /// What its last three rollbacks replaced.
     replaced: Vec<(Snapshot, Work)>,
+    /// All contents that it has had or inherited.
+    has_had: BTreeSet<String>,
     has_expired: bool,
 }
 
@@ -53,8 +56,9 @@ impl<'a> World<'a> {
             t.shell("git rev-parse HEAD").current_dir(&host.folder).succeed().await?;
         let work = Work { files: base(), home: String::new(), head: first_commit.clone() };
         let sandbox = t.create().repo(&host.folder).await?;
+        let (replaced, has_had) = Default::default();
         let first =
-            Modelled { sandbox, lineage: vec![0], work, replaced: Vec::new(), has_expired: false };
+            Modelled { sandbox, lineage: vec![0], work, replaced, has_had, has_expired: false };
         Ok(Self {
             t,
             random: fastrand::Rng::with_seed(seed),
@@ -99,6 +103,9 @@ impl<'a> World<'a> {
             _ => self.gc().await?,
         };
         trace.push(format!("  {ending}"));
+        for Modelled { work, has_had, .. } in &mut self.sandboxes {
+            has_had.extend(work.files.values().cloned());
+        }
         self.host.must_be_as_modelled().map(|()| ending)
     }
 
@@ -148,6 +155,7 @@ impl<'a> World<'a> {
             lineage: [&[self.count], &parent.lineage[..]].concat(),
             work: parent.work.clone(),
             replaced: Vec::new(),
+            has_had: parent.has_had.clone(),
             has_expired: false,
         };
         must_hold(&fork.sandbox, &fork.work).await?;
@@ -196,7 +204,7 @@ impl<'a> World<'a> {
     }
 
     async fn apply(&mut self, at: usize) -> Result<&'static str> {
-        let Modelled { sandbox, work, lineage, .. } = &self.sandboxes[at];
+        let Modelled { sandbox, work, lineage, has_had, .. } = &self.sandboxes[at];
         match sandbox.diff().await?.apply_to_source().await {
             Ok(_) => self.brought.push(work.head.clone()),
             Err(error) if error.code() == ErrorCode::Conflict => {
@@ -205,7 +213,7 @@ impl<'a> World<'a> {
             }
             Err(error) => return Err(error.into()),
         }
-        let took_back = self.host.after_an_apply(&work.files, lineage)?;
+        let took_back = self.host.after_an_apply(&work.files, lineage, has_had, self.count)?;
         self.must_have_every_commit().await?;
         Ok(if took_back { "take-back" } else { "apply" })
     }
