@@ -22,10 +22,14 @@ pub async fn take(
     super::long(
         |meter| take.on_progress(meter.listener()),
         |snapshot| {
-            snapshot
-                .omits
-                .iter()
-                .for_each(|path| output::warn(format_args!("the snapshot omits {path:?}")));
+            for path in &snapshot.omits {
+                match path.parent() {
+                    Some(_) => output::warn(format_args!("the snapshot omits {path:?}")),
+                    None => output::warn(format_args!(
+                        "the snapshot omits all but the workspace, the home, /tmp and /var/tmp"
+                    )),
+                }
+            }
             cx.output.show_record(&snapshot)
         },
     )

@@ -29,6 +29,7 @@ use std::sync::Arc;
 pub use archive::{Archive, Saved, Shelf};
 /// Implementations of [`Backend`] need this attribute.
 pub use async_trait::async_trait;
+pub(crate) use container::ImageScreen;
 pub(crate) use errand::{Tool, find_program};
 pub use estate::Estate;
 pub(crate) use host::{SYSTEM_PATHS, unprivileged_id};

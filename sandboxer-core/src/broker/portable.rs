@@ -8,14 +8,14 @@ use sandboxer_guest::wire::Context;
 
 use super::{Broker, Naming};
 use crate::apply::refuse_sandbox_links;
-use crate::backend::Shelf;
+use crate::backend::{ImageScreen, Shelf};
 use crate::cancel::{Abandoned, Cancel, settle};
 use crate::changes::{Base, Baseline};
 use crate::progress::Listener;
 use crate::snapshot::{self, Header, Opened, Output, Part, Slot, SlotRecord, Thawed};
 use crate::state::remove_tree;
 use crate::workspace::Selection;
-use crate::{Error, ErrorCode, Progress, Result, Snapshot, workspace};
+use crate::{Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
 /// An export, from [`Broker::export_snapshot`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -124,6 +124,14 @@ impl Writer {
     ) -> Result<Snapshot> {
         let Self { slot, scratch, listener, .. } = self;
         let SlotRecord { heritage, base, .. } = slot.read()?;
+        let is_image = matches!(snapshot.kind, SnapKind::Podman | SnapKind::Docker);
+        let mut image = None;
+        if is_image && !self.with_secrets {
+            listener.tell(Progress::Engine { step: "taking credentials out of the image" });
+            let screen = ImageScreen::open(&scratch.tree(), heritage.variable("HOME"))?;
+            snapshot.withheld.extend(screen.rewrite(unwanted)?);
+            image = Some(screen);
+        }
         let mut profile = heritage.portable();
         if !self.with_secrets {
             snapshot
@@ -146,7 +154,10 @@ impl Writer {
         if base == Some(Base::Captured) {
             // The base has the first contents of files, which the snapshot itself may have deleted.
             let files = self.select(&slot.tree());
-            let keeps = |path: &Path| files.keeps(path, slot.tree().join(path).is_dir());
+            let keeps = |path: &Path| match &image {
+                Some(image) => image.keeps_in_workspace(path, &files.left_out()),
+                None => files.keeps(path, slot.tree().join(path).is_dir()),
+            };
             Baseline::open(&slot.first_baseline())?.copy_part(&scratch.baseline(), keeps)?;
             output.add(&mut Pack::new(&scratch.baseline()), listener, unwanted)?;
             let withheld = files.left_out().credentials();

@@ -83,6 +83,11 @@ impl Heritage {
         Self { name: printable(&self.name), ..self }
     }
 
+    /// The value that its `env` gives to a variable.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.keys.get("env")?.get(name)?.as_str()
+    }
+
     /// Removes the variables that are no search paths, and gives their names.
     pub fn take_secrets(&mut self) -> Vec<String> {
         let mut names = Vec::new();

@@ -8,6 +8,8 @@ use crate::{Error, ErrorCode, Result};
 
 /// The most that is asked of a host, however large.
 const MOST_PIDS: u64 = 32_768;
+/// The default on another host: a quarter of the least `kernel.pid_max` that Linux starts with.
+pub(crate) const REMOTE_PIDS: u32 = 8192;
 const MOST_FREE_DISK: u64 = 2 << 30;
 
 crate::words! {
@@ -90,6 +92,12 @@ impl Limits {
         let system = rustix::system::sysinfo();
         let memory = system.totalram * u64::from(system.mem_unit);
         self.shm.unwrap_or((memory / 8).max(64 << 20))
+    }
+
+    /// The size of a container's `/dev/shm`, if not the engine's own. No death but the guest's gives back
+    /// what files in there take, so under `memory` it is half of that.
+    pub(crate) fn container_shm(&self) -> Option<u64> {
+        self.shm.or(self.memory.map(|bytes| bytes / 2))
     }
 
     /// What was found of each limit that is asked for, and of those that hold unasked. `disk` is the

@@ -62,12 +62,20 @@ pub(crate) async fn restore_the_rest(
         let stream = channel.request(record.on_workspace(FileAction::SetModes(modes.into())))?;
         within(PATIENCE, stream.recv_done()).await?;
     }
+    let mut warnings = Vec::new();
+    if slot.read()?.snapshot.omits.iter().any(|path| path == Path::new("/")) {
+        warnings.push(
+            "only the workspace, the home, /tmp and /var/tmp were restored: the snapshot has nothing that \
+             was written elsewhere, such as a package"
+                .into(),
+        );
+    }
     let has_entries =
         |part: &Part| slot.part(*part).read_dir().is_ok_and(|mut it| it.next().is_some());
     let mut parts = slot.parts();
     parts.retain(|part| *part != Part::Workspace && has_entries(part));
     if parts.is_empty() {
-        return Ok(Vec::new());
+        return Ok(warnings);
     }
     for (part, folder) in locate(backend, channel, &parts).await? {
         parts.retain(|other| *other != part);
@@ -88,5 +96,6 @@ pub(crate) async fn restore_the_rest(
             part.shown()
         )
     };
-    Ok(parts.iter().map(warning).collect())
+    warnings.extend(parts.iter().map(warning));
+    Ok(warnings)
 }

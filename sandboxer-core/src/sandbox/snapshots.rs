@@ -187,6 +187,11 @@ impl Sandbox {
     ) -> Result<SlotRecord> {
         let mut snapshot = Snapshot::new(kind, source.id.clone(), source.identity.project.clone())?;
         snapshot.backend = (kind == SnapKind::Custom).then(|| source.backend.clone());
+        // In an image the workload can write anywhere, and this kind holds only its own folders.
+        let capabilities = self.0.broker.backend(&source.backend)?.capabilities();
+        if kind == SnapKind::Filesystem && capabilities.contains(&Capability::Images) {
+            snapshot.omits.push("/".into());
+        }
         let heritage = Heritage::new(&source.profile_name, &source.profile);
         let mut record = SlotRecord::new(snapshot, heritage, source.source.clone());
         record.lineage = source.lineage();

@@ -95,7 +95,8 @@ pub struct Snapshot {
     /// The sandbox that it was taken of.
     pub sandbox_id: SandboxId,
     /// What it leaves out (the first thousand): pipes, sockets, devices and what could not be read,
-    /// relative to the workspace unless they lie elsewhere.
+    /// relative to the workspace unless they lie elsewhere. `/` stands for all that lies outside the folders
+    /// of a `filesystem` snapshot, where the workload can write there too.
     #[serde(serialize_with = "lossy::all")]
     pub omits: Vec<PathBuf>,
     /// The credentials that were left out when it was exported: files, and variables as `env.NAME`.

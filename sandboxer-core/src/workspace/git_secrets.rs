@@ -36,6 +36,15 @@ pub enum GitFile {
 }
 
 impl GitFile {
+    /// What the file at `path` is, if it is one of git's.
+    pub fn of(path: &Path, is_git_dir: impl Fn(&Path) -> bool) -> Option<Self> {
+        let name = path.file_name()?.as_encoded_bytes();
+        match Self::by_name(path) {
+            Some((kind, folder)) if folder.ends_with(".git") || is_git_dir(folder) => Some(kind),
+            _ => (name.starts_with(b".gitconfig") || name == b".lfsconfig").then_some(Self::Config),
+        }
+    }
+
     /// What the file at `path` would be if it were in a git directory, and which directory that is.
     pub fn by_name(path: &Path) -> Option<(Self, &Path)> {
         let name = path.file_name()?.as_encoded_bytes();
@@ -64,14 +73,18 @@ impl GitFile {
 
     /// The contents of `file` without its secrets, if it has any. Its position does not move.
     pub fn scrub(self, file: &File, path: &Path) -> Result<Option<Vec<u8>>, Fault> {
-        let text = read(file, path)?;
+        Ok(self.scrub_text(&read(file, path)?))
+    }
+
+    /// `text` without its secrets, if it has any.
+    pub fn scrub_text(self, text: &[u8]) -> Option<Vec<u8>> {
         let scrubbed = match self {
-            Self::Config => scrub_config(&text),
+            Self::Config => scrub_config(text),
             // A hook can be a compiled program.
-            Self::Text if text.contains(&0) => return Ok(None),
-            Self::Log | Self::Text => scrub_urls(&text),
+            Self::Text if text.contains(&0) => return None,
+            Self::Log | Self::Text => scrub_urls(text),
         };
-        Ok((scrubbed != text).then_some(scrubbed))
+        (scrubbed != text).then_some(scrubbed)
     }
 }
 

@@ -40,7 +40,7 @@ impl LeftOut {
         })
     }
 
-    pub(super) fn add_credential(&self, path: &Path) {
+    pub fn add_credential(&self, path: &Path) {
         self.paths().credentials.insert(path.into());
     }
 

@@ -14,6 +14,8 @@ mod transfer;
 
 pub(crate) use advice::{View, advise, foreign_git_dir, git_dir};
 pub(crate) use credentials::is_credential;
+pub(crate) use git_config::values as git_config_values;
+pub(crate) use git_secrets::GitFile;
 pub(crate) use left_out::LeftOut;
 pub(crate) use patterns::excludes;
 pub(crate) use source::{Selection, resolve, resolve_within};

@@ -107,12 +107,7 @@ impl Screen {
     }
 
     fn kind_of_git_file(&self, path: &Path) -> Option<GitFile> {
-        let name = path.file_name()?.as_encoded_bytes();
-        match GitFile::by_name(path) {
-            Some((kind, git_dir)) if self.is_git_dir(git_dir) => Some(kind),
-            _ => (name.starts_with(b".gitconfig") || name == b".lfsconfig")
-                .then_some(GitFile::Config),
-        }
+        GitFile::of(path, |folder| repositories::is_git_dir(&self.root.join(folder)))
     }
 
     /// Notes the files that the configuration of the root's own repository includes, whatever their
@@ -135,9 +130,5 @@ impl Screen {
         if !is_wanted {
             self.git_files.insert(path.into(), kind);
         }
-    }
-
-    fn is_git_dir(&self, folder: &Path) -> bool {
-        folder.ends_with(".git") || repositories::is_git_dir(&self.root.join(folder))
     }
 }

@@ -12,7 +12,8 @@ cases! {
     the_status_has_the_caps_that_the_workload_finds: HostPaths,
     the_kernel_ends_commands_before_the_guest_or_the_host: Confinement,
     a_command_that_runs_out_of_processes_is_told_so: HostPaths,
-    a_command_that_fills_shm_is_told_so: HostPaths,
+    a_container_has_the_caps_that_its_status_names: Images & FineLimits,
+    a_command_that_fills_shm_is_told_so: Confinement,
     a_writer_is_ended_at_the_floor_and_nobody_else_is: HostPaths,
     below_the_floor_small_work_goes_on_and_room_can_be_made: HostPaths,
     a_full_disk_can_be_freed_and_the_log_says_what_it_missed: HostPaths,
@@ -35,6 +36,38 @@ async fn the_status_has_the_caps_that_the_workload_finds(t: &Fixture) -> Result<
     } else {
         assert_eq!(sh(&sandbox, "stat -c %d /dev/shm /tmp | uniq | wc -l").await?, "1\n");
     }
+    Ok(())
+}
+
+async fn a_container_has_the_caps_that_its_status_names(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let limits = sandbox.status().await?.enforced.limits;
+    let pids = limits.pids.context("no cap on processes")?;
+    assert!((1024..=32_768).contains(&pids) && limits.min_free_disk > Some(0), "{limits:?}");
+    let size = sh(&sandbox, "echo $(($(stat -f -c '%b * %S' /dev/shm)))").await?;
+    assert_eq!(Some(size.trim().parse()?), limits.shm);
+    if t.can(Capability::Limits) {
+        let in_cgroup = "cd /sys/fs/cgroup; cat pids.max 2>/dev/null || cat pids/pids.max";
+        assert_eq!(sh(&sandbox, in_cgroup).await?, format!("{pids}\n"));
+        return Ok(());
+    }
+
+    // With no cgroup it is a resource limit, which follows the caller's own, and must hold for root.
+    let mut create =
+        t.shell_under(&["prlimit", "--nproc=4096"], "sandboxer create --profile $PROFILE");
+    let status = create.env("PROFILE", t.profile()).json().await?;
+    assert_eq!(status["enforced"]["limits"]["pids"], 1024);
+    let sandbox = t.broker.attach(status["sandbox_id"].as_str().unwrap(), Default::default())?;
+    let limit = "prlimit --nproc=1 sh -c 'true | true' 2>/dev/null || prlimit --nproc --noheadings --raw -o HARD";
+    assert_eq!(sh(&sandbox, limit).await?, "1024\n");
+    // An account's count is shared with the other cases' containers, so this is one that they do not use.
+    let crowd = "for i in $(seq 1100); do sleep 600 >/dev/null 2>&1 & done";
+    let result = sandbox.exec(["dash", "-c", crowd]).user("4567").await?;
+    assert_eq!(
+        (result.ok(), &result.limits_reached[..]),
+        (false, &[Limit::Pids][..]),
+        "{result:?}"
+    );
     Ok(())
 }
 

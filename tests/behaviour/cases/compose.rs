@@ -8,6 +8,7 @@ use crate::harness::*;
 cases! {
     services_reach_each_other_and_nothing_else,
     the_network_closes_after_setup,
+    every_service_has_a_cap_on_processes,
     a_service_is_built_and_teardown_leaves_nothing,
     a_build_has_the_network_of_setup,
     the_engines_proxies_reach_no_service_and_no_build,
@@ -95,6 +96,28 @@ async fn services_reach_each_other_and_nothing_else(t: &Fixture) -> Result<()> {
         })
         .await?;
     }
+    Ok(())
+}
+
+async fn every_service_has_a_cap_on_processes(t: &Fixture) -> Result<()> {
+    let service = |mut keys: Value| {
+        (keys["image"], keys["command"]) = (IMAGE.into(), json!(["sleep", "600"]));
+        keys
+    };
+    let sized = json!({"deploy": {"resources": {"limits": {"memory": "256M"}}}});
+    let services = json!({
+        "sandbox": service(sized.clone()), "sized": service(sized), "plain": service(json!({})),
+        "lower": service(json!({"pids_limit": 50})), "unlimited": service(json!({"pids_limit": -1})),
+    });
+    let sandbox = project(t, "repo", services).await?.await?;
+    assert_eq!(sandbox.status().await?.enforced.limits.pids, Some(8192));
+    let caps = format!(
+        "for name in sized plain lower unlimited; do {0} inspect --format '{{{{.HostConfig.PidsLimit}}}}' \
+         $({0} ps -q --filter label=com.docker.compose.project={1} --filter label=com.docker.compose.service=$name); done",
+        rig("ENGINE"),
+        sandbox.id()
+    );
+    assert_eq!(t.shell(&caps).succeed().await?, "8192\n8192\n50\n8192\n");
     Ok(())
 }
 

@@ -1,5 +1,7 @@
 //! Snapshots of a whole container. These need `tests/rig`.
 
+use std::io::Read;
+
 use sandboxer_core::{Identity, SnapKind};
 
 use super::containers::{AWKWARD, engine};
@@ -8,9 +10,11 @@ use crate::harness::*;
 cases! {
     an_image_holds_the_whole_filesystem_and_travels_as_a_file,
     what_is_written_in_a_volume_is_kept_everywhere,
+    an_export_has_no_credentials_in_any_layer,
     an_image_with_no_history_can_be_saved_again_and_again,
     an_image_of_someone_elses_is_restored_and_never_deleted,
     a_rollback_keeps_the_sandbox_and_replaces_every_file,
+    a_rollback_is_undone_by_one_to_its_result,
     a_rollback_from_another_process_keeps_the_tie_to_the_creator,
     a_rollback_that_fails_keeps_the_old_files,
     a_killed_rollback_leaves_the_old_files_or_the_new,
@@ -109,6 +113,79 @@ async fn what_is_written_in_a_volume_is_kept_everywhere(t: &Fixture) -> Result<(
     Ok(())
 }
 
+/// The names after each `s3cret-` in all of a snapshot's file, decompressed.
+fn secrets_in(path: &std::path::Path) -> Result<Vec<String>> {
+    let file = std::fs::read(path)?;
+    let header_length = u32::from_be_bytes(file[12..16].try_into()?) as usize;
+    let (header, contents) = file.split_at(16 + header_length);
+    let mut bytes = header.to_vec();
+    flate2::read::GzDecoder::new(contents).read_to_end(&mut bytes)?;
+    let found = memchr::memmem::find_iter(&bytes, "s3cret-").map(|at| {
+        let name = bytes[at + 7..].iter().take_while(|byte| byte.is_ascii_lowercase());
+        name.map(|byte| char::from(*byte)).collect()
+    });
+    Ok(found.collect::<std::collections::BTreeSet<_>>().into_iter().collect())
+}
+
+async fn an_export_has_no_credentials_in_any_layer(t: &Fixture) -> Result<()> {
+    let repo = "git init -q; mkdir .aws; echo public | tee .npmrc .aws/config; git add .; git commit -qm one
+        echo s3cret-included >.env.local";
+    // Setup, the first sandbox and its fork each commit a layer.
+    let setup =
+        "echo s3cret-setup >.env; git remote add origin https://me:s3cret-old@git.test/a.git
+        rm /.sandboxer-guest";
+    let profile = json!({
+        "setup": [["sh", "-c", setup]], "network": {"setup_mode": "open"},
+        "env": {"TOKEN": "s3cret-env"}, "workspace": {"include": [".env.local"]},
+    });
+    let first = t.create().repo(t.folder("repo", repo).await?).overrides(profile).await?;
+    let long = "d".repeat(120);
+    let write = format!(
+        "rm .env; git remote set-url origin https://me:s3cret-url@git.test/a.git
+        git config include.path more; git config -f .git/more github.token s3cret-more
+        mkdir -p ~/.ssh /home/ann {long}; echo s3cret-key >~/.ssh/id; echo s3cret-netrc >/home/ann/.netrc
+        echo s3cret-long >{long}/.env; echo kept >{long}/file; chown 12:34 {long}/file
+        echo s3cret-aws >.aws/credentials; ln .aws/credentials link
+        git config --global http.extraheader s3cret-global; git config --global user.name Ann
+        echo s3cret-replaced >.env.test; echo public | tee later.env /etc/system.env
+        git init -q --bare /tmp/bare; git -C /tmp/bare config a.password s3cret-bare"
+    );
+    sh(&first, &write).await?;
+    let fork = first.fork().await?;
+    sh(&fork, "rm -r /tmp/bare; echo public >.env.test; git add .env.test later.env").await?;
+    let snapshot = fork.snapshot().await?;
+
+    let exported = t.broker.export_snapshot(&snapshot, t.path("file")).await?;
+    assert_eq!(secrets_in(&t.path("file"))?, [""; 0]);
+    let withheld = format!(
+        ".aws/credentials .env .env.local .git/config .git/more /home/ann/.netrc /root/.gitconfig /root/.ssh \
+         /tmp/bare/config {long}/.env env.TOKEN link"
+    );
+    assert_eq!(exported.withheld.join(" "), withheld);
+    let whole = t.broker.export_snapshot(&snapshot, t.path("whole")).with_secrets(true).await?;
+    assert_eq!(whole.withheld, [""; 0]);
+    let all = "aws bare env global included key long more netrc old replaced setup url";
+    assert_eq!(secrets_in(&t.path("whole"))?.join(" "), all);
+    assert_eq!(sh(&fork.fork().await?, "cat ~/.ssh/id").await?, "s3cret-key\n");
+
+    t.broker.delete_snapshot(&snapshot).await?;
+    let imported = t.broker.import_snapshot(t.path("file")).await?;
+    let restored = t.broker.create().snapshot(imported).await?;
+    let look = format!(
+        "cat .npmrc .aws/config .env.test later.env /etc/system.env | uniq; stat -c %u:%g {long}/file
+        git remote get-url origin; git config user.name; echo \"[$TOKEN]\"; test ! -e /tmp/bare; git status --short"
+    );
+    let expected = format!(
+        "public\n12:34\nhttps://git.test/a.git\nAnn\n[]\nA  .env.test\nA  later.env\n?? {long}/\n"
+    );
+    assert_eq!(sh(&restored, &look).await?, expected);
+    assert_eq!(
+        super::changes::summary(&restored.diff().await?),
+        ["added .env.test", &format!("added {long}/file"), "added later.env"]
+    );
+    Ok(())
+}
+
 async fn an_image_with_no_history_can_be_saved_again_and_again(t: &Fixture) -> Result<()> {
     let mut sandbox = t.create().image(load_image(t, json!({})).await?).await?;
     for round in 0..3 {
@@ -202,6 +279,36 @@ async fn a_rollback_keeps_the_sandbox_and_replaces_every_file(t: &Fixture) -> Re
     assert_eq!(std::fs::read_to_string(t.path("work"))?, "old\n1\n2\n");
     sandbox.destroy().await?;
     assert_eq!((remains(t, id).await?, t.slots()), (vec![], vec![]));
+    Ok(())
+}
+
+async fn a_rollback_is_undone_by_one_to_its_result(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let look = "cat work ~/note /etc/installed | uniq";
+    sh(&sandbox, "echo old | tee work ~/note /etc/installed").await?;
+    let snapshot = sandbox.snapshot().await?;
+    sh(&sandbox, "echo new | tee work ~/note /etc/installed").await?;
+
+    let mut replaced = sandbox.rollback(&snapshot).await?;
+    assert!(replaced.automatic && replaced.kind == snapshot.kind, "{replaced:?}");
+    assert_eq!(sh(&sandbox, look).await?, "old\n");
+    // Each undoes the one before, and the sandbox keeps the last three.
+    for expected in ["new\n", "old\n", "new\n"] {
+        replaced = sandbox.rollback(&replaced).await?;
+        assert_eq!(sh(&sandbox, look).await?, expected);
+    }
+    let keys = t.slots();
+    assert_eq!(keys.len(), 4);
+    assert_eq!(sh(&t.create().snapshot(&replaced).await?, look).await?, "old\n");
+
+    for status in t.broker.list().await? {
+        t.broker.destroy(status.sandbox_id).await?;
+    }
+    assert_eq!(t.broker.snapshots().await?, std::slice::from_ref(&snapshot));
+    t.broker.delete_snapshot(snapshot).await?;
+    for name in keys.iter().map(String::as_str).chain([sandbox.id().as_str()]) {
+        assert_eq!(remains(t, name).await?, [""; 0]);
+    }
     Ok(())
 }
 

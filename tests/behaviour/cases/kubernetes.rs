@@ -48,6 +48,11 @@ async fn the_pod_has_the_settings_and_nothing_of_the_cluster(t: &Fixture) -> Res
         ]),
         json!(["evals", "one", toleration, "registry", "plain"])
     );
+    let limits = sandbox.status().await?.enforced.limits;
+    assert_eq!(json!(limits), json!({"shm": 64 << 20}));
+    let floor =
+        t.create().overrides(json!({ "kubernetes": table })).set("limits.min_free_disk", "1GiB");
+    assert!(fails(floor.await, ErrorCode::Unsupported).message().contains("limits.min_free_disk"));
     assert!(
         spec["volumes"].as_array().unwrap().iter().all(|volume| volume.get("emptyDir").is_some()),
         "{spec}"
@@ -128,7 +133,7 @@ async fn the_network_is_closed_though_no_policy_is_enforced(t: &Fixture) -> Resu
 }
 
 async fn limits_become_requests_and_hold(t: &Fixture) -> Result<()> {
-    let limits = json!({"memory": 64 << 20, "cpus": 0.5, "disk": 1 << 30});
+    let limits = json!({"memory": 64 << 20, "cpus": 0.5, "disk": 1 << 30, "shm": 8 << 20});
     let sandbox = t.create().overrides(json!({ "limits": limits })).await?;
     assert_eq!(json!(sandbox.status().await?.enforced.limits), limits);
     let amounts = json!({"cpu": "500m", "ephemeral-storage": "1073741824", "memory": "67108864"});

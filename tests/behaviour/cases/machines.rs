@@ -97,6 +97,10 @@ async fn limits_are_the_machines_size(t: &Fixture) -> Result<()> {
     assert_eq!(json!(sandbox.status().await?.enforced), enforced);
     let script = "nproc; cat /sys/block/vda/size; awk '/MemTotal/ { print int($2 / 102400) }' /proc/meminfo; sudo whoami";
     assert_eq!(sh(&sandbox, script).await?, "2\n10485760\n3\nroot\n");
+    for key in ["limits.shm", "limits.min_free_disk"] {
+        let error = fails(t.create().set(key, "1GiB").await, ErrorCode::Unsupported);
+        assert!(error.message().contains(&format!("cannot enforce {key}")), "{error}");
+    }
     for (key, value) in [("limits.pids", "100"), ("limits.cpus", "0.5"), ("limits.disk", "1GiB")] {
         fails(t.create().set(key, value).await, ErrorCode::Unsupported);
     }

@@ -27,6 +27,7 @@ mod machines;
 mod members;
 mod multipass;
 mod network;
+mod omissions;
 mod output;
 mod processes;
 mod refusals;
@@ -64,6 +65,7 @@ pub fn on_every_backend() -> Vec<Case> {
         limits::cases,
         members::cases,
         network::cases,
+        omissions::cases,
         output::cases,
         processes::cases,
         refusals::cases,

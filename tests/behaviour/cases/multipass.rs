@@ -21,6 +21,10 @@ async fn limits_size_the_machine_and_the_rest_is_refused(t: &Fixture) -> Result<
     assert_eq!(json!(sandbox.status().await?.enforced.limits), limits);
     let info = t.shell(&format!("multipass info --format=json {}", sandbox.id())).json().await?;
     assert_eq!(info["info"][sandbox.id().as_str()]["cpu_count"], "2");
+    for key in ["limits.shm", "limits.min_free_disk"] {
+        let error = fails(t.create().set(key, "1GiB").await, ErrorCode::Unsupported);
+        assert!(error.message().contains(&format!("cannot enforce {key}")), "{error}");
+    }
     for (key, value) in [("limits.pids", "100"), ("limits.cpus", "0.5"), ("network.mode", "none")] {
         fails(t.create().set(key, value).await, ErrorCode::Unsupported);
     }
@@ -79,9 +83,20 @@ async fn a_rollback_replaces_the_disk_or_keeps_the_old_one(t: &Fixture) -> Resul
     assert!(said.contains("changed no file"), "{said}");
     assert_eq!(sandbox.read_text("/etc/installed").await?, "new\n");
 
-    sandbox.rollback(&snapshot).await?;
+    sh(&sandbox.as_member("bob")?, "echo mine >~/note").await?;
+    let replaced = sandbox.rollback(&snapshot).await?;
+    assert!(replaced.automatic && replaced.kind == SnapKind::Multipass, "{replaced:?}");
     assert_eq!(sh(&sandbox.as_member("bob")?, "whoami; cat /etc/installed").await?, "bob\nold\n");
     assert_eq!(sandbox.status().await?, before);
     assert!(!has(t, &format!("{}-previous", sandbox.id())).await?);
+
+    sandbox.rollback(&replaced).await?;
+    assert_eq!(sh(&sandbox.as_member("bob")?, "cat /etc/installed ~/note").await?, "new\nmine\n");
+    let holders = t.slots();
+    t.broker.delete_snapshot(&snapshot).await?;
+    sandbox.destroy().await?;
+    for key in holders {
+        assert!(!has(t, &format!("sandboxer-snapshot-{key}")).await?);
+    }
     Ok(())
 }

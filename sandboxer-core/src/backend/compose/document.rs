@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use super::flavour::Flavour;
 use super::vetting::entries;
 use crate::backend::Site;
-use crate::backend::container::{CAPABILITIES, DEFAULT_IMAGE, GUEST_PATH, WORKDIR};
+use crate::backend::container::{CAPABILITIES, DEFAULT_IMAGE, GUEST_PATH, WORKDIR, guest_args};
 use crate::error::printable;
-use crate::profile::NetworkMode;
+use crate::profile::{NetworkMode, REMOTE_PIDS};
 use crate::{Error, Result};
 
 pub const OWN_SERVICE: &str = "sandbox";
@@ -133,12 +133,12 @@ pub fn install_guest(
         .collect();
 
     let mut changes = json!({
-        "entrypoint": [GUEST_PATH], "command": ["serve", "--stdio", "--expected", "--confine"],
+        "entrypoint": [GUEST_PATH], "command": guest_args(&profile.limits, REMOTE_PIDS),
         "user": "0:0", "working_dir": "/", "init": false, "stdin_open": true, "tty": false, "read_only": false,
         "healthcheck": { "disable": true }, "stop_grace_period": "0s", "logging": { "driver": "none" },
         "cap_drop": ["ALL"], "cap_add": capabilities, "security_opt": ["no-new-privileges:true"], "volumes": volumes,
         "image": profile.image.as_ref().map(|image| image.replace('$', "$$")),
-        "mem_limit": profile.limits.memory, "memswap_limit": profile.limits.memory, "shm_size": profile.limits.memory.map(|bytes| bytes / 2),
+        "mem_limit": profile.limits.memory, "memswap_limit": profile.limits.memory, "shm_size": profile.limits.container_shm(),
         "cpus": profile.limits.cpus, "pids_limit": profile.limits.pids,
     });
     let fields = service.as_object_mut()?;
@@ -147,7 +147,7 @@ pub fn install_guest(
             .filter(|(_, value)| !value.is_null())
             .map(|(key, value)| (key.clone(), value.take())),
     );
-    let has_limits = profile.limits != Default::default();
+    let has_limits = profile.limits.for_kernel() != Default::default();
     fields.retain(|key, value| {
         !(value.is_null()
             || key == "profiles"
@@ -155,6 +155,29 @@ pub fn install_guest(
             || key == "deploy" && has_limits)
     });
     user
+}
+
+/// Gives each service but `exempt` the default cap on processes, unless the file has a lower one.
+pub fn cap_processes(document: &mut Value, exempt: Option<&str>, flavour: Flavour) {
+    for (name, service) in entries(&mut document["services"]) {
+        if Some(name.as_str()) == exempt {
+            continue;
+        }
+        // To an engine, 0 and -1 mean no limit.
+        let own = ["/pids_limit", "/deploy/resources/limits/pids"]
+            .into_iter()
+            .filter_map(|pointer| service.pointer(pointer))
+            .filter_map(|value| value.as_u64().or_else(|| value.as_str()?.parse().ok()))
+            .filter(|pids| *pids > 0);
+        let pids = own.fold(u64::from(REMOTE_PIDS), u64::min);
+        service["pids_limit"] = pids.into();
+        // Compose refuses a service in which the two differ. Its first version knows only the one.
+        if let Some(Value::Object(limits)) = service.pointer_mut("/deploy/resources/limits")
+            && (flavour != Flavour::Standalone || limits.contains_key("pids"))
+        {
+            limits.insert("pids".into(), pids.into());
+        }
+    }
 }
 
 pub fn built_images(site: &Site) -> String {

@@ -59,6 +59,10 @@ impl Project<'_> {
             &self.steward.guest(),
         );
         self.outpost.facts.user = user.unwrap_or_default();
+        if self.takes_limits().await? {
+            let exempt = site.profile().limits.pids.map(|_| service.as_str());
+            document::cap_processes(&mut document, exempt, self.flavour());
+        }
         document::wall_in(&mut document, &service, site, self.flavour());
         let has_offline_builds = self.confine_builds(&mut document, settings).await?;
         if self.flavour().is_docker() {
@@ -69,6 +73,17 @@ impl Project<'_> {
         }
         self.steward.write(&self.file(), document.to_string().into(), 0o600).await?;
         Ok(Written { service, has_offline_builds, warnings: vetting.warnings })
+    }
+
+    /// Whether a container with a limit will start. Docker drops one that it has no cgroup for, but
+    /// rootless Podman can fail unless systemd makes the cgroup.
+    async fn takes_limits(&self) -> Result<bool> {
+        if self.flavour().is_docker() {
+            return Ok(true);
+        }
+        let format = "--format={{.Host.Security.Rootless}} {{.Host.CgroupManager}}";
+        let said = self.engine(&["info", format]).await?;
+        Ok(said.split_whitespace().any(|word| word == "false" || word == "systemd"))
     }
 
     async fn find_file(&self, settings: &Settings) -> Result<Option<(PathBuf, Vec<u8>)>> {

@@ -11,6 +11,7 @@ use async_trait::async_trait;
 use sandboxer_guest::wire::Context;
 
 use super::engine::Engine;
+use super::layers::AUTHOR;
 use super::{Container, LONG, image_file, inspection};
 use crate::backend::{Archive, Backend, Estate, Saved, Shelf, Site};
 use crate::profile::{Profile, is_account};
@@ -40,6 +41,7 @@ impl Container {
         // undo our own, so that the image also runs without sandboxer. Docker ignores an empty entrypoint.
         let args = [
             "--pause=false",
+            &format!("--author={AUTHOR}"),
             &user,
             r#"--change=ENTRYPOINT ["/usr/bin/env"]"#,
             r#"--change=CMD ["/bin/sh"]"#,

@@ -28,7 +28,7 @@ pub async fn create(engine: &Engine, site: &Site, name: &str, image: &str) -> Re
 /// Copies the guest into a container that has just been created, and checks what the engine made.
 pub async fn prepare(engine: &Engine, site: &Site, name: &str, image: &str) -> Result<Prepared> {
     let (mut container, source) = furnish(engine, site, name, image).await?;
-    let corrections = corrections(engine, &container, &source);
+    let corrections = corrections(engine, site, &container, &source);
     if corrections != Corrections::default() {
         engine.remove(["rm", "--force", "--volumes", name]).await?;
         let image = match engine.kind == Container::Docker && !corrections.folders.is_empty() {
@@ -56,7 +56,12 @@ async fn furnish(
     copied.map(|()| inspected)
 }
 
-fn corrections(engine: &Engine, container: &Inspected, image: &Inspected) -> Corrections {
+fn corrections(
+    engine: &Engine,
+    site: &Site,
+    container: &Inspected,
+    image: &Inspected,
+) -> Corrections {
     let mut flags = Vec::new();
     // These undo what `containers.conf` has added.
     if engine.kind == Container::Podman {
@@ -65,7 +70,12 @@ fn corrections(engine: &Engine, container: &Inspected, image: &Inspected) -> Cor
             flags.push("--network=private".into());
         }
     }
-    Corrections { flags, folders: image.volumes() }
+    // Docker drops a limit that it has no cgroup for, and so does rootless Podman on cgroup v1. On
+    // version 2 that keeps it, and then cannot start the container unless systemd makes its cgroup.
+    let lacks_cgroup = site.profile().limits.pids.is_none()
+        && engine.may_be_rootless_podman()
+        && container.limits_pids_without_systemd();
+    Corrections { flags, folders: image.volumes(), lacks_cgroup }
 }
 
 fn must_be_plain(container: &Inspected, image: &Inspected) -> Result<()> {

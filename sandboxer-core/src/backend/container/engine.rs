@@ -14,7 +14,7 @@ use super::recipe::GUEST_PATH;
 use super::{Container, LONG, diagnosis, proxies};
 use crate::backend::errand::Tool;
 use crate::backend::{Estate, Shelf, Site};
-use crate::profile::Profile;
+use crate::profile::{Profile, REMOTE_PIDS, default_pids};
 use crate::state::{Lock, remove_tree};
 use crate::{Error, ErrorCode, Result};
 
@@ -107,6 +107,23 @@ impl Engine {
             && !is_set("CONTAINER_HOST")
             && !is_set("CONTAINER_CONNECTION")
             && !self.address.program.ends_with("podman-remote")
+    }
+
+    /// Whether it is a Podman that is not known to run as root.
+    pub fn may_be_rootless_podman(&self) -> bool {
+        self.kind == Container::Podman
+            && !(self.is_local_podman() && rustix::process::geteuid().is_root())
+    }
+
+    /// The cap on processes of a sandbox whose profile names none.
+    pub fn default_pids(&self) -> u32 {
+        let variable = |name| self.address.variables.get(name).and_then(Option::as_deref);
+        let is_local = match (self.kind, variable("DOCKER_HOST")) {
+            (Container::Podman, _) => self.is_local_podman(),
+            (Container::Docker, Some(host)) => host.starts_with("unix://"),
+            (Container::Docker, None) => variable("DOCKER_CONTEXT") == Some("default"),
+        };
+        if is_local { default_pids() } else { REMOTE_PIDS }
     }
 
     /// As an archive, which replaces a link that a workload has left there. A path would follow it.

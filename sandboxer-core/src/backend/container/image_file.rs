@@ -19,7 +19,7 @@ const MAX_MEMBERS: usize = 4096;
 const MAX_JSON: u64 = 16 << 20;
 
 /// By gzip, bzip2, xz or zstd. An engine would expand it, and we could not tell how far.
-fn is_compressed(start: &[u8]) -> bool {
+pub fn is_compressed(start: &[u8]) -> bool {
     let magics: [&[u8]; 4] = [b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"];
     magics.iter().any(|magic| start.starts_with(magic))
         || matches!(start, [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..])
@@ -27,13 +27,13 @@ fn is_compressed(start: &[u8]) -> bool {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Manifest {
-    config: PathBuf,
-    layers: Vec<PathBuf>,
+pub struct Manifest {
+    pub config: PathBuf,
+    pub layers: Vec<PathBuf>,
 }
 
 /// An archive, and the offset and the length of each file in it.
-struct Members(File, HashMap<PathBuf, (u64, u64)>);
+pub struct Members(File, HashMap<PathBuf, (u64, u64)>);
 
 pub fn rewrite(from: &Path, to: &Path, max_bytes: u64) -> Result<()> {
     let rewritten =
@@ -59,15 +59,28 @@ pub fn drop_volumes(from: File, to: &File, tag: &str) -> io::Result<()> {
     if let Some(settings) = config.get_mut("config").and_then(|it| it.as_object_mut()) {
         settings.remove("Volumes");
     }
-    let names: Vec<_> = (0..layers.len()).map(|index| format!("{index}.tar")).collect();
-    let manifest =
-        serde_json::json!([{ "Config": "config.json", "RepoTags": [tag], "Layers": names }]);
-
     let mut archive = tar::Builder::new(to);
-    for (name, layer) in names.iter().zip(&layers) {
+    for (index, layer) in layers.iter().enumerate() {
         let contents = members.open(layer)?;
-        archive.append_data(&mut header(contents.limit()), name, contents)?;
+        archive.append_data(&mut header(contents.limit()), layer_name(index), contents)?;
     }
+    finish(archive, config, layers.len(), &[tag])
+}
+
+pub fn layer_name(index: usize) -> String {
+    format!("{index}.tar")
+}
+
+/// Ends an archive that has its `layers`, each under its [`layer_name`].
+pub fn finish(
+    mut archive: tar::Builder<&File>,
+    config: serde_json::Value,
+    layers: usize,
+    tags: &[&str],
+) -> io::Result<()> {
+    let names: Vec<_> = (0..layers).map(layer_name).collect();
+    let manifest =
+        serde_json::json!([{ "Config": "config.json", "RepoTags": tags, "Layers": names }]);
     for (name, document) in [("config.json", config), ("manifest.json", manifest)] {
         let text = document.to_string();
         archive.append_data(&mut header(text.len() as u64), name, text.as_bytes())?;
@@ -75,7 +88,7 @@ pub fn drop_volumes(from: File, to: &File, tag: &str) -> io::Result<()> {
     archive.finish()
 }
 
-fn header(size: u64) -> tar::Header {
+pub fn header(size: u64) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(tar::EntryType::Regular);
     header.set_mode(0o644);
@@ -84,7 +97,7 @@ fn header(size: u64) -> tar::Header {
 }
 
 impl Members {
-    fn new(file: File) -> io::Result<Self> {
+    pub fn new(file: File) -> io::Result<Self> {
         let (mut files, mut links) = (HashMap::new(), Vec::new());
         for entry in tar::Archive::new(&file).entries_with_seek()?.raw(true).take(MAX_MEMBERS) {
             let entry = entry?;
@@ -107,18 +120,18 @@ impl Members {
         Ok(Self(file, files))
     }
 
-    fn open(&self, path: &Path) -> io::Result<io::Take<&File>> {
+    pub fn open(&self, path: &Path) -> io::Result<io::Take<&File>> {
         let (offset, length) =
             self.1.get(path).ok_or_else(|| io::Error::other(format!("it lacks {path:?}")))?;
         (&self.0).seek(SeekFrom::Start(*offset))?;
         Ok((&self.0).take(*length))
     }
 
-    fn open_json(&self, path: &Path) -> io::Result<impl Read> {
+    pub fn open_json(&self, path: &Path) -> io::Result<impl Read> {
         Ok(io::BufReader::new(self.open(path)?.take(MAX_JSON)))
     }
 
-    fn manifest(&self) -> io::Result<Manifest> {
+    pub fn manifest(&self) -> io::Result<Manifest> {
         let [manifest] = serde_json::from_reader(self.open_json("manifest.json".as_ref())?)?;
         Ok(manifest)
     }
@@ -135,8 +148,7 @@ impl Members {
         };
 
         add("config.json", &mut self.open(&config)?.take(MAX_JSON))?;
-        let names: Vec<_> =
-            (0..layers.len().min(MAX_MEMBERS)).map(|index| format!("{index}.tar")).collect();
+        let names: Vec<_> = (0..layers.len().min(MAX_MEMBERS)).map(layer_name).collect();
         for (name, layer) in names.iter().zip(&layers) {
             let (start, mut contents) = peek(Box::new(self.open(layer)?))?;
             let (start, mut contents) = match start.starts_with(b"\x1f\x8b") {

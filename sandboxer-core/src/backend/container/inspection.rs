@@ -11,6 +11,7 @@ use super::engine::Engine;
 use super::recipe::{self, ESTATE_LABEL};
 use super::{Container, diagnosis};
 use crate::backend::{Estate, Site};
+use crate::profile::Limits;
 use crate::{Enforced, Error, ErrorCode, Result, SandboxId};
 
 #[derive(Default, Deserialize)]
@@ -51,6 +52,9 @@ struct Mount {
 #[serde(default, rename_all = "PascalCase")]
 struct HostConfig {
     network_mode: String,
+    pids_limit: Option<i64>,
+    /// Only Podman has one.
+    cgroup_manager: String,
 }
 
 /// What an engine sets by itself, to values that tell nothing of the host.
@@ -89,6 +93,10 @@ impl Inspected {
 
     pub fn has_host_network(&self) -> bool {
         self.host_config.network_mode == "host"
+    }
+
+    pub fn limits_pids_without_systemd(&self) -> bool {
+        self.host_config.pids_limit > Some(0) && self.host_config.cgroup_manager != "systemd"
     }
 
     /// The host's path of a folder or a volume that is mounted in it.
@@ -163,7 +171,9 @@ pub async fn with_image(
 /// What holds in a container that has just started, as its guest finds it.
 pub fn enforced(site: &Site, survey: &Survey) -> Result<Enforced> {
     let asked = &site.profile().limits;
-    let limits = asked.as_found(survey.limits, Some(survey.disk));
+    let mut found = survey.limits;
+    found.pids = found.pids.into_iter().chain(survey.max_processes).min();
+    let limits = Limits { shm: survey.shm, ..asked.as_found(found, Some(survey.disk)) };
     asked.must_hold(&limits).map_err(|error| error.with_hint(diagnosis::LIMITS_FIX))?;
     Ok(Enforced {
         isolation: "container".into(),

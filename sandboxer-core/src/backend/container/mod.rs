@@ -8,7 +8,9 @@ mod creation;
 mod diagnosis;
 mod engine;
 mod image_file;
+mod image_screen;
 mod inspection;
+mod layers;
 mod proxies;
 mod recipe;
 mod restart;
@@ -18,10 +20,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use engine::Engine;
+pub(crate) use image_screen::ImageScreen;
 pub(super) use inspection::{OWN_VARIABLES, enforced};
 pub(super) use proxies::{CONFIG_FILE, without_proxies};
 use recipe::Corrections;
-pub(super) use recipe::{CAPABILITIES, GUEST_PATH, WORKDIR};
+pub(super) use recipe::{CAPABILITIES, GUEST_PATH, WORKDIR, guest_args};
 use sandboxer_guest::launch::{Keep, Launch};
 use serde::{Deserialize, Serialize};
 
@@ -178,7 +181,8 @@ impl Backend for Container {
         let (engine, id) = (Engine::required(*self, site)?, site.id());
         let (earlier, image) = (setup_container(id), setup_image(id));
         launcher::stop(site, false).await?;
-        engine.commit(&[&earlier, &image], |args| engine.make(site, args, LONG)).await?;
+        let author = format!("--author={}", layers::AUTHOR);
+        engine.commit(&[&author, &earlier, &image], |args| engine.make(site, args, LONG)).await?;
         let container = creation::create(&engine, site, id.as_str(), &image).await?;
         engine.run(["rm", "--force", &earlier]).await?;
         // The image of the setup has the guest's user, so the first image's stays.

@@ -3,7 +3,7 @@
 use super::Container;
 use super::engine::Engine;
 use crate::backend::Site;
-use crate::profile::NetworkMode;
+use crate::profile::{Limits, NetworkMode};
 use crate::state::vantage;
 
 pub const WORKDIR: &str = "/workspace";
@@ -64,6 +64,8 @@ pub struct Corrections {
     pub flags: Vec<String>,
     /// The absolute paths of the image's volumes, which are to be plain folders.
     pub folders: Vec<String>,
+    /// The engine would fail to start a container with a limit, so it gets none that was not asked for.
+    pub lacks_cgroup: bool,
 }
 
 pub fn create(
@@ -74,6 +76,8 @@ pub fn create(
     corrections: &Corrections,
 ) -> Vec<String> {
     let limits = &site.profile().limits;
+    let default_pids = engine.default_pids();
+    let pids = limits.pids.or((!corrections.lacks_cgroup).then_some(default_pids));
     let own = if engine.kind == Container::Podman { ON_PODMAN } else { &[] };
     let chosen = [
         Some(format!("--name={name}")),
@@ -85,10 +89,9 @@ pub fn create(
         (site.network() != NetworkMode::Open).then(|| "--network=none".into()),
         limits.memory.map(|bytes| format!("--memory={bytes}")),
         limits.memory.map(|bytes| format!("--memory-swap={bytes}")),
-        // No death but the guest's would give back what files in there take.
-        limits.memory.map(|bytes| format!("--shm-size={}", bytes / 2)),
+        limits.container_shm().map(|bytes| format!("--shm-size={bytes}")),
         limits.for_kernel().millicpus.map(|millis| format!("--cpus={}", millis as f64 / 1000.0)),
-        limits.pids.map(|pids| format!("--pids-limit={pids}")),
+        pids.map(|pids| format!("--pids-limit={pids}")),
         limits.disk.map(|bytes| format!("--storage-opt=size={bytes}")),
     ];
     let words = |words: &[&str]| words.iter().map(ToString::to_string).collect::<Vec<_>>();
@@ -102,9 +105,18 @@ pub fn create(
         words(&[image]),
         words(if corrections.folders.is_empty() { &[] } else { &["with-folders"] }),
         corrections.folders.clone(),
-        words(&["serve", "--stdio", "--expected", "--confine"]),
+        guest_args(limits, default_pids),
     ]
     .concat()
+}
+
+/// The guest's arguments. It holds the default cap on processes itself where no cgroup does.
+pub fn guest_args(limits: &Limits, default_pids: u32) -> Vec<String> {
+    let mut args = Vec::from(["serve", "--stdio", "--expected", "--confine"].map(String::from));
+    if limits.pids.is_none() {
+        args.extend(["--fallback-max-processes".into(), default_pids.to_string()]);
+    }
+    args
 }
 
 pub fn attach<'a>(engine: &Engine, name: &'a str) -> Vec<&'a str> {

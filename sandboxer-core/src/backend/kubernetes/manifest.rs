@@ -113,7 +113,7 @@ pub fn pod(site: &Site, settings: &Settings) -> Value {
         + profile.exec.timeout * (profile.setup.len() as u32 + 1)
         + profile.max_ttl
         + settings.retention;
-    let shm = json!({ "medium": "Memory", "sizeLimit": limits.memory.map_or(64 << 20, |bytes| bytes / 2).to_string() });
+    let shm = json!({ "medium": "Memory", "sizeLimit": limits.container_shm().unwrap_or(64 << 20).to_string() });
     json!({
         "apiVersion": "v1", "kind": "Pod",
         "metadata": {

@@ -103,6 +103,12 @@ impl Backend for Kubernetes {
                 "enforce limits.pids",
                 "a node sets that for all its pods, with the kubelet's podPidsLimit",
             )
+        } else if settings.runtime_class.is_some() && profile.limits.min_free_disk > Some(0) {
+            // Under another runtime the guest may see neither the node's disk nor who writes to it.
+            refuse(
+                "enforce limits.min_free_disk under a runtime_class",
+                "set limits.disk, which the node holds",
+            )
         } else if is_open(network.mode) && !setup_is_open {
             refuse("open a network that was closed for setup", "leave network.setup_mode out")
         } else if settings.restricted && !is_open(network.mode) {

@@ -17,7 +17,7 @@ use crate::backend::container::WORKDIR;
 use crate::backend::remote::check_machine;
 use crate::backend::{Estate, Provisioned, Site, Transport, launcher};
 use crate::error::printable;
-use crate::profile::NetworkMode;
+use crate::profile::{Limits, NetworkMode};
 use crate::state::remove_tree;
 use crate::units::format_duration;
 use crate::{Enforced, Error, ErrorCode, Progress, Result, SandboxId};
@@ -199,12 +199,10 @@ impl<'a> Pod<'a> {
             .with_hint(super::cluster::NETWORK_FIX));
         }
         let asked = &site.profile().limits;
-        // Another runtime holds its limits outside what the guest can see.
-        let limits = if settings.runtime_class.is_some() {
-            asked.clone()
-        } else {
-            asked.as_found(survey.limits, asked.disk)
-        };
+        // Another runtime holds memory and processors outside what the guest can see.
+        let found =
+            if settings.runtime_class.is_some() { asked.for_kernel() } else { survey.limits };
+        let limits = Limits { shm: survey.shm, ..asked.as_found(found, asked.disk) };
         let enforced = Enforced {
             isolation: "container".into(),
             network: site.network(),

@@ -79,6 +79,9 @@ fn not_root(login: &str) -> Error {
 fn check_limits(backend: &str, limits: &Limits) -> Result<()> {
     let what = match limits {
         Limits { pids: Some(_), .. } => "enforce limits.pids",
+        Limits { shm: Some(_), .. } => "enforce limits.shm",
+        // The guest sees the machine's disk, and not the host's.
+        Limits { min_free_disk: Some(1..), .. } => "enforce limits.min_free_disk",
         Limits { cpus: Some(cpus), .. } if cpus.fract() != 0.0 => "give a part of a processor",
         _ => return Ok(()),
     };

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
+use crate::cgroup::Membership;
 use crate::program::usage;
 use crate::sys;
 use crate::wire::{Context, Fault};
@@ -56,6 +57,9 @@ impl Options {
                 "--epitaph-fd" => options.epitaph = Some(descriptor(args.next())?),
                 "--oom-fd" => options.oom_counter = Some(descriptor(args.next())?),
                 "--max-processes" => options.max_processes = Some(process_limit(args.next())?),
+                "--fallback-max-processes" => {
+                    options.max_processes = fallback_process_limit(args.next())?;
+                }
                 "--steward" => options.steward = true,
                 "--report" => options.report = true,
                 "--confine" => options.confine = true,
@@ -74,6 +78,18 @@ fn process_limit(arg: Option<OsString>) -> Result<u64, Fault> {
     // A hard limit can only be lowered.
     let inherited = rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum;
     Ok(asked.min(inherited.unwrap_or(u64::MAX)))
+}
+
+/// The same, for a container whose engine may have had no cgroup to give it. `None` if one holds the
+/// number already, or if this limit would not hold.
+fn fallback_process_limit(arg: Option<OsString>) -> Result<Option<u64>, Fault> {
+    let asked = arg.as_ref().and_then(|arg| arg.to_str()?.parse().ok()).ok_or_else(usage)?;
+    let has_cgroup = Membership::of("self").limits().pids.is_some_and(|pids| pids <= asked);
+    // The kernel exempts the host's root from `RLIMIT_NPROC`.
+    let uid_map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let mut outer_ids = uid_map.lines().map(|line| line.split_whitespace().nth(1));
+    let is_rootless = !uid_map.is_empty() && outer_ids.all(|id| id != Some("0"));
+    (is_rootless && !has_cgroup).then(|| process_limit(arg)).transpose()
 }
 
 fn descriptor(arg: Option<OsString>) -> Result<OwnedFd, Fault> {

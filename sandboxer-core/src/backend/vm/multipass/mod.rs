@@ -73,6 +73,7 @@ impl<'a> Instance<'a> {
             memory: info["memory"]["total"].as_u64(),
             cpus: info["cpu_count"].as_str().and_then(|count| count.parse().ok()),
             disk: disk(&info, "total"),
+            min_free_disk: Some(0),
             ..Limits::default()
         };
         asked.must_hold(&found)?;

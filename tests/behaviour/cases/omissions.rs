@@ -1,0 +1,30 @@
+//! A `filesystem` snapshot says when the workload can write outside what it holds.
+
+use std::path::Path;
+
+use sandboxer_core::SnapKind;
+
+use crate::harness::*;
+
+cases! {
+    a_snapshot_that_lacks_the_rest_of_the_root_says_so: Isolation & PrivateFolders,
+}
+
+async fn a_snapshot_that_lacks_the_rest_of_the_root_says_so(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let can_write_elsewhere = sandbox.exec(["touch", "/etc/installed"]).await?.ok();
+    let snapshot = sandbox.snapshot().kind(SnapKind::Filesystem).await?;
+    assert_eq!(snapshot.omits, Vec::from_iter(can_write_elsewhere.then_some(Path::new("/"))));
+    assert_eq!(sandbox.rollback(&snapshot).await?.omits, snapshot.omits);
+
+    let mut take = t.cli("snapshot", &[sandbox.id().as_str(), "--kind", "filesystem"]);
+    let (_, _, stderr) = take.finish().await?;
+    assert_eq!(stderr.contains("omits all but the workspace"), can_write_elsewhere, "{stderr}");
+
+    // A fork takes the default kind, which on an engine is the whole container.
+    let fork = sandbox.fork().await?;
+    let is_lost = can_write_elsewhere && fork.stat("/etc/installed").await.is_err();
+    let warnings = fork.status().await?.warnings;
+    assert_eq!(warnings.iter().any(|it| it.contains("written elsewhere")), is_lost, "{warnings:?}");
+    Ok(())
+}
