@@ -8,8 +8,8 @@ use std::sync::Arc;
 use sandboxer_guest::wire::{Message, PAUSE_LEASE, Request, Stream};
 use tokio::task::JoinHandle;
 
-use crate::Result;
 use crate::channel::{Channel, PATIENCE, within};
+use crate::{Error, Result};
 
 /// The workload stands still, and no command starts or file is written, until this ends or is dropped.
 pub(crate) struct Pause {
@@ -25,6 +25,18 @@ impl Pause {
         let pause = Self { stream, keep_alive };
         within(PATIENCE, pause.stream.recv_done()).await?;
         Ok(pause)
+    }
+
+    /// Fails if the guest has said that it let the workload go on.
+    pub async fn check(&self) -> Result<()> {
+        tokio::select! {
+            biased;
+            said = self.stream.recv() => {
+                let fault = said.err().unwrap_or_else(Stream::out_of_turn);
+                Err(Error::from(fault).because("the pause did not hold"))
+            }
+            () = std::future::ready(()) => Ok(()),
+        }
     }
 
     /// Lets the workload go on. An error means that it may have done so earlier, and that what was

@@ -7,6 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, Item, Message, Request, Stream};
 
+use super::pause::Pause;
 use crate::backend::{Backend, Provisioned, Restart, Restarting, Shelf, Tie};
 use crate::channel::{Channel, Lease, PATIENCE, within};
 use crate::error::printable;
@@ -17,8 +18,9 @@ use crate::{Error, ErrorCode, Member, Result, Sandbox};
 
 impl Sandbox {
     /// Ends every process, and goes on with the files of the snapshot in `slot`. After a failure it
-    /// goes on with the files that it had. This takes the sandbox's lock.
-    pub(crate) async fn restart_from(&self, slot: &Slot) -> Result<()> {
+    /// goes on with the files that it had. `pause` is the one under which those were saved. This
+    /// takes the sandbox's lock.
+    pub(super) async fn restart_from(&self, slot: &Slot, pause: Option<&Pause>) -> Result<()> {
         let broker = &self.0.broker;
         let lock = self.0.folder.lock().await?;
         let record = self.admit().await?;
@@ -32,6 +34,11 @@ impl Sandbox {
             let staged = restart.stage(&site, &Shelf { slot: slot.clone() }).await?;
             // A sandbox that has ended meanwhile, as with its creator, must not come back to life.
             self.explained(self.channel(&record).await?.survey().await).await?;
+            // After that answer, since the guest's word on a pause that has lapsed comes before it.
+            // What was written since then is in no snapshot.
+            if let Some(pause) = pause {
+                pause.check().await?;
+            }
             Ok(staged)
         };
         let staged = match staged.await {

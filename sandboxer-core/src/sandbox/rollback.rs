@@ -152,7 +152,7 @@ impl<'a> Job<'a> {
         // The workload never goes on from this pause, so all that it wrote is in the snapshot.
         let filled = self.sandbox.fill_and_hold(&aside, &options, &self.cancel).await?;
         let replaced = self.publish(&aside, filled.record).await?;
-        let restarted = self.sandbox.restart_from(&self.target).await;
+        let restarted = self.sandbox.restart_from(&self.target, filled.pause.as_ref()).await;
         drop(filled.pause);
         // It stays after a failure too: the sandbox may have stopped, or be on the new files.
         restarted.map(|()| replaced)

@@ -1,7 +1,9 @@
 //! Snapshots of a whole container. These need `tests/rig`.
 
 use std::io::Read;
+use std::process::Stdio;
 
+use rustix::process::{Pid, Signal, kill_process};
 use sandboxer_core::{Identity, SnapKind};
 
 use super::containers::{AWKWARD, engine};
@@ -15,6 +17,7 @@ cases! {
     an_image_of_someone_elses_is_restored_and_never_deleted,
     a_rollback_keeps_the_sandbox_and_replaces_every_file,
     a_rollback_is_undone_by_one_to_its_result,
+    a_rollback_whose_caller_stalls_drops_no_later_write,
     a_rollback_from_another_process_keeps_the_tie_to_the_creator,
     a_rollback_that_fails_keeps_the_old_files,
     a_killed_rollback_leaves_the_old_files_or_the_new,
@@ -312,6 +315,30 @@ async fn a_rollback_is_undone_by_one_to_its_result(t: &Fixture) -> Result<()> {
     Ok(())
 }
 
+async fn a_rollback_whose_caller_stalls_drops_no_later_write(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let snapshot = sandbox.snapshot().await?.snapshot_id;
+    let mut caller = t.cli("rollback", &[sandbox.id().as_str(), &snapshot]);
+    let caller = caller.stdout(Stdio::piped()).spawn()?;
+    let pid = Pid::from_raw(caller.id().unwrap() as i32).unwrap();
+    let slots = t.broker.state_dir().join("snapshots");
+    eventually("what it replaces was being committed", async || {
+        Ok(t.slots().iter().filter(|key| slots.join(key).join("engine.asked").exists()).count()
+            == 2)
+    })
+    .await?;
+    kill_process(pid, Signal::STOP)?;
+    // This waits until the guest has ended the pause.
+    let written = sandbox.write_file("later", "kept").await;
+    kill_process(pid, Signal::CONT)?;
+    written?;
+
+    let said = String::from_utf8(caller.wait_with_output().await?.stdout)?;
+    assert!(said.contains("the pause did not hold"), "{said}");
+    assert_eq!(sandbox.read_text("later").await?, "kept");
+    Ok(())
+}
+
 async fn a_rollback_from_another_process_keeps_the_tie_to_the_creator(t: &Fixture) -> Result<()> {
     let roll_back = async |id: &str| {
         let snapshot = t.cli("snapshot", &[id]).json().await?;
@@ -361,8 +388,7 @@ async fn a_killed_rollback_leaves_the_old_files_or_the_new(t: &Fixture) -> Resul
         let sandbox = t.create().await?;
         let id = sandbox.id().as_str();
         sandbox.write_file("work", "own").await?;
-        let mut caller =
-            t.cli("rollback", &[id, &snapshot]).stdout(std::process::Stdio::null()).spawn()?;
+        let mut caller = t.cli("rollback", &[id, &snapshot]).stdout(Stdio::null()).spawn()?;
         tokio::time::sleep(length * eighths / 8).await;
         caller.kill().await?;
         let copy = t.path(id);
