@@ -1,12 +1,15 @@
 import json
 import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 from conftest import eventually
 from service import Service, Tenant, code
+
+from sandboxer import Sandbox
 
 CREATE = ("POST", "/v1/sandboxes")
 SHARED = ("--allow-profile", "shared")
@@ -49,7 +52,7 @@ def test_a_harness_works_from_create_to_destroy(serve):
     assert box.ok("/diff", since=snapshot)["patch"].endswith("-old\n+new\n")
 
     fork = Tenant(service, box.ok("/fork"))
-    box.ok("/rollback", snapshot=snapshot)
+    replaced = box.ok("/rollback", snapshot=snapshot)["replaced"]
     assert [it.ok("/files/read", path="file")["content"] for it in (box, fork)] == [
         "old\n",
         "new\n",
@@ -57,7 +60,7 @@ def test_a_harness_works_from_create_to_destroy(serve):
     assert code(fork.call("/rollback", snapshot=snapshot)) == (404, "snapshot_not_found")
     assert code(fork.call(f"/snapshots/{snapshot}", "DELETE")) == (404, "snapshot_not_found")
     box.ok(f"/snapshots/{snapshot}", "DELETE")
-    assert box.ok("/snapshots", "GET") == []
+    assert [it["snapshot_id"] for it in box.ok("/snapshots", "GET")] == [replaced]
     assert box.ok("", "DELETE")["state"] == box.ok("", "DELETE")["state"] == "destroyed"
     assert code(box.call("/exec", argv=["true"])) == (409, "not_ready")
 
@@ -179,6 +182,19 @@ def test_it_collects_on_a_timer(serve, broker, tmp_path):
     box = serve("--gc-every", "0.1", "--gc-older-than", "0").create()
     box.call("", "DELETE")
     eventually(lambda: broker.list() == [] and not os.listdir(tmp_path / "state/tokens"))
+
+
+def test_it_collects_neither_work_nor_what_is_not_its_own(serve, broker):
+    with Sandbox.create() as of_the_library:
+        pass
+    service = serve("--gc-every", "0.1", "--gc-older-than", "0")
+    changed, idle = service.create(), service.create()
+    changed.ok("/files/write", path="file", content="work")
+    for box in (changed, idle):
+        box.ok("/ttl", ttl=0.05)
+    eventually(lambda: len(broker.list()) < 3)
+    time.sleep(0.5)
+    assert [status.sandbox_id for status in broker.list()] == [of_the_library.id, changed.id]
 
 
 def test_the_socket_is_private_and_not_taken_over(serve):
