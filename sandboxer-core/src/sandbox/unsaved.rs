@@ -20,7 +20,7 @@ use crate::{Diff, Result, Snapshot, workspace};
 const TICK: SignedDuration = SignedDuration::from_millis(10);
 
 /// What the kernel, an engine or the guest writes in a container.
-const NOT_WORK: [&str; 11] = [
+const NOT_WORK: [&str; 13] = [
     "proc",
     "sys",
     "dev",
@@ -30,7 +30,9 @@ const NOT_WORK: [&str; 11] = [
     "etc/shadow",
     "etc/hosts",
     "etc/hostname",
+    "etc/mtab",
     "etc/resolv.conf",
+    ".dockerenv",
     ".sandboxer-guest",
 ];
 

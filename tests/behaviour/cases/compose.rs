@@ -8,6 +8,7 @@ use crate::harness::*;
 cases! {
     services_reach_each_other_and_nothing_else,
     the_network_closes_after_setup,
+    a_dotenv_that_is_withheld_from_compose_is_named,
     every_service_has_a_cap_on_processes,
     a_service_is_built_and_teardown_leaves_nothing,
     a_build_has_the_network_of_setup,
@@ -42,7 +43,7 @@ async fn project(t: &Fixture, name: &str, services: Value) -> Result<Create<'sta
     let file = json!({"services": services, "volumes": {"data": {}}});
     std::fs::write(repo.join("compose.yaml"), file.to_string())?;
     std::fs::write(repo.join("Dockerfile"), format!("FROM {IMAGE}\nCOPY .env /built\n"))?;
-    Ok(t.create().repo(repo))
+    Ok(t.create().repo(repo).overrides(json!({"workspace": {"include": [".env"]}})))
 }
 
 /// What the engine has of a project, of each kind that a teardown has to remove.
@@ -96,6 +97,24 @@ async fn services_reach_each_other_and_nothing_else(t: &Fixture) -> Result<()> {
         })
         .await?;
     }
+    Ok(())
+}
+
+async fn a_dotenv_that_is_withheld_from_compose_is_named(t: &Fixture) -> Result<()> {
+    let is_advice = |text: &str| text.contains("compose file has none of its variables");
+    let services = json!({"app": {"image": IMAGE, "environment": {"WORD": "${GREETING}"}}});
+    let included = project(t, "repo", services).await?;
+    for (create, word) in [(included, "hello\n"), (t.create().repo(t.path("repo")), "\n")] {
+        let sandbox = create.await?;
+        assert_eq!(sh(&sandbox, "echo $WORD").await?, word);
+        let warnings = sandbox.status().await?.warnings;
+        assert_eq!(warnings.iter().any(|it| is_advice(it)), word == "\n", "{warnings:?}");
+    }
+
+    let services = json!({"app": {"image": IMAGE, "environment": {"WORD": "${GREETING:?unset}"}}});
+    drop(project(t, "required", services).await?);
+    let error = fails(t.create().repo(t.path("required")).await, ErrorCode::InvalidRequest);
+    assert!(error.hint().is_some_and(is_advice), "{error:?}");
     Ok(())
 }
 

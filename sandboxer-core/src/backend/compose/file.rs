@@ -40,7 +40,12 @@ impl Project<'_> {
                 let written = document::parse(text)?;
                 vetting.written(&mut written.clone())?;
                 self.no_links(&mut vetting).await?;
-                let mut document = self.resolve(base, &written).await?;
+                let advice = self.advice_on_dotenv(base, text).await?;
+                let mut document = match (self.resolve(base, &written).await, &advice) {
+                    (Err(error), Some(advice)) => return Err(error.with_hint(advice)),
+                    (resolved, _) => resolved?,
+                };
+                vetting.warnings.extend(advice);
                 vetting.resolved(&mut document)?;
                 self.no_links(&mut vetting).await?;
                 let service = document::choose(&document, settings.service.as_deref())?;
@@ -112,6 +117,27 @@ impl Project<'_> {
                 .profile()
                 .mistake(&format!("{NAME}.file"), format!("the repo has no {file:?}")))
         })
+    }
+
+    /// What to say if the compose file may need the `.env` beside it, and the copy lacks that.
+    /// Compose takes a variable that is not set for an empty one.
+    async fn advice_on_dotenv(&self, folder: &Path, text: &[u8]) -> Result<Option<String>> {
+        let copy = folder.join(".env");
+        let relative = copy.strip_prefix(self.outpost.workspace()).unwrap_or(&copy);
+        let may_need_it = text.contains(&b'$') || memchr::memmem::find(text, b".env").is_some();
+        let is_left_out = may_need_it
+            && self.site.source().is_some_and(|repo| repo.join(relative).is_file())
+            && self
+                .steward
+                .script(r#"[ -e "$1" ] || echo missing"#, [&copy])
+                .await?
+                .contains("missing");
+        Ok(is_left_out.then(|| {
+            format!(
+                "{relative:?} was not copied, so the compose file has none of its variables; \
+                 add it to workspace.include if the sandbox may read it"
+            )
+        }))
     }
 
     async fn no_links(&self, vetting: &mut Vetting<'_>) -> Result<()> {
