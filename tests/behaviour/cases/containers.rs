@@ -9,6 +9,7 @@ use crate::harness::*;
 cases! {
     the_container_has_no_mount_or_gateway_of_the_host,
     the_engines_configuration_lends_no_proxy_and_no_network,
+    the_default_cap_gives_way_where_it_would_fail_the_start,
     an_image_of_one_program_is_enough,
     the_images_entrypoint_gives_way_and_its_env_and_user_hold,
     packages_install_with_the_capabilities_that_are_left,
@@ -103,6 +104,30 @@ async fn the_engines_configuration_lends_no_proxy_and_no_network(t: &Fixture) ->
     let fetch = async |address: &str| t.cli("exec", &[id, "curl", "-fs", address]).finish().await;
     assert_eq!(fetch(&rig("SERVER")).await?.0, 0);
     assert_ne!(fetch(&rig("REGISTRY")).await?.0, 0, "the registry is on the host's loopback");
+    Ok(())
+}
+
+/// A wrapper acts as rootless Podman does on cgroup v2 with no systemd: it keeps the limit, and cannot
+/// start the container.
+async fn the_default_cap_gives_way_where_it_would_fail_the_start(t: &Fixture) -> Result<()> {
+    if rustix::process::geteuid().is_root() || t.can(Capability::Limits) {
+        return Ok(());
+    }
+    let write = r#"cat >podman <<E
+#!/bin/sh
+case "\$*" in
+create*--pids-limit*) touch $PWD/limited $PWD/tried;;
+create*) rm -f $PWD/limited;;
+start*) [ ! -e $PWD/limited ] || exit 125;;
+inspect*) [ ! -e $PWD/limited ] || { $(command -v podman) "\$@" | sed 's/"PidsLimit": 0/"PidsLimit": 1024/'; exit; };;
+esac
+exec $(command -v podman) "\$@"
+E
+        chmod +x podman"#;
+    let folder = t.folder("bin", write).await?;
+    let sandbox = t.create().set("podman.program", folder.join("podman").to_str().unwrap()).await?;
+    assert!(folder.join("tried").exists());
+    assert!(sandbox.status().await?.enforced.limits.pids.is_some());
     Ok(())
 }
 
