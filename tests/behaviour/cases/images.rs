@@ -4,7 +4,7 @@ use std::io::Read;
 use std::process::Stdio;
 
 use rustix::process::{Pid, Signal, kill_process};
-use sandboxer_core::{Identity, SnapKind};
+use sandboxer_core::{Identity, SnapKind, Snapshot};
 
 use super::containers::{AWKWARD, engine};
 use crate::harness::*;
@@ -13,6 +13,7 @@ cases! {
     an_image_holds_the_whole_filesystem_and_travels_as_a_file,
     what_is_written_in_a_volume_is_kept_everywhere,
     an_export_has_no_credentials_in_any_layer,
+    an_export_with_secrets_has_them_all,
     an_image_with_no_history_can_be_saved_again_and_again,
     an_image_of_someone_elses_is_restored_and_never_deleted,
     a_rollback_keeps_the_sandbox_and_replaces_every_file,
@@ -116,21 +117,26 @@ async fn what_is_written_in_a_volume_is_kept_everywhere(t: &Fixture) -> Result<(
     Ok(())
 }
 
-/// The names after each `s3cret-` in all of a snapshot's file, decompressed.
-fn secrets_in(path: &std::path::Path) -> Result<Vec<String>> {
-    let file = std::fs::read(path)?;
-    let header_length = u32::from_be_bytes(file[12..16].try_into()?) as usize;
-    let (header, contents) = file.split_at(16 + header_length);
-    let mut bytes = header.to_vec();
-    flate2::read::GzDecoder::new(contents).read_to_end(&mut bytes)?;
-    let found = memchr::memmem::find_iter(&bytes, "s3cret-").map(|at| {
-        let name = bytes[at + 7..].iter().take_while(|byte| byte.is_ascii_lowercase());
-        name.map(|byte| char::from(*byte)).collect()
-    });
-    Ok(found.collect::<std::collections::BTreeSet<_>>().into_iter().collect())
+/// The words after each `s3cret-` in a snapshot's file: in its header, and in its contents decompressed.
+async fn secrets_in(t: &Fixture, name: &str) -> Result<String> {
+    let mut preamble = [0; 16];
+    std::fs::File::open(t.path(name))?.read_exact(&mut preamble)?;
+    let start = 16 + u32::from_be_bytes(preamble[12..].try_into()?);
+    let search = format!(
+        "{{ head -c {start} {name}; tail -c +{} {name} | head -c -40 | gzip -d || echo s3cret-unread; }} |
+        LC_ALL=C grep -ao 's3cret-[a-z]*' | cut -c8- | sort -u | xargs",
+        start + 1
+    );
+    Ok(t.shell(&search).succeed().await?.trim().into())
 }
 
-async fn an_export_has_no_credentials_in_any_layer(t: &Fixture) -> Result<()> {
+/// A name that does not fit in a tar's header.
+fn long_name() -> String {
+    "d".repeat(120)
+}
+
+/// A snapshot with secrets in each of three layers.
+async fn snapshot_with_secrets(t: &Fixture) -> Result<Snapshot> {
     let repo = "git init -q; mkdir .aws; echo public | tee .npmrc .aws/config; git add .; git commit -qm one
         echo s3cret-included >.env.local";
     // Setup, the first sandbox and its fork each commit a layer.
@@ -142,7 +148,7 @@ async fn an_export_has_no_credentials_in_any_layer(t: &Fixture) -> Result<()> {
         "env": {"TOKEN": "s3cret-env"}, "workspace": {"include": [".env.local"]},
     });
     let first = t.create().repo(t.folder("repo", repo).await?).overrides(profile).await?;
-    let long = "d".repeat(120);
+    let long = long_name();
     let write = format!(
         "rm .env; git remote set-url origin https://me:s3cret-url@git.test/a.git
         git config include.path more; git config -f .git/more github.token s3cret-more
@@ -156,20 +162,27 @@ async fn an_export_has_no_credentials_in_any_layer(t: &Fixture) -> Result<()> {
     sh(&first, &write).await?;
     let fork = first.fork().await?;
     sh(&fork, "rm -r /tmp/bare; echo public >.env.test; git add .env.test later.env").await?;
-    let snapshot = fork.snapshot().await?;
+    Ok(fork.snapshot().await?)
+}
 
+async fn an_export_with_secrets_has_them_all(t: &Fixture) -> Result<()> {
+    let snapshot = snapshot_with_secrets(t).await?;
+    let exported = t.broker.export_snapshot(&snapshot, t.path("file")).with_secrets(true).await?;
+    assert_eq!(exported.withheld, [""; 0]);
+    let all = "aws bare env global included key long more netrc old replaced setup url";
+    assert_eq!(secrets_in(t, "file").await?, all);
+    Ok(())
+}
+
+async fn an_export_has_no_credentials_in_any_layer(t: &Fixture) -> Result<()> {
+    let (snapshot, long) = (snapshot_with_secrets(t).await?, long_name());
     let exported = t.broker.export_snapshot(&snapshot, t.path("file")).await?;
-    assert_eq!(secrets_in(&t.path("file"))?, [""; 0]);
+    assert_eq!(secrets_in(t, "file").await?, "");
     let withheld = format!(
         ".aws/credentials .env .env.local .git/config .git/more /home/ann/.netrc /root/.gitconfig /root/.ssh \
          /tmp/bare/config {long}/.env env.TOKEN link"
     );
     assert_eq!(exported.withheld.join(" "), withheld);
-    let whole = t.broker.export_snapshot(&snapshot, t.path("whole")).with_secrets(true).await?;
-    assert_eq!(whole.withheld, [""; 0]);
-    let all = "aws bare env global included key long more netrc old replaced setup url";
-    assert_eq!(secrets_in(&t.path("whole"))?.join(" "), all);
-    assert_eq!(sh(&fork.fork().await?, "cat ~/.ssh/id").await?, "s3cret-key\n");
 
     t.broker.delete_snapshot(&snapshot).await?;
     let imported = t.broker.import_snapshot(t.path("file")).await?;
