@@ -41,7 +41,11 @@ impl GitFile {
         let name = path.file_name()?.as_encoded_bytes();
         match Self::by_name(path) {
             Some((kind, folder)) if folder.ends_with(".git") || is_git_dir(folder) => Some(kind),
-            _ => (name.starts_with(b".gitconfig") || name == b".lfsconfig").then_some(Self::Config),
+            _ => {
+                let is_users =
+                    name.starts_with(b".gitconfig") || path.ends_with(".config/git/config");
+                (is_users || name == b".lfsconfig").then_some(Self::Config)
+            }
         }
     }
 
