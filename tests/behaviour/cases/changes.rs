@@ -211,8 +211,7 @@ async fn a_diff_can_start_from_a_snapshot(t: &Fixture) -> Result<()> {
 async fn work_outlasts_the_expiry(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     sandbox.write_file("work", "done").await?;
-    sandbox.set_ttl(secs(0.01)).await?;
-    reaches(t, sandbox.id().as_str(), State::Expired).await?;
+    super::collecting::expire(t, &sandbox).await?;
     assert_eq!(sandbox.diff().await?.changes[0].path, Path::new("work"));
     let snapshot = sandbox.snapshot().kind(SnapKind::Workspace).await?;
     fails(sandbox.rollback(&snapshot).await, ErrorCode::Expired);

@@ -15,7 +15,8 @@ cases! {
 }
 
 pub async fn expire(t: &Fixture, sandbox: &Sandbox) -> Result<()> {
-    sandbox.set_ttl(secs(0.01)).await?;
+    // Through an engine, the expiry can come before the answer does.
+    let _ = sandbox.set_ttl(secs(0.01)).await;
     reaches(t, sandbox.id().as_str(), State::Expired).await
 }
 

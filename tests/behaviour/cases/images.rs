@@ -1,6 +1,10 @@
 //! Snapshots of a whole container. These need `tests/rig`.
 
-use sandboxer_core::{Identity, SnapKind};
+use std::io::Read;
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+use sandboxer_core::{Identity, SnapKind, Snapshot};
 
 use super::containers::{AWKWARD, engine};
 use crate::harness::*;
@@ -8,9 +12,13 @@ use crate::harness::*;
 cases! {
     an_image_holds_the_whole_filesystem_and_travels_as_a_file,
     what_is_written_in_a_volume_is_kept_everywhere,
+    an_export_has_no_credentials_in_any_layer,
+    an_export_with_secrets_has_them_all,
     an_image_with_no_history_can_be_saved_again_and_again,
     an_image_of_someone_elses_is_restored_and_never_deleted,
     a_rollback_keeps_the_sandbox_and_replaces_every_file,
+    a_rollback_is_undone_by_one_to_its_result,
+    a_rollback_whose_caller_stalls_drops_no_later_write,
     a_rollback_from_another_process_keeps_the_tie_to_the_creator,
     a_rollback_that_fails_keeps_the_old_files,
     a_killed_rollback_leaves_the_old_files_or_the_new,
@@ -106,6 +114,91 @@ async fn what_is_written_in_a_volume_is_kept_everywhere(t: &Fixture) -> Result<(
 
     let imported = t.broker.import_snapshot(t.path("file")).await?;
     assert_eq!(sh(&t.broker.create().snapshot(imported).await?, look).await?, expected);
+    Ok(())
+}
+
+/// The words after each `s3cret-` in a snapshot's file: in its header, and in its contents decompressed.
+async fn secrets_in(t: &Fixture, name: &str) -> Result<String> {
+    let mut preamble = [0; 16];
+    std::fs::File::open(t.path(name))?.read_exact(&mut preamble)?;
+    let start = 16 + u32::from_be_bytes(preamble[12..].try_into()?);
+    let search = format!(
+        "{{ head -c {start} {name}; tail -c +{} {name} | head -c -40 | gzip -d || echo s3cret-unread; }} |
+        LC_ALL=C grep -ao 's3cret-[a-z]*' | cut -c8- | sort -u | xargs",
+        start + 1
+    );
+    Ok(t.shell(&search).succeed().await?.trim().into())
+}
+
+/// A name that does not fit in a tar's header.
+fn long_name() -> String {
+    "d".repeat(120)
+}
+
+/// A snapshot with secrets in each of three layers.
+async fn snapshot_with_secrets(t: &Fixture) -> Result<Snapshot> {
+    let repo = "git init -q; mkdir .aws; echo public | tee .npmrc .aws/config; git add .; git commit -qm one
+        echo s3cret-included >.env.local";
+    // Setup, the first sandbox and its fork each commit a layer.
+    let setup =
+        "echo s3cret-setup >.env; git remote add origin https://me:s3cret-old@git.test/a.git
+        rm /.sandboxer-guest";
+    let profile = json!({
+        "setup": [["sh", "-c", setup]], "network": {"setup_mode": "open"},
+        "env": {"TOKEN": "s3cret-env"}, "workspace": {"include": [".env.local"]},
+    });
+    let first = t.create().repo(t.folder("repo", repo).await?).overrides(profile).await?;
+    let long = long_name();
+    let write = format!(
+        "rm .env; git remote set-url origin https://me:s3cret-url@git.test/a.git
+        git config include.path more; git config -f .git/more github.token s3cret-more
+        mkdir -p ~/.ssh /home/ann {long}; echo s3cret-key >~/.ssh/id; echo s3cret-netrc >/home/ann/.netrc
+        echo s3cret-long >{long}/.env; echo kept >{long}/file; chown 12:34 {long}/file
+        echo s3cret-aws >.aws/credentials; ln .aws/credentials link
+        git config --global http.extraheader s3cret-global; git config --global user.name Ann
+        echo s3cret-replaced >.env.test; echo public | tee later.env /etc/system.env
+        git init -q --bare /tmp/bare; git -C /tmp/bare config a.password s3cret-bare"
+    );
+    sh(&first, &write).await?;
+    let fork = first.fork().await?;
+    sh(&fork, "rm -r /tmp/bare; echo public >.env.test; git add .env.test later.env").await?;
+    Ok(fork.snapshot().await?)
+}
+
+async fn an_export_with_secrets_has_them_all(t: &Fixture) -> Result<()> {
+    let snapshot = snapshot_with_secrets(t).await?;
+    let exported = t.broker.export_snapshot(&snapshot, t.path("file")).with_secrets(true).await?;
+    assert_eq!(exported.withheld, [""; 0]);
+    let all = "aws bare env global included key long more netrc old replaced setup url";
+    assert_eq!(secrets_in(t, "file").await?, all);
+    Ok(())
+}
+
+async fn an_export_has_no_credentials_in_any_layer(t: &Fixture) -> Result<()> {
+    let (snapshot, long) = (snapshot_with_secrets(t).await?, long_name());
+    let exported = t.broker.export_snapshot(&snapshot, t.path("file")).await?;
+    assert_eq!(secrets_in(t, "file").await?, "");
+    let withheld = format!(
+        ".aws/credentials .env .env.local .git/config .git/more /home/ann/.netrc /root/.gitconfig /root/.ssh \
+         /tmp/bare/config {long}/.env env.TOKEN link"
+    );
+    assert_eq!(exported.withheld.join(" "), withheld);
+
+    t.broker.delete_snapshot(&snapshot).await?;
+    let imported = t.broker.import_snapshot(t.path("file")).await?;
+    let restored = t.broker.create().snapshot(imported).await?;
+    let look = format!(
+        "cat .npmrc .aws/config .env.test later.env /etc/system.env | uniq; stat -c %u:%g {long}/file
+        git remote get-url origin; git config user.name; echo \"[$TOKEN]\"; test ! -e /tmp/bare; git status --short"
+    );
+    let expected = format!(
+        "public\n12:34\nhttps://git.test/a.git\nAnn\n[]\nA  .env.test\nA  later.env\n?? {long}/\n"
+    );
+    assert_eq!(sh(&restored, &look).await?, expected);
+    assert_eq!(
+        super::changes::summary(&restored.diff().await?),
+        ["added .env.test", &format!("added {long}/file"), "added later.env"]
+    );
     Ok(())
 }
 
@@ -205,6 +298,60 @@ async fn a_rollback_keeps_the_sandbox_and_replaces_every_file(t: &Fixture) -> Re
     Ok(())
 }
 
+async fn a_rollback_is_undone_by_one_to_its_result(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let look = "cat work ~/note /etc/installed | uniq";
+    sh(&sandbox, "echo old | tee work ~/note /etc/installed").await?;
+    let snapshot = sandbox.snapshot().await?;
+    sh(&sandbox, "echo new | tee work ~/note /etc/installed").await?;
+
+    let mut replaced = sandbox.rollback(&snapshot).await?;
+    assert!(replaced.automatic && replaced.kind == snapshot.kind, "{replaced:?}");
+    assert_eq!(sh(&sandbox, look).await?, "old\n");
+    // Each undoes the one before, and the sandbox keeps the last three.
+    for expected in ["new\n", "old\n", "new\n"] {
+        replaced = sandbox.rollback(&replaced).await?;
+        assert_eq!(sh(&sandbox, look).await?, expected);
+    }
+    let keys = t.slots();
+    assert_eq!(keys.len(), 4);
+    assert_eq!(sh(&t.create().snapshot(&replaced).await?, look).await?, "old\n");
+
+    for status in t.broker.list().await? {
+        t.broker.destroy(status.sandbox_id).await?;
+    }
+    assert_eq!(t.broker.snapshots().await?, std::slice::from_ref(&snapshot));
+    t.broker.delete_snapshot(snapshot).await?;
+    for name in keys.iter().map(String::as_str).chain([sandbox.id().as_str()]) {
+        assert_eq!(remains(t, name).await?, [""; 0]);
+    }
+    Ok(())
+}
+
+async fn a_rollback_whose_caller_stalls_drops_no_later_write(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let snapshot = sandbox.snapshot().await?.snapshot_id;
+    let mut caller = t.cli("rollback", &[sandbox.id().as_str(), &snapshot]);
+    let caller = caller.stdout(Stdio::piped()).spawn()?;
+    let pid = Pid::from_raw(caller.id().unwrap() as i32).unwrap();
+    let slots = t.broker.state_dir().join("snapshots");
+    eventually("what it replaces was being committed", async || {
+        Ok(t.slots().iter().filter(|key| slots.join(key).join("engine.asked").exists()).count()
+            == 2)
+    })
+    .await?;
+    kill_process(pid, Signal::STOP)?;
+    // This waits until the guest has ended the pause.
+    let written = sandbox.write_file("later", "kept").await;
+    kill_process(pid, Signal::CONT)?;
+    written?;
+
+    let said = String::from_utf8(caller.wait_with_output().await?.stdout)?;
+    assert!(said.contains("the pause did not hold"), "{said}");
+    assert_eq!(sandbox.read_text("later").await?, "kept");
+    Ok(())
+}
+
 async fn a_rollback_from_another_process_keeps_the_tie_to_the_creator(t: &Fixture) -> Result<()> {
     let roll_back = async |id: &str| {
         let snapshot = t.cli("snapshot", &[id]).json().await?;
@@ -254,8 +401,7 @@ async fn a_killed_rollback_leaves_the_old_files_or_the_new(t: &Fixture) -> Resul
         let sandbox = t.create().await?;
         let id = sandbox.id().as_str();
         sandbox.write_file("work", "own").await?;
-        let mut caller =
-            t.cli("rollback", &[id, &snapshot]).stdout(std::process::Stdio::null()).spawn()?;
+        let mut caller = t.cli("rollback", &[id, &snapshot]).stdout(Stdio::null()).spawn()?;
         tokio::time::sleep(length * eighths / 8).await;
         caller.kill().await?;
         let copy = t.path(id);

@@ -32,6 +32,7 @@ mod members;
 mod model;
 mod multipass;
 mod network;
+mod omissions;
 mod output;
 mod processes;
 mod pulling;
@@ -75,6 +76,7 @@ pub fn on_every_backend() -> Vec<Case> {
         limits::cases,
         members::cases,
         network::cases,
+        omissions::cases,
         output::cases,
         processes::cases,
         refusals::cases,

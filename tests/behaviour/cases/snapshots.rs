@@ -197,8 +197,7 @@ async fn layers_share_one_frozen_base(t: &Fixture) -> Result<()> {
     let renamed = second.exec(["python3", "-c", "import os; os.rename('folder', 'other')"]).await?;
     assert!(renamed.stderr_text().contains("cross-device"), "{renamed:?}");
 
-    first.set_ttl(secs(0.01)).await?;
-    reaches(t, first.id().as_str(), State::Expired).await?;
+    super::collecting::expire(t, &first).await?;
     second.destroy().await?;
     assert_eq!(
         summary(&first.diff().await?),
