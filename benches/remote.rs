@@ -72,10 +72,10 @@ async fn many_pods(broker: &Broker, profile: &OsStr) -> Result<()> {
     }
     println!("Pods by node: {spread:?}");
 
-    // Each `kubectl` that carries a connection, and its parent, the keeper.
+    // Each `kubectl` that carries a connection, and its parent, the shim.
     let clients = stdout(peer("pgrep").args(["-f", "^[^ ]*/kubectl .* relay"]))?;
-    let keepers = stdout(peer("ps").args(["-o", "ppid="]).args(clients.lines()))?;
-    for (name, pids) in [("kubectl", clients), ("keeper", keepers)] {
+    let shims = stdout(peer("ps").args(["-o", "ppid="]).args(clients.lines()))?;
+    for (name, pids) in [("kubectl", clients), ("shim", shims)] {
         let (mut memory, mut descriptors, mut threads) = (0, 0, 0);
         for pid in pids.split_whitespace() {
             memory += kib(&format!("/proc/{pid}/smaps_rollup"), "Pss_Anon:")? as usize;

@@ -1,7 +1,7 @@
 //! The head of a request to the proxy. What is passed on must name the host that was judged, once.
 #![no_main]
 
-use sandboxer_guest::egress;
+use sandboxer_guest::plan::egress;
 
 #[path = "../sandboxer-guest/src/program/gateway/http.rs"]
 mod http;

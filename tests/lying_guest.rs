@@ -7,12 +7,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use sandboxer_core::backend::{Backend, Capability, Provisioned, Site, Transport, async_trait};
+use sandboxer_core::backend::{
+    Backend, Capability, Created, Plan, Purpose, SandboxContext, Started, Transport, async_trait,
+};
 use sandboxer_core::profile::Profile;
-use sandboxer_core::{Broker, Enforced, ErrorCode, Reachability, Result, Sandbox};
+use sandboxer_core::{Broker, ErrorCode, Reachability, Result, Sandbox};
+use sandboxer_guest::error::Fault;
 use sandboxer_guest::tree::{Entry, Mtime};
 use sandboxer_guest::wire::{
-    Exit, Fault, FileInfo, FileKind, Item, Message, ProcessInfo, Request, Server, Stream,
+    Exit, FileInfo, FileKind, Item, Message, ProcessInfo, Request, Server, Stream,
 };
 use tempfile::TempDir;
 
@@ -61,25 +64,33 @@ impl Backend for Liar {
         &[Capability::OwnerExec]
     }
 
-    async fn preflight(&self, _: &Profile) -> Result<()> {
+    async fn plan(&self, _: &Profile) -> Result<Plan> {
+        Ok(Plan::default())
+    }
+
+    async fn create(&self, context: &SandboxContext) -> Result<Created> {
+        let mut created = Created::default();
+        fs::create_dir(created.host_workspace.insert(context.dir().join("work")))?;
+        Ok(created)
+    }
+
+    async fn start(&self, _: &SandboxContext, _: Purpose) -> Result<Started> {
+        Ok(Started::default())
+    }
+
+    async fn stop(&self, _: &SandboxContext) -> Result<()> {
         Ok(())
     }
 
-    async fn provision(&self, site: &Site) -> Result<Provisioned> {
-        let mut provisioned = Provisioned::new("/workspace", Enforced::default());
-        fs::create_dir(provisioned.host_workspace.insert(site.dir().join("work")))?;
-        Ok(provisioned)
-    }
-
-    fn reachability(&self, _: &Site) -> Reachability {
+    fn reachability(&self, _: &SandboxContext) -> Reachability {
         Reachability::default()
     }
 
-    async fn destroy(&self, _: &Site) -> Result<()> {
+    async fn remove(&self, _: &SandboxContext) -> Result<()> {
         Ok(())
     }
 
-    async fn connect(&self, _: &Site) -> Result<Transport> {
+    async fn connect(&self, _: &SandboxContext) -> Result<Transport> {
         let ((from_guest, to_host), (from_host, to_guest)) =
             (tokio::io::duplex(1 << 16), tokio::io::duplex(1 << 16));
         let liar = self.clone();

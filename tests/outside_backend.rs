@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use sandboxer_core::backend::{
-    Archive, Backend, Capability, Provisioned, Saved, Shelf, Site, Transport, async_trait,
+    Backend, Capability, Created, Plan, Purpose, SandboxContext, Saved, SnapshotStorage, Snapshots,
+    Started, Transport, async_trait,
 };
 use sandboxer_core::profile::Profile;
-use sandboxer_core::{Broker, Enforced, ErrorCode, Identity, Reachability, Result, Sandbox};
+use sandboxer_core::{Broker, ErrorCode, Identity, Reachability, Result, Sandbox};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -56,14 +57,25 @@ impl Backend for Relayed {
         &[Capability::OwnerExec]
     }
 
-    async fn preflight(&self, _: &Profile) -> Result<()> {
-        Ok(())
+    async fn plan(&self, _: &Profile) -> Result<Plan> {
+        Ok(Plan::default())
     }
 
-    async fn provision(&self, site: &Site) -> Result<Provisioned> {
-        std::fs::create_dir(site.dir().join("work"))?;
-        let mut command = Command::new(site.estate().guest_program()?);
-        command.args(["serve", "--listen", "socket"]).current_dir(site.dir()).env_clear();
+    async fn create(&self, context: &SandboxContext) -> Result<Created> {
+        let workspace = context.dir().join("work");
+        std::fs::create_dir(&workspace)?;
+        if let Some(snapshot) = context.snapshot() {
+            std::fs::copy(snapshot.path().join("file"), workspace.join("file"))?;
+        }
+        let mut created = Created::default();
+        created.workdir = Some(workspace);
+        Ok(created)
+    }
+
+    async fn start(&self, context: &SandboxContext, _: Purpose) -> Result<Started> {
+        self.stop(context).await?;
+        let mut command = Command::new(context.state_dir().guest_program()?);
+        command.args(["serve", "--listen", "socket"]).current_dir(context.dir()).env_clear();
         command.stdin(Stdio::null()).kill_on_drop(true);
         *self.command.lock().unwrap() = Some(command);
         // Another test's child may briefly hold the new executable open.
@@ -71,37 +83,31 @@ impl Backend for Relayed {
             .start_guest()
             .is_err_and(|error| error.kind() == std::io::ErrorKind::ExecutableFileBusy)
         {}
-        Ok(Provisioned::new(site.dir().join("work"), Enforced::default()))
+        Ok(Started::default())
     }
 
-    fn reachability(&self, _: &Site) -> Reachability {
-        Reachability::default()
-    }
-
-    async fn destroy(&self, site: &Site) -> Result<()> {
+    async fn stop(&self, _: &SandboxContext) -> Result<()> {
         self.stop_guest().await;
-        let _ = std::fs::remove_dir_all(site.dir().join("work"));
         Ok(())
     }
 
-    fn archive(&self) -> Option<&dyn Archive> {
+    fn reachability(&self, _: &SandboxContext) -> Reachability {
+        Reachability::default()
+    }
+
+    async fn remove(&self, context: &SandboxContext) -> Result<()> {
+        self.stop_guest().await;
+        let _ = std::fs::remove_dir_all(context.dir().join("work"));
+        Ok(())
+    }
+
+    fn snapshots(&self) -> Option<&dyn Snapshots> {
         Some(self)
     }
 
-    async fn snapshot(&self, site: &Site, shelf: &Shelf) -> Result<Saved> {
-        std::fs::copy(site.dir().join("work/file"), shelf.dir().join("file"))?;
-        Ok(Saved::default())
-    }
-
-    async fn restore(&self, site: &Site, shelf: &Shelf) -> Result<Provisioned> {
-        let provisioned = self.provision(site).await?;
-        std::fs::copy(shelf.dir().join("file"), site.dir().join("work/file"))?;
-        Ok(provisioned)
-    }
-
-    async fn connect(&self, site: &Site) -> Result<Transport> {
+    async fn connect(&self, context: &SandboxContext) -> Result<Transport> {
         let (mut from_guest, mut to_guest) =
-            connect_when_listening(&site.dir().join("socket")).await.into_split();
+            connect_when_listening(&context.dir().join("socket")).await.into_split();
         let (near, far) = UnixStream::pair()?;
         let (from_host, mut to_host) = far.into_split();
         let mut from_host = from_host.take(self.allowance.swap(u64::MAX, Ordering::Relaxed));
@@ -117,8 +123,13 @@ impl Backend for Relayed {
 }
 
 #[async_trait]
-impl Archive for Relayed {
-    async fn discard(&self, _: &Shelf) -> Result<()> {
+impl Snapshots for Relayed {
+    async fn save(&self, context: &SandboxContext, storage: &SnapshotStorage) -> Result<Saved> {
+        std::fs::copy(context.dir().join("work/file"), storage.path().join("file"))?;
+        Ok(Saved::default())
+    }
+
+    async fn discard(&self, _: &SnapshotStorage) -> Result<()> {
         Ok(())
     }
 }
@@ -146,24 +157,32 @@ impl Backend for SshOnly {
         &[Capability::Isolation, Capability::NoNetwork]
     }
 
-    async fn preflight(&self, _: &Profile) -> Result<()> {
+    async fn plan(&self, _: &Profile) -> Result<Plan> {
+        Ok(Plan::default())
+    }
+
+    async fn create(&self, context: &SandboxContext) -> Result<Created> {
+        let mut created = Created::default();
+        created.handle =
+            context.profile().settings::<serde_json::Value>(self.name())?["host"].take();
+        Ok(created)
+    }
+
+    async fn start(&self, _: &SandboxContext, _: Purpose) -> Result<Started> {
+        Ok(Started::default())
+    }
+
+    async fn stop(&self, _: &SandboxContext) -> Result<()> {
         Ok(())
     }
 
-    async fn provision(&self, site: &Site) -> Result<Provisioned> {
-        let mut provisioned = Provisioned::new("/srv", Enforced::default());
-        provisioned.handle =
-            site.profile().settings::<serde_json::Value>(self.name())?["host"].take();
-        Ok(provisioned)
-    }
-
-    fn reachability(&self, site: &Site) -> Reachability {
+    fn reachability(&self, context: &SandboxContext) -> Reachability {
         let mut reachability = Reachability::default();
-        reachability.ssh = site.handle();
+        reachability.ssh = context.handle();
         reachability
     }
 
-    async fn destroy(&self, _: &Site) -> Result<()> {
+    async fn remove(&self, _: &SandboxContext) -> Result<()> {
         Ok(())
     }
 }

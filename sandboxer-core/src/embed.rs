@@ -2,14 +2,17 @@
 
 use std::sync::OnceLock;
 
-pub use bytes::Bytes;
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::error::Context;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::Result;
-pub use crate::per_process::PerProcess;
-pub use crate::sandbox::{Taker, chunks_to, failure, output_text};
-pub use crate::workspace::blocking;
+
+pub use bytes::Bytes;
+
+pub use crate::connection::exec::Taker;
+pub use crate::model::{failure, output_text};
+pub use crate::sandbox::chunks_to;
+pub use crate::task::{PerProcess, blocking};
 
 /// The work is waiting, and copying bytes between sockets. More threads would only sit idle.
 const MAX_WORKERS: usize = 4;

@@ -20,7 +20,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::error::printable;
+use crate::model::printable;
 use crate::sandbox::size;
 use crate::{Error, ErrorCode, Process, Result, Sandbox, State};
 
@@ -107,7 +107,7 @@ pub async fn acl(sandbox: &Sandbox) -> Result<String> {
     let record = sandbox.admit().await?;
     let owner = &record.identity.actor;
     let everyone = || {
-        [(owner, record.image_user.is_some())]
+        [(owner, record.has_accounts())]
             .into_iter()
             .chain(record.members.iter().map(|it| (&it.name, it.sudo)))
     };
@@ -179,9 +179,9 @@ pub async fn next_data(
 /// `None` for what is not a frame, such as chat, and for a frame of a kind that is not known here.
 /// One that starts as a frame and is malformed is `invalid_request`, or `too_large`.
 pub fn parse(text: &str) -> Result<Option<Frame>> {
-    let families = [("_sbx", &["status", "data", "input", "resize"][..]), ("_perm", &["acl"])];
+    let markers = [("_sbx", &["status", "data", "input", "resize"][..]), ("_perm", &["acl"])];
     let first_key = text.strip_prefix("{\"").and_then(|rest| rest.split('"').next());
-    let Some((key, kinds)) = families.into_iter().find(|(key, _)| first_key == Some(key)) else {
+    let Some((key, kinds)) = markers.into_iter().find(|(key, _)| first_key == Some(key)) else {
         return Ok(None);
     };
     if text.len() > MAX_FRAME {

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use rustix::fs::Stat;
-use sandboxer_guest::bundle::is_reserved;
-use sandboxer_guest::plan::NewFile;
+use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::apply::NewFile;
+use sandboxer_guest::tree::bundle::is_reserved;
 use sandboxer_guest::tree::inventory::Kind;
 use sandboxer_guest::tree::{self, Cursor, Force};
-use sandboxer_guest::wire::Context;
 
 use super::git_dirs;
 use super::journal::Purpose;

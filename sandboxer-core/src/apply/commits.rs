@@ -12,13 +12,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Cursor;
-use sandboxer_guest::wire::Context;
 use tempfile::TempDir;
 
-use crate::backend::{Tool, find_program};
 use crate::changes::{Commits, Refs, to_path};
+use crate::host::{Tool, find_program};
 use crate::state::StateDir;
+use crate::task::blocking;
 use crate::{Diff, ErrorCode, Result, workspace};
 
 const LIMIT: Duration = Duration::from_secs(3600);
@@ -139,7 +140,7 @@ impl Repository {
         let common = self.top.join(common.trim_end_matches('\n'));
         let scratch = {
             let (diff, top) = (diff.clone(), moved.top.clone());
-            workspace::blocking(move |_| scratch_repository(&diff, &top, &common)).await?
+            blocking(move |_| scratch_repository(&diff, &top, &common)).await?
         };
         let tips = wanted.values().map(|id| format!("{id}\n"));
         let revisions: String =
@@ -147,7 +148,7 @@ impl Repository {
         let stem = scratch.path().join("out");
         let args = ["--git-dir".as_ref(), scratch.path(), "pack-objects".as_ref()];
         let args = args.into_iter().chain(["--revs", "--quiet"].map(Path::new)).chain([&*stem]);
-        let name = self.git.errand(args).limit(LIMIT).stdin(input(&revisions)?).run().await?;
+        let name = self.git.subprocess(args).limit(LIMIT).stdin(input(&revisions)?).run().await?;
 
         let path = scratch.path().join(format!("out-{}.pack", name.trim()));
         let pack = File::open(&path).context(|| format!("cannot read {path:?}"))?;
@@ -202,11 +203,11 @@ impl Repository {
             argv.splice(..0, ["as".into(), uid.into(), gid.into(), tool.program.into()]);
             tool.program = tool.guest.clone();
         }
-        let mut errand = tool.errand(argv).limit(LIMIT);
+        let mut subprocess = tool.subprocess(argv).limit(LIMIT);
         if let Some(file) = stdin {
-            errand = errand.stdin(file);
+            subprocess = subprocess.stdin(file);
         }
-        errand.run().await
+        subprocess.run().await
     }
 }
 

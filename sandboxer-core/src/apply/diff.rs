@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use sandboxer_guest::bundle::Blob;
-use sandboxer_guest::plan::NewFile;
+use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::apply::NewFile;
+use sandboxer_guest::tree::bundle::Blob;
 use sandboxer_guest::tree::inventory::Kind;
 use sandboxer_guest::tree::{Mtime, ancestors};
-use sandboxer_guest::wire::Context;
 
 use super::check::{self, Wanted};
 use super::commits::Repository;
@@ -17,9 +17,9 @@ use super::git_dirs::{self, is_top};
 use super::journal::{Applied, History, Journal, Purpose};
 use super::write::{Checked, umask};
 use super::{ApplyReport, links, refuse_sandbox_links};
-use crate::cancel::{Abandoned, Cancel, settle};
 use crate::changes::{Contents, Delta, Known, Refs, RelPath, Version, to_path};
-use crate::{AuditEntry, Diff, Error, ErrorCode, Result, workspace};
+use crate::task::{Abandoned, Cancel, blocking, settle};
+use crate::{AuditEntry, Diff, Error, ErrorCode, Result};
 
 /// An apply, from [`Diff::apply`] or [`Diff::apply_to_source`]. Await it.
 ///
@@ -78,7 +78,7 @@ impl Apply<'_> {
     }
 }
 
-crate::awaitable!(Apply => ApplyReport);
+crate::task::awaitable!(Apply => ApplyReport);
 
 async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Result<ApplyReport> {
     let (state, contents) = (&diff.held.state, &diff.held.contents);
@@ -87,7 +87,7 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
     cancel.or(refuse_wrong_level(diff, &folder)).await?;
     let check = {
         let (diff, folder) = (diff.clone(), folder.clone());
-        workspace::blocking(move |unwanted| check(&diff, folder, unwanted))
+        blocking(move |unwanted| check(&diff, folder, unwanted))
     };
     let (checked, history, skipped) = cancel.or(check).await?;
     let skipped = skipped.iter().map(|dir| to_path(dir).join(""));
@@ -123,7 +123,7 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
         let (checked, page) = (Arc::clone(&checked), page.clone());
         let sandbox = state.folder(contents.origin.lineage[0].clone());
         let ancestors = contents.origin.ancestors.clone();
-        workspace::blocking(move |unwanted| {
+        blocking(move |unwanted| {
             journal.expire();
             let applied = history.applied_to(&checked.folder, &ancestors).own;
             let is_news = |wanted: &Wanted| {

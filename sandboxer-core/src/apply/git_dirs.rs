@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
-use sandboxer_guest::bundle::is_reserved;
+use sandboxer_guest::tree::bundle::is_reserved;
 use sandboxer_guest::tree::{ancestors, join, split};
 
 use crate::changes::{RelPath, to_path};

@@ -15,9 +15,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
-use sandboxer_guest::bundle::{self, Blob, Writer};
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Mtime;
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use serde::{Deserialize, Serialize};
 
 use crate::changes::{Known, RelPath, Version, to_path};

@@ -17,15 +17,17 @@ mod write;
 
 use std::path::PathBuf;
 
+use serde::Serialize;
+
+use crate::Change;
+use crate::model::lossy;
+
 pub use diff::Apply;
 pub(crate) use journal::{History, Journal};
 pub(crate) use links::refuse_sandbox_links;
 pub(crate) use pull::Pull;
 pub(crate) use role::run_role;
-use serde::Serialize;
 pub use undo::Undo;
-
-use crate::{Change, lossy};
 
 /// What an `apply` or an `undo` did, or would do.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]

@@ -8,20 +8,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use sandboxer_guest::bundle::Writer;
+use sandboxer_guest::error::{Context, Fault};
+use sandboxer_guest::tree::bundle::Writer;
 use sandboxer_guest::tree::{self, Entry, Mtime, Poured, Sink, Source, Tally, Unpack};
-use sandboxer_guest::wire::{Context, Fault, Stream};
+use sandboxer_guest::wire::Stream;
 
 use super::check::{self, Wanted};
-use super::git_dirs;
 use super::journal::{self, FileRecord, Journal, Page, Purpose, Replaced};
 use super::recorder::{Collector, Leaf, Recorder};
-use super::refuse_sandbox_links;
 use super::write::Checked;
-use crate::cancel::Cancel;
+use super::{git_dirs, refuse_sandbox_links};
 use crate::changes::{Baseline, Known, RelPath, to_path};
-use crate::progress::Listener;
+use crate::model::Listener;
 use crate::state::StateDir;
+use crate::task::Cancel;
 use crate::{Error, ErrorCode, Result, SandboxId, workspace};
 
 pub(crate) struct Pull {

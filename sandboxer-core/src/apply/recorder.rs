@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
 
 use bytes::Bytes;
-use sandboxer_guest::bundle::{Blob, Writer};
-use sandboxer_guest::plan::NewFile;
+use sandboxer_guest::error::{Context, Fault, FaultKind};
+use sandboxer_guest::plan::apply::NewFile;
+use sandboxer_guest::tree::bundle::{Blob, Writer};
 use sandboxer_guest::tree::inventory::Kind;
 use sandboxer_guest::tree::{self, Entry, Mtime, Sink};
-use sandboxer_guest::wire::{Context, Fault, FaultKind};
 
 use super::links;
 use super::write::umask;
 use crate::changes::{RelPath, Version, Versioner};
-use crate::units::format_size;
+use crate::model::format_size;
 
 static ZEROS: [u8; 64 << 10] = [0; _];
 

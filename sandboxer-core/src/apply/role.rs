@@ -1,14 +1,14 @@
-//! Handing a plan to one of the roles of [`sandboxer_guest::plan`].
+//! Handing a plan to one of the roles of [`sandboxer_guest::plan::apply`].
 
 use std::fs::File;
 use std::io::Write;
 use std::time::Duration;
 
-use sandboxer_guest::bundle;
-use sandboxer_guest::wire::{Context, Fault};
+use sandboxer_guest::error::{Context, Fault};
+use sandboxer_guest::tree::bundle;
 use serde::Serialize;
 
-use crate::backend::Tool;
+use crate::host::Tool;
 use crate::state::StateDir;
 use crate::{Error, ErrorCode, Result};
 
@@ -34,11 +34,11 @@ pub(crate) async fn run_role(
         Err(error) => return Ok(Err(error)),
     };
     let tool = Tool { program: guest.clone(), guest, env: Vec::new() };
-    let mut errand = tool.errand([role.as_ref(), plan.as_os_str()]).limit(LIMIT);
+    let mut subprocess = tool.subprocess([role.as_ref(), plan.as_os_str()]).limit(LIMIT);
     if let Some(file) = stdin {
-        errand = errand.stdin(file);
+        subprocess = subprocess.stdin(file);
     }
-    let answer = match errand.run().await {
+    let answer = match subprocess.run().await {
         // It has not started.
         Err(error) if error.code() == ErrorCode::ResourceExhausted => return Ok(Err(error)),
         answer => answer.map_err(|error| {

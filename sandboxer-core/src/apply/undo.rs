@@ -5,18 +5,18 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use sandboxer_guest::plan::NewFile;
+use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::apply::NewFile;
 use sandboxer_guest::tree::{Pack, Unpack, ancestors, transfer};
-use sandboxer_guest::wire::Context;
 
 use super::check::Wanted;
 use super::journal::{Entry, Journal, Page, Purpose, Replaced};
 use super::write::Checked;
 use super::{ApplyReport, refuse_sandbox_links};
-use crate::cancel::{Abandoned, Cancel, settle};
 use crate::changes::{Version, to_path};
 use crate::state::{StateDir, remove_tree};
-use crate::{Error, ErrorCode, Result, workspace};
+use crate::task::{Abandoned, Cancel, blocking, settle};
+use crate::{Error, ErrorCode, Result};
 
 /// An undo, from [`Broker::undo`](crate::Broker::undo). Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -33,14 +33,14 @@ impl Undo<'_> {
     }
 }
 
-crate::awaitable!(Undo => ApplyReport);
+crate::task::awaitable!(Undo => ApplyReport);
 
 async fn undo(journal: Journal, folder: PathBuf, cancel: Cancel) -> Result<ApplyReport> {
     refuse_sandbox_links(&folder)?;
     let folder = folder.canonicalize().context(|| format!("cannot undo anything in {folder:?}"))?;
     let prepare = {
         let journal = journal.clone();
-        workspace::blocking(move |unwanted| {
+        blocking(move |unwanted| {
             let (page, entry) = last_in(&journal, &folder)?;
             let (checked, backup) = check(&page, entry, unwanted)?;
             let kept = keep(&journal, &checked)?;

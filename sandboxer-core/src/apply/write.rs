@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 
 use rustix::fs::Stat;
-use sandboxer_guest::bundle::{Blob, Writer};
-use sandboxer_guest::plan::{self, Identity, NewFile, Step};
+use sandboxer_guest::error::{Context, Fault, FaultKind};
+use sandboxer_guest::plan::apply::{self, Identity, NewFile, Step};
+use sandboxer_guest::tree::bundle::{Blob, Writer};
 use sandboxer_guest::tree::inventory::Kind;
 use sandboxer_guest::tree::{Force, Mtime};
-use sandboxer_guest::wire::{Context, Fault, FaultKind};
 
 use super::check::{self, Found, Wanted};
 use super::journal::{Entry, FileRecord, Page, Replaced};
@@ -158,7 +158,7 @@ impl Checked {
             return Ok(());
         }
         let folder = self.folder.clone().into();
-        let plan = plan::Apply { folder, steps, folders, folder_mode: 0o777 & !umask() };
+        let plan = apply::Apply { folder, steps, folders, folder_mode: 0o777 & !umask() };
         let answer = run_role(state, "apply", &plan, Some(bundle)).await;
         let answer = answer.map_err(|error| error.with_hint("do the same again to finish it"))?;
         answer.inspect_err(|_| _ = page.map(Page::remove))

@@ -5,24 +5,27 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::provision::{Order, Provisioning};
-use super::seed::Reference;
-use super::{Broker, selection};
+use super::provision::{CreateRequest, Provisioning};
+use super::restore::Reference;
+use super::selection;
 use crate::apply::refuse_sandbox_links;
-use crate::backend::{Capability, unsupported};
+use crate::backend::Capability;
+use crate::backends::built_in;
+use crate::lifecycle::Manager;
+use crate::model::{Listener, format_duration, unsupported};
 use crate::profile::{Override, WorkspaceMode};
-use crate::progress::Listener;
-use crate::snapshot::Slot;
-use crate::units::format_duration;
-use crate::{BoxFuture, Error, ErrorCode, Identity, Progress, Result, Sandbox, workspace};
+use crate::snapshot::SnapshotStorage;
+use crate::state::StateDir;
+use crate::task::BoxFuture;
+use crate::{Error, ErrorCode, Identity, Progress, Result, Sandbox, workspace};
 
-/// A sandbox to create, from [`Sandbox::create`] or [`Broker::create`]. Await it.
+/// A sandbox to create, from [`Sandbox::create`] or [`Broker::create`](crate::Broker::create). Await it.
 ///
 /// Overrides apply in the order in which they are given. A create that fails or is cancelled leaves
 /// nothing behind, except the record and the audit log of one whose `setup` had begun.
 #[must_use = "nothing happens until it is awaited"]
 pub struct Create<'a> {
-    broker: Option<Broker>,
+    manager: Option<Manager>,
     state_dir: Option<PathBuf>,
     profile: Option<PathBuf>,
     overrides: Vec<Override>,
@@ -37,9 +40,9 @@ pub struct Create<'a> {
 }
 
 impl<'a> Create<'a> {
-    pub(crate) fn new(broker: Option<Broker>) -> Self {
+    pub(crate) fn new(manager: Option<Manager>) -> Self {
         Self {
-            broker,
+            manager,
             state_dir: None,
             profile: None,
             overrides: Vec::new(),
@@ -76,8 +79,8 @@ impl<'a> Create<'a> {
         Self { snapshot: Some(Reference::Name(snapshot.as_ref().into())), ..self }
     }
 
-    pub(crate) fn forking(self, slot: Slot, listener: Listener) -> Self {
-        Self { snapshot: Some(Reference::Slot(slot)), listener, ..self }
+    pub(crate) fn forking(self, storage: SnapshotStorage, listener: Listener) -> Self {
+        Self { snapshot: Some(Reference::SnapshotStorage(storage)), listener, ..self }
     }
 
     /// Overrides the profile's `backend`.
@@ -144,17 +147,16 @@ impl<'a> Create<'a> {
 
     #[tracing::instrument(name = "create", skip_all, fields(sandbox, backend))]
     async fn send(mut self) -> Result<Sandbox> {
-        let broker = match (self.broker, self.state_dir) {
-            (Some(broker), None) => broker,
-            (broker, state_dir) => {
-                let backends = broker
-                    .map_or_else(crate::backend::built_in, |broker| broker.0.backends.clone());
-                super::BrokerBuilder { state_dir, backends }.build()?
+        let manager = match (self.manager, self.state_dir) {
+            (Some(manager), None) => manager,
+            (manager, state_dir) => {
+                let backends = manager.map_or_else(built_in, |manager| manager.backends().into());
+                Manager::new(StateDir::open(state_dir)?, backends)
             }
         };
         self.identity.check()?;
         let (profile, overrides) = (self.profile.as_deref(), self.overrides);
-        let (seed, profile, source, parent) = match (self.snapshot, self.repo) {
+        let (restore, profile, source, parent) = match (self.snapshot, self.repo) {
             (Some(_), Some(_)) => {
                 return Err(Error::invalid(
                     "a sandbox starts from a repo or from a snapshot, not from both",
@@ -162,16 +164,16 @@ impl<'a> Create<'a> {
             }
             (Some(reference), None) => {
                 let project = &self.identity.project;
-                let (seed, profile, record) =
-                    broker.seed(reference, project, profile, overrides).await?;
+                let (restore, profile, record) =
+                    manager.restore(reference, project, profile, overrides).await?;
                 let source = record.as_ref().and_then(|record| record.source.clone());
-                (Some(seed), profile, source, record)
+                (Some(restore), profile, source, record)
             }
             (None, repo) => {
-                let profile = broker.load_profile(profile, overrides)?;
+                let profile = manager.load_profile(profile, overrides)?;
                 repo.as_deref().map(refuse_sandbox_links).transpose()?;
                 let resolve = |repo: PathBuf| match &self.roots {
-                    Some(roots) => workspace::resolve_within(&repo, roots, broker.state_dir()),
+                    Some(roots) => workspace::resolve_within(&repo, roots, manager.state().path()),
                     None => workspace::resolve(&repo),
                 };
                 (None, profile, repo.map(resolve).transpose()?, None)
@@ -191,10 +193,10 @@ impl<'a> Create<'a> {
                     .mistake("workspace.exclude", "a bound folder cannot have parts left out"));
             }
         }
-        let order = Order {
+        let request = CreateRequest {
             profile,
             source,
-            seed,
+            restore,
             parent,
             identity: self.identity,
             detach: self.detach,
@@ -202,20 +204,21 @@ impl<'a> Create<'a> {
         };
 
         let mut unavailable = None;
-        for name in selection::candidates(&order.profile) {
-            let backend = broker.backend(name)?;
-            selection::check(backend, &order.profile, self.allow_unisolated)?;
-            if order.seed.is_some() && !backend.capabilities().contains(&Capability::OwnerExec) {
+        for name in selection::candidates(&request.profile) {
+            let backend = manager.backend(name)?;
+            selection::check(backend, &request.profile, self.allow_unisolated)?;
+            if request.restore.is_some() && !backend.capabilities().contains(&Capability::OwnerExec)
+            {
                 return Err(unsupported(name, "restore a snapshot"));
             }
             let created = async {
-                tokio::select! {
-                    checked = backend.preflight(&order.profile) => checked?,
+                let plan = tokio::select! {
+                    plan = backend.plan(&request.profile) => plan?,
                     () = &mut self.cancel => return Err(super::provision::cancelled()),
-                }
-                Provisioning::begin(&broker, backend, &order)
+                };
+                Provisioning::begin(&manager, backend, plan, &request)
                     .await?
-                    .run(&order, &mut self.cancel)
+                    .run(&request, &mut self.cancel)
                     .await
             };
             match created.await {
@@ -230,4 +233,4 @@ impl<'a> Create<'a> {
     }
 }
 
-crate::awaitable!(Create => Sandbox);
+crate::task::awaitable!(Create => Sandbox);

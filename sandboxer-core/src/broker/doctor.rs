@@ -3,8 +3,9 @@
 use serde::Serialize;
 use serde_json::json;
 
-use super::Broker;
-use crate::backend::{Backend, Capability, Estate};
+use super::{Broker, Create};
+use crate::backend::{Backend, Capability};
+use crate::lifecycle::Manager;
 use crate::profile::{Override, Profile};
 use crate::{Error, Identity, Result};
 
@@ -26,14 +27,14 @@ pub struct Diagnosis {
 /// An examination, from [`Broker::doctor`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
 pub struct Doctor<'a> {
-    broker: &'a Broker,
+    manager: &'a Manager,
     backend: Option<String>,
 }
 
 impl Broker {
     /// Tries each backend with the default profile, and leaves no trace. It downloads nothing.
     pub fn doctor(&self) -> Doctor<'_> {
-        Doctor { broker: self, backend: None }
+        Doctor { manager: &self.manager, backend: None }
     }
 }
 
@@ -46,10 +47,10 @@ impl Doctor<'_> {
     #[tracing::instrument(name = "doctor", skip_all)]
     async fn send(self) -> Result<Vec<Diagnosis>> {
         let only = self.backend.iter().map(|name| Override::Tables(json!({ "backend": name })));
-        let profile = self.broker.load_profile(None, only.collect())?;
+        let profile = self.manager.load_profile(None, only.collect())?;
         let is_wanted = |name: &str| self.backend.is_none() || profile.backend == name;
         let mut diagnoses = Vec::new();
-        for backend in self.broker.0.backends.iter().filter(|backend| is_wanted(backend.name())) {
+        for backend in self.manager.backends().iter().filter(|backend| is_wanted(backend.name())) {
             let error = self.try_out(backend.as_ref(), &profile).await.err();
             let (backend, capabilities) = (backend.name().into(), backend.capabilities().into());
             diagnoses.push(Diagnosis { backend, ok: error.is_none(), error, capabilities });
@@ -58,22 +59,23 @@ impl Doctor<'_> {
     }
 
     async fn try_out(&self, backend: &dyn Backend, profile: &Profile) -> Result<()> {
-        let (broker, can) =
-            (self.broker, |capability| backend.capabilities().contains(&capability));
+        let (manager, can) =
+            (self.manager, |capability| backend.capabilities().contains(&capability));
         if can(Capability::Images) {
-            backend.preflight(profile).await?;
-            return backend.examine(&Estate(broker.state().clone()), profile).await;
+            backend.plan(profile).await?;
+            return backend.examine(manager.state(), profile).await;
         }
-        let create =
-            broker.create().backend(backend.name()).identity(Identity::new("doctor", "doctor"));
+        let create = Create::new(Some(manager.clone()))
+            .backend(backend.name())
+            .identity(Identity::new("doctor", "doctor"));
         let sandbox = create.allow_unisolated(true).await?;
         let ran = match can(Capability::OwnerExec) {
             true => sandbox.exec(["true"]).await.and_then(|result| result.check().map(drop)),
             false => Ok(()),
         };
-        let folder = broker.folder(sandbox.id())?;
-        broker.erase(&folder, &folder.lock().await?, Some(&folder.read()?)).await.and(ran)
+        let folder = manager.folder(sandbox.id())?;
+        manager.erase(&folder, &folder.lock().await?, Some(&folder.read()?)).await.and(ran)
     }
 }
 
-crate::awaitable!(Doctor => Vec<Diagnosis>);
+crate::task::awaitable!(Doctor => Vec<Diagnosis>);

@@ -3,17 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Tally;
-use sandboxer_guest::wire::{Context, FileAction};
+use sandboxer_guest::wire::FileAction;
 
-use super::provision::{Order, Unfinished};
-use super::seed::Seed;
-use crate::backend::{Backend, Capability, Cargo, unprivileged_id};
-use crate::changes::{Base, Baseline, Outer, Place};
-use crate::channel::Channel;
+use super::provision::{CreateRequest, Unfinished};
+use super::restore::Restore;
+use crate::backend::{Backend, Capability, PendingCopy};
+use crate::changes::{Baseline, Outer, Place};
+use crate::connection::Channel;
+use crate::host::unprivileged_id;
 use crate::profile::WorkspaceMode;
-use crate::snapshot::{self, Slot};
-use crate::state::{Lock, SNAPSHOTS, remove_tree};
+use crate::snapshot::{self, SnapshotStorage};
+use crate::state::{Base, Lock, SNAPSHOTS, remove_tree};
+use crate::task::blocking;
 use crate::workspace::{self, LeftOut, Selection, View};
 use crate::{ErrorCode, Result};
 
@@ -25,20 +28,22 @@ impl Unfinished {
     pub(super) async fn gather(
         &mut self,
         backend: &dyn Backend,
-        order: &Order,
+        request: &CreateRequest,
     ) -> Result<Option<Selection>> {
-        let mode = order.profile.workspace.mode;
-        match (&order.seed, &order.source) {
-            (Some(Seed::Tree(slot)), _) => {
-                self.rest_on(slot).await?;
-                Ok((mode == WorkspaceMode::Copy).then(|| Selection::all(&slot.tree())))
+        let mode = request.profile.workspace.mode;
+        match (&request.restore, &request.source) {
+            (Some(Restore::Tree(storage)), _) => {
+                self.rest_on(storage).await?;
+                Ok((mode == WorkspaceMode::Copy).then(|| Selection::all(&storage.tree())))
             }
-            (Some(Seed::Saved(slot)), _) => self.rest_on(slot).await.map(|()| None),
+            (Some(Restore::Saved(storage)), _) => self.rest_on(storage).await.map(|()| None),
             (None, Some(source)) => {
-                let files = self.select(backend, source, order)?;
+                let files = self.select(backend, source, request)?;
                 match mode {
                     WorkspaceMode::Copy => Ok(Some(files)),
-                    WorkspaceMode::Layered => self.rest_on_repo(files, order).await.map(|()| None),
+                    WorkspaceMode::Layered => {
+                        self.rest_on_repo(files, request).await.map(|()| None)
+                    }
                     WorkspaceMode::Bind => self.guard_bound(backend, files).await.map(|()| None),
                 }
             }
@@ -50,14 +55,14 @@ impl Unfinished {
         &mut self,
         backend: &dyn Backend,
         source: &Path,
-        Order { profile, .. }: &Order,
+        CreateRequest { profile, .. }: &CreateRequest,
     ) -> Result<Selection> {
         let view = match backend.capabilities() {
             can if !can.contains(&Capability::Isolation) => View::Everything,
             can if can.contains(&Capability::HostPaths) => View::Paths(&profile.read_only),
             _ => View::Nothing,
         };
-        let files = Selection::new(source, self.broker.state_dir()).resolved();
+        let files = Selection::new(source, self.manager.state().path()).resolved();
         let mut files = files.without_credentials_but(&profile.workspace.include)?;
         files.exclude(&profile.workspace.exclude)?;
         let is_copy = profile.workspace.mode != WorkspaceMode::Bind;
@@ -71,11 +76,11 @@ impl Unfinished {
         if !matches!(backend.name(), "namespace" | "bwrap") {
             return Ok(());
         }
-        workspace::bound::check(files.root(), &self.broker.state().with_neighbours())?;
+        workspace::bound::check(files.root(), &self.manager.state().with_neighbours())?;
         let left_out = files.left_out();
         let folder = self.folder.clone();
         let writing = Arc::clone(&self.writing).lock_owned().await;
-        let prepared = workspace::blocking(move |unwanted| {
+        let prepared = blocking(move |unwanted| {
             let _writing = writing;
             workspace::bound::prepare(&files, &folder, unprivileged_id()?, unwanted)
         });
@@ -90,17 +95,17 @@ impl Unfinished {
         self.record.warnings.extend(left_out.warning());
     }
 
-    async fn rest_on(&mut self, slot: &Slot) -> Result<()> {
+    async fn rest_on(&mut self, storage: &SnapshotStorage) -> Result<()> {
         let lock = self.lock().await?;
-        self.record.slot = Some(slot.key().into());
+        self.record.storage = Some(storage.key().into());
         self.folder.write(&lock, &self.record)?;
-        slot.add_user(&self.folder)
+        storage.add_user(&self.folder)
     }
 
     /// On a frozen copy that another sandbox has made, if the repo has not changed since.
-    async fn rest_on_repo(&mut self, files: Selection, order: &Order) -> Result<()> {
-        let broker = self.broker.clone();
-        let (files, name) = workspace::blocking(move |_| {
+    async fn rest_on_repo(&mut self, files: Selection, request: &CreateRequest) -> Result<()> {
+        let manager = self.manager.clone();
+        let (files, name) = blocking(move |_| {
             let name = snapshot::fingerprint(&files)?;
             // The same files make another tree if other secrets are taken out of them.
             let scrubbed: Vec<_> = files.scrub_git_files()?.into_keys().collect();
@@ -109,32 +114,32 @@ impl Unfinished {
         })
         .await?;
         self.note_left_out(&files.left_out());
-        let names = broker.names();
+        let names = manager.names();
         let existing = async || match name.as_ref().and_then(|name| Some((name, names.key(name)?)))
         {
             Some((name, key)) => names.open(name, &key).await,
             None => Ok(None),
         };
-        if let Some(slot) = existing().await? {
-            return self.rest_on(&slot).await;
+        if let Some(storage) = existing().await? {
+            return self.rest_on(&storage).await;
         }
         // Of many creates that start together, one copies and the others wait for it.
-        let _turn = Lock::on_path(&broker.state().make(SNAPSHOTS)?).await?;
-        if let Some(slot) = existing().await? {
-            return self.rest_on(&slot).await;
+        let _turn = Lock::on_path(&manager.state().make(SNAPSHOTS)?).await?;
+        if let Some(storage) = existing().await? {
+            return self.rest_on(&storage).await;
         }
 
-        let slot = Slot::new(broker.state()).await?;
-        self.rest_on(&slot).await?;
-        let (filled, listener) = (slot.clone(), order.listener.clone());
+        let storage = SnapshotStorage::new(manager.state()).await?;
+        self.rest_on(&storage).await?;
+        let (filled, listener) = (storage.clone(), request.listener.clone());
         let writing = Arc::clone(&self.writing).lock_owned().await;
-        let frozen = workspace::blocking(move |unwanted| {
+        let frozen = blocking(move |unwanted| {
             let (_writing, filled) = (writing, filled);
             Ok(snapshot::freeze(&mut files.pack(), &filled.tree(), u64::MAX, &listener, unwanted)?)
         });
         self.note_copy(frozen.await)?;
         match name {
-            Some(name) => names.set(&names.lock().await?, &name, &slot),
+            Some(name) => names.set(&names.lock().await?, &name, &storage),
             None => Ok(()),
         }
     }
@@ -145,7 +150,7 @@ impl Unfinished {
         files: Selection,
         host_workspace: Option<PathBuf>,
         guest: Option<&Channel>,
-        Order { listener, .. }: &Order,
+        CreateRequest { listener, .. }: &CreateRequest,
     ) -> Result<()> {
         let copied = match (host_workspace, guest) {
             (Some(folder), _) => {
@@ -168,13 +173,17 @@ impl Unfinished {
     }
 
     fn note_copy(&mut self, copied: Result<Tally>) -> Result<()> {
-        let cargo = Cargo::default();
-        cargo.delivered(copied).map(|()| self.record.warnings.extend(cargo.warning()))
+        let copy = PendingCopy::default();
+        copy.delivered(copied).map(|()| self.record.warnings.extend(copy.warning()))
     }
 
     /// Before `setup`, so that an apply can tell the host's files as they were copied.
-    pub(super) async fn note_what_was_copied(&self, guest: &Channel, order: &Order) -> Result<()> {
-        match self.capture(guest, order, self.folder.changes().join(BEFORE_SETUP)).await {
+    pub(super) async fn note_what_was_copied(
+        &self,
+        guest: &Channel,
+        request: &CreateRequest,
+    ) -> Result<()> {
+        match self.capture(guest, request, self.folder.changes().join(BEFORE_SETUP)).await {
             // The base will then fail too, and say so.
             Err(error)
                 if matches!(error.code(), ErrorCode::TooLarge | ErrorCode::PermissionDenied) =>
@@ -185,12 +194,12 @@ impl Unfinished {
         }
     }
 
-    async fn capture(&self, guest: &Channel, order: &Order, to: PathBuf) -> Result<()> {
+    async fn capture(&self, guest: &Channel, request: &CreateRequest, to: PathBuf) -> Result<()> {
         let place = Place::workspace(guest.clone(), self.record.superuser());
         let changes = self.folder.changes();
-        let outer = order.source.as_deref().and_then(Outer::of);
+        let outer = request.source.as_deref().and_then(Outer::of);
         let writing = Arc::clone(&self.writing).lock_owned().await;
-        let captured = workspace::blocking(move |unwanted| {
+        let captured = blocking(move |unwanted| {
             let _writing = writing;
             std::fs::create_dir_all(&changes).context(|| format!("cannot make {changes:?}"))?;
             let earlier = changes.join(BEFORE_SETUP);
@@ -207,23 +216,24 @@ impl Unfinished {
         &mut self,
         guest: &Channel,
         began_empty: bool,
-        order: &Order,
+        request: &CreateRequest,
     ) -> Result<Base> {
-        if let (Some(Seed::Tree(slot) | Seed::Saved(slot)), Some(base)) =
-            (&order.seed, order.parent.as_ref().and_then(|parent| parent.base))
+        if let (Some(Restore::Tree(storage) | Restore::Saved(storage)), Some(base)) =
+            (&request.restore, request.parent.as_ref().and_then(|parent| parent.base))
         {
             if base == Base::Captured {
-                slot.share_first_baseline(&self.folder.baseline())?;
+                storage.share_first_baseline(&self.folder.baseline())?;
             }
             return Ok(base);
         }
-        let is_frozen = self.record.slot.is_some() && !matches!(order.seed, Some(Seed::Saved(_)));
-        match (began_empty && order.profile.setup.is_empty(), is_frozen, &order.source) {
+        let is_frozen =
+            self.record.storage.is_some() && !matches!(request.restore, Some(Restore::Saved(_)));
+        match (began_empty && request.profile.setup.is_empty(), is_frozen, &request.source) {
             (true, true, _) => return Ok(Base::Frozen),
             (true, false, None) => return Ok(Base::Empty),
             _ => {}
         }
-        match self.capture(guest, order, self.folder.baseline()).await {
+        match self.capture(guest, request, self.folder.baseline()).await {
             Err(error)
                 if matches!(error.code(), ErrorCode::TooLarge | ErrorCode::PermissionDenied) =>
             {

@@ -11,17 +11,19 @@ use serde::Serialize;
 
 use super::Broker;
 use crate::apply::Journal;
-use crate::backend::{Capability, Estate, guest_answers};
+use crate::backend::Capability;
+use crate::backend::kit::launcher::guest_answers;
 use crate::changes::{Place, View};
-use crate::snapshot::Slot;
+use crate::lifecycle::Manager;
+use crate::snapshot::SnapshotStorage;
 use crate::state::{Folder, Record};
-use crate::workspace;
-use crate::{Error, ErrorCode, Result, SandboxId, Snapshot, State};
+use crate::task::blocking;
+use crate::{Error, ErrorCode, Result, Sandbox, SandboxId, Snapshot, State};
 
 /// A collection, from [`Broker::gc`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
 pub struct Gc<'a> {
-    broker: &'a Broker,
+    manager: &'a Manager,
     older_than: Duration,
     dry_run: bool,
     all: bool,
@@ -75,7 +77,7 @@ impl Broker {
     /// applied, pulled or snapshotted, those of a later release, and snapshots.
     pub fn gc(&self) -> Gc<'_> {
         let older_than = Duration::from_secs(24 * 3600);
-        Gc { broker: self, older_than, dry_run: false, all: false, only: None }
+        Gc { manager: &self.manager, older_than, dry_run: false, all: false, only: None }
     }
 }
 
@@ -103,8 +105,8 @@ impl Gc<'_> {
     #[tracing::instrument(name = "gc", skip_all)]
     async fn send(self) -> Result<GcReport> {
         let mut report = GcReport { dry_run: self.dry_run, ..GcReport::default() };
-        let snapshots = self.broker.snapshots().await?;
-        let mut folders = self.broker.state().folders()?;
+        let snapshots = self.manager.snapshots().await?;
+        let mut folders = self.manager.state().folders()?;
         folders.retain(|folder| self.only.as_ref().is_none_or(|only| only.contains(folder.id())));
         for folder in folders {
             let sandbox_id = folder.id().clone();
@@ -120,9 +122,9 @@ impl Gc<'_> {
                 Err(error) => report.failed.push(GcFailure { sandbox_id, error }),
             }
         }
-        let estate = Estate(self.broker.state().clone());
-        for backend in &self.broker.0.backends {
-            for (sandbox_id, removed) in backend.sweep(&estate, self.dry_run).await {
+        let state = self.manager.state().clone();
+        for backend in self.manager.backends() {
+            for (sandbox_id, removed) in backend.sweep(&state, self.dry_run).await {
                 match removed {
                     Ok(()) => report.removed.push(sandbox_id),
                     Err(error) => report.failed.push(GcFailure { sandbox_id, error }),
@@ -133,9 +135,9 @@ impl Gc<'_> {
         report.removed.dedup();
         report.spared.sort_by(|a, b| a.sandbox_id.cmp(&b.sandbox_id));
         if !self.dry_run {
-            self.broker.state().remove_old_guests();
-            for key in self.broker.state().slot_keys() {
-                self.broker.let_go_of(&key).await;
+            self.manager.state().remove_old_guests();
+            for key in self.manager.state().storage_keys() {
+                self.manager.let_go_of(&key).await;
             }
             self.prune_journal().await?;
         }
@@ -144,14 +146,15 @@ impl Gc<'_> {
 
     /// What a sandbox has written to the host is remembered for as long as it has an heir.
     async fn prune_journal(&self) -> Result<()> {
-        let state = self.broker.state();
+        let state = self.manager.state();
         let mut remembered = HashSet::new();
         for folder in state.folders()? {
             remembered.insert(folder.id().clone());
             remembered.extend(folder.read().map(|record| record.lineage()).unwrap_or_default());
         }
-        for key in state.slot_keys() {
-            let record = Slot::open(state, &key).await?.and_then(|slot| slot.read().ok());
+        for key in state.storage_keys() {
+            let record =
+                SnapshotStorage::open(state, &key).await?.and_then(|storage| storage.read().ok());
             let lineage = record.into_iter().flat_map(|record| record.lineage);
             remembered.extend(lineage.map(|ancestor| ancestor.id));
         }
@@ -167,7 +170,7 @@ impl Gc<'_> {
             Ok(record) if record.must_be_on_this_host().is_err() => return Ok(Verdict::Stays),
             Ok(mut record) => {
                 let was_provisioning = record.state == State::Provisioning;
-                if self.broker.update(&mut record).await && !self.dry_run {
+                if self.manager.update(&mut record).await && !self.dry_run {
                     let _ = folder.write(&lock, &record);
                 }
                 let crashed = was_provisioning && record.state == State::Failed;
@@ -193,7 +196,7 @@ impl Gc<'_> {
             return Ok(Verdict::Spared { size });
         }
         if !self.dry_run {
-            self.broker.erase(folder, &lock, record.as_ref()).await?;
+            self.manager.erase(folder, &lock, record.as_ref()).await?;
         }
         Ok(Verdict::Goes)
     }
@@ -208,14 +211,15 @@ impl Gc<'_> {
         let Some(record) = record else {
             // With no record to compare by, any files may be work.
             let path = folder.path().to_owned();
-            return workspace::blocking(move |unwanted| bytes_in_subfolders(path, unwanted)).await;
+            return blocking(move |unwanted| bytes_in_subfolders(path, unwanted)).await;
         };
         let can_reopen =
-            self.broker.backend(&record.backend)?.capabilities().contains(&Capability::Reopen);
+            self.manager.backend(&record.backend)?.capabilities().contains(&Capability::Reopen);
         if !can_reopen || !matches!(record.state, State::Expired | State::Stopped) {
             return Ok(None);
         }
-        let sandbox = self.broker.attach(&record.id, record.identity.clone())?;
+        let sandbox =
+            Sandbox::new(self.manager.clone(), folder.clone(), record.identity.clone(), None);
         sandbox.unsaved_work(snapshots).await.map_err(|error| {
             error
                 .because("it is kept, since it may hold work")
@@ -230,7 +234,7 @@ impl Gc<'_> {
     }
 }
 
-crate::awaitable!(Gc => GcReport);
+crate::task::awaitable!(Gc => GcReport);
 
 /// `None` if they hold no file. The files beside them are sandboxer's own.
 fn bytes_in_subfolders(folder: PathBuf, unwanted: &AtomicBool) -> Result<Option<u64>> {

@@ -3,6 +3,7 @@
 use tokio::task::JoinSet;
 
 use super::Broker;
+use crate::lifecycle::Manager;
 use crate::state::{Folder, Record};
 use crate::{ErrorCode, Result, State, Status};
 
@@ -13,7 +14,7 @@ const MIN_SHARE: usize = 128;
 /// A listing, from [`Broker::list`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
 pub struct List<'a> {
-    broker: &'a Broker,
+    manager: &'a Manager,
     state: Option<State>,
     project: Option<String>,
 }
@@ -22,7 +23,7 @@ impl Broker {
     /// Every sandbox, oldest first. One whose record cannot be read is listed as `failed`, with the
     /// error's code as its reason.
     pub fn list(&self) -> List<'_> {
-        List { broker: self, state: None, project: None }
+        List { manager: &self.manager, state: None, project: None }
     }
 }
 
@@ -39,9 +40,9 @@ impl List<'_> {
 
     #[tracing::instrument(name = "list", level = "debug", skip_all)]
     async fn send(self) -> Result<Vec<Status>> {
-        let folders = self.broker.state().folders()?;
+        let folders = self.manager.state().folders()?;
         let shares = folders.chunks(folders.len().div_ceil(MAX_TASKS).max(MIN_SHARE));
-        let tasks = JoinSet::from_iter(shares.map(|it| observe(self.broker.clone(), it.into())));
+        let tasks = JoinSet::from_iter(shares.map(|it| observe(self.manager.clone(), it.into())));
         let mut records = Vec::new();
         for share in tasks.join_all().await {
             records.extend(share?);
@@ -55,10 +56,10 @@ impl List<'_> {
     }
 }
 
-async fn observe(broker: Broker, folders: Vec<Folder>) -> Result<Vec<Record>> {
+async fn observe(manager: Manager, folders: Vec<Folder>) -> Result<Vec<Record>> {
     let mut records = Vec::new();
     for folder in folders {
-        match broker.describe(&folder).await {
+        match manager.describe(&folder).await {
             Ok(record) => records.push(record),
             // It is just being made, or has just been removed.
             Err(error) if error.code() == ErrorCode::SandboxNotFound => {}
@@ -70,4 +71,4 @@ async fn observe(broker: Broker, folders: Vec<Folder>) -> Result<Vec<Record>> {
     Ok(records)
 }
 
-crate::awaitable!(List => Vec<Status>);
+crate::task::awaitable!(List => Vec<Status>);

@@ -6,32 +6,32 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use sandboxer_guest::wire::{Context, FileAction};
+use sandboxer_guest::error::Context;
+use sandboxer_guest::wire::FileAction;
 use tokio::sync::Mutex;
 use tracing::Instrument;
 
-use super::seed::Seed;
-use super::{Broker, selection};
-use crate::backend::{Backend, Capability, Cargo, Provisioned, Shelf};
-use crate::channel::{Channel, Lease, PATIENCE, within};
-use crate::gateway::Gateway;
+use super::restore::Restore;
+use super::selection;
+use crate::backend::{Backend, Capability, PendingCopy, Plan, SandboxContext};
+use crate::connection::{Channel, IDLE_TIMEOUT, within};
+use crate::lifecycle::{Guest, Manager};
+use crate::model::Listener;
 use crate::profile::Profile;
-use crate::progress::Listener;
 use crate::sandbox::{restore_the_rest, run_setup};
-use crate::snapshot::SlotRecord;
+use crate::snapshot::SnapshotRecord;
 use crate::state::{Folder, Lock, Origin, ProcessStamp, Record};
+use crate::task::BoxFuture;
 use crate::workspace::Selection;
-use crate::{
-    AuditEntry, BoxFuture, Error, ErrorCode, Identity, Progress, Result, Sandbox, Snapshot, State,
-};
+use crate::{AuditEntry, Error, ErrorCode, Identity, Progress, Result, Sandbox, Snapshot, State};
 
 /// What to make.
-pub struct Order {
+pub struct CreateRequest {
     pub profile: Profile,
     pub source: Option<PathBuf>,
-    pub seed: Option<Seed>,
+    pub restore: Option<Restore>,
     /// The record of the snapshot that it starts from, if that is one of ours.
-    pub parent: Option<SlotRecord>,
+    pub parent: Option<SnapshotRecord>,
     pub identity: Identity,
     pub detach: bool,
     pub listener: Listener,
@@ -45,7 +45,7 @@ pub fn cancelled() -> Error {
 pub struct Provisioning(Option<Unfinished>);
 
 pub struct Unfinished {
-    pub broker: Broker,
+    pub manager: Manager,
     pub folder: Folder,
     pub record: Record,
     /// Held by a thread that writes for it.
@@ -54,28 +54,28 @@ pub struct Unfinished {
     ran_setup: bool,
 }
 
-/// A claimed guest.
-struct Guest {
-    channel: Channel,
-    lease: Lease,
-}
-
 impl Provisioning {
-    pub async fn begin(broker: &Broker, backend: &dyn Backend, order: &Order) -> Result<Self> {
+    pub async fn begin(
+        manager: &Manager,
+        backend: &dyn Backend,
+        plan: Plan,
+        request: &CreateRequest,
+    ) -> Result<Self> {
         let creator = ProcessStamp::of(std::process::id()).context(|| "cannot read /proc")?;
-        let (folder, lock) = broker.state().new_folder().await?;
+        let (folder, lock) = manager.state().new_folder().await?;
         tracing::Span::current()
             .record("sandbox", folder.id().as_str())
             .record("backend", backend.name());
         let mut record = Record::new(folder.id().clone());
         record.backend = backend.name().into();
         record.owner_exec = backend.capabilities().contains(&Capability::OwnerExec);
-        record.identity = order.identity.clone();
-        record.profile_name = order.profile.name().into();
-        record.profile = order.profile.clone();
-        record.source = order.source.clone();
-        record.ancestors = order.parent.as_ref().map(|it| it.lineage.clone()).unwrap_or_default();
-        let snapshot = order.parent.as_ref().map(|parent| &parent.snapshot);
+        record.plan = plan;
+        record.identity = request.identity.clone();
+        record.profile_name = request.profile.name().into();
+        record.profile = request.profile.clone();
+        record.source = request.source.clone();
+        record.ancestors = request.parent.as_ref().map(|it| it.lineage.clone()).unwrap_or_default();
+        let snapshot = request.parent.as_ref().map(|parent| &parent.snapshot);
         if let Some(Snapshot { withheld, .. }) = snapshot.filter(|it| !it.withheld.is_empty()) {
             let (count, first) = (withheld.len(), &withheld[..withheld.len().min(5)]);
             record.warnings.push(format!(
@@ -89,7 +89,7 @@ impl Provisioning {
             return Err(error);
         }
         Ok(Self(Some(Unfinished {
-            broker: broker.clone(),
+            manager: manager.clone(),
             folder,
             record,
             writing: Arc::default(),
@@ -97,12 +97,16 @@ impl Provisioning {
         })))
     }
 
-    pub async fn run(mut self, order: &Order, cancel: &mut BoxFuture<'_, ()>) -> Result<Sandbox> {
+    pub async fn run(
+        mut self,
+        request: &CreateRequest,
+        cancel: &mut BoxFuture<'_, ()>,
+    ) -> Result<Sandbox> {
         let Some(unfinished) = &mut self.0 else { return Err(cancelled()) };
         let built = tokio::select! {
             biased;
             () = cancel => Err(cancelled()),
-            built = unfinished.build(order) => built,
+            built = unfinished.build(request) => built,
         };
         if let Err(error) = &built {
             unfinished.undo(error.code()).await;
@@ -125,25 +129,31 @@ impl Drop for Provisioning {
 }
 
 impl Unfinished {
-    async fn build(&mut self, order: &Order) -> Result<Sandbox> {
-        let host_path = order.source.as_ref().map(AuditEntry::text);
-        let entry = AuditEntry::new("create", Some(&order.identity));
+    async fn build(&mut self, request: &CreateRequest) -> Result<Sandbox> {
+        let host_path = request.source.as_ref().map(AuditEntry::text);
+        let entry = AuditEntry::new("create", Some(&request.identity));
         let pending = self.folder.begin(AuditEntry {
             host_path,
-            snapshot: order.parent.as_ref().map(|parent| parent.snapshot.snapshot_id.clone()),
-            ttl: Some(order.profile.ttl),
+            snapshot: request.parent.as_ref().map(|parent| parent.snapshot.snapshot_id.clone()),
+            ttl: Some(request.profile.ttl),
             ..entry
         })?;
-        let channel = pending.end(self.make_ready(order).await)?;
+        let channel = pending.end(self.make_ready(request).await)?;
         for warning in &self.record.warnings {
             tracing::warn!(sandbox = %self.record.id, "{warning}");
         }
-        Ok(Sandbox::new(self.broker.clone(), self.folder.clone(), order.identity.clone(), channel))
+        Ok(Sandbox::new(
+            self.manager.clone(),
+            self.folder.clone(),
+            request.identity.clone(),
+            channel,
+        ))
     }
 
-    async fn make_ready(&mut self, order: &Order) -> Result<Option<Channel>> {
-        let (broker, profile) = (self.broker.clone(), &order.profile);
-        let backend = broker.backend(&self.record.backend)?;
+    async fn make_ready(&mut self, request: &CreateRequest) -> Result<Option<Channel>> {
+        let manager = self.manager.clone();
+        let profile = &request.profile;
+        let backend = manager.backend(&self.record.backend)?;
         let isolates = backend.capabilities().contains(&Capability::Isolation);
         if !isolates {
             self.record.warnings.push(format!(
@@ -151,121 +161,116 @@ impl Unfinished {
                 backend.name()
             ));
         }
-
-        let files = self.gather(backend, order).await?;
+        let files = self.gather(backend, request).await?;
         let left_out = files.as_ref().map(Selection::left_out);
-        let setup_network = selection::setup_network(profile);
-        let site = broker.site(&self.record).in_the_making(
-            setup_network,
-            order.listener.clone(),
-            Cargo::new(files),
-        );
-        let made = async {
-            match &order.seed {
-                Some(Seed::Saved(slot)) => {
-                    backend.restore(&site, &Shelf { slot: slot.clone() }).await
-                }
-                _ => backend.provision(&site).await,
-            }
-        };
-        let mut provisioned = made.instrument(tracing::debug_span!("provision")).await?;
-        self.record.warnings.extend(site.cargo.warning());
-        let files = site.cargo.take();
-        let began_empty = provisioned.host_workspace.is_some();
-        let mut guest = self.adopt(backend, &mut provisioned, None).await?;
-        if order.source.is_some() || files.is_some() || !profile.setup.is_empty() {
+
+        let mut context = manager.context(&self.record);
+        context.network = selection::setup_network(profile);
+        context.listener = request.listener.clone();
+        context.copy = PendingCopy::new(files);
+        if let Some(Restore::Saved(storage)) = &request.restore {
+            context.snapshot = Some(storage.clone());
+        }
+        let host_workspace = self.create(backend, &mut context).await?;
+        let began_empty = host_workspace.is_some();
+        let mut guest = manager.start(&mut self.record, &mut context).await?;
+
+        let files = context.copy.take();
+        if request.source.is_some() || files.is_some() || !profile.setup.is_empty() {
             // What follows may take long, and an operator may want to destroy it meanwhile.
             self.folder.write(&self.lock().await?, &self.record)?;
         }
+        let channel = guest.as_ref().map(|guest| &guest.channel);
         if let Some(files) = files {
-            self.fill(
-                files,
-                provisioned.host_workspace,
-                guest.as_ref().map(|guest| &guest.channel),
-                order,
-            )
-            .await?;
+            self.fill(files, host_workspace, channel, request).await?;
         }
         if let Some(left_out) = left_out {
             self.note_left_out(&left_out);
         }
-        if let Some(Guest { channel, .. }) = &guest {
-            if self.record.image_user.is_some() && !profile.setup.is_empty() {
-                // It may be the SSH login's, and git would not work for root in that.
-                let take_over = channel.request(self.record.on_workspace(FileAction::TakeOver))?;
-                within(PATIENCE, take_over.recv_done()).await?;
-            }
-            if order.source.is_some() && !profile.setup.is_empty() {
-                self.note_what_was_copied(channel, order).await?;
-            }
-            for argv in &profile.setup {
-                order.listener.tell(Progress::Setup { argv });
-                self.ran_setup = true;
-                run_setup(&self.folder, &self.record, channel, argv).await?;
-            }
+        if let Some(channel) = channel.filter(|_| !profile.setup.is_empty()) {
+            self.set_up(channel, request).await?;
         }
-        if isolates && setup_network != profile.network.mode {
-            let mut switched = backend.switch_network(&broker.site(&self.record)).await?;
-            guest = self.adopt(backend, &mut switched, guest).await?;
+        if isolates && context.network != profile.network.mode {
+            // A process cannot be moved to another network namespace, so a new guest takes over the files.
+            context.network = profile.network.mode;
+            guest = manager.start(&mut self.record, &mut context).await?;
         }
-
         if let Some(Guest { channel, .. }) = &guest {
-            if self.record.image_user.is_some() {
-                within(
-                    PATIENCE,
-                    channel.request(self.record.on_workspace(FileAction::HandOver))?.recv_done(),
-                )
-                .await?;
-            }
-            if let Some(Seed::Tree(slot)) = &order.seed {
+            self.change_owners(channel, FileAction::HandOver).await?;
+            if let Some(Restore::Tree(storage)) = &request.restore {
                 let left_out =
-                    restore_the_rest(backend, &self.record, channel, slot, &order.listener);
-                let left_out = left_out.await?;
+                    restore_the_rest(backend, &self.record, channel, storage, &request.listener)
+                        .await?;
                 self.record.warnings.extend(left_out);
             }
-            self.record.base = self.take_base(channel, began_empty, order).await?;
+            self.record.base = self.take_base(channel, began_empty, request).await?;
         }
+        self.declare_ready(guest, request).await
+    }
 
+    /// Has the backend make the storage. Gives the workspace, if that is a folder of this host.
+    #[tracing::instrument(name = "storage", level = "debug", skip_all)]
+    async fn create(
+        &mut self,
+        backend: &dyn Backend,
+        context: &mut SandboxContext,
+    ) -> Result<Option<PathBuf>> {
+        let created = backend.create(context).await?;
+        context.handle = created.handle.clone();
+        self.record.handle = created.handle;
+        if let Some(workdir) = created.workdir {
+            self.record.plan.workdir = workdir;
+        }
+        self.record.warn(context.copy.warning());
+        self.record.warn(created.warnings);
+        Ok(created.host_workspace)
+    }
+
+    /// Runs the profile's `setup`.
+    async fn set_up(&mut self, channel: &Channel, request: &CreateRequest) -> Result<()> {
+        // The workspace may be the SSH login's, and git would not work for root in that.
+        self.change_owners(channel, FileAction::TakeOver).await?;
+        if request.source.is_some() {
+            self.note_what_was_copied(channel, request).await?;
+        }
+        for argv in &request.profile.setup {
+            request.listener.tell(Progress::Setup { argv });
+            self.ran_setup = true;
+            run_setup(&self.folder, &self.record, channel, argv).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the workspace to root or to the workload, where those are two accounts.
+    async fn change_owners(&self, channel: &Channel, action: FileAction) -> Result<()> {
+        if self.record.has_accounts() {
+            let stream = channel.request(self.record.on_workspace(action))?;
+            within(IDLE_TIMEOUT, stream.recv_done()).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts the sandbox's time, first in the guest and then in the record.
+    async fn declare_ready(
+        &mut self,
+        guest: Option<Guest>,
+        request: &CreateRequest,
+    ) -> Result<Option<Channel>> {
         let lock = self.lock().await?;
         let now = Timestamp::now();
         let mut channel = None;
         if let Some(guest) = guest {
-            guest.lease.ready(profile.ttl, order.detach).await?;
+            guest.lease.ready(request.profile.ttl, request.detach).await?;
             channel = Some(guest.channel);
         }
-        (self.record.state, self.record.ready_at) = (State::Ready, Some(now));
-        self.record.expires_at = Some(now + profile.ttl);
+        self.record.state = State::Ready;
+        self.record.ready_at = Some(now);
+        self.record.expires_at = Some(now + request.profile.ttl);
+        if request.detach {
+            self.record.creator = None;
+        }
         self.folder.write(&lock, &self.record)?;
         Ok(channel)
-    }
-
-    /// Notes what the backend made, and claims its guest unless that is still the `current` one.
-    async fn adopt(
-        &mut self,
-        backend: &dyn Backend,
-        made: &mut Provisioned,
-        current: Option<Guest>,
-    ) -> Result<Option<Guest>> {
-        let record = &mut self.record;
-        (record.workdir, record.enforced) = (made.workdir.clone(), made.enforced.clone());
-        (record.handle, record.shares_loopback) = (made.handle.take(), made.shares_loopback);
-        record.image_user = made.image_user.take().or(record.image_user.take());
-        record.profile.limits.must_hold(&record.enforced.limits)?;
-        made.warnings.retain(|warning| !record.warnings.contains(warning));
-        record.warnings.append(&mut made.warnings);
-        let site = self.broker.site(record);
-        record.reachability = backend.reachability(&site);
-
-        let transport = match made.transport.take() {
-            Some(transport) if record.owner_exec => transport,
-            None if record.owner_exec && current.is_none() => backend.connect(&site).await?,
-            _ => return Ok(current),
-        };
-        let channel = Channel::open(transport).await?;
-        let gateway = Gateway::of(record, made.shares_loopback);
-        let lease = channel.claim(record, &gateway).await?;
-        gateway.open(&site).await?;
-        Ok(Some(Guest { lease, channel }))
     }
 
     /// The lock, unless an operator has destroyed the sandbox in the meantime.
@@ -283,13 +288,13 @@ impl Unfinished {
     async fn undo(&mut self, cause: ErrorCode) {
         let undone = async {
             let _writing = self.writing.lock().await;
-            let (broker, folder, lock) = (&self.broker, &self.folder, self.folder.lock().await?);
+            let (manager, folder, lock) = (&self.manager, &self.folder, self.folder.lock().await?);
             match folder.read() {
                 Ok(stored) if stored.state == State::Destroyed => {
-                    broker.release(folder, &lock, &mut self.record, State::Destroyed, None).await
+                    manager.release(folder, &lock, &mut self.record, State::Destroyed, None).await
                 }
                 _ if self.ran_setup => {
-                    broker
+                    manager
                         .release(
                             folder,
                             &lock,
@@ -299,7 +304,7 @@ impl Unfinished {
                         )
                         .await
                 }
-                _ => broker.erase(folder, &lock, Some(&self.record)).await,
+                _ => manager.erase(folder, &lock, Some(&self.record)).await,
             }
         };
         if let Err(error) = undone.await {

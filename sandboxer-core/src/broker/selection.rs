@@ -1,6 +1,7 @@
 //! Which backend a profile gets, and whether that backend can do all that the profile asks.
 
-use crate::backend::{Backend, Capability, unsupported};
+use crate::backend::{Backend, Capability};
+use crate::model::unsupported;
 use crate::profile::{Limits, NetworkMode, Profile, WorkspaceMode};
 use crate::{Error, ErrorCode, Result};
 

@@ -6,10 +6,10 @@ use std::io;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use sandboxer_guest::bundle::{self, Blob, Writer};
+use sandboxer_guest::error::Context;
+use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use sandboxer_guest::tree::inventory::{Kind, Stamp};
 use sandboxer_guest::tree::{Mtime, ancestors};
-use sandboxer_guest::wire::Context;
 use serde::{Deserialize, Serialize};
 
 use super::branches::{self, Refs};
@@ -23,21 +23,6 @@ use super::{RelPath, to_path};
 use crate::{Error, ErrorCode, Result};
 
 const CANNOT_READ: &str = "cannot read the diff's base";
-
-/// Where a sandbox's base is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Base {
-    /// There is none.
-    #[default]
-    Missing,
-    /// The workspace began empty.
-    Empty,
-    /// In the sandbox's own folder.
-    Captured,
-    /// The workspace began as the frozen tree that the sandbox holds on to.
-    Frozen,
-}
 
 /// What was at a path. These are stored by position.
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -10,7 +10,8 @@ use serde::Serialize;
 use super::reftable::{self, Value};
 use super::view::View;
 use super::{RelPath, repository, to_path};
-use crate::{Result, lossy, workspace};
+use crate::model::lossy;
+use crate::{Result, workspace};
 
 /// For the refs of one repository, as they are stored and once they are written out.
 const MAX_REFS: usize = 64 << 20;

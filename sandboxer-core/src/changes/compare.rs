@@ -6,10 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use sandboxer_guest::bundle::{self, Blob, Writer};
+use sandboxer_guest::error::Context;
+use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use sandboxer_guest::tree::inventory::{Info, Kind, Stamp};
 use sandboxer_guest::tree::{MAX_OMITTED, ancestors};
-use sandboxer_guest::wire::Context;
 
 use super::baseline::{Baseline, Node};
 use super::diff::{Commits, Contents, Delta, Origin};

@@ -7,26 +7,27 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sandboxer_guest::bundle::Blob;
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Mtime;
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::tree::bundle::Blob;
 use serde::{Deserialize, Serialize};
 
 use super::branches::{Branch, Refs};
 use super::version::Known;
 use super::{RelPath, patch, to_path};
+use crate::model::lossy;
 use crate::state::{Ancestor, StateDir};
-use crate::{Error, Result, SandboxId, lossy};
+use crate::{Error, Result, SandboxId};
 
-crate::words! {
+crate::model::words! {
     /// What happened to a path.
     ChangeKind {
         /// The base does not have it.
-        Added = "added",
+        Added,
         /// Its contents differ, or whether it is executable, or whether it is a link.
-        Modified = "modified",
+        Modified,
         /// Only the base has it.
-        Deleted = "deleted",
+        Deleted,
     }
 }
 
@@ -200,7 +201,7 @@ impl Diff {
         let mut bundle = tempfile::tempfile()?;
         bundle.write_all(bytes)?;
         let contents =
-            sandboxer_guest::bundle::index(&bundle).context(|| "cannot read the diff")?;
+            sandboxer_guest::tree::bundle::index(&bundle).context(|| "cannot read the diff")?;
         Ok(Self::new(bundle, contents, StateDir::open(state_dir)?))
     }
 }

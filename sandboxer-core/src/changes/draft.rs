@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use sandboxer_guest::bundle::{Blob, Writer};
+use sandboxer_guest::tree::bundle::{Blob, Writer};
 use sandboxer_guest::tree::inventory::Kind;
 
 pub(super) struct Draft<'a> {

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 
-use sandboxer_guest::bundle::{Blob, is_reserved};
+use sandboxer_guest::error::Context;
+use sandboxer_guest::tree::bundle::{Blob, is_reserved};
 use sandboxer_guest::tree::inventory::{Info, Kind, Stamp};
 use sandboxer_guest::tree::{Mtime, is_temporary, split};
-use sandboxer_guest::wire::Context;
 
 use super::version::{Known, Version};
 use super::view::View;

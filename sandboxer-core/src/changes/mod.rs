@@ -9,7 +9,6 @@ mod branches;
 mod compare;
 mod diff;
 mod draft;
-pub(crate) mod git_index;
 mod ignored;
 mod patch;
 mod reftable;
@@ -21,7 +20,7 @@ mod version;
 mod view;
 mod walk;
 
-pub(crate) use baseline::{Base, Baseline};
+pub(crate) use baseline::Baseline;
 pub use branches::Branch;
 pub(crate) use branches::Refs;
 pub(crate) use compare::{Scope, compare};

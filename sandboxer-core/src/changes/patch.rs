@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use imara_diff::{Algorithm, Hunk, InternedInput, Token};
-use sandboxer_guest::bundle::Blob;
+use sandboxer_guest::tree::bundle::Blob;
 use sandboxer_guest::tree::inventory::Kind;
 use sha1_smol::Sha1;
 

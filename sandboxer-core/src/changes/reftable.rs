@@ -1,6 +1,6 @@
 //! The refs in one file of git's `reftable` format, and nothing else of it.
 
-use super::git_index::{take, varint};
+use crate::workspace::git_index::{take, varint};
 
 /// What a table says of a ref.
 pub enum Value {

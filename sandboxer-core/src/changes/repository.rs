@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use sandboxer_guest::tree::{ancestors, is_one_name, join, open_regular, split};
 
-use super::git_index::{MAX_INDEX, Tracked};
 use super::rules::{self, MAX_RULES, OuterRules, below};
 use super::view::View;
 use super::{RelPath, to_path};
+use crate::workspace::git_index::{MAX_INDEX, Tracked};
 use crate::{Result, workspace};
 
 /// The repository of this host that a workspace's source belongs to, and whose git directory was not

@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use sandboxer_guest::tree::{ancestors, join, split};
-
 use serde::{Deserialize, Serialize};
 
 use super::view::View;

@@ -11,9 +11,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use sandboxer_guest::tree::Force;
 
-use super::git_index::Tracked;
 use super::{Baseline, Diff, Place, Scope, compare, to_path};
 use crate::state::StateDir;
+use crate::workspace::git_index::Tracked;
 
 #[derive(Clone, Debug, PartialEq)]
 enum Leaf {
@@ -64,12 +64,12 @@ fn plant(root: PathBuf, tree: &Tree) -> PathBuf {
     root
 }
 
-fn survey(root: &Path, below: &Path) -> Tree {
+fn probe(root: &Path, below: &Path) -> Tree {
     let mut tree = Tree::new();
     for entry in fs::read_dir(root.join(below)).unwrap().map(Result::unwrap) {
         let (path, metadata) = (below.join(entry.file_name()), entry.metadata().unwrap());
         if metadata.is_dir() {
-            tree.append(&mut survey(root, &path));
+            tree.append(&mut probe(root, &path));
         } else if metadata.is_symlink() {
             tree.insert(path, Leaf::Link(fs::read_link(entry.path()).unwrap()));
         } else {
@@ -115,11 +115,11 @@ proptest! {
 
         fs::write(scratch.path().join("patch"), diff.patch().unwrap()).unwrap();
         git(&by_git, &["apply", "--allow-empty", "../patch"]);
-        prop_assert_eq!(&survey(&by_git, Path::new("")), &new);
+        prop_assert_eq!(&probe(&by_git, Path::new("")), &new);
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(diff.apply(&by_us).into_future()).unwrap();
-        prop_assert_eq!(&survey(&by_us, Path::new("")), &new);
+        prop_assert_eq!(&probe(&by_us, Path::new("")), &new);
     }
 
     #[test]

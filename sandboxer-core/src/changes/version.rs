@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io;
 
-use sandboxer_guest::bundle::Blob;
 use sandboxer_guest::tree::Mtime;
+use sandboxer_guest::tree::bundle::Blob;
 use sandboxer_guest::tree::inventory::{Info, Kind};
 use serde::{Deserialize, Serialize};
 

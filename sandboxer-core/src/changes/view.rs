@@ -3,15 +3,16 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use sandboxer_guest::error::{Fault, FaultKind};
 use sandboxer_guest::tree::inventory::{self, Info, Kind, Piece, Query, Reach};
 use sandboxer_guest::tree::{Force, MAX_DEPTH, Relay, is_one_name, join};
-use sandboxer_guest::wire::{Fault, FaultKind, FileAction, FileCall, Request, Stream};
+use sandboxer_guest::wire::{FileAction, FileCall, Request, Stream};
 
 use super::version::{Version, Versioner};
 use super::{MAX_BYTES, RelPath, to_path};
 use crate::Result;
-use crate::channel::{Channel, PATIENCE};
-use crate::units::format_size;
+use crate::connection::{Channel, IDLE_TIMEOUT};
+use crate::model::format_size;
 use crate::workspace::MAX_ENTRIES;
 
 /// Every path is held in memory.
@@ -230,7 +231,7 @@ impl<'a> View<'a> {
                         action: FileAction::Ask(query(batch)),
                         user: user.clone(),
                     }))?;
-                    inventory::receive(&Relay::new(&stream, Some(PATIENCE)), &mut take)?;
+                    inventory::receive(&Relay::new(&stream, Some(IDLE_TIMEOUT)), &mut take)?;
                 }
             }
             if next < end {

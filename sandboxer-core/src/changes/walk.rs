@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use sandboxer_guest::bundle::is_reserved;
+use sandboxer_guest::tree::bundle::is_reserved;
 use sandboxer_guest::tree::inventory::{Info, Kind};
 use sandboxer_guest::tree::{MAX_DEPTH, is_temporary, join};
 

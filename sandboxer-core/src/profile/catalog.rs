@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::document::Origin;
 use super::mistake::nearest;
-use crate::state::xdg_dir;
+use crate::model::xdg_dir;
 use crate::{Error, ErrorCode, Result};
 
 const PREFIX: &str = "profile.";

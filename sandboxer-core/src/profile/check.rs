@@ -2,11 +2,11 @@
 
 use std::path::{Component, PathBuf};
 
-use sandboxer_guest::egress::Rule;
+use sandboxer_guest::plan::egress::Rule;
 
 use super::{Limits, MAX_OUTPUT, Profile};
-use crate::units::format_duration;
-use crate::{Error, Result, workspace};
+use crate::model::format_duration;
+use crate::{Error, Result};
 
 const MAX_CONCURRENT: u32 = 1024;
 
@@ -46,9 +46,9 @@ impl Profile {
             .iter()
             .map(|path| self.host_path("read_only", path))
             .collect::<Result<_>>()?;
-        workspace::excludes(&self.workspace.exclude)
+        super::excludes(&self.workspace.exclude)
             .map_err(|cause| self.mistake("workspace.exclude", cause))?;
-        workspace::excludes(&self.workspace.include)
+        super::excludes(&self.workspace.include)
             .map_err(|cause| self.mistake("workspace.include", cause))?;
 
         if self.ttl > self.max_ttl {

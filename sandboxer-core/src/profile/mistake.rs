@@ -8,7 +8,7 @@ use serde_path_to_error::Segment;
 use toml::de::DeTable;
 
 use super::document::Origin;
-use super::value::HINT;
+use crate::model::value::HINT;
 use crate::{Error, ErrorCode, Result};
 
 /// The one of `candidates` that `word` most looks like.

@@ -6,31 +6,34 @@
 mod catalog;
 mod check;
 mod document;
-mod heritage;
-mod limits;
 mod mistake;
+mod patterns;
+mod saved;
 mod spelling;
 #[cfg(test)]
 mod tests;
-mod value;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use catalog::ProfileEntry;
-pub(crate) use catalog::list;
-pub(crate) use check::{is_account, is_route, is_variable_name};
-pub(crate) use document::Override;
-pub(crate) use heritage::Heritage;
-pub use limits::{Limit, Limits};
-pub(crate) use limits::{REMOTE_PIDS, default_pids};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::Result;
+use crate::model::value;
+
+pub use catalog::ProfileEntry;
+pub(crate) use catalog::list;
+pub(crate) use check::{is_account, is_route, is_variable_name};
+pub(crate) use document::Override;
+pub(crate) use patterns::excludes;
+pub(crate) use saved::SavedProfile;
+
+pub use crate::model::{Limit, Limits, NetworkMode};
+pub(crate) use crate::model::{REMOTE_PIDS, default_pids};
 
 /// The most that `max_output` may be. Both streams are kept in memory.
 pub(crate) const MAX_OUTPUT: u64 = 1 << 30;
@@ -152,17 +155,17 @@ pub struct Workspace {
     pub include: Vec<String>,
 }
 
-crate::words! {
+crate::model::words! {
     /// What the workspace is to the source.
     #[derive(Default)]
     WorkspaceMode {
         /// A private copy.
         #[default]
-        Copy = "copy",
+        Copy,
         /// Copy-on-write over a frozen base.
-        Layered = "layered",
+        Layered,
         /// The real folder.
-        Bind = "bind",
+        Bind,
     }
 }
 
@@ -200,13 +203,13 @@ impl Default for ExecPolicy {
     }
 }
 
-crate::words! {
+crate::model::words! {
     /// What happens to a command when all slots are taken.
     WhenBusy {
         /// It is refused as `busy`.
-        Refuse = "refuse",
+        Refuse,
         /// It waits its turn.
-        Wait = "wait",
+        Wait,
     }
 }
 
@@ -233,18 +236,4 @@ pub struct Network {
     pub allow: Vec<String>,
     /// Ports of the host's loopback that appear on the sandbox's.
     pub host_ports: Vec<u16>,
-}
-
-crate::words! {
-    /// How much network the workload has.
-    #[derive(Default)]
-    NetworkMode {
-        /// Its own loopback only.
-        #[default]
-        None = "none",
-        /// The names in `allow`, through a proxy.
-        Allowlist = "allowlist",
-        /// Whatever the backend's network reaches.
-        Open = "open",
-    }
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Member, Sandbox};
-use crate::backend::{Capability, unsupported};
-use crate::channel::{Channel, Lease};
-use crate::gateway::Gateway;
+use super::Sandbox;
+use crate::backend::Capability;
+use crate::connection::{Channel, Lease};
+use crate::lifecycle::Guest;
+use crate::model::unsupported;
 use crate::profile::is_account;
 use crate::state::Record;
-use crate::{Error, ErrorCode, Result, State};
+use crate::{Error, ErrorCode, Member, Result, State};
 
 impl Sandbox {
     /// The record as it is on disk now, if the identity is right, any member is a driver, and the
@@ -54,7 +55,7 @@ impl Sandbox {
         let is_own = |member: &Member| {
             Some(&member.name) == self.0.member.as_ref() && member.user.as_deref() == Some(user)
         };
-        if record.image_user.is_none() {
+        if !record.has_accounts() {
             Err(unsupported(&record.backend, "run as another user"))
         } else if !is_account(user) {
             Err(Error::invalid("the user is not the name or the id of an account"))
@@ -80,12 +81,7 @@ impl Sandbox {
             return Ok(channel.acting_as(self.0.member.clone()));
         }
 
-        let broker = &self.0.broker;
-        let connect = async {
-            Channel::open(broker.backend(&record.backend)?.connect(&broker.site(record)).await?)
-                .await
-        };
-        match connect.await {
+        match self.0.manager.connect(record).await {
             Ok(channel) => Ok(cached.insert(channel).acting_as(self.0.member.clone())),
             // Nothing was sent, so if the sandbox has ended this is a plain refusal.
             Err(error) => self.must_be_running().await.and(Err(error)),
@@ -105,17 +101,16 @@ impl Sandbox {
             Err(error) if matches!(error.code(), ErrorCode::Expired | ErrorCode::NotReady) => error,
             running => return running,
         };
-        let broker = &self.0.broker;
-        let record = broker.observe(&self.0.folder).await?;
-        let backend = broker.backend(&record.backend)?;
+        let manager = &self.0.manager;
+        let record = manager.observe(&self.0.folder).await?;
+        let backend = manager.backend(&record.backend)?;
         if self.0.member.is_some()
             || !matches!(record.state, State::Expired | State::Stopped)
             || !backend.capabilities().contains(&Capability::Reopen)
         {
             return Err(refusal);
         }
-        let channel = Channel::open(backend.reopen(&broker.site(&record)).await?).await?;
-        let lease = channel.claim(&record, &Gateway::default()).await?;
+        let Guest { channel, lease } = manager.start_for_reading(&record).await?;
         Ok((Arc::new(record), channel, Some(lease)))
     }
 
@@ -148,18 +143,18 @@ impl Sandbox {
     }
 
     pub(super) async fn must_be_running(&self) -> Result<()> {
-        let (id, record) = (self.id(), self.0.broker.observe(&self.0.folder).await?);
+        let (id, record) = (self.id(), self.0.manager.observe(&self.0.folder).await?);
         let why = record.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
         let not_ready = |what: &str| Error::new(ErrorCode::NotReady, format!("{id} {what}{why}"));
-        let salvage =
+        let read_files =
             "create a new one; until `destroy` or `gc`, diff, download and snapshot still work";
         Err(match record.state {
             State::Ready => return Ok(()),
             State::Provisioning => not_ready("is still being created"),
             State::Expired => {
-                Error::new(ErrorCode::Expired, format!("{id} has expired")).with_hint(salvage)
+                Error::new(ErrorCode::Expired, format!("{id} has expired")).with_hint(read_files)
             }
-            State::Stopped => not_ready("has stopped").with_hint(salvage),
+            State::Stopped => not_ready("has stopped").with_hint(read_files),
             State::Failed => not_ready("failed to start"),
             State::Destroyed => not_ready("was destroyed"),
         })

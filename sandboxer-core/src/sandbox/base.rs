@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use sandboxer_guest::tree::Force;
 
 use super::Sandbox;
-use crate::changes::{Base, Baseline, Outer, Place};
-use crate::snapshot::Slot;
-use crate::state::Record;
-use crate::{Error, ErrorCode, Result, workspace};
+use crate::changes::{Baseline, Outer, Place};
+use crate::snapshot::SnapshotStorage;
+use crate::state::{Base, Record};
+use crate::task::blocking;
+use crate::{Error, ErrorCode, Result};
 
 /// A base that is ready to be read.
 #[derive(Clone)]
@@ -42,22 +43,24 @@ impl Found {
 impl Sandbox {
     /// The repo as it was when the first of its ancestors became ready.
     pub(super) async fn base(&self, record: &Record) -> Result<Found> {
-        match (record.base, &record.slot) {
+        match (record.base, &record.storage) {
             (Base::Captured, _) => Ok(Found::File(self.0.folder.baseline())),
             (Base::Empty, _) => Ok(Found::Empty),
-            (Base::Frozen, Some(key)) => match Slot::open(self.0.broker.state(), key).await? {
-                Some(slot) => base_of(&slot, record).await,
-                None => Ok(Found::Missing),
-            },
+            (Base::Frozen, Some(key)) => {
+                match SnapshotStorage::open(self.0.manager.state(), key).await? {
+                    Some(storage) => base_of(&storage, record).await,
+                    None => Ok(Found::Missing),
+                }
+            }
             _ => Ok(Found::Missing),
         }
     }
 }
 
 /// That of a frozen tree is made when it is first wanted, and then shared.
-pub(super) async fn base_of(slot: &Slot, asker: &Record) -> Result<Found> {
-    if !slot.baseline().exists() {
-        if !slot.tree().is_dir() {
+pub(super) async fn base_of(storage: &SnapshotStorage, asker: &Record) -> Result<Found> {
+    if !storage.baseline().exists() {
+        if !storage.tree().is_dir() {
             let error = Error::new(
                 ErrorCode::Unsupported,
                 "the snapshot is an image with no base for a diff",
@@ -66,12 +69,12 @@ pub(super) async fn base_of(slot: &Slot, asker: &Record) -> Result<Found> {
                 .with_hint("create a sandbox from it, and take a `workspace` snapshot of that"));
         }
         let outer = asker.source.as_deref().and_then(Outer::of);
-        let slot = slot.clone();
-        let captured = workspace::blocking(move |unwanted| {
-            let place = Place::Folder(slot.tree(), Force::No);
-            Baseline::capture(&place, outer.as_ref(), None, &slot.baseline(), unwanted)
+        let storage = storage.clone();
+        let captured = blocking(move |unwanted| {
+            let place = Place::Folder(storage.tree(), Force::No);
+            Baseline::capture(&place, outer.as_ref(), None, &storage.baseline(), unwanted)
         });
         captured.await?;
     }
-    Ok(Found::File(slot.baseline()))
+    Ok(Found::File(storage.baseline()))
 }

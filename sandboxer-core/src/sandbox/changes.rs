@@ -1,14 +1,15 @@
 //! Asking what has changed in the workspace.
 
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::error::Context;
 
 use super::Sandbox;
 use super::base::base_of;
 use crate::apply::Journal;
 use crate::changes::{Origin, Place, Scope, compare};
-use crate::channel::Channel;
+use crate::connection::Channel;
 use crate::state::Record;
-use crate::{AuditEntry, Diff, Result, workspace};
+use crate::task::blocking;
+use crate::{AuditEntry, Diff, Result};
 
 /// A comparison, from [`Sandbox::diff`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -51,7 +52,7 @@ impl Compare<'_> {
 
     pub(super) async fn through(&self, channel: &Channel, record: &Record) -> Result<Diff> {
         let sandbox = self.sandbox;
-        let broker = &sandbox.0.broker;
+        let manager = &sandbox.0.manager;
         let is_privileged = sandbox.is_privileged(record);
         let (base, _slot) = match &self.since {
             None => (sandbox.base(record).await?, None),
@@ -60,7 +61,7 @@ impl Compare<'_> {
                     // It would show the files of any sandbox's snapshot.
                     sandbox.must_be_owner("compare with a snapshot")?;
                 }
-                let slot = broker.names().find(name, &record.identity.project).await?;
+                let slot = manager.names().find(name, &record.identity.project).await?;
                 (base_of(&slot, record).await?, Some(slot))
             }
         };
@@ -77,8 +78,8 @@ impl Compare<'_> {
             ..Scope::default()
         };
         let place = Place::workspace(channel.clone(), record.superuser().filter(|_| is_privileged));
-        let state = broker.state().clone();
-        let compared = workspace::blocking(move |unwanted| {
+        let state = manager.state().clone();
+        let compared = blocking(move |unwanted| {
             let base = base.open()?;
             if !is_partial {
                 let history = Journal(state.clone()).history(&scope.origin.lineage, false)?;
@@ -94,4 +95,4 @@ impl Compare<'_> {
     }
 }
 
-crate::awaitable!(Compare => Diff);
+crate::task::awaitable!(Compare => Diff);

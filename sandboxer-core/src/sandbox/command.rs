@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use sandboxer_guest::wire::{self, MAX_REQUEST};
 
+use crate::connection::exec::Approved;
+use crate::model::MAX_DURATION;
 use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT, is_route, is_variable_name};
 use crate::state::Record;
-use crate::units::MAX_DURATION;
 use crate::{AuditEntry, Error, ErrorCode, Result};
 
 const ROUTES_VARIABLE: &str = "SANDBOXER_CREDENTIAL_ROUTES";
@@ -23,14 +24,6 @@ pub struct Command {
     pub merge_stderr: bool,
     pub user: Option<String>,
     pub credential_routes: Vec<String>,
-}
-
-/// A command that may be sent.
-pub struct Approved {
-    pub exec: wire::Exec,
-    pub max_output: usize,
-    /// Whether the request or the profile named `max_output`.
-    pub is_cap_chosen: bool,
 }
 
 /// The methods of every builder that has a `command`.

@@ -1,6 +1,6 @@
 //! Running a command.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::future::ready;
 use std::io;
 use std::path::Path;
@@ -9,9 +9,9 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::Sandbox;
-use super::command::{Approved, Command, setters};
-use super::exchange::{self, Ends, Input, Sink};
-use crate::channel::Channel;
+use super::command::{Command, setters};
+use crate::connection::Channel;
+use crate::connection::exec::{self, Approved, Ends, Input, Sink};
 use crate::state::{Folder, Record};
 use crate::{AuditEntry, Error, ErrorCode, ExecResult, Result};
 
@@ -124,22 +124,18 @@ impl<'a> Exec<'a> {
             let command = command.approve(&record, ends.stdin.is_some())?;
             let channel = sandbox.channel(&record).await?;
             let longest_wait = record.profile.max_ttl;
-            let ended = exchange::run(&channel, command, ends, longest_wait, sandbox.has_expired());
+            let ended = exec::run(&channel, command, ends, longest_wait, sandbox.has_expired());
             sandbox.explained(ended.await).await
         };
         pending.end_exec(result.await)
     }
 }
 
-crate::awaitable!(Exec => ExecResult);
+crate::task::awaitable!(Exec => ExecResult);
 
 /// Hands stdout (0) or stderr (1) to `taker`.
 #[cfg(feature = "embed")]
-pub fn chunks_to<'a>(
-    mut exec: Exec<'a>,
-    stream: usize,
-    taker: &'a dyn exchange::Taker,
-) -> Exec<'a> {
+pub fn chunks_to<'a>(mut exec: Exec<'a>, stream: usize, taker: &'a dyn exec::Taker) -> Exec<'a> {
     exec.ends.sinks[stream] = Some(Sink::Taker(taker, stream));
     exec
 }
@@ -167,7 +163,7 @@ pub(crate) async fn run_setup(
             max_output: 1 << 20,
             ..command.approve(record, false)?
         };
-        exchange::run(channel, command, Ends::default(), Duration::ZERO, ready(false)).await
+        exec::run(channel, command, Ends::default(), Duration::ZERO, ready(false)).await
     };
     let failure = match pending.end_exec(result.await) {
         Ok(result) if result.ok() => return Ok(()),
@@ -176,26 +172,4 @@ pub(crate) async fn run_setup(
         Err(error) => format!("did not start: {error}"),
     };
     Err(Error::new(ErrorCode::SetupFailed, format!("the setup command {argv:?} {failure}")))
-}
-
-/// Runs a command of a backend's own, through a guest that is no sandbox.
-pub(crate) async fn run_errand(
-    channel: &Channel,
-    argv: Vec<OsString>,
-    stdin: Option<Vec<u8>>,
-    limit: Duration,
-) -> Result<ExecResult> {
-    let (cwd, env, user) = Default::default();
-    let exec = sandboxer_guest::wire::Exec {
-        argv,
-        cwd,
-        env,
-        user,
-        stdin: stdin.is_some(),
-        merge_stderr: false,
-        timeout: Some(limit),
-    };
-    let ends = Ends { stdin: stdin.map(|bytes| Input::Bytes(bytes.into())), ..Ends::default() };
-    let command = Approved { exec, max_output: 16 << 20, is_cap_chosen: false };
-    exchange::run(channel, command, ends, limit, ready(false)).await
 }

@@ -12,25 +12,26 @@ use serde::Serialize;
 use tracing::Instrument;
 
 use super::Sandbox;
-use crate::channel::{PATIENCE, within};
-use crate::{AuditEntry, Error, ErrorCode, Result, lossy};
+use crate::connection::{IDLE_TIMEOUT, within};
+use crate::model::lossy;
+use crate::{AuditEntry, Error, ErrorCode, Result};
 
 /// The largest file that `read_file` returns unless it is told otherwise.
 const MAX_READ: u64 = 256 << 20;
 const MAX_ENTRIES: usize = 1_000_000;
 const MAX_PATH: usize = 4096;
 
-crate::words! {
+crate::model::words! {
     /// What is at a path.
     FileKind {
         /// A regular file.
-        File = "file",
+        File,
         /// A folder.
-        Directory = "directory",
+        Directory,
         /// A symbolic link, which is not followed.
-        Symlink = "symlink",
+        Symlink,
         /// A pipe, a socket or a device.
-        Other = "other",
+        Other,
     }
 }
 
@@ -163,7 +164,7 @@ impl Sandbox {
                 match sent {
                     Err(stalled) if !stream.is_unwanted() => Err(stalled),
                     // A guest that closed the stream early has said why.
-                    _ => within(PATIENCE, stream.recv_done()).await,
+                    _ => within(IDLE_TIMEOUT, stream.recv_done()).await,
                 }
             };
             sandbox.explained(cancel.interrupting(&stream, exchange).await).await
@@ -194,9 +195,9 @@ pub(super) struct Call {
 
 async fn send_contents(stream: &Stream, mut data: Bytes) -> Result<()> {
     while !data.is_empty() {
-        within(PATIENCE, stream.send_data(data.split_to(data.len().min(MAX_CHUNK)))).await?;
+        within(IDLE_TIMEOUT, stream.send_data(data.split_to(data.len().min(MAX_CHUNK)))).await?;
     }
-    within(PATIENCE, stream.send(&Message::Done)).await
+    within(IDLE_TIMEOUT, stream.send(&Message::Done)).await
 }
 
 /// A read, from [`Sandbox::read_file`]. Await it.
@@ -223,7 +224,7 @@ impl ReadFile<'_> {
         let Self { sandbox, path, max_bytes, user } = self;
         let receive = |stream: Stream| async move {
             let mut contents = Vec::new();
-            while let Some(chunk) = within(PATIENCE, stream.recv_data()).await? {
+            while let Some(chunk) = within(IDLE_TIMEOUT, stream.recv_data()).await? {
                 contents.extend_from_slice(&chunk);
                 if contents.len() as u64 > max_bytes {
                     return Err(Stream::out_of_turn().into());
@@ -240,7 +241,7 @@ impl ReadFile<'_> {
     }
 }
 
-crate::awaitable!(ReadFile => Vec<u8>);
+crate::task::awaitable!(ReadFile => Vec<u8>);
 
 /// A write, from [`Sandbox::write_file`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -270,7 +271,7 @@ impl WriteFile<'_> {
     }
 }
 
-crate::awaitable!(WriteFile => ());
+crate::task::awaitable!(WriteFile => ());
 
 /// A removal, from [`Sandbox::remove`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -292,7 +293,7 @@ impl Remove<'_> {
     }
 }
 
-crate::awaitable!(Remove => ());
+crate::task::awaitable!(Remove => ());
 
 /// A listing, from [`Sandbox::list_dir`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -307,7 +308,7 @@ impl ListDir<'_> {
         let receive = |stream: Stream| async move {
             let mut entries = Vec::new();
             while entries.len() <= MAX_ENTRIES {
-                match within(PATIENCE, stream.recv()).await? {
+                match within(IDLE_TIMEOUT, stream.recv()).await? {
                     Item::Message(Message::Done) => return Ok(entries),
                     item => entries.push(FileInfo::from_guest(item)?),
                 }
@@ -322,7 +323,7 @@ impl ListDir<'_> {
     }
 }
 
-crate::awaitable!(ListDir => Vec<FileInfo>);
+crate::task::awaitable!(ListDir => Vec<FileInfo>);
 
 /// A look at one path, from [`Sandbox::stat`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -334,11 +335,11 @@ pub struct Stat<'a> {
 impl Stat<'_> {
     async fn send(self) -> Result<FileInfo> {
         let receive = |stream: Stream| async move {
-            FileInfo::from_guest(within(PATIENCE, stream.recv()).await?)
+            FileInfo::from_guest(within(IDLE_TIMEOUT, stream.recv()).await?)
         };
         let call = Call { path: self.path, action: FileAction::Stat, user: None };
         self.sandbox.file_call("stat", call, receive).await
     }
 }
 
-crate::awaitable!(Stat => FileInfo);
+crate::task::awaitable!(Stat => FileInfo);

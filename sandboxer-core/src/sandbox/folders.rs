@@ -7,11 +7,11 @@ use sandboxer_guest::tree::{Pack, transfer};
 use sandboxer_guest::wire::{FileAction, FileCall, FolderInfo, Item, Message, Request, Stream};
 
 use crate::backend::{Backend, Capability};
-use crate::cancel::Cancel;
-use crate::channel::{Channel, PATIENCE, within};
-use crate::progress::Listener;
-use crate::snapshot::{self, Part, Slot, Thawed};
+use crate::connection::{Channel, IDLE_TIMEOUT, within};
+use crate::model::Listener;
+use crate::snapshot::{self, Part, SnapshotStorage, Thawed};
 use crate::state::Record;
+use crate::task::Cancel;
 use crate::{Result, workspace};
 
 /// So many paths fit in a request, however long they are.
@@ -24,7 +24,8 @@ pub(super) async fn locate(
     parts: &[Part],
 ) -> Result<Vec<(Part, FolderInfo)>> {
     let stream = channel.request(Request::Folders)?;
-    let Item::Message(Message::Folders(folders)) = within(PATIENCE, stream.recv()).await? else {
+    let Item::Message(Message::Folders(folders)) = within(IDLE_TIMEOUT, stream.recv()).await?
+    else {
         return Err(Stream::out_of_turn().into());
     };
     let can = |capability| backend.capabilities().contains(&capability);
@@ -55,15 +56,15 @@ pub(crate) async fn restore_the_rest(
     backend: &dyn Backend,
     record: &Record,
     channel: &Channel,
-    slot: &Slot,
+    storage: &SnapshotStorage,
     listener: &Listener,
 ) -> Result<Vec<String>> {
-    for modes in snapshot::locked(&slot.tree())?.chunks(MODES_AT_ONCE) {
+    for modes in snapshot::locked(&storage.tree())?.chunks(MODES_AT_ONCE) {
         let stream = channel.request(record.on_workspace(FileAction::SetModes(modes.into())))?;
-        within(PATIENCE, stream.recv_done()).await?;
+        within(IDLE_TIMEOUT, stream.recv_done()).await?;
     }
     let mut warnings = Vec::new();
-    if slot.read()?.snapshot.omits.iter().any(|path| path == Path::new("/")) {
+    if storage.read()?.snapshot.omits.iter().any(|path| path == Path::new("/")) {
         warnings.push(
             "only the workspace, the home, /tmp and /var/tmp were restored: the snapshot has nothing that \
              was written elsewhere, such as a package"
@@ -71,8 +72,8 @@ pub(crate) async fn restore_the_rest(
         );
     }
     let has_entries =
-        |part: &Part| slot.part(*part).read_dir().is_ok_and(|mut it| it.next().is_some());
-    let mut parts = slot.parts();
+        |part: &Part| storage.part(*part).read_dir().is_ok_and(|mut it| it.next().is_some());
+    let mut parts = storage.parts();
     parts.retain(|part| *part != Part::Workspace && has_entries(part));
     if parts.is_empty() {
         return Ok(warnings);
@@ -80,10 +81,10 @@ pub(crate) async fn restore_the_rest(
     for (part, folder) in locate(backend, channel, &parts).await? {
         parts.retain(|other| *other != part);
         let stream = channel.request(on_folder(record, &folder, FileAction::Restore))?;
-        let (slot, listener) = (slot.clone(), listener.clone());
+        let (storage, listener) = (storage.clone(), listener.clone());
         let never = Cancel::default();
         let restored = workspace::relayed(stream, &never, move |relay, unwanted| {
-            let mut source = thaw(&slot.part(part), &folder)?;
+            let mut source = thaw(&storage.part(part), &folder)?;
             transfer(&mut source, relay, workspace::observer(&listener, unwanted))?;
             Ok(relay.recv_done()?)
         });

@@ -7,15 +7,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandboxer_guest::tunnel;
-use sandboxer_guest::wire::{Context, Request};
+use sandboxer_guest::error::Context;
+use sandboxer_guest::wire::{Request, tunnel};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::SetOnce;
 use tokio::task::JoinSet;
 
 use super::Sandbox;
-use crate::channel::{PATIENCE, within};
-use crate::per_process::PerProcess;
+use crate::connection::{IDLE_TIMEOUT, within};
+use crate::task::PerProcess;
 use crate::{AuditEntry, Error, ErrorCode, Result};
 
 /// A forward to open, from [`Sandbox::forward`]. Await it.
@@ -100,7 +100,7 @@ impl OpenForward<'_> {
     }
 }
 
-crate::awaitable!(OpenForward => Forward);
+crate::task::awaitable!(OpenForward => Forward);
 
 impl Forward {
     /// The port on the host.
@@ -200,6 +200,6 @@ async fn outlast(sandbox: &Sandbox) {
 async fn carry(sandbox: Sandbox, socket: TcpStream, port: u16) -> Result<()> {
     let stream =
         sandbox.channel(&*sandbox.admit().await?).await?.request(Request::Connect(port))?;
-    within(PATIENCE, stream.recv_done()).await?;
+    within(IDLE_TIMEOUT, stream.recv_done()).await?;
     Ok(tunnel::join(&stream, socket).await?)
 }

@@ -3,29 +3,15 @@
 use std::sync::Arc;
 
 use sandboxer_guest::wire::{Item, Message, Request, Stream};
-use serde::{Deserialize, Serialize};
 
 use super::{Sandbox, Shared};
-use crate::backend::unsupported;
-use crate::cancel::Cancel;
-use crate::channel::{PATIENCE, within};
-use crate::error::printable;
-use crate::{AuditEntry, Error, ErrorCode, Result};
+use crate::connection::{IDLE_TIMEOUT, within};
+use crate::model::{printable, unsupported};
+use crate::task::Cancel;
+use crate::{AuditEntry, Error, ErrorCode, Member, Result};
 
 const MAX_NAME: usize = 256;
 const MAX_MEMBERS: usize = 256;
-
-/// Someone whom the owner has made a driver.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Member {
-    /// Any text of 1 to 256 bytes.
-    pub name: String,
-    /// Whether they may name another `user`.
-    pub sudo: bool,
-    /// Their own account, where the backend has accounts.
-    pub user: Option<String>,
-}
 
 /// A grant, from [`Sandbox::grant`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -44,10 +30,10 @@ impl Sandbox {
         if self.0.member.as_ref() != Some(&name) {
             self.must_be_owner("act as another member")?;
         }
-        let Shared { broker, folder, identity, local, .. } = &*self.0;
+        let Shared { manager, folder, identity, local, .. } = &*self.0;
         let member = Some(name).filter(|name| *name != identity.actor);
         Ok(Self(Arc::new(Shared {
-            broker: broker.clone(),
+            manager: manager.clone(),
             folder: folder.clone(),
             identity: identity.clone(),
             member,
@@ -82,7 +68,7 @@ impl Sandbox {
         // Each half holds without the other, so a full disk does not keep them in.
         let written = folder.with_reserve(|| folder.write(&lock, &record));
         let stream = self.channel(&record).await?.request(Request::Revoke(name.into()))?;
-        self.explained(within(PATIENCE, stream.recv_done()).await).await.and(written)
+        self.explained(within(IDLE_TIMEOUT, stream.recv_done()).await).await.and(written)
     }
 
     /// The drivers, in the order of their grants. The owner is not among them.
@@ -130,7 +116,7 @@ impl Grant<'_> {
             let mut record = Arc::unwrap_or_clone(cancel.or(sandbox.admit()).await?);
             sandbox.may_change_member(&name)?;
             let place = record.members.iter().position(|member| member.name == name);
-            if sudo && record.image_user.is_none() {
+            if sudo && !record.has_accounts() {
                 return Err(unsupported(&record.backend, "give sudo: it has no accounts"));
             } else if place.is_none() && record.members.len() >= MAX_MEMBERS {
                 return Err(Error::new(
@@ -144,7 +130,7 @@ impl Grant<'_> {
                 sandbox
                     .explained(
                         within(
-                            PATIENCE,
+                            IDLE_TIMEOUT,
                             channel.request(Request::Revoke(name.clone()))?.recv_done(),
                         )
                         .await,
@@ -153,7 +139,7 @@ impl Grant<'_> {
             }
             let stream = channel.request(Request::Grant(name.clone(), None))?;
             let Item::Message(Message::Account(user)) =
-                sandbox.explained(within(PATIENCE, stream.recv()).await).await?
+                sandbox.explained(within(IDLE_TIMEOUT, stream.recv()).await).await?
             else {
                 return Err(Stream::out_of_turn().into());
             };
@@ -168,4 +154,4 @@ impl Grant<'_> {
     }
 }
 
-crate::awaitable!(Grant => Member);
+crate::task::awaitable!(Grant => Member);

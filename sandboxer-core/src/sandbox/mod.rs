@@ -2,20 +2,14 @@
 
 mod admission;
 mod base;
-mod capture;
 mod changes;
 mod command;
-mod exchange;
 mod exec;
 mod files;
 mod folders;
-mod fork;
 mod forward;
 mod members;
-mod pause;
 mod process;
-mod restart;
-mod result;
 mod rollback;
 mod snapshots;
 mod spawn;
@@ -26,32 +20,31 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
+use tokio::sync::Mutex;
+
+use crate::connection::Channel;
+use crate::lifecycle::Manager;
+use crate::model::format_duration;
+use crate::state::{Folder, Pending, RecordCache};
+use crate::task::{Abandoned, Cancel, PerProcess, settle};
+use crate::{AuditEntry, Error, Identity, Result, SandboxId, Status};
+
 pub use changes::Compare;
 pub use exec::Exec;
-pub(crate) use exec::{run_errand, run_setup};
+#[cfg(feature = "embed")]
+pub use exec::chunks_to;
+pub(crate) use exec::run_setup;
 pub use files::{FileInfo, FileKind, ListDir, ReadFile, Remove, Stat, WriteFile};
 pub(crate) use folders::restore_the_rest;
-pub use fork::Fork;
 pub use forward::{Forward, OpenForward};
-use jiff::Timestamp;
-pub use members::{Grant, Member};
+pub use members::Grant;
 pub(crate) use process::size;
 pub use process::{Chunk, OutputStream, Process, ProcessInfo, Read, Wait};
-pub use result::{ExecResult, Outcome};
 pub use rollback::Rollback;
 pub use snapshots::TakeSnapshot;
 pub use spawn::Spawn;
-use tokio::sync::Mutex;
 pub use transfer::{Transfer, TransferReport};
-#[cfg(feature = "embed")]
-pub use {capture::text as output_text, exchange::Taker, exec::chunks_to, result::failure};
-
-use crate::cancel::{Abandoned, Cancel, settle};
-use crate::channel::Channel;
-use crate::per_process::PerProcess;
-use crate::state::{Folder, RecordCache};
-use crate::units::format_duration;
-use crate::{AuditEntry, Broker, Create, Error, Identity, Result, SandboxId, Status};
 
 /// A handle on a sandbox, with the identity that its requests give.
 ///
@@ -62,7 +55,7 @@ use crate::{AuditEntry, Broker, Create, Error, Identity, Result, SandboxId, Stat
 pub struct Sandbox(Arc<Shared>);
 
 struct Shared {
-    broker: Broker,
+    manager: Manager,
     folder: Folder,
     identity: Identity,
     /// Whose requests these are, if not the owner's.
@@ -79,23 +72,13 @@ struct Local {
 
 impl Sandbox {
     pub(crate) fn new(
-        broker: Broker,
+        manager: Manager,
         folder: Folder,
         identity: Identity,
         channel: Option<Channel>,
     ) -> Self {
         let local = Arc::new(Local { channel: Mutex::new(channel), ..Local::default() }.into());
-        Self(Arc::new(Shared { broker, folder, identity, member: None, local }))
-    }
-
-    /// Creates a sandbox, with the default [`Broker`].
-    pub fn create() -> Create<'static> {
-        Create::new(None)
-    }
-
-    /// A handle on an existing sandbox of the default [`Broker`]. See [`Broker::attach`].
-    pub fn attach(sandbox_id: impl AsRef<str>, identity: Identity) -> Result<Self> {
-        Broker::new()?.attach(sandbox_id, identity)
+        Self(Arc::new(Shared { manager, folder, identity, member: None, local }))
     }
 
     /// Its id.
@@ -105,7 +88,7 @@ impl Sandbox {
 
     /// Its status, as of now.
     pub async fn status(&self) -> Result<Status> {
-        self.0.broker.get(self.id()).await
+        Ok(self.0.manager.describe(&self.0.folder).await?.status())
     }
 
     /// Moves the expiry to `ttl` from now, and returns the new status. It is refused if the sandbox
@@ -146,12 +129,12 @@ impl Sandbox {
         Ok(record.status())
     }
 
-    /// Kills what runs in it and removes its files. See [`Broker::destroy`].
+    /// Kills what runs in it and removes its files. See [`crate::Broker::destroy`].
     pub async fn destroy(&self) -> Result<()> {
         if let Err(refusal) = self.must_be_owner("destroy the sandbox") {
             return self.0.folder.begin(self.entry("destroy"))?.end(Err(refusal));
         }
-        self.0.broker.destroy_as(&self.0.folder, Some(&self.0.identity)).await?;
+        self.0.manager.destroy(&self.0.folder, Some(&self.0.identity)).await?;
         self.disconnect().await;
         Ok(())
     }
@@ -171,6 +154,19 @@ impl Sandbox {
             async move { pending.end(work.await) }
         })
         .await
+    }
+
+    pub(crate) fn manager(&self) -> &Manager {
+        &self.0.manager
+    }
+
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.0.identity
+    }
+
+    /// Logs a request that has no arguments.
+    pub(crate) fn log(&self, op: &str) -> Result<Pending> {
+        self.0.folder.begin(self.entry(op))
     }
 
     fn local(&self) -> &Local {

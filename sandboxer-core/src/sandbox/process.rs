@@ -12,23 +12,23 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::Sandbox;
-use super::result::Output;
-use crate::channel::{PATIENCE, within};
+use crate::connection::{IDLE_TIMEOUT, within};
+use crate::model::MAX_DURATION;
+use crate::model::Output;
 use crate::profile::DEFAULT_MAX_OUTPUT;
 use crate::state::Record;
-use crate::units::MAX_DURATION;
 use crate::{AuditEntry, Error, ErrorCode, ExecResult, Result};
 
 const ID_PREFIX: &str = "proc-";
 const MAX_ARGV_BYTES: usize = 32 << 10;
 
-crate::words! {
+crate::model::words! {
     /// One of a process's two streams of output.
     OutputStream {
         /// Its stdout, or its terminal.
-        Stdout = "stdout",
+        Stdout,
         /// Its stderr.
-        Stderr = "stderr",
+        Stderr,
     }
 }
 
@@ -262,7 +262,7 @@ async fn done(stream: Stream, _record: Arc<Record>) -> Result<()> {
 
 /// The guest keeps the time. This holds against one that does not.
 fn outer_limit(timeout: Option<Duration>) -> Duration {
-    timeout.unwrap_or(MAX_DURATION) + PATIENCE
+    timeout.unwrap_or(MAX_DURATION) + IDLE_TIMEOUT
 }
 
 impl fmt::Debug for Process {
@@ -337,7 +337,7 @@ impl Read<'_> {
     }
 }
 
-crate::awaitable!(Read => Chunk);
+crate::task::awaitable!(Read => Chunk);
 
 /// A wait, from [`Process::wait`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -377,4 +377,4 @@ impl Wait<'_> {
     }
 }
 
-crate::awaitable!(Wait => ExecResult);
+crate::task::awaitable!(Wait => ExecResult);

@@ -5,20 +5,22 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sandboxer_guest::plan::{Swap, SwapFolder};
+use sandboxer_guest::error::{Context, FaultKind};
+use sandboxer_guest::plan::apply::{Swap, SwapFolder};
 use sandboxer_guest::tree::{Unpack, transfer};
-use sandboxer_guest::wire::{Context, FaultKind, FolderInfo, Request, Stream};
+use sandboxer_guest::wire::{FolderInfo, Request, Stream};
 
-use super::snapshots::{Options, count_in};
+use super::snapshots::{Hold, Options, count_in};
 use super::{Sandbox, folders};
 use crate::apply::run_role;
 use crate::backend::Capability;
-use crate::cancel::Cancel;
-use crate::channel::{Channel, PATIENCE, within};
+use crate::connection::{Channel, IDLE_TIMEOUT, within};
+use crate::lifecycle::finish_rollback;
+use crate::model::{Listener, unsupported};
 use crate::profile::WorkspaceMode;
-use crate::progress::Listener;
-use crate::snapshot::{self, Part, Slot, SlotRecord};
+use crate::snapshot::{self, Part, SnapshotRecord, SnapshotStorage};
 use crate::state::Record;
+use crate::task::{Cancel, blocking, blocking_until};
 use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
 /// How many rollbacks of a sandbox can be undone.
@@ -59,10 +61,10 @@ impl Rollback<'_> {
         let entry = AuditEntry { snapshot: Some(snapshot.clone()), ..sandbox.entry("rollback") };
         let rolled_back = sandbox.change(entry, |sandbox, cancel| async move {
             let job = cancel.or(Job::new(&sandbox, &snapshot, listener, cancel.clone())).await?;
-            let broker = &sandbox.0.broker;
+            let manager = &sandbox.0.manager;
             let replaced =
-                sandbox.explained(broker.with_new_slot(|aside| job.run(aside)).await).await?;
-            if let Err(error) = broker.drop_automatic_snapshots(&sandbox.0.folder, KEPT).await {
+                sandbox.explained(manager.with_new_storage(|aside| job.run(aside)).await).await?;
+            if let Err(error) = manager.drop_automatic_snapshots(&sandbox.0.folder, KEPT).await {
                 tracing::warn!(%error, "cannot delete what an earlier rollback replaced");
             }
             Ok(replaced)
@@ -71,14 +73,14 @@ impl Rollback<'_> {
     }
 }
 
-crate::awaitable!(Rollback => Snapshot);
+crate::task::awaitable!(Rollback => Snapshot);
 
 struct Job<'a> {
     sandbox: &'a Sandbox,
     record: Arc<Record>,
     channel: Channel,
     /// The snapshot to return to.
-    target: Slot,
+    target: SnapshotStorage,
     kind: SnapKind,
     listener: Listener,
     cancel: Cancel,
@@ -102,17 +104,17 @@ impl<'a> Job<'a> {
                 "a bound folder is not rolled back: that would delete files of the host".into(),
             );
         }
-        let broker = &sandbox.0.broker;
-        let target = broker.names().find(snapshot, &record.identity.project).await?;
+        let manager = &sandbox.0.manager;
+        let target = manager.names().find(snapshot, &record.identity.project).await?;
         let snapshot = target.read()?.snapshot;
         let kind = snapshot.kind;
-        let backend = broker.backend(&record.backend)?;
+        let backend = manager.backend(&record.backend)?;
         let is_possible = match kind {
             SnapKind::Workspace => true,
             SnapKind::Filesystem => backend.capabilities().contains(&Capability::PrivateFolders),
             _ => {
-                let holder = broker.keeper_of(&snapshot)?;
-                holder.is_some_and(|it| it.name() == backend.name()) && backend.restart().is_ok()
+                let holder = manager.backend_of(&snapshot)?;
+                holder.is_some_and(|it| it.name() == backend.name()) && kind != SnapKind::Custom
             }
         };
         if !is_possible {
@@ -126,36 +128,60 @@ impl<'a> Job<'a> {
     }
 
     /// `aside` is an empty slot, for what is replaced.
-    async fn run(self, aside: Slot) -> Result<Snapshot> {
+    async fn run(self, aside: SnapshotStorage) -> Result<Snapshot> {
         if !self.kind.is_trees() {
             return self.restart(aside).await;
         }
         let Self { sandbox, record, cancel, .. } = &self;
-        let broker = &sandbox.0.broker;
-        let backend = broker.backend(&record.backend)?;
+        let manager = &sandbox.0.manager;
+        let backend = manager.backend(&record.backend)?;
         let replaced = cancel.or(sandbox.describe(&aside, record, self.kind)).await?;
         let parts =
             cancel.or(folders::locate(backend, &self.channel, &self.target.parts())).await?;
-        match backend.host_folders(&broker.site(record)) {
+        match backend.host_folders(&manager.context(record)) {
             Some(on_host) => self.swap_on_the_host(parts, on_host, aside, replaced).await,
             None => self.swap_inside(parts, aside, replaced).await,
         }
     }
 
     /// The backend saves the sandbox, and starts another container or machine in its place.
-    async fn restart(&self, aside: Slot) -> Result<Snapshot> {
+    async fn restart(&self, aside: SnapshotStorage) -> Result<Snapshot> {
         let options = Options {
             kind: Some(self.kind),
             listener: self.listener.clone(),
             ..Options::default()
         };
-        // The workload never goes on from this pause, so all that it wrote is in the snapshot.
-        let filled = self.sandbox.fill_and_hold(&aside, &options, &self.cancel).await?;
-        let replaced = self.publish(&aside, filled.record).await?;
-        let restarted = self.sandbox.restart_from(&self.target, filled.pause.as_ref()).await;
-        drop(filled.pause);
+        let Self { sandbox, record, target, .. } = self;
+        let manager = &sandbox.0.manager;
+        let backend = manager.backend(&record.backend)?;
+        let snapshots =
+            backend.snapshots().ok_or_else(|| unsupported(backend.name(), "roll back"))?;
+        let is_foreign = target.read()?.snapshot.sandbox_id != record.id;
+        // The workload never goes on from this hold, so all that it wrote is in the snapshot.
+        let filled = sandbox.fill_and_hold(&aside, &options, &self.cancel).await?;
         // It stays after a failure too: the sandbox may have stopped, or be on the new files.
-        restarted.map(|()| replaced)
+        let replaced = match self.publish(&aside, filled.record).await {
+            Ok(replaced) => replaced,
+            Err(error) => return Err(sandbox.release_after(filled.hold, error).await),
+        };
+        // An earlier rollback may have given it another handle.
+        let context = manager.context(&sandbox.0.folder.read()?);
+        let restart = match (snapshots.stage_rollback(&context, target).await, filled.hold) {
+            (Ok(staged), Hold::Paused(pause)) => {
+                sandbox.begin_restart(pause).await.map(|it| (it, staged))
+            }
+            (Ok(staged), Hold::Stopped(restart)) => Ok((restart, staged)),
+            (Ok(_), Hold::Ended) => Err(Error::new(ErrorCode::NotReady, "the sandbox has ended")),
+            (Err(error), hold) => Err(sandbox.release_after(hold, error).await),
+        };
+        match restart {
+            Ok((restart, staged)) => restart.roll_back(snapshots, staged, is_foreign).await?,
+            Err(error) => {
+                finish_rollback(snapshots, &context).await;
+                return Err(error);
+            }
+        }
+        Ok(replaced)
     }
 
     /// The snapshot is copied while the workload goes on. Then renames alone exchange the files.
@@ -163,8 +189,8 @@ impl<'a> Job<'a> {
         &self,
         parts: Vec<(Part, FolderInfo)>,
         on_host: [PathBuf; 4],
-        aside: Slot,
-        mut replaced: SlotRecord,
+        aside: SnapshotStorage,
+        mut replaced: SnapshotRecord,
     ) -> Result<Snapshot> {
         let mut plan = Swap { folders: Vec::new(), unfinished: aside.unfinished().into() };
         for (part, inside) in parts {
@@ -177,7 +203,7 @@ impl<'a> Job<'a> {
                 foreign: inside.foreign.clone(),
             });
             let (tree, listener) = (self.target.part(part), self.listener.clone());
-            let staged = workspace::blocking_until(&self.cancel, move |unwanted| {
+            let staged = blocking_until(&self.cancel, move |unwanted| {
                 let owner = live.metadata().context(|| format!("cannot write {live:?}"))?;
                 let mut unpack = Unpack::new(&incoming)?;
                 if owner.uid() != rustix::process::geteuid().as_raw() {
@@ -192,10 +218,10 @@ impl<'a> Job<'a> {
         // It has a name before anything is moved into it, so that no crash can make garbage of that.
         File::create(aside.unfinished())
             .context(|| format!("cannot write in {:?}", aside.path()))?;
-        let broker = &self.sandbox.0.broker;
+        let manager = &self.sandbox.0.manager;
         replaced.snapshot = self.publish(&aside, replaced.clone()).await?;
         let cleared = self.or_take_back(&replaced.snapshot, self.clear()).await?;
-        let swapped = run_role(broker.state(), "swap", &plan, None).await?;
+        let swapped = run_role(manager.state(), "swap", &plan, None).await?;
         drop(cleared);
         // The workspace is the first to be moved.
         if aside.tree().exists() {
@@ -204,7 +230,7 @@ impl<'a> Job<'a> {
             self.or_take_back(&replaced.snapshot, async { swapped }).await?;
         }
 
-        let frozen = workspace::blocking(move |_| {
+        let frozen = blocking(move |_| {
             for part in aside.parts() {
                 replaced.snapshot.size += snapshot::freeze_in_place(&aside.part(part))?;
             }
@@ -217,8 +243,8 @@ impl<'a> Job<'a> {
     async fn swap_inside(
         &self,
         parts: Vec<(Part, FolderInfo)>,
-        aside: Slot,
-        mut replaced: SlotRecord,
+        aside: SnapshotStorage,
+        mut replaced: SnapshotRecord,
     ) -> Result<Snapshot> {
         let paths = parts.iter().map(|(_, inside)| inside.path.clone()).collect();
         let stream = Arc::new(self.channel.request(Request::Replace(paths))?);
@@ -249,15 +275,15 @@ impl<'a> Job<'a> {
         Ok(replaced)
     }
 
-    async fn publish(&self, aside: &Slot, replaced: SlotRecord) -> Result<Snapshot> {
+    async fn publish(&self, aside: &SnapshotStorage, replaced: SnapshotRecord) -> Result<Snapshot> {
         self.cancel.check()?;
-        self.sandbox.0.broker.publish_automatic(&self.sandbox.0.folder, aside, replaced).await
+        self.sandbox.0.manager.publish_automatic(&self.sandbox.0.folder, aside, replaced).await
     }
 
     /// Ends every process. No other starts, and no file is read or written, while the stream lives.
     async fn clear(&self) -> Result<Stream> {
         let stream = self.channel.request(Request::Clear)?;
-        self.cancel.interrupting(&stream, within(PATIENCE, stream.recv_done())).await?;
+        self.cancel.interrupting(&stream, within(IDLE_TIMEOUT, stream.recv_done())).await?;
         Ok(stream)
     }
 
@@ -270,7 +296,7 @@ impl<'a> Job<'a> {
         let done = step.await;
         if done.is_err() {
             // Else it goes with the sandbox.
-            let _ = self.sandbox.0.broker.delete_snapshot(replaced).await;
+            let _ = self.sandbox.0.manager.delete_snapshot(replaced).await;
         }
         done
     }

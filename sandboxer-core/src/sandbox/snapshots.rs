@@ -1,25 +1,19 @@
 //! Taking a snapshot.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use jiff::Timestamp;
 use sandboxer_guest::tree::{MAX_OMITTED, Tally};
-use sandboxer_guest::wire::{FileAction, Request};
+use sandboxer_guest::wire::FileAction;
 
 use super::base::Found;
-use super::pause::Pause;
-use super::{Member, Sandbox, folders};
-use crate::backend::{Backend, Capability, Shelf, unsupported};
-use crate::broker::Naming;
-use crate::cancel::Cancel;
-use crate::changes::{Base, Baseline, Outer, Place};
-use crate::channel::{Channel, Lease, PATIENCE, within};
-use crate::gateway::Gateway;
-use crate::profile::Heritage;
-use crate::progress::Listener;
-use crate::snapshot::{self, Part, Slot, SlotRecord};
-use crate::state::{Ancestor, Record};
+use super::{Sandbox, folders};
+use crate::backend::{Backend, Capability};
+use crate::changes::{Baseline, Outer, Place};
+use crate::connection::{Channel, Lease, Pause};
+use crate::lifecycle::{Naming, Restart};
+use crate::model::{Listener, unsupported};
+use crate::profile::SavedProfile;
+use crate::snapshot::{self, Part, SnapshotRecord, SnapshotStorage};
+use crate::state::{Ancestor, Base, Record};
+use crate::task::{Cancel, blocking, settle};
 use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
 /// A snapshot to take, from [`Sandbox::snapshot`]. Await it.
@@ -43,21 +37,6 @@ impl Sandbox {
     /// whole or not at all. It also works on a sandbox that has expired or stopped.
     pub fn snapshot(&self) -> TakeSnapshot<'_> {
         TakeSnapshot { sandbox: self, options: Options::default() }
-    }
-
-    /// Tells a guest that has been restarted all that the one before it knew.
-    async fn reclaim(&self) -> Result<()> {
-        let _lock = self.0.folder.lock().await?;
-        let record = self.admit().await?;
-        let channel = self.channel(&record).await?.acting_as(None);
-        let lease = channel.claim(&record, &Gateway::of(&record, record.shares_loopback)).await?;
-        for Member { name, user, .. } in record.members.iter().cloned() {
-            within(PATIENCE, channel.request(Request::Grant(name, user))?.recv()).await?;
-        }
-        let left =
-            record.expires_at.and_then(|at| at.duration_since(Timestamp::now()).try_into().ok());
-        // The keeper has not forgotten whether it is detached.
-        lease.ready(left.unwrap_or(Duration::from_millis(1)), true).await
     }
 }
 
@@ -92,150 +71,203 @@ impl TakeSnapshot<'_> {
         let entry =
             AuditEntry { snapshot: options.naming.label.clone(), ..sandbox.entry("snapshot") };
         let taken = sandbox.change(entry, |sandbox, cancel| async move {
-            let broker = sandbox.0.broker.clone();
-            let take = |slot: Slot| async move {
-                let (record, _) = sandbox.fill(&slot, &options, &cancel).await?;
-                cancel.or(slot.sync()).await?;
-                sandbox.0.broker.publish(&slot, record, &options.naming).await
+            let manager = sandbox.0.manager.clone();
+            let take = |storage: SnapshotStorage| async move {
+                let record = sandbox.fill(&storage, &options, &cancel).await?;
+                cancel.or(storage.sync()).await?;
+                sandbox.0.manager.publish(&storage, record, &options.naming).await
             };
-            broker.with_new_slot(take).await
+            manager.with_new_storage(take).await
         });
         taken.await
     }
 }
 
-crate::awaitable!(TakeSnapshot => Snapshot);
+crate::task::awaitable!(TakeSnapshot => Snapshot);
 
-/// What a snapshot's slot is to say, once its files are there.
+/// A snapshot's files have been saved, and the workload has not gone on yet.
 pub(super) struct Filled {
-    pub record: SlotRecord,
-    /// The sandbox's own record.
-    pub source: Arc<Record>,
-    /// `None` after a cold snapshot, which has ended every process.
-    pub pause: Option<Pause>,
+    pub record: SnapshotRecord,
+    pub hold: Hold,
     /// Keeps up the guest that reads the files of a sandbox that has ended.
     _lease: Option<Lease>,
 }
 
+/// What keeps the workload from writing while a snapshot is taken.
+pub(super) enum Hold {
+    Paused(Pause),
+    Stopped(Box<Restart>),
+    /// The sandbox had ended before, and its machine has been stopped again.
+    Ended,
+}
+
 impl Sandbox {
-    /// Saves its files in `slot`. Also gives its own record.
-    pub(super) async fn fill(
+    /// Saves its files in `storage`, for a fork. Gives the name of its backend.
+    pub(crate) async fn save_for_a_fork(
         &self,
-        slot: &Slot,
-        options: &Options,
-        cancel: &Cancel,
-    ) -> Result<(SlotRecord, Arc<Record>)> {
-        let Filled { record, source, pause, _lease } =
-            self.fill_and_hold(slot, options, cancel).await?;
-        if let Some(pause) = pause {
-            self.explained(pause.end().await).await?;
-        }
-        Ok((record, source))
+        storage: &SnapshotStorage,
+        listener: Listener,
+    ) -> Result<String> {
+        let sandbox = self.clone();
+        let storage = storage.clone();
+        let options = Options { listener, is_for_a_fork: true, ..Options::default() };
+        let saved = settle(self.local().abandoned.clone(), |cancel| async move {
+            sandbox.fill(&storage, &options, &cancel).await
+        });
+        saved.await?;
+        Ok(self.0.folder.read()?.backend)
     }
 
-    /// Saves its files in `slot`, and leaves the workload paused.
+    /// Saves its files in `storage`.
+    async fn fill(
+        &self,
+        storage: &SnapshotStorage,
+        options: &Options,
+        cancel: &Cancel,
+    ) -> Result<SnapshotRecord> {
+        let Filled { record, hold, _lease } = self.fill_and_hold(storage, options, cancel).await?;
+        self.release(hold).await.map(|()| record)
+    }
+
+    /// Lets the workload go on.
+    pub(super) async fn release(&self, hold: Hold) -> Result<()> {
+        match hold {
+            Hold::Paused(pause) => self.explained(pause.end().await).await,
+            Hold::Stopped(restart) => restart.finish().await,
+            Hold::Ended => Ok(()),
+        }
+    }
+
+    /// Stops a sandbox that is paused, in order to start it again.
+    pub(super) async fn begin_restart(&self, pause: Pause) -> Result<Box<Restart>> {
+        let lock = self.0.folder.lock().await?;
+        let record = self.admit().await?;
+        // A sandbox that has ended meanwhile, as with its creator, must not come back to life.
+        self.explained(self.channel(&record).await?.probe().await).await?;
+        // After that answer, since the guest's word on a pause that has lapsed comes before it. What was
+        // written since then would be in no snapshot.
+        pause.check().await?;
+        Restart::begin(&self.0.manager, &record, lock).await.map(Box::new)
+    }
+
+    /// Saves its files in `storage`, and leaves the workload held.
     pub(super) async fn fill_and_hold(
         &self,
-        slot: &Slot,
+        storage: &SnapshotStorage,
         options: &Options,
         cancel: &Cancel,
     ) -> Result<Filled> {
-        let broker = &self.0.broker;
+        let manager = &self.0.manager;
         let (source, channel, lease) = cancel.or(self.channel_for_reading()).await?;
         // It is read as root, and whoever has it can read all of it.
         self.may_name(&source, source.superuser().as_deref())?;
         if options.naming.replace {
             self.must_be_owner("move a label")?;
         }
-        let backend = broker.backend(&source.backend)?;
+        let backend = manager.backend(&source.backend)?;
         let kind = choose_kind(backend, options.kind)?;
-        let mut record = cancel.or(self.describe(slot, &source, kind)).await?;
-        let shelf = Shelf { slot: slot.clone() };
-        if let Some(archive) = backend.archive().filter(|_| !kind.is_trees()) {
-            archive.prepare(&shelf, Some(&broker.site(&source)))?;
+        let mut record = cancel.or(self.describe(storage, &source, kind)).await?;
+        let own_kind = backend.snapshots().filter(|_| !kind.is_trees());
+        let context = manager.context(&source);
+        if let Some(snapshots) = own_kind {
+            snapshots.prepare(storage, Some(&context))?;
         }
-        cancel.or(broker.check_naming(slot, &record.snapshot, &options.naming)).await?;
+        cancel.or(manager.check_naming(storage, &record.snapshot, &options.naming)).await?;
 
-        let is_cold =
-            !kind.is_trees() && backend.capabilities().contains(&Capability::ColdSnapshots);
+        let snapshot = &mut record.snapshot;
         let saved = async {
             let pause = cancel.or(Pause::begin(&channel)).await?;
-            let snapshot = &mut record.snapshot;
-            if kind.is_trees() {
-                save_trees(backend, &source, &channel, slot, snapshot, options, cancel).await?;
-            } else {
-                cancel.or(self.save_own_kind(&source, &channel, slot, snapshot, options)).await?;
+            let Some(snapshots) = own_kind else {
+                save_trees(backend, &source, &channel, storage, snapshot, options, cancel).await?;
+                return Ok(Hold::Paused(pause));
+            };
+            if !options.is_for_a_fork {
+                cancel.or(save_baseline(&source, &channel, storage)).await?;
             }
-            // A cold one is of a machine that has stopped, and its guest with it.
-            Ok((!is_cold).then_some(pause))
+            options.listener.tell(Progress::Engine { step: "saving the sandbox's files" });
+            let hold = if !backend.capabilities().contains(&Capability::ColdSnapshots) {
+                Hold::Paused(pause)
+            } else if lease.is_none() {
+                Hold::Stopped(self.begin_restart(pause).await?)
+            } else {
+                backend.stop(&context).await.map(|()| Hold::Ended)?
+            };
+            let saved = match hold {
+                Hold::Paused(_) => cancel.or(snapshots.save(&context, storage)).await,
+                // A machine cannot be started while it is being copied, so a cancel has to wait.
+                _ => snapshots.save(&context, storage).await,
+            };
+            match saved {
+                Ok(saved) => {
+                    snapshot.size = saved.size;
+                    snapshot.omits = saved.omits;
+                    Ok(hold)
+                }
+                Err(error) => Err(self.release_after(hold, error).await),
+            }
         };
-        let saved: Result<_> = saved.await;
-        if is_cold && lease.is_none() {
-            let reclaimed = self.reclaim().await;
-            saved.as_ref().map_or(Ok(()), |_| reclaimed)?;
+        let hold = self.explained(saved.await).await?;
+        Ok(Filled { record, hold, _lease: lease })
+    }
+
+    /// Lets the workload go on after `error`, which this gives back.
+    pub(super) async fn release_after(&self, hold: Hold, error: Error) -> Error {
+        if let Hold::Stopped(restart) = hold
+            && let Err(failure) = restart.finish().await
+        {
+            tracing::warn!(%failure, "cannot start the sandbox again");
+            return error.because("the sandbox has stopped");
         }
-        let pause = self.explained(saved).await?;
-        Ok(Filled { record, source, pause, _lease: lease })
+        error
     }
 
     /// Gives an empty slot all that a snapshot of this sandbox has besides its files.
     pub(super) async fn describe(
         &self,
-        slot: &Slot,
+        storage: &SnapshotStorage,
         source: &Record,
         kind: SnapKind,
-    ) -> Result<SlotRecord> {
+    ) -> Result<SnapshotRecord> {
         let mut snapshot = Snapshot::new(kind, source.id.clone(), source.identity.project.clone())?;
         snapshot.backend = (kind == SnapKind::Custom).then(|| source.backend.clone());
         // In an image the workload can write anywhere, and this kind holds only its own folders.
-        let capabilities = self.0.broker.backend(&source.backend)?.capabilities();
+        let capabilities = self.0.manager.backend(&source.backend)?.capabilities();
         if kind == SnapKind::Filesystem && capabilities.contains(&Capability::Images) {
             snapshot.omits.push("/".into());
         }
-        let heritage = Heritage::new(&source.profile_name, &source.profile);
-        let mut record = SlotRecord::new(snapshot, heritage, source.source.clone());
+        let profile = SavedProfile::new(&source.profile_name, &source.profile);
+        let mut record = SnapshotRecord::new(snapshot, profile, source.source.clone());
         let own = Ancestor { id: source.id.clone(), until: record.snapshot.created_at };
         record.lineage = [&[own], &source.ancestors[..]].concat();
         record.base = Some(match self.base(source).await? {
             Found::Missing => Base::Missing,
             Found::Empty => Base::Empty,
-            Found::File(path) => slot.keep_first_baseline(&path).map(|()| Base::Captured)?,
+            Found::File(path) => storage.keep_first_baseline(&path).map(|()| Base::Captured)?,
         });
-        slot.write(&record, false).map(|()| record)
-    }
-
-    /// For a workload that stands still.
-    async fn save_own_kind(
-        &self,
-        source: &Record,
-        channel: &Channel,
-        slot: &Slot,
-        snapshot: &mut Snapshot,
-        options: &Options,
-    ) -> Result<()> {
-        if !options.is_for_a_fork {
-            let place = Place::workspace(channel.clone(), source.superuser());
-            let outer = source.source.as_deref().and_then(Outer::of);
-            let slot = slot.clone();
-            let captured = workspace::blocking(move |unwanted| {
-                Baseline::capture(&place, outer.as_ref(), None, &slot.baseline(), unwanted)
-            });
-            if let Err(error) = captured.await {
-                tracing::warn!("no diff against this snapshot will work: {error}");
-            }
-        }
-        options.listener.tell(Progress::Engine { step: "saving the sandbox's files" });
-        let broker = &self.0.broker;
-        let shelf = Shelf { slot: slot.clone() };
-        let saved = broker.backend(&source.backend)?.snapshot(&broker.site(source), &shelf).await?;
-        snapshot.size = saved.size;
-        snapshot.omits = saved.omits;
-        Ok(())
+        storage.write(&record, false).map(|()| record)
     }
 }
 
+/// Saves what a diff since an image starts from. The snapshot is of use without that too.
+async fn save_baseline(
+    source: &Record,
+    channel: &Channel,
+    storage: &SnapshotStorage,
+) -> Result<()> {
+    let place = Place::workspace(channel.clone(), source.superuser());
+    let outer = source.source.as_deref().and_then(Outer::of);
+    let storage = storage.clone();
+    let captured = blocking(move |unwanted| {
+        Baseline::capture(&place, outer.as_ref(), None, &storage.baseline(), unwanted)
+    });
+    if let Err(error) = captured.await {
+        tracing::warn!("no diff against this snapshot will work: {error}");
+    }
+    Ok(())
+}
+
 fn choose_kind(backend: &dyn Backend, asked: Option<SnapKind>) -> Result<SnapKind> {
-    let own = backend.archive().map(|archive| archive.kind());
+    let own = backend.snapshots().map(|archive| archive.kind());
     let has_folders = backend.capabilities().contains(&Capability::PrivateFolders);
     // Each holds more than the next.
     let possible = [own, has_folders.then_some(SnapKind::Filesystem), Some(SnapKind::Workspace)];
@@ -253,7 +285,7 @@ async fn save_trees(
     backend: &dyn Backend,
     source: &Record,
     channel: &Channel,
-    slot: &Slot,
+    storage: &SnapshotStorage,
     snapshot: &mut Snapshot,
     options: &Options,
     cancel: &Cancel,
@@ -262,13 +294,13 @@ async fn save_trees(
         if snapshot.kind == SnapKind::Filesystem { &Part::ALL[..] } else { &[Part::Workspace] };
     for (part, folder) in cancel.or(folders::locate(backend, channel, parts)).await? {
         let stream = channel.request(folders::on_folder(source, &folder, FileAction::Capture))?;
-        let (filled, listener) = (slot.clone(), options.listener.clone());
+        let (filled, listener) = (storage.clone(), options.listener.clone());
         let room = snapshot::MAX_BYTES.saturating_sub(snapshot.size);
         let frozen = workspace::relayed(stream, cancel, move |relay, unwanted| {
             Ok(snapshot::freeze(relay, &filled.part(part), room, &listener, unwanted)?)
         });
         count_in(snapshot, part, frozen.await?);
-        if !slot.part(part).is_dir() {
+        if !storage.part(part).is_dir() {
             let message = format!("{:?} is no longer a folder", folder.path);
             return Err(Error::new(ErrorCode::NotADirectory, message));
         }

@@ -7,12 +7,13 @@ use std::time::Duration;
 use sandboxer_guest::wire::{self, Item, MAX_RING, Message, ProcessAction, Request, Stream};
 
 use super::Sandbox;
-use super::command::{Approved, Command, setters};
+use super::command::{Command, setters};
 use super::process::{Process, number_of, size};
-use crate::cancel::{Cancel, settle};
-use crate::channel::{PATIENCE, within};
+use crate::connection::exec::Approved;
+use crate::connection::{IDLE_TIMEOUT, within};
 use crate::profile::DEFAULT_MAX_OUTPUT;
 use crate::state::Record;
+use crate::task::{Cancel, settle};
 use crate::{AuditEntry, ErrorCode, Result};
 
 const MIN_RING: usize = 4 << 10;
@@ -54,7 +55,7 @@ impl Sandbox {
         let listed = self.ask(self.entry("processes"), Request::Processes, async |stream| {
             let mut processes = Vec::new();
             loop {
-                match within(PATIENCE, stream.recv()).await? {
+                match within(IDLE_TIMEOUT, stream.recv()).await? {
                     Item::Message(Message::Done) => return Ok(processes),
                     item if processes.len() < MAX_LISTED => {
                         processes.push(Process::new(self, item, None)?)
@@ -74,7 +75,7 @@ impl Sandbox {
         // No process has the number 0.
         let request = Request::Process(number_of(id).unwrap_or(0), ProcessAction::Describe);
         let found = self.ask(entry, request, async |stream| {
-            Process::new(self, within(PATIENCE, stream.recv()).await?, None)
+            Process::new(self, within(IDLE_TIMEOUT, stream.recv()).await?, None)
         });
         found.await.map_err(|error| match error.code() {
             ErrorCode::ProcessNotFound => {
@@ -132,10 +133,15 @@ impl Spawn<'_> {
     #[tracing::instrument(name = "spawn", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<Process> {
         let Self { sandbox, command, pty, attached } = self;
-        let pending = sandbox.0.folder.begin_change(command.describe(sandbox.entry("spawn")))?;
+        let mut pending =
+            sandbox.0.folder.begin_change(command.describe(sandbox.entry("spawn")))?;
         let sandbox = sandbox.clone();
         settle(sandbox.local().abandoned.clone(), |cancel| async move {
-            pending.end_spawn(start(&sandbox, command, pty, attached, &cancel).await)
+            let started = start(&sandbox, command, pty, attached, &cancel).await;
+            if let Ok(process) = &started {
+                pending.set_process(process.id());
+            }
+            pending.end(started)
         })
         .await
     }
@@ -165,4 +171,4 @@ async fn start(
     Process::new(sandbox, item, attached.then_some(stream))
 }
 
-crate::awaitable!(Spawn => Process);
+crate::task::awaitable!(Spawn => Process);

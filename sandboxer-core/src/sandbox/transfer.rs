@@ -3,19 +3,20 @@
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Tally;
-use sandboxer_guest::wire::{Context, FileAction};
+use sandboxer_guest::wire::FileAction;
 use serde::Serialize;
 
 use super::Sandbox;
 use super::files::{Call, file_request};
 use crate::apply::{Pull, refuse_sandbox_links};
-use crate::cancel::Cancel;
 use crate::changes::RelPath;
-use crate::progress::Listener;
+use crate::model::{Listener, lossy};
 use crate::state::Record;
+use crate::task::Cancel;
 use crate::workspace::{self, Selection};
-use crate::{AuditEntry, Progress, Result, lossy};
+use crate::{AuditEntry, Progress, Result};
 
 const MAX_DOWNLOAD: u64 = 16 << 30;
 
@@ -75,7 +76,7 @@ impl Sandbox {
     /// works on a sandbox that has expired or stopped.
     ///
     /// A file replaces any that is there. A tree that would replace the host's own changes is a `conflict`.
-    /// [`Broker::undo`](crate::Broker::undo) puts back what was replaced.
+    /// [`crate::Broker::undo`](crate::Broker::undo) puts back what was replaced.
     pub fn download(&self, path: impl AsRef<Path>, host_path: impl AsRef<Path>) -> Transfer<'_> {
         self.transfer(false, path.as_ref(), host_path.as_ref())
     }
@@ -138,7 +139,7 @@ async fn upload(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<
     let Options { path, host_path, max_bytes, listener, .. } = options;
     refuse_sandbox_links(&host_path)?;
     let record = cancel.or(sandbox.admit()).await?;
-    let mut files = Selection::new(&host_path, sandbox.0.broker.state_dir());
+    let mut files = Selection::new(&host_path, sandbox.0.manager.state().path());
     if host_path.is_dir() && !names_a_credential(&host_path) {
         files = files.without_credentials_but(&record.profile.workspace.include)?;
     }
@@ -165,7 +166,7 @@ async fn download(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Resul
         false => None,
     };
     let pull = Pull {
-        state: sandbox.0.broker.state().clone(),
+        state: sandbox.0.manager.state().clone(),
         lineage: record.lineage(),
         base,
         inside: in_workspace(&record, &path),
@@ -179,11 +180,11 @@ async fn download(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Resul
 
 /// `path`, relative to the workspace, if it plainly lies in that.
 fn in_workspace(record: &Record, path: &Path) -> Option<RelPath> {
-    let whole = record.workdir.join(path);
-    let mut tops = [&record.workdir].into_iter().chain(&record.source);
+    let whole = record.plan.workdir.join(path);
+    let mut tops = [&record.plan.workdir].into_iter().chain(&record.source);
     let below = tops.find_map(|top| whole.strip_prefix(top).ok())?;
     let is_plain = below.components().all(|part| matches!(part, Component::Normal(_)));
     is_plain.then(|| PathBuf::from_iter(below.components()).into_os_string().into_encoded_bytes())
 }
 
-crate::awaitable!(Transfer => TransferReport);
+crate::task::awaitable!(Transfer => TransferReport);

@@ -4,18 +4,19 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use jiff::SignedDuration;
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Mtime;
 use sandboxer_guest::tree::inventory::{Info, Kind};
-use sandboxer_guest::wire::Context;
 
 use super::{Sandbox, folders};
 use crate::apply::{History, Journal};
 use crate::changes::{Place, RelPath, Version, Versioner, View, to_path};
-use crate::channel::Channel;
+use crate::connection::Channel;
 use crate::profile::WorkspaceMode;
 use crate::snapshot::Part;
 use crate::state::Record;
-use crate::{Diff, Result, Snapshot, workspace};
+use crate::task::blocking;
+use crate::{Diff, Result, Snapshot};
 
 /// The times of files lag behind the clock by up to one tick of the kernel's.
 const TICK: SignedDuration = SignedDuration::from_millis(10);
@@ -43,7 +44,7 @@ impl Sandbox {
         let (record, channel, _lease) = self.channel_for_reading().await?;
         let own = snapshots.iter().rev().filter(|it| it.sandbox_id == record.id && !it.automatic);
         let own: Vec<_> = own.collect();
-        let journal = Journal(self.0.broker.state().clone());
+        let journal = Journal(self.0.manager.state().clone());
         let history = journal.history(&record.lineage(), true)?;
         // Whoever applies or takes a snapshot has chosen what to keep of all that was there by then.
         let last_save = history.last_apply_of(&record.id).max(own.first().map(|it| it.created_at));
@@ -55,7 +56,7 @@ impl Sandbox {
         let mut is_unsaved = false;
         let mut counts_ignored = last_save.is_none();
         if record.profile.workspace.mode != WorkspaceMode::Bind {
-            in_workspace = files_below(&channel, &record, &record.workdir, &[]).await?;
+            in_workspace = files_below(&channel, &record, &record.plan.workdir, &[]).await?;
             let is_work = |path: &RelPath| !path.starts_with(b".git/");
             counts_ignored |= in_workspace.iter().any(|(path, it)| is_work(path) && is_later(it));
             let diff = self.diff().ignored(counts_ignored).through(&channel, &record).await?;
@@ -66,7 +67,8 @@ impl Sandbox {
         }
         // It may still be as it was in a snapshot: one of its own, or the one that it started from.
         let started_from = |snapshot: &&Snapshot| {
-            record.slot.is_some() && self.0.broker.names().key(&snapshot.snapshot_id) == record.slot
+            record.storage.is_some()
+                && self.0.manager.names().key(&snapshot.snapshot_id) == record.storage
         };
         for snapshot in own.first().copied().into_iter().chain(snapshots.iter().find(started_from))
         {
@@ -94,10 +96,10 @@ impl Sandbox {
         let mut files = Vec::new();
         if record.enforced.isolation == "container" {
             let mut skipped = NOT_WORK.map(Vec::from).to_vec();
-            skipped.push(record.workdir.as_os_str().as_encoded_bytes()[1..].into());
+            skipped.push(record.plan.workdir.as_os_str().as_encoded_bytes()[1..].into());
             files = files_below(channel, record, Path::new("/"), &skipped).await?;
         } else {
-            let backend = self.0.broker.backend(&record.backend)?;
+            let backend = self.0.manager.backend(&record.backend)?;
             for (_, folder) in folders::locate(backend, channel, &Part::ALL[1..]).await? {
                 files.extend(
                     files_below(channel, record, folder.path.as_ref(), &folder.foreign).await?,
@@ -150,7 +152,7 @@ async fn files_below(
     let place =
         Place::Guest { channel: channel.clone(), folder: folder.into(), user: record.superuser() };
     let skipped = skipped.to_vec();
-    let listed = workspace::blocking(move |unwanted| {
+    let listed = blocking(move |unwanted| {
         let is_wanted = |path: &[u8]| skipped.iter().all(|it| to_path(it) != to_path(path));
         let leaves = View::new(&place, unwanted)
             .leaves_below(vec![Vec::new()], |path, _| is_wanted(path))?;

@@ -5,8 +5,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use bytes::Bytes;
+use sandboxer_guest::error::{Context, Fault};
 use sandboxer_guest::tree::{Entry, Mtime, Poured, Sink, Source};
-use sandboxer_guest::wire::{Context, Fault};
 
 const MAX_TEXT: usize = 4096;
 const MAX_PIECE: usize = 1 << 20;

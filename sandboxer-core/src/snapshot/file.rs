@@ -9,16 +9,15 @@ use std::sync::atomic::AtomicBool;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
+use sandboxer_guest::error::{Context, FaultKind};
 use sandboxer_guest::tree::{Source, Tally, open_regular, transfer};
-use sandboxer_guest::wire::{Context, FaultKind};
 use serde::{Deserialize, Serialize};
 
 use super::entries::{Decoder, Encoder};
 use super::{Part, Snapshot, check_label, freeze, is_id};
-use crate::changes::Base;
-use crate::error::printable;
-use crate::profile::Heritage;
-use crate::progress::Listener;
+use crate::model::{Listener, printable};
+use crate::profile::SavedProfile;
+use crate::state::Base;
 use crate::workspace::observer;
 use crate::{Error, ErrorCode, Result, SnapKind};
 
@@ -37,7 +36,7 @@ const BUFFER: usize = 256 << 10;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Header {
     pub snapshot: Snapshot,
-    pub profile: Heritage,
+    pub profile: SavedProfile,
     /// The trees that follow. An image is one file in place of the workspace.
     #[serde(default = "only_the_workspace")]
     pub parts: Vec<Part>,
@@ -230,7 +229,7 @@ mod tests {
             Snapshot::new(SnapKind::Workspace, SandboxId::random().unwrap(), "p".into()).unwrap();
         let header = serde_json::json!(Header {
             snapshot,
-            profile: Heritage::new("p", &Profile::default()),
+            profile: SavedProfile::new("p", &Profile::default()),
             parts: only_the_workspace(),
             base: None,
         })

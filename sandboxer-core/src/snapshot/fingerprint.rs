@@ -14,7 +14,7 @@ pub(crate) fn fingerprint(files: &Selection) -> Result<Option<String>> {
     let (mut hasher, mut is_settled) = (blake3::Hasher::new(), true);
     hasher.update(files.root().as_os_str().as_bytes());
     // A frozen repo is not synced to disk, so none from before a restart is trusted.
-    hasher.update(crate::state::vantage().unwrap_or_default().0.as_bytes());
+    hasher.update(crate::state::pid_scope().unwrap_or_default().0.as_bytes());
     let mut folders = vec![Vec::new()];
     while !folders.is_empty() {
         let (mut below, mut index) = (Vec::new(), 0);

@@ -12,14 +12,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
-use sandboxer_guest::bundle::{self, Writer};
+use sandboxer_guest::error::{Context, Fault};
+use sandboxer_guest::tree::bundle::{self, Writer};
 use sandboxer_guest::tree::{Entry, Poured, Sink, Source, Tally, Unpack, join, split, transfer};
-use sandboxer_guest::wire::{Context, Fault};
 
 use crate::Result;
-use crate::backend::unprivileged_id;
 use crate::changes::RelPath;
-use crate::progress::Listener;
+use crate::host::unprivileged_id;
+use crate::model::Listener;
 use crate::workspace::bounded;
 
 /// The paths whose mode keeps their owner out, each with that mode, and each after all that is in it.

@@ -22,41 +22,44 @@ mod fingerprint;
 mod frozen;
 mod names;
 mod part;
-mod slot;
+mod storage;
 
 use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::model::lossy;
+use crate::{Error, Result, SandboxId};
 
 pub(crate) use file::{Header, Opened, Output};
 pub(crate) use fingerprint::fingerprint;
 pub(crate) use frozen::{Thawed, freeze, freeze_in_place, locked};
-use jiff::Timestamp;
 pub(crate) use names::Names;
 pub(crate) use part::Part;
-use serde::{Deserialize, Serialize};
-pub(crate) use slot::{Slot, SlotRecord};
-
-use crate::{Error, Result, SandboxId, lossy};
+pub(crate) use storage::SnapshotRecord;
+pub use storage::SnapshotStorage;
 
 /// The most contents that a snapshot may hold, unless an import is told otherwise.
 pub(crate) const MAX_BYTES: u64 = 64 << 30;
 
 const ID_PREFIX: &str = "snap-";
 
-crate::words! {
+crate::model::words! {
     /// What a [`Snapshot`] holds.
     SnapKind {
         /// The workspace alone. It restores on every backend.
-        Workspace = "workspace",
+        Workspace,
         /// The workspace, the workload's home, `/tmp` and `/var/tmp`. It restores on every backend.
-Filesystem = "filesystem",
+Filesystem,
 /// A Podman container's filesystem.
-        Podman = "podman",
+        Podman,
         /// A Docker container's filesystem.
-        Docker = "docker",
+        Docker,
         /// A Multipass instance's disk.
-        Multipass = "multipass",
+        Multipass,
         /// Whatever a backend from another crate saves. [`Snapshot::backend`] names that.
-        Custom = "custom",
+        Custom,
     }
 }
 
@@ -107,7 +110,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// As yet unnamed and empty.
     pub(crate) fn new(kind: SnapKind, sandbox_id: SandboxId, project: String) -> Result<Self> {
-        let snapshot_id = format!("{ID_PREFIX}{:016x}", crate::id::random()?);
+        let snapshot_id = format!("{ID_PREFIX}{:016x}", crate::model::random()?);
         Ok(Self {
             snapshot_id,
             label: None,
@@ -132,7 +135,7 @@ impl AsRef<str> for Snapshot {
 }
 
 pub(crate) fn is_id(name: &str) -> bool {
-    name.strip_prefix(ID_PREFIX).is_some_and(crate::id::is_random)
+    name.strip_prefix(ID_PREFIX).is_some_and(crate::model::is_random)
 }
 
 /// Whether it is fit for an id or a label, and so for a file or an image's tag.

@@ -5,9 +5,9 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::error::Context;
 
-use super::{Slot, Snapshot, is_id, is_name};
+use super::{Snapshot, SnapshotStorage, is_id, is_name};
 use crate::state::{Lock, SNAPSHOTS, StateDir};
 use crate::{Error, ErrorCode, Result};
 
@@ -48,9 +48,9 @@ impl Names<'_> {
             return Ok(Some(own));
         }
         let Some(key) = self.key(label) else { return Ok(None) };
-        let Some(slot) = self.open(label, &key).await? else { return Ok(None) };
+        let Some(storage) = self.open(label, &key).await? else { return Ok(None) };
         // Such a label is anyone's, unless the record of its sandbox still says whose it was.
-        let sandbox = slot.read().and_then(|it| self.0.folder(it.snapshot.sandbox_id).read());
+        let sandbox = storage.read().and_then(|it| self.0.folder(it.snapshot.sandbox_id).read());
         let is_anothers =
             sandbox.is_ok_and(|it| project.is_some_and(|ours| ours != it.identity.project));
         Ok((!is_anothers).then(|| label.into()))
@@ -63,13 +63,13 @@ impl Names<'_> {
     }
 
     /// The slot of an id, or of a label of `project`.
-    pub async fn find(&self, name: &str, project: &str) -> Result<Slot> {
+    pub async fn find(&self, name: &str, project: &str) -> Result<SnapshotStorage> {
         let link = match name {
             _ if is_id(name) => Some(name.into()),
             _ if is_name(name) => self.label_in(name, Some(project)).await?,
             _ => None,
         };
-        let slot = self.follow(name, link).await.map_err(|error| match error.code() {
+        let storage = self.follow(name, link).await.map_err(|error| match error.code() {
             ErrorCode::SnapshotNotFound if !is_id(name) => {
                 error.reword(ErrorCode::SnapshotNotFound, |_| {
                     format!(
@@ -80,11 +80,11 @@ impl Names<'_> {
             }
             _ => error,
         })?;
-        slot.must_be_whole().map(|()| slot)
+        storage.must_be_whole().map(|()| storage)
     }
 
     /// For the operator: the slot of an id, or of a label that only one project has.
-    pub async fn find_anywhere(&self, name: &str) -> Result<Slot> {
+    pub async fn find_anywhere(&self, name: &str) -> Result<SnapshotStorage> {
         let mut links = match name {
             _ if is_id(name) => vec![name.into()],
             _ if is_name(name) => self.label_anywhere(name)?,
@@ -101,7 +101,7 @@ impl Names<'_> {
     }
 
     /// `name` is what the caller gave.
-    async fn follow(&self, name: &str, link: Option<String>) -> Result<Slot> {
+    async fn follow(&self, name: &str, link: Option<String>) -> Result<SnapshotStorage> {
         let found = match link.and_then(|link| Some((self.key(&link)?, link))) {
             Some((key, link)) => self.open(&link, &key).await?,
             None => None,
@@ -114,16 +114,18 @@ impl Names<'_> {
     }
 
     /// Names go before their slot does, so one that is still there once it is locked vouches for it.
-    pub async fn open(&self, name: &str, key: &str) -> Result<Option<Slot>> {
-        Ok(Slot::open(self.0, key).await?.filter(|_| self.key(name).as_deref() == Some(key)))
+    pub async fn open(&self, name: &str, key: &str) -> Result<Option<SnapshotStorage>> {
+        Ok(SnapshotStorage::open(self.0, key)
+            .await?
+            .filter(|_| self.key(name).as_deref() == Some(key)))
     }
 
     /// The snapshot in `slot`, with the label that it has now.
-    pub fn snapshot(&self, slot: &Slot) -> Result<Snapshot> {
-        let mut snapshot = slot.read()?.snapshot;
+    pub fn snapshot(&self, storage: &SnapshotStorage) -> Result<Snapshot> {
+        let mut snapshot = storage.read()?.snapshot;
         let project = snapshot.project.as_deref();
         let key_of = |label: &str| self.key(&Self::of_label(label, project));
-        snapshot.label.take_if(|label| key_of(label).as_deref() != Some(slot.key()));
+        snapshot.label.take_if(|label| key_of(label).as_deref() != Some(storage.key()));
         Ok(snapshot)
     }
 
@@ -153,10 +155,10 @@ impl Names<'_> {
     }
 
     /// Makes or moves a name, in one step.
-    pub fn set(&self, _lock: &Lock, name: &str, slot: &Slot) -> Result<()> {
+    pub fn set(&self, _lock: &Lock, name: &str, storage: &SnapshotStorage) -> Result<()> {
         let (path, next) = (self.folder().join(name), self.folder().with_extension("new"));
         let _ = fs::remove_file(&next);
-        let set = symlink(Path::new("..").join(slot.key()), &next)
+        let set = symlink(Path::new("..").join(storage.key()), &next)
             .and_then(|()| fs::rename(&next, &path));
         Ok(set.context(|| format!("cannot write {path:?}"))?)
     }

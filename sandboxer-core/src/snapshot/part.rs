@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use sandboxer_guest::wire::{FolderInfo, Folders};
 use serde::{Deserialize, Serialize};
 
-use super::Slot;
+use super::SnapshotStorage;
 
 /// One of the workload's folders. A snapshot's file has these words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,9 +42,9 @@ impl Part {
     }
 }
 
-impl Slot {
+impl SnapshotStorage {
     /// Where the frozen tree of `part` is, if it has one.
-    pub fn part(&self, part: Part) -> PathBuf {
+    pub(crate) fn part(&self, part: Part) -> PathBuf {
         match part {
             Part::Workspace => self.tree(),
             Part::Home => self.path().join("home"),
@@ -54,7 +54,7 @@ impl Slot {
     }
 
     /// Those that it has.
-    pub fn parts(&self) -> Vec<Part> {
+    pub(crate) fn parts(&self) -> Vec<Part> {
         Part::ALL.into_iter().filter(|part| self.part(*part).is_dir()).collect()
     }
 }

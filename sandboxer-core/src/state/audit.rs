@@ -15,11 +15,12 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use missed::Missed;
-use sandboxer_guest::launch::AUDIT_LOG as FILE;
+use sandboxer_guest::plan::launch::AUDIT_LOG as FILE;
 use serde::{Deserialize, Serialize};
 
 use super::Folder;
-use crate::{Error, ErrorCode, ExecResult, Identity, Process, Result, units};
+use crate::model::units;
+use crate::{Error, ErrorCode, ExecResult, Identity, Result};
 
 const VERSION: u32 = 1;
 
@@ -189,9 +190,9 @@ impl Pending {
         result
     }
 
-    pub fn end_spawn(mut self, result: Result<Process>) -> Result<Process> {
-        self.process_id = result.as_ref().ok().map(|process| process.id().into());
-        self.end(result)
+    /// Names the process that the request has started.
+    pub fn set_process(&mut self, id: &str) {
+        self.process_id = Some(id.into());
     }
 
     /// The request has happened, so its caller gets the result even if the log cannot.
@@ -242,7 +243,7 @@ impl Folder {
         let file = file.map_err(|error| self.failed("write", error))?;
         let failed =
             |error| Error::os(format_args!("cannot write the audit log of {}", self.id()), error);
-        let request = format!("{:016x}", crate::id::random()?);
+        let request = format!("{:016x}", crate::model::random()?);
         let op = entry.op.clone();
         let begin = line(&request, Event::Begin(Box::new(entry))).map_err(failed)?;
         let _ = self.refill_reserve();

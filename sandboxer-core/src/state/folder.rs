@@ -7,10 +7,11 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::{self, Force};
-use sandboxer_guest::wire::Context;
 
 use super::Lock;
+use crate::task::blocking;
 use crate::{Error, ErrorCode, Result, SandboxId};
 
 #[derive(Clone, Debug)]
@@ -55,7 +56,7 @@ impl Folder {
 
     pub async fn remove(&self, _lock: &Lock) -> Result<()> {
         let path = self.path.clone();
-        crate::workspace::blocking(move |_| remove_tree(&path)).await
+        blocking(move |_| remove_tree(&path)).await
     }
 
     pub(super) fn not_found(&self) -> Error {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandboxer_guest::embedded::{DIGEST, PROGRAM};
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::error::Context;
 
 use super::{GUESTS, RESERVE, StateDir};
 use crate::Result;
@@ -16,12 +16,12 @@ use crate::Result;
 const KEEP_OTHERS: Duration = Duration::from_secs(24 * 3600);
 
 impl StateDir {
-    pub fn guest(&self) -> Result<PathBuf> {
+    pub(crate) fn guest(&self) -> Result<PathBuf> {
         let path = self.0.join(GUESTS).join(DIGEST);
         if fs::metadata(&path).is_ok_and(|file| file.len() == PROGRAM.len() as u64) {
             return Ok(path);
         }
-        let temporary = self.make(GUESTS)?.join(format!(".{:016x}", crate::id::random()?));
+        let temporary = self.make(GUESTS)?.join(format!(".{:016x}", crate::model::random()?));
         let written = write(&temporary).and_then(|()| {
             // A link, so that a guest which another process has just put there is not replaced.
             fs::hard_link(&temporary, &path).or_else(|_| match fs::metadata(&path) {
@@ -35,7 +35,7 @@ impl StateDir {
     }
 
     /// Removes the guests of other builds, and any that was half written.
-    pub fn remove_old_guests(&self) {
+    pub(crate) fn remove_old_guests(&self) {
         for file in fs::read_dir(self.0.join(GUESTS)).into_iter().flatten().flatten() {
             let age = file
                 .metadata()

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::error::Context;
 
 use crate::Result;
 

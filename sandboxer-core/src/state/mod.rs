@@ -14,8 +14,10 @@
 mod audit;
 mod folder;
 mod guests;
+mod label;
 mod lock;
 mod origin;
+mod plan;
 mod process;
 mod record;
 mod versioned;
@@ -25,16 +27,20 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use sandboxer_guest::error::Context;
+
+use crate::model::xdg_dir;
+use crate::{Error, ErrorCode, Result, SandboxId};
+
 pub use audit::AuditEntry;
+pub(crate) use audit::Pending;
 pub(crate) use folder::{Folder, remove_tree};
 pub(crate) use lock::Lock;
-pub(crate) use origin::{FORMER_HOST, Origin, Whereabouts};
-pub(crate) use process::{Presence, ProcessStamp, vantage};
-pub(crate) use record::{Ancestor, FILE as RECORD, Record, RecordCache};
-use sandboxer_guest::wire::Context;
+pub(crate) use origin::{FORMER_HOST, Location, Origin};
+pub use plan::{Ids, Plan};
+pub(crate) use process::{Presence, ProcessStamp, pid_scope};
+pub(crate) use record::{Ancestor, Base, FILE as RECORD, Record, RecordCache};
 pub(crate) use versioned::parse_versioned;
-
-use crate::{Error, ErrorCode, Result, SandboxId};
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
 const GUESTS: &str = "guests";
@@ -49,25 +55,19 @@ const TOKENS: &str = "tokens";
 /// All that we keep in a state directory.
 pub(crate) const FOLDERS: [&str; 6] = [SANDBOXES, GUESTS, SNAPSHOTS, MACHINES, JOURNAL, TOKENS];
 
-/// Our folder under an XDG base directory. The specification has relative values ignored.
-pub(crate) fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
-    let base = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    let base = base.or_else(|| Some(std::env::home_dir()?.join(under_home)))?;
-    Some(base.join("sandboxer"))
-}
-
 /// Where state is kept if the caller does not say, best first.
 fn usual_paths() -> impl Iterator<Item = PathBuf> {
     let from_env = std::env::var_os("SANDBOXER_STATE_DIR").filter(|path| !path.is_empty());
     from_env.map(PathBuf::from).into_iter().chain(xdg_dir("XDG_STATE_HOME", ".local/state"))
 }
 
+/// A state directory: the files that all processes which use its sandboxes share.
 #[derive(Clone, Debug)]
-pub(crate) struct StateDir(PathBuf);
+pub struct StateDir(PathBuf);
 
 impl StateDir {
     /// Nothing is made until the first sandbox is.
-    pub fn open(chosen: Option<PathBuf>) -> Result<Self> {
+    pub(crate) fn open(chosen: Option<PathBuf>) -> Result<Self> {
         let path = chosen.or_else(|| usual_paths().next()).ok_or_else(|| {
             Error::invalid("there is no home folder to keep state in")
                 .with_hint("set SANDBOXER_STATE_DIR")
@@ -82,12 +82,12 @@ impl StateDir {
         Ok(state)
     }
 
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.0
     }
 
     /// This path, and those of the user's other state directories that can be known of.
-    pub fn with_neighbours(&self) -> Vec<PathBuf> {
+    pub(crate) fn with_neighbours(&self) -> Vec<PathBuf> {
         let others = usual_paths().filter(|path| *path != self.0);
         [self.0.clone()].into_iter().chain(others).collect()
     }
@@ -117,7 +117,7 @@ impl StateDir {
     }
 
     /// The path of one of our folders, which is made if it is missing.
-    pub fn make(&self, name: &str) -> Result<PathBuf> {
+    pub(crate) fn make(&self, name: &str) -> Result<PathBuf> {
         let path = self.0.join(name);
         if !path.is_dir() {
             // An empty folder was made for us. One that holds anything else is not ours to close.
@@ -134,7 +134,7 @@ impl StateDir {
     }
 
     /// Gives `work` a folder for temporary files: the state directory, or the system's if that is full.
-    pub fn in_scratch<T>(&self, mut work: impl FnMut(&Path) -> Result<T>) -> Result<T> {
+    pub(crate) fn in_scratch<T>(&self, mut work: impl FnMut(&Path) -> Result<T>) -> Result<T> {
         match self.make(JOURNAL).and_then(|_| work(&self.0)) {
             Err(full) if full.code() == ErrorCode::NoSpace => {
                 work(&std::env::temp_dir()).or(Err(full))
@@ -143,12 +143,12 @@ impl StateDir {
         }
     }
 
-    pub fn folder(&self, id: SandboxId) -> Folder {
+    pub(crate) fn folder(&self, id: SandboxId) -> Folder {
         Folder::new(self.0.join(SANDBOXES).join(id.as_str()), id)
     }
 
     /// An empty, locked folder under a new id.
-    pub async fn new_folder(&self) -> Result<(Folder, Lock)> {
+    pub(crate) async fn new_folder(&self) -> Result<(Folder, Lock)> {
         self.make(SANDBOXES)?;
         loop {
             let folder = self.folder(SandboxId::random()?);
@@ -162,7 +162,7 @@ impl StateDir {
         }
     }
 
-    pub fn folders(&self) -> Result<Vec<Folder>> {
+    pub(crate) fn folders(&self) -> Result<Vec<Folder>> {
         let entries = match fs::read_dir(self.0.join(SANDBOXES)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => {

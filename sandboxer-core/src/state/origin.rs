@@ -7,11 +7,11 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use sandboxer_guest::launch::{EPITAPH, SOCKET};
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::launch::{EXIT_REASON, SOCKET};
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, Presence, ProcessStamp, Record, vantage};
+use super::{Folder, Presence, ProcessStamp, Record, pid_scope};
 use crate::Result;
 
 /// Gives a name that this machine had before, or that of one which is gone for good.
@@ -30,7 +30,7 @@ pub(crate) struct Origin {
 
 /// What a record is to the process that reads it.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Whereabouts {
+pub(crate) enum Location {
     Here,
     /// Its folder has come here from another path, and is there no longer.
     Moved,
@@ -45,7 +45,7 @@ impl Origin {
         Ok(Self {
             host: host_name(),
             machine: machine(),
-            boot_id: vantage().context(|| "cannot read /proc")?.0,
+            boot_id: pid_scope().context(|| "cannot read /proc")?.0,
             folder: folder.path().into(),
             inode: metadata.ino(),
         })
@@ -54,7 +54,7 @@ impl Origin {
     /// Within one boot a new name changes nothing. After it, both must fit: machines that were cloned
     /// share an id, and two others may share a name.
     fn is_this_host(&self) -> bool {
-        vantage().is_ok_and(|(boot_id, _)| boot_id == self.boot_id)
+        pid_scope().is_ok_and(|(boot_id, _)| boot_id == self.boot_id)
             || self.host == host_name() && self.machine == machine()
             || std::env::var(FORMER_HOST).is_ok_and(|name| name == self.host)
     }
@@ -68,25 +68,25 @@ impl Record {
     }
 
     /// `folder` is the one that it was read from. A record of version 1 does not say, and is `Here`.
-    pub fn whereabouts(&self, folder: &Folder) -> Whereabouts {
+    pub fn location(&self, folder: &Folder) -> Location {
         if self.other_host().is_some() {
-            return Whereabouts::OtherHost;
+            return Location::OtherHost;
         }
-        let Some(origin) = &self.origin else { return Whereabouts::Here };
-        let Ok(ours) = fs::metadata(folder.path()) else { return Whereabouts::Here };
+        let Some(origin) = &self.origin else { return Location::Here };
+        let Ok(ours) = fs::metadata(folder.path()) else { return Location::Here };
         let original = fs::metadata(&origin.folder).ok().filter(|it| it.ino() == origin.inode);
         match original {
-            Some(original) if is_same(&original, &ours) => Whereabouts::Here,
-            Some(_) => Whereabouts::Copied,
+            Some(original) if is_same(&original, &ours) => Location::Here,
+            Some(_) => Location::Copied,
             // A move to another filesystem is a copy too, but one whose original was deleted.
             None if ours.ino() != origin.inode && self.runs_in_another_folder(folder) => {
-                Whereabouts::Copied
+                Location::Copied
             }
-            None => Whereabouts::Moved,
+            None => Location::Moved,
         }
     }
 
-    /// Whether its guest or keeper runs, and holds a folder that is neither `folder` nor deleted.
+    /// Whether its guest or shim runs, and holds a folder that is neither `folder` nor deleted.
     fn runs_in_another_folder(&self, folder: &Folder) -> bool {
         let stamp = ProcessStamp::deserialize(&self.handle).ok();
         let Some(stamp) = stamp.filter(|stamp| stamp.presence() == Presence::Running) else {
@@ -111,11 +111,11 @@ impl Folder {
             let home = format!("/{}/home ", self.id());
             return String::from_utf8_lossy(&mounts).contains(&home) && !self.has_listener();
         };
-        let epitaph = Path::new(self.id().as_str()).join(EPITAPH);
-        let ours = fs::metadata(self.path().join(EPITAPH)).ok();
+        let exit_reason = Path::new(self.id().as_str()).join(EXIT_REASON);
+        let ours = fs::metadata(self.path().join(EXIT_REASON)).ok();
         descriptors.flatten().map(|descriptor| descriptor.path()).any(|descriptor| {
             let is_another = |held: Metadata| ours.as_ref().is_none_or(|it| !is_same(it, &held));
-            descriptor.read_link().is_ok_and(|path| path.ends_with(&epitaph))
+            descriptor.read_link().is_ok_and(|path| path.ends_with(&exit_reason))
                 && fs::metadata(descriptor).is_ok_and(is_another)
         })
     }

@@ -1,14 +1,14 @@
 //! Naming a process in a way that outlasts its number.
 
-use std::fs;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
-pub(crate) use sandboxer_guest::launch::vantage;
 use serde::{Deserialize, Serialize};
+
+pub(crate) use sandboxer_guest::plan::launch::pid_scope;
 
 /// A pid, with all that it takes to tell that process from a later one of the same number.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,13 +32,13 @@ pub(crate) enum Presence {
 
 impl ProcessStamp {
     pub fn of(pid: u32) -> io::Result<Self> {
-        let (boot_id, pid_namespace) = vantage()?;
+        let (boot_id, pid_namespace) = pid_scope()?;
         Ok(Self { pid, start_time: stat(pid)?.start_time, boot_id, pid_namespace })
     }
 
-    /// The PID 1 of the process with that [`vantage`], if it is on this machine and ours to trace.
+    /// The PID 1 of the process with that [`pid_scope`], if it is on this machine and ours to trace.
     pub fn of_init((boot_id, pid_namespace): &(String, u64)) -> Option<Self> {
-        vantage().ok().filter(|ours| ours.0 == *boot_id && ours.1 != *pid_namespace)?;
+        pid_scope().ok().filter(|ours| ours.0 == *boot_id && ours.1 != *pid_namespace)?;
         let names = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.file_name());
         let pids: Vec<u32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
         let is_it = |pid: &u32| {
@@ -52,7 +52,7 @@ impl ProcessStamp {
     }
 
     pub fn presence(&self) -> Presence {
-        match vantage() {
+        match pid_scope() {
             Ok((boot_id, _)) if boot_id != self.boot_id => Presence::EarlierBoot,
             Ok((_, namespace)) if namespace == self.pid_namespace => match stat(self.pid) {
                 Ok(stat) if stat.start_time == self.start_time && !stat.exited => Presence::Running,

@@ -10,16 +10,17 @@ use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, FileCall, Request};
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, Lock, Origin, ProcessStamp, parse_versioned};
-use crate::changes::Base;
+use super::{Folder, Ids, Lock, Origin, Plan, ProcessStamp, parse_versioned};
 use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT_OF_V1, Profile};
 use crate::{
     Enforced, Error, ErrorCode, Execution, ExecutionMode, Identity, Member, Reachability, Result,
     SandboxId, State, Status,
 };
 
-/// Version 1 lacks fields that have a default, and has another default `max_output`.
+/// See [`Record::upgrade`] for version 1.
 const VERSION: u32 = 2;
+const CONTAINER_CAPABILITIES_OF_V1: &str =
+    "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETFCAP SETGID SETUID";
 pub(crate) const FILE: &str = "record.json";
 const NEXT: &str = "record.json.new";
 
@@ -31,7 +32,7 @@ const NEXT: &str = "record.json.new";
 pub(crate) struct Record {
     version: u32,
     pub id: SandboxId,
-    /// As last written. A sandbox can end with nobody there to write it down: see `Broker::observe`.
+    /// As last written. A sandbox can end with nobody there to write it down: see `Manager::observe`.
     pub state: State,
     pub reason: Option<String>,
     pub backend: String,
@@ -41,12 +42,14 @@ pub(crate) struct Record {
     pub profile: Profile,
     pub source: Option<PathBuf>,
     /// The key of the slot that it was made from, or is layered on.
-    pub slot: Option<String>,
+    #[serde(rename = "slot")]
+    pub storage: Option<String>,
     #[serde(default)]
     pub base: Base,
     /// The sandboxes that it descends from through forks and snapshots, nearest first.
     #[serde(default)]
     pub ancestors: Vec<Ancestor>,
+    /// The process that it ends with. A detached sandbox has none once it is ready.
     pub creator: Option<ProcessStamp>,
     #[serde(default)]
     pub origin: Option<Origin>,
@@ -54,8 +57,9 @@ pub(crate) struct Record {
     pub ready_at: Option<Timestamp>,
     pub expires_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
-    pub workdir: PathBuf,
-    /// Set where the sandbox has accounts.
+    #[serde(flatten)]
+    pub plan: Plan,
+    /// Where it has accounts: that of the workload, if the profile names none.
     pub image_user: Option<String>,
     /// The backend's own note of what it made.
     pub handle: serde_json::Value,
@@ -92,7 +96,7 @@ impl Record {
             profile_name: String::new(),
             profile: Profile::default(),
             source: None,
-            slot: None,
+            storage: None,
             base: Base::Missing,
             ancestors: Vec::new(),
             creator: None,
@@ -101,7 +105,7 @@ impl Record {
             ready_at: None,
             expires_at: None,
             ended_at: None,
-            workdir: PathBuf::new(),
+            plan: Plan::default(),
             image_user: None,
             handle: serde_json::Value::Null,
             reachability: Reachability::default(),
@@ -134,9 +138,35 @@ impl Record {
         }
     }
 
+    /// Adds those that it does not have yet.
+    pub fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
+        for warning in warnings {
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
+    }
+
+    pub fn has_accounts(&self) -> bool {
+        self.plan.ids != Ids::Single
+    }
+
+    /// Gives a record of version 1 what that version left unsaid.
+    fn upgrade(&mut self) {
+        if self.profile.exec.max_output == MAX_OUTPUT_OF_V1 {
+            self.profile.exec.max_output = DEFAULT_MAX_OUTPUT;
+        }
+        if self.image_user.is_some() {
+            let is_vm = self.enforced.isolation == "vm";
+            let capabilities = if is_vm { "ALL" } else { CONTAINER_CAPABILITIES_OF_V1 };
+            self.plan.capabilities = capabilities.split(' ').map(Into::into).collect();
+            self.plan.ids = Ids::Range;
+        }
+    }
+
     /// The account that `setup` and the copy of the source use, where there is a choice.
     pub fn superuser(&self) -> Option<String> {
-        self.image_user.as_ref().map(|_| "root".into())
+        self.has_accounts().then(|| "root".into())
     }
 
     /// A call on the whole workspace, as root where there is one.
@@ -169,7 +199,7 @@ impl Record {
             identity: self.identity,
             created_at: to_the_second(self.created_at),
             expires_at: self.expires_at.map(to_the_second),
-            workdir: self.workdir,
+            workdir: self.plan.workdir,
             reachability: self.reachability,
             execution: Execution { mode, owner_exec: self.owner_exec },
             enforced: self.enforced,
@@ -194,8 +224,8 @@ impl Folder {
         let parsed = parse_versioned(bytes, VERSION, format_args!("the record {path:?}"));
         let error = match parsed {
             Ok(mut record @ Record { version: 1.., .. }) if record.id == *id => {
-                if record.version == 1 && record.profile.exec.max_output == MAX_OUTPUT_OF_V1 {
-                    record.profile.exec.max_output = DEFAULT_MAX_OUTPUT;
+                if record.version == 1 {
+                    record.upgrade();
                 }
                 return Ok(Record { version: VERSION, ..record });
             }
@@ -243,4 +273,19 @@ impl RecordCache {
         *cached = Some((bytes, Arc::clone(&record)));
         Ok(record)
     }
+}
+
+/// Where a sandbox's base is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Base {
+    /// There is none.
+    #[default]
+    Missing,
+    /// The workspace began empty.
+    Empty,
+    /// In the sandbox's own folder.
+    Captured,
+    /// The workspace began as the frozen tree that the sandbox holds on to.
+    Frozen,
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::Selection;
 use super::repositories::read_start;
-use crate::backend::SYSTEM_PATHS;
+use crate::host::SYSTEM_PATHS;
 
 /// What a sandbox sees of the host.
 pub enum View<'a> {

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use sandboxer_guest::wire::{Context, Fault, FaultKind};
+use sandboxer_guest::error::{Context, Fault, FaultKind};
 
 use super::git_config::{self, Item};
-use crate::units::format_size;
+use crate::model::format_size;
 
 /// A file is searched in memory.
 const MAX_BYTES: u64 = 256 << 20;

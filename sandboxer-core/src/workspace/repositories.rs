@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use sandboxer_guest::tree::open_regular;
 
 use super::git_config;
-use crate::changes::git_index::{MAX_INDEX, Tracked};
+use super::git_index::{MAX_INDEX, Tracked};
 
 const MAX_CONFIG: usize = 1 << 20;
 

@@ -79,7 +79,7 @@ impl Screen {
             })
         };
         let is_state = holds(state::SANDBOXES, |name| name.parse::<SandboxId>().is_ok())
-            || holds(state::SNAPSHOTS, crate::id::is_random);
+            || holds(state::SNAPSHOTS, crate::model::is_random);
         is_state.then_some(if parent.as_os_str().is_empty() { path } else { parent })
     }
 

@@ -8,13 +8,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use ignore::gitignore::Gitignore;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+use sandboxer_guest::error::{Context, Fault};
 use sandboxer_guest::tree::Pack;
-use sandboxer_guest::wire::{Context, Fault};
 
+use super::LeftOut;
 use super::git_secrets::GitFile;
 use super::repositories::Repositories;
 use super::screen::Screen;
-use super::{LeftOut, excludes};
+use crate::profile::excludes;
 use crate::{Error, ErrorCode, Result};
 
 /// The folder's real path.

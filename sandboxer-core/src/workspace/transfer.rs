@@ -6,58 +6,19 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use sandboxer_guest::error::{Context, Fault, FaultKind};
 use sandboxer_guest::tree::{Relay, Tally, Unpack, transfer};
-use sandboxer_guest::wire::{Context, Fault, FaultKind, Stream};
+use sandboxer_guest::wire::Stream;
 use tokio::sync::OwnedMutexGuard;
 
 use super::Selection;
-use crate::cancel::Cancel;
-use crate::channel::PATIENCE;
-use crate::progress::Listener;
-use crate::units::format_size;
-use crate::{Error, ErrorCode, Progress, Result};
+use crate::connection::IDLE_TIMEOUT;
+use crate::model::{Listener, format_size};
+use crate::task::{Cancel, OnDrop, blocking, blocking_until};
+use crate::{Progress, Result};
 
 /// How many files, links and folders a download, a diff or a snapshot may have.
 pub const MAX_ENTRIES: u64 = 5_000_000;
-
-/// Runs its closure when dropped.
-struct OnDrop<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
-}
-
-/// Runs `work` on the blocking pool. Its flag is raised when nobody waits for it any more.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce(&AtomicBool) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    blocking_until(&Cancel::default(), work).await
-}
-
-/// The same, but a cancel raises the flag too, and the thread is then still waited for.
-pub(crate) async fn blocking_until<T: Send + 'static>(
-    cancel: &Cancel,
-    work: impl FnOnce(&AtomicBool) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let unwanted = Arc::new(AtomicBool::new(false));
-    let flag = Arc::clone(&unwanted);
-    let span = tracing::Span::current();
-    let raise = OnDrop(|| unwanted.store(true, Ordering::Relaxed));
-    let mut thread = tokio::task::spawn_blocking(move || span.in_scope(|| work(&flag)));
-    let done = tokio::select! {
-        done = &mut thread => done,
-        () = cancel.wait() => {
-            drop(raise);
-            thread.await
-        }
-    };
-    let failed =
-        |error| Error::new(ErrorCode::Internal, format!("a worker thread failed: {error}"));
-    // However it has noticed the flag, the cause is the cancel.
-    done.map_err(failed)?.or_else(|error| cancel.check().and(Err(error)))
-}
 
 /// Copies into a folder of this host, for that folder's owner. `writing` is held until the last
 /// write, which may come after a cancel.
@@ -110,7 +71,7 @@ pub(crate) async fn relayed<T: Send + 'static>(
         }
     });
     let mut work = pin!(blocking_until(cancel, move |unwanted| {
-        work(&mut Relay::new(&theirs, Some(PATIENCE)), unwanted)
+        work(&mut Relay::new(&theirs, Some(IDLE_TIMEOUT)), unwanted)
     }));
     let done = tokio::select! {
         done = &mut work => done,

@@ -5,7 +5,7 @@
 use std::ffi::OsString;
 
 use super::serve;
-use crate::wire::Fault;
+use crate::error::Fault;
 
 pub fn run(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
     for folder in args.by_ref().take_while(|arg| arg != "serve") {

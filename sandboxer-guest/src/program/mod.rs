@@ -1,18 +1,18 @@
 //! The program, in its roles.
 
 mod apply;
-mod door;
-mod errand;
+mod connections;
 mod folders;
 mod gateway;
-mod keep;
 mod launch;
 mod remote;
 mod serve;
+mod shim;
+mod subprocess;
 mod timer;
 
+use crate::error::{Context, Fault, FaultKind};
 use crate::sys;
-use crate::wire::{Context, Fault, FaultKind};
 
 const USAGE: &str = "\
 usage: sandboxer-guest serve [--stdio] [--listen PATH]
@@ -24,17 +24,18 @@ pub fn main() -> ! {
     let mut args = std::env::args_os().skip(1);
     let outcome = match args.next().as_ref().and_then(|role| role.to_str()) {
         Some("launch") => launch::run(),
-        Some("keep-for") => remote::successor::run(),
-        Some("errand") => errand::run(args),
+        Some("launch-for") => remote::successor::run(),
+        Some("subprocess") => subprocess::run(args),
         Some("apply") => apply::run(args.next(), apply::apply),
         Some("swap") => apply::run(args.next(), apply::swap),
         Some("as") => apply::run_as(args),
         Some("gateway") => gateway::run(args),
-        Some(role @ ("ward" | "warded" | "post" | "relay" | "stop" | "disband" | "wipe")) => {
-            remote::run(role, args)
-        }
+        Some(
+            role @ ("supervise" | "is-supervised" | "start-shim" | "relay" | "stop" | "stop-all"
+            | "wipe"),
+        ) => remote::run(role, args),
         Some("enclose") => remote::enclose::run(args.next()),
-        Some("pod-keeper") => remote::pod::keeper(args),
+        Some("pod-shim") => remote::pod::shim(args),
         Some("pod-answer") => remote::pod::answer(),
         Some("pod-visit") => remote::pod::visit(),
         Some("pod-guest") => remote::pod::guest(args),

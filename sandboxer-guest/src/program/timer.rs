@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-/// How long a guest or a keeper waits to be claimed.
+/// How long a guest or a shim waits to be claimed.
 pub const UNCLAIMED: Duration = Duration::from_secs(600);
 
 /// The descriptor is readable once it has fired.

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::access::{Unlocked, true_mode};
 use super::pack::open_file;
 use super::{Cursor, Force, Mtime, Relay, Sink, names};
-use crate::wire::{Context, Fault, MAX_CHUNK, Message};
+use crate::error::{Context, Fault};
+use crate::wire::{MAX_CHUNK, Message};
 
 /// Two pieces of contents fit in a frame.
 const MAX_DATA: usize = MAX_CHUNK / 2 - 1024;

@@ -5,6 +5,7 @@
 //! is no way to express, and no link that could cause, a write outside the destination.
 
 mod access;
+pub mod bundle;
 mod cursor;
 pub mod inventory;
 mod mounts;
@@ -28,6 +29,9 @@ use rustix::fd::AsFd;
 use rustix::fs::{Dir, Mode, OFlags, Stat, Timespec, Timestamps};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Context, Fault, FaultKind};
+use crate::wire::MAX_CHUNK;
+
 pub use access::Force;
 pub use cursor::{Cursor, ancestors, join, split};
 pub use mounts::mounts_in;
@@ -37,8 +41,6 @@ pub use remove::remove;
 pub use replace::Replacement;
 pub use swap::swap;
 pub use unpack::Unpack;
-
-use crate::wire::{Context, Fault, FaultKind, MAX_CHUNK};
 
 /// How deep folders may nest. Each level holds a descriptor at both ends.
 pub const MAX_DEPTH: usize = 256;

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::access::{Unlocked, inode, true_mode};
 use super::{Entry, Force, Poured, Sink, Source, names, open_folder, read_chunk};
-use crate::wire::{Context, Fault, FaultKind};
+use crate::error::{Context, Fault, FaultKind};
 
 /// Progress is reported, and cancellation noticed, at least this often within one file.
 const MAX_SPLICE: u64 = 32 << 20;

@@ -6,20 +6,21 @@ use bytes::Bytes;
 use tokio::runtime::Handle;
 
 use super::{Entry, Poured, Sink, Source};
-use crate::wire::{Fault, Item, Message, Stream};
+use crate::error::Fault;
+use crate::wire::{Item, Message, Stream};
 
 /// A stream for blocking code, on a thread of the runtime's blocking pool.
 pub struct Relay<'a> {
     stream: &'a Stream,
     runtime: Handle,
-    patience: Option<Duration>,
+    deadline: Option<Duration>,
     is_interruptible: bool,
 }
 
 impl<'a> Relay<'a> {
     /// Gives up if one step takes the peer longer than `patience`.
-    pub fn new(stream: &'a Stream, patience: Option<Duration>) -> Self {
-        Self { stream, runtime: Handle::current(), patience, is_interruptible: false }
+    pub fn new(stream: &'a Stream, deadline: Option<Duration>) -> Self {
+        Self { stream, runtime: Handle::current(), deadline, is_interruptible: false }
     }
 
     /// Each step then fails once the peer has interrupted or closed the stream, whatever is unread.
@@ -51,9 +52,9 @@ impl<'a> Relay<'a> {
             }
         };
         self.runtime.block_on(async {
-            let Some(patience) = self.patience else { return step.await };
+            let Some(deadline) = self.deadline else { return step.await };
             let stalled = |_| Err(Fault::lost("the peer stopped responding"));
-            tokio::time::timeout(patience, step).await.unwrap_or_else(stalled)
+            tokio::time::timeout(deadline, step).await.unwrap_or_else(stalled)
         })
     }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode};
 
 use super::{Force, Source, Unpack, remove, swap, temporary_name, transfer};
-use crate::wire::{Context, Fault};
+use crate::error::{Context, Fault};
 
 /// The new contents, complete, under a temporary name in the folder. They go when this is dropped.
 pub struct Replacement {

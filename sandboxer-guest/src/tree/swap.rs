@@ -8,8 +8,8 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, FileType, Mode};
 use rustix::io::{Errno, Result};
 
-use super::remove::enter;
-use super::{Force, names, remove};
+use super::remove::{enter, remove};
+use super::{Force, names};
 
 /// Gives `folder` the contents and the mode of `incoming`, which is removed. What it held is moved to
 /// the new folder `aside`, or else removed. The relative paths in `foreign` stay as they are, with the

@@ -20,7 +20,7 @@ use super::{
     Cursor, Entry, Force, Mtime, Sink, ancestors, is_hole, join, open_folder, remove, split,
     temporary_name,
 };
-use crate::wire::{Context, Fault, FaultKind};
+use crate::error::{Context, Fault, FaultKind};
 
 /// Set-user-id and set-group-id bits never cross from one side to the other.
 const KEPT_BITS: u32 = 0o1777;

@@ -14,7 +14,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::frame::{Frame, Kind, MAX_CHUNK, MAX_REQUEST};
 use super::stream::Mailbox;
-use super::{Fault, FaultKind, Request, Stream, greeting};
+use super::{Request, Stream, greeting};
+use crate::error::{Fault, FaultKind};
 
 /// How much may wait to be written. A new request is never behind more than this.
 const OUTBOX: usize = 2 * MAX_CHUNK + 4096;

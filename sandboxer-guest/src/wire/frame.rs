@@ -5,7 +5,8 @@ use std::io::{self, IoSlice};
 use bytes::{BufMut, Bytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Fault, buffer};
+use super::buffer;
+use crate::error::Fault;
 
 /// The largest payload of a frame, other than one that opens a stream.
 pub const MAX_CHUNK: usize = 256 << 10;

@@ -2,7 +2,8 @@
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Fault, VERSION};
+use super::VERSION;
+use crate::error::Fault;
 
 /// Its first byte does not recur in it, which lets `expect` search without backtracking.
 const MARKER: &[u8] = b"\xffsandboxer";

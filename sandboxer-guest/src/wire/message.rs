@@ -9,8 +9,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, ProcessAction, ProcessInfo, Spawn};
+use super::{ProcessAction, ProcessInfo, Spawn};
 use crate::cgroup::Limits;
+use crate::error::Fault;
 use crate::tree::inventory::Query;
 use crate::tree::{Entry, Mtime};
 
@@ -37,8 +38,8 @@ pub enum Request {
     Exec(Exec),
     /// See [`FileAction`].
     File(FileCall),
-    /// Asks what holds where the guest runs, which needs no claim. Guest: `Survey`.
-    Survey,
+    /// Asks what holds where the guest runs, which needs no claim. Guest: `Probe`.
+    Probe,
     /// Stops every process, and holds back new commands and writes. Guest: `Done`, once all are
     /// still. Host: `KeepAlive` from the start, well within every [`PAUSE_LEASE`]; then `Done`. Guest:
     /// `Done`, which says that the pause held until then. It also ends with the stream.
@@ -56,7 +57,7 @@ pub enum Request {
     Revoke(String),
     /// A request of a member's, who must be a driver. Unless it names an account, it acts as theirs.
     As(String, Box<Request>),
-    /// Connects to a port of the sandbox's loopback. Guest: `Done`. Then a [tunnel](crate::tunnel).
+    /// Connects to a port of the sandbox's loopback. Guest: `Done`. Then a [tunnel](super::tunnel).
     Connect(u16),
     /// Asks for the next connection to one of [`Claim::ports`]. Guest: `Accepted`. Then a tunnel.
     Accept,
@@ -134,7 +135,7 @@ impl FileAction {
 }
 
 /// The settings that hold for the whole life of a guest.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Claim {
     /// Where commands start.
     pub workdir: OsString,
@@ -149,7 +150,7 @@ pub struct Claim {
     /// The ports of its loopback on which the guest takes connections for the host.
     pub ports: Vec<u16>,
     /// How long the guest waits for [`Message::Ready`].
-    pub patience: Duration,
+    pub deadline: Duration,
     /// What the sandbox is held to, so that the guest can outlast a workload that uses it all.
     pub limits: Limits,
     /// The bytes of free disk below which it ends the commands that go on writing.
@@ -157,12 +158,12 @@ pub struct Claim {
     /// Whether the kernel is to end its commands before other programs when memory runs out.
     pub expendable: bool,
     /// For a guest that is root in a system of its own. Without it, commands run as the guest.
-    pub tenancy: Option<Tenancy>,
+    pub workload_user: Option<WorkloadUser>,
 }
 
 /// Whose a system is. Each account is `NAME`, `UID`, `NAME:GROUP` or `UID:GID`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Tenancy {
+pub struct WorkloadUser {
     /// The account that the image names, for which its `HOME` is meant.
     pub image_user: String,
     /// The workload's account, which is made if it is missing.
@@ -171,7 +172,7 @@ pub struct Tenancy {
 
 /// What a guest finds around itself. It is asked before any workload has run, and so believed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Survey {
+pub struct Probe {
     /// The limits on its cgroups.
     pub limits: Limits,
     /// The size of its root filesystem.
@@ -184,14 +185,14 @@ pub struct Survey {
     pub is_protected: bool,
     /// Whether no interface but the loopback is up, and no workload can raise one.
     pub is_offline: bool,
-    /// In a pod: the user and the group that its keeper runs as, which are the image's own.
+    /// In a pod: the user and the group that its shim runs as, which are the image's own.
     pub neighbour: Option<(u32, u32)>,
     /// The id of its kernel's boot, and the inode of its pid namespace.
-    pub vantage: Option<(String, u64)>,
+    pub pid_scope: Option<(String, u64)>,
 }
 
 /// A command to run.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Exec {
     pub argv: Vec<OsString>,
@@ -228,7 +229,7 @@ pub enum Message {
     Exited { exit: Exit, duration: Duration, reached: Reached },
     Info(FileInfo),
     Entry(Entry),
-    Survey(Survey),
+    Probe(Probe),
     Process(ProcessInfo),
     Lost { stderr: bool, bytes: u64 },
     Account(Option<String>),
@@ -307,7 +308,7 @@ pub enum FileKind {
     Other,
 }
 
-/// Why a guest ended by itself. It leaves the word in its epitaph file, if it was given one.
+/// Why a guest ended by itself. It leaves the word in its exit reason file, if it was given one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// Its time ran out.
@@ -321,7 +322,7 @@ pub enum Ending {
 }
 
 impl Ending {
-    /// The word in the epitaph.
+    /// The word in the exit reason.
     pub fn word(self) -> &'static str {
         match self {
             Self::Expired => "expired",

@@ -8,7 +8,7 @@
 
 pub(crate) mod buffer;
 mod connection;
-mod fault;
+
 mod frame;
 mod greeting;
 mod message;
@@ -16,13 +16,14 @@ mod process;
 mod stream;
 #[cfg(test)]
 mod tests;
+pub mod tunnel;
 
 pub use connection::{Client, Server, widen};
-pub use fault::{Context, Fault, FaultKind};
+
 pub use frame::{MAX_CHUNK, MAX_REQUEST};
 pub use message::{
     Claim, Ending, Exec, Exit, FileAction, FileCall, FileInfo, FileKind, FolderInfo, Folders, Item,
-    Message, PAUSE_LEASE, Reached, Request, Survey, Tenancy,
+    Message, PAUSE_LEASE, Probe, Reached, Request, WorkloadUser,
 };
 pub use process::{MAX_RING, ProcessAction, ProcessInfo, Size, Spawn};
 pub use stream::Stream;

@@ -8,7 +8,8 @@ use tokio::sync::Notify;
 
 use super::connection::Link;
 use super::frame::{Frame, Kind, MAX_CHUNK};
-use super::{Fault, Item, Message};
+use super::{Item, Message};
+use crate::error::Fault;
 
 /// How many bytes one end may send that the other has not yet taken.
 pub(super) const WINDOW: usize = 1 << 20;

@@ -19,7 +19,7 @@ cases! {
     the_expiry_and_a_dead_creator_stop_the_container,
     the_expiry_holds_against_a_guest_that_is_stuck,
     a_container_that_was_restarted_or_removed_never_answers,
-    a_killed_keeper_takes_its_container_along,
+    a_killed_shim_takes_its_container_along,
     a_replaced_guest_does_not_run_when_files_are_salvaged,
     destroy_finds_the_engine_that_the_creator_used,
     gc_finds_our_containers_and_no_others,
@@ -266,7 +266,7 @@ async fn a_container_that_was_restarted_or_removed_never_answers(t: &Fixture) ->
     Ok(())
 }
 
-async fn a_killed_keeper_takes_its_container_along(t: &Fixture) -> Result<()> {
+async fn a_killed_shim_takes_its_container_along(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     sandbox.write_file("work", "kept").await?;
     let record: Value =

@@ -1,4 +1,4 @@
-//! The caller, the keeper or the guest is killed at a seeded moment of a sandbox's life.
+//! The caller, the shim or the guest is killed at a seeded moment of a sandbox's life.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -60,7 +60,7 @@ async fn live_one_life(args: &[OsString]) -> Result<()> {
 enum Victim {
     Caller,
     Guest,
-    Keeper,
+    Shim,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -76,7 +76,7 @@ async fn a_kill_at_any_moment_loses_nothing_and_leaves_nothing(t: &Fixture) -> R
     t.folder("repo", "mkdir folder; for i in $(seq 40); do echo $i >folder/$i; done").await?;
     let survey = "find repo -printf '%p %m %s %T@ %C@\\n' | sort";
     let source = t.shell(survey).succeed().await?;
-    let victims = [Victim::Caller, Victim::Guest, Victim::Keeper];
+    let victims = [Victim::Caller, Victim::Guest, Victim::Shim];
     let (victims, wanted) = if has_engine(t) { (&victims[..], 6) } else { (&victims[..2], 30) };
     let (wanted, lengths) = (kills().unwrap_or(wanted), round(t, None).await?.lengths);
     let (mut random, mut landed) = (fastrand::Rng::with_seed(1), BTreeMap::new());
@@ -163,7 +163,7 @@ fn find(t: &Fixture, victim: Victim, reaper: u32) -> Option<Pid> {
             .iter()
             .find(|pid| read(format!("/proc/{pid}/cmdline")).contains(CALLER.0))?
             .clone(),
-        Victim::Keeper => named("sandboxer-keep")?.clone(),
+        Victim::Shim => named("sandboxer-shim")?.clone(),
         Victim::Guest if !has_engine(t) => named("sandboxer-guest")?.clone(),
         Victim::Guest => {
             let folder = t.broker.state_dir().join("sandboxes").join(t.leftovers().first()?);

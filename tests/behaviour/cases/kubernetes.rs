@@ -247,11 +247,11 @@ async fn a_pod_that_was_deleted_evicted_or_replaced_is_reported(t: &Fixture) -> 
     stops(t, &evicted, "evicted").await
 }
 
-/// Kills the sandbox's `kubectl`, and also its keeper on this side if `and_keeper`.
-async fn cut(t: &Fixture, id: &str, and_keeper: bool) -> Result<()> {
-    let keeper = if and_keeper { "$(ps -o ppid= $client)" } else { "" };
+/// Kills the sandbox's `kubectl`, and also its shim on this side if `and_shim`.
+async fn cut(t: &Fixture, id: &str, and_shim: bool) -> Result<()> {
+    let shim = if and_shim { "$(ps -o ppid= $client)" } else { "" };
     t.shell(&format!(
-        "client=$(pgrep -f '^[^ ]*/kubectl .* {id} .* relay'); kill -KILL {keeper} $client"
+        "client=$(pgrep -f '^[^ ]*/kubectl .* {id} .* relay'); kill -KILL {shim} $client"
     ))
     .succeed()
     .await
@@ -293,12 +293,12 @@ async fn it_expires_with_no_client_and_gc_finds_it_by_label(t: &Fixture) -> Resu
 async fn the_files_outlast_the_workload_for_the_retention(t: &Fixture) -> Result<()> {
     let restricted = json!({"kubernetes": {"namespace": "restricted", "restricted": true}, "network": {"mode": "open"}});
     let with_setup = json!({"setup": [["true"]], "network": {"setup_mode": "open"}});
-    for (profile, loses_its_keeper) in [(restricted, false), (with_setup, true)] {
+    for (profile, loses_its_shim) in [(restricted, false), (with_setup, true)] {
         let sandbox = t.create().overrides(profile).await?;
         let id = sandbox.id().as_str();
         let sleeper = Sleeper::start_in(&sandbox).await?;
         sandbox.write_file("work", "precious").await?;
-        if loses_its_keeper {
+        if loses_its_shim {
             cut(t, id, true).await?;
             reaches(t, id, State::Stopped).await?;
         } else {

@@ -92,12 +92,12 @@ async fn the_ssh_command_lands_inside(t: &Fixture) -> Result<()> {
     Ok(())
 }
 
-/// Kills the sandbox's `ssh`, and also its keeper on this side if `and_keeper`.
-async fn cut(t: &Fixture, id: &str, and_keeper: bool) -> Result<()> {
-    let keeper = if and_keeper { "$(ps -o ppid= $ssh)" } else { "" };
-    // Without its keeper, it may have left by the time that its own turn comes.
+/// Kills the sandbox's `ssh`, and also its shim on this side if `and_shim`.
+async fn cut(t: &Fixture, id: &str, and_shim: bool) -> Result<()> {
+    let shim = if and_shim { "$(ps -o ppid= $ssh)" } else { "" };
+    // Without its shim, it may have left by the time that its own turn comes.
     let script = format!(
-        "ssh=$(pgrep -f '^[^ ]*/ssh .* relay .*{id}') && {{ kill -KILL {keeper} $ssh || ! kill -0 $ssh; }}"
+        "ssh=$(pgrep -f '^[^ ]*/ssh .* relay .*{id}') && {{ kill -KILL {shim} $ssh || ! kill -0 $ssh; }}"
     );
     t.shell(&script).succeed().await.map(drop)
 }

@@ -14,14 +14,14 @@ use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::{Pack, Unpack, transfer};
-use sandboxer_guest::wire::Context;
 use search::Found;
 use serde::{Deserialize, Serialize};
 
 use super::git_secrets::{self, GitFile};
 use super::{Selection, bounded};
-use crate::progress::Listener;
+use crate::model::Listener;
 use crate::state::{Folder, remove_tree};
 use crate::{Error, ErrorCode, Result};
 

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use sandboxer_guest::wire::Context;
+use sandboxer_guest::error::Context;
 
 use super::placeholders;
 use crate::workspace::{Selection, repositories};

@@ -1,4 +1,4 @@
-//! The roles of [`crate::plan`], and the one that lets root run a program as a folder's owner.
+//! The roles of [`crate::plan::apply`], and the one that lets root run a program as a folder's owner.
 
 mod transaction;
 
@@ -11,10 +11,10 @@ use serde::de::DeserializeOwned;
 use transaction::Transaction;
 
 use super::usage;
-use crate::plan::{Apply, Swap, SwapFolder};
+use crate::error::{Context, Fault};
+use crate::plan::apply::{Apply, Swap, SwapFolder};
 use crate::sys;
 use crate::tree::{self, Cursor};
-use crate::wire::{Context, Fault};
 
 /// Reads the plan in the file at `path`, and does `work` with it.
 pub fn run<T: DeserializeOwned>(

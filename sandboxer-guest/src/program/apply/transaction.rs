@@ -10,11 +10,11 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
 
-use crate::bundle::APPLY_STAGE;
-use crate::plan::{Apply, Identity, NewFile, Step};
+use crate::error::{Context, Fault, FaultKind};
+use crate::plan::apply::{Apply, Identity, NewFile, Step};
+use crate::tree::bundle::APPLY_STAGE;
 use crate::tree::inventory::Kind;
 use crate::tree::{self, Cursor, Force};
-use crate::wire::{Context, Fault, FaultKind};
 
 /// Up to this many files are synced one by one. For more, syncing the filesystem is quicker.
 const MAX_SINGLE_SYNCS: usize = 100;

@@ -1,6 +1,6 @@
 //! The head of a request to the proxy.
 
-use crate::egress::Destination;
+use crate::plan::egress::Destination;
 
 pub const MAX_HEAD: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;

@@ -7,8 +7,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::egress::Destination;
-use crate::launch::AUDIT_LOG;
+use crate::plan::egress::Destination;
+use crate::plan::launch::AUDIT_LOG;
 
 /// Within one of these, a destination is logged once for each outcome.
 const PERIOD: Duration = Duration::from_secs(60);

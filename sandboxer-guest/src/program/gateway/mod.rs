@@ -19,11 +19,11 @@ use tokio::sync::Semaphore;
 use tokio::task::{LocalSet, spawn_local};
 
 use super::usage;
-use crate::egress::Rule;
-use crate::launch::{READY, SOCKET};
+use crate::error::{Context, Fault};
+use crate::plan::egress::Rule;
+use crate::plan::launch::{READY, SOCKET};
 use crate::sys::{self, Forked};
-use crate::tunnel;
-use crate::wire::{Client, Context, Fault, Item, Message, Request, Stream};
+use crate::wire::{Client, Item, Message, Request, Stream, tunnel};
 
 struct Gateway {
     proxy_port: Option<u16>,

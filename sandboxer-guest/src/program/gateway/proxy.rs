@@ -10,12 +10,12 @@ use tokio::time::{sleep, timeout};
 
 use super::http::{self, Head, Refusal};
 use super::log::Log;
-use crate::egress::{Destination, Host, Rule};
-use crate::tunnel;
-use crate::wire::{Context, Fault, Message, Stream};
+use crate::error::{Context, Fault};
+use crate::plan::egress::{Destination, Host, Rule};
+use crate::wire::{Message, Stream, tunnel};
 
 /// For the head of a request, and again for finding and reaching its server.
-const PATIENCE: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An address that does not answer within this gets the next as a rival (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -33,11 +33,12 @@ impl Proxy {
         let mut bytes = Vec::new();
         let opened = async {
             let late = |_| Refusal(408, "no whole request came in time".into());
-            let head = timeout(PATIENCE, read_head(stream, &mut bytes)).await.map_err(late)??;
+            let head =
+                timeout(IDLE_TIMEOUT, read_head(stream, &mut bytes)).await.map_err(late)??;
             let late =
                 |_| Err(Refusal(504, format!("{} did not answer in time", head.destination)));
             let server =
-                timeout(PATIENCE, self.reach(&head.destination)).await.unwrap_or_else(late);
+                timeout(IDLE_TIMEOUT, self.reach(&head.destination)).await.unwrap_or_else(late);
             let outcome = server
                 .as_ref()
                 .map_or_else(|it| if it.0 == FORBIDDEN { "not_granted" } else { "io" }, |_| "ok");

@@ -12,9 +12,9 @@ use rustix::mount::MountFlags;
 use rustix::thread::UnshareFlags;
 
 use super::{Guest, host_paths, ids, in_child, keep_on_exec};
-use crate::launch::{Access, Content, GUEST_PATH, HOSTNAME, Layers, Layout, WORKLOAD_ID};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{Access, Content, GUEST_PATH, HOSTNAME, Layers, Layout, WORKLOAD_ID};
 use crate::sys;
-use crate::wire::{Context, Fault};
 
 /// Covered, in a mount namespace of the launcher's own, to hold what root shows to bubblewrap.
 const STAGE: &str = "/dev/shm";

@@ -9,9 +9,9 @@ use rustix::mount::{
 };
 
 use super::ids;
-use crate::launch::{Access, Content, Layers, Layout};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{Access, Content, Layers, Layout};
 use crate::sys::{self, MountAttributes};
-use crate::wire::{Context, Fault};
 
 /// A detached mount.
 pub struct Tree {

@@ -8,9 +8,9 @@ use rustix::process::{Gid, Pid, Uid, WaitOptions};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
 use super::in_child;
-use crate::launch::WORKLOAD_ID;
+use crate::error::{Context, Fault, FaultKind};
+use crate::plan::launch::WORKLOAD_ID;
 use crate::sys;
-use crate::wire::{Context, Fault, FaultKind};
 
 /// Whether this process may mount without first making a user namespace.
 pub fn may_mount() -> bool {

@@ -20,11 +20,11 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::FdFlags;
 use rustix::process::{Pid, PidfdFlags};
 
-use super::{door, keep};
+use super::{connections, shim};
 use crate::cgroup::Membership;
-use crate::launch::{EPITAPH, Isolation, Launch, Layout};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{EXIT_REASON, Isolation, Launch, Layout};
 use crate::sys::{self, Forked};
-use crate::wire::{Context, Fault};
 
 pub fn run() -> Result<(), Fault> {
     super::leave_the_caller()?;
@@ -36,13 +36,13 @@ pub fn run() -> Result<(), Fault> {
     rustix::stdio::dup2_stdout(rustix::stdio::stdin()).context(|| "cannot set up stdout")?;
 
     let creator = watch(launch.creator).context(|| "cannot watch the caller")?;
-    let (listener, epitaph) = launch.dir.as_deref().map(settle_in).transpose()?.unzip();
+    let (listener, exit_reason) = launch.dir.as_deref().map(settle_in).transpose()?.unzip();
     rustix::process::chdir("/").context(|| "cannot enter /")?;
     for cgroup in &launch.cgroups {
         let joined = std::fs::write(Path::new(cgroup).join("cgroup.procs"), "0");
         joined.context(|| format!("cannot join the cgroup {cgroup:?}"))?;
     }
-    let post = Post { creator: Some(creator), listener, epitaph };
+    let post = Endpoints { creator: Some(creator), listener, exit_reason };
     let guest = |post| Guest::new(&launch, post);
 
     match &launch.isolation {
@@ -53,27 +53,27 @@ pub fn run() -> Result<(), Fault> {
         Isolation::Bwrap { program, layout } => {
             bwrap::start(program, layout, launch.shm_size, &guest(post)?.confined(layout))
         }
-        Isolation::Kept(plan) => in_child(|| keep::run(plan, &launch.env, post)).map(drop),
+        Isolation::Shim(plan) => in_child(|| shim::run(plan, &launch.env, post)).map(drop),
     }
 }
 
-/// What a guest on this machine, or a keeper, takes over from the launcher.
-pub struct Post {
+/// What a guest on this machine, or a shim, takes over from the launcher.
+pub struct Endpoints {
     /// A pidfd of the process that created the sandbox, if that is on this machine. Its first
     /// connection is then on stdio.
     pub creator: Option<OwnedFd>,
     pub listener: Option<UnixListener>,
-    pub epitaph: Option<OwnedFd>,
+    pub exit_reason: Option<OwnedFd>,
 }
 
-/// The socket and the epitaph in `dir`.
+/// The socket and the exit reason in `dir`.
 pub fn settle_in(dir: &OsStr) -> Result<(UnixListener, OwnedFd), Fault> {
     // From within the folder, the length of its path does not matter to `bind`.
     rustix::process::chdir(dir).context(|| format!("cannot enter {dir:?}"))?;
-    let listener = door::listen(crate::launch::SOCKET.as_ref())?;
+    let listener = connections::listen(crate::plan::launch::SOCKET.as_ref())?;
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
-    let epitaph = rustix::fs::open(EPITAPH, flags, Mode::RUSR | Mode::WUSR);
-    Ok((listener, epitaph.context(|| format!("cannot write in {dir:?}"))?))
+    let exit_reason = rustix::fs::open(EXIT_REASON, flags, Mode::RUSR | Mode::WUSR);
+    Ok((listener, exit_reason.context(|| format!("cannot write in {dir:?}"))?))
 }
 
 /// A pidfd, not `PDEATHSIG`, which fires when the spawning thread ends.
@@ -103,7 +103,10 @@ struct Guest {
 }
 
 impl Guest {
-    fn new(launch: &Launch, Post { creator, listener, epitaph }: Post) -> Result<Self, Fault> {
+    fn new(
+        launch: &Launch,
+        Endpoints { creator, listener, exit_reason }: Endpoints,
+    ) -> Result<Self, Fault> {
         let args = ["serve", "--stdio", "--report"].map(OsString::from).into();
         let mut guest = Self { args, env: launch.env.clone(), fds: Vec::new() };
         // The sandbox has no `/sys` in which to find it.
@@ -111,7 +114,7 @@ impl Guest {
         for (flag, fd) in [
             ("--creator-fd", creator),
             ("--listen-fd", listener.map(OwnedFd::from)),
-            ("--epitaph-fd", epitaph),
+            ("--exit-reason-fd", exit_reason),
             ("--oom-fd", oom_counter.flatten().map(OwnedFd::from)),
         ] {
             let Some(fd) = fd else { continue };

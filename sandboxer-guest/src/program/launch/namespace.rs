@@ -4,9 +4,9 @@ use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
 use super::{Guest, host_paths, ids, in_child, rootfs};
-use crate::launch::{GUEST_PATH, HOSTNAME, Layout, WORKLOAD_ID};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{GUEST_PATH, HOSTNAME, Layout, WORKLOAD_ID};
 use crate::sys;
-use crate::wire::{Context, Fault};
 
 pub fn start(layout: &Layout, shm_size: Option<u64>, guest: &Guest) -> Result<(), Fault> {
     // Root's power to enter any folder, and to id-map a mount, ends at the user namespace.

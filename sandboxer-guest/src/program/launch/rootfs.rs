@@ -1,16 +1,15 @@
 //! Building a [`Layout`] in a fresh mount namespace, and leaving the host's filesystem behind.
 
 use std::ffi::{CStr, CString};
-use std::fs;
-use std::io;
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::{fs, io};
 
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::host_paths::Tree;
-use crate::launch::{Content, Layout, Mount};
-use crate::wire::{Context, Fault};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{Content, Layout, Mount};
 
 const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];

@@ -9,10 +9,11 @@ use rustix::mount::{MountFlags, MountPropagationFlags};
 use rustix::process::{Signal, WaitOptions};
 use rustix::thread::UnshareFlags;
 
+use crate::error::{Context, Fault};
+use crate::plan::WORKDIR;
+use crate::plan::remote::INIT_PID;
 use crate::program::finish;
-use crate::remote::{INIT_PID, WORKDIR};
 use crate::sys::{self, Forked};
-use crate::wire::{Context, Fault};
 
 pub fn run(workspace: Option<OsString>) -> Result<(), Fault> {
     let namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWPID;

@@ -1,9 +1,9 @@
-//! The roles of [`crate::remote`].
+//! The roles of [`crate::plan::remote`].
 
 pub mod enclose;
 pub mod pod;
 pub mod successor;
-mod ward;
+mod supervisor;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -13,27 +13,28 @@ use std::os::unix::net::UnixStream;
 
 use serde::de::DeserializeOwned;
 
-use super::launch::{Post, settle_in};
-use super::{finish, keep, usage};
-use crate::launch::{READY, SOCKET};
-use crate::remote::{AGAIN, GONE};
+use super::launch::{Endpoints, settle_in};
+use super::{finish, shim, usage};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{READY, SOCKET};
+use crate::plan::remote::{AGAIN, GONE};
 use crate::sys::{self, Forked};
 use crate::tree::{self, Force};
-use crate::wire::{Client, Context, Fault, Request};
+use crate::wire::{Client, Request};
 
 /// Each works in its folder, from where a socket's path is short.
 pub fn run(role: &str, mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
     let dir = args.next().ok_or_else(usage)?;
     match (role, rustix::process::chdir(&dir)) {
         ("relay", Err(_)) => Err(Fault::lost(GONE)),
-        ("disband" | "wipe", Err(rustix::io::Errno::NOENT)) => Ok(()),
+        ("stop-all" | "wipe", Err(rustix::io::Errno::NOENT)) => Ok(()),
         (_, Err(errno)) => Err(Fault::os(format_args!("cannot enter {dir:?}"), errno)),
         ("relay", _) => relay(),
-        ("ward", _) => plan().and_then(|plan| in_the_background(|| ward::run(&plan))),
-        ("warded", _) => ward::lives().then_some(()).ok_or(Fault::lost(GONE)),
-        ("post", _) => plan().and_then(|plan| in_the_background(|| post(&plan))),
-        ("stop", _) => stop_the_keeper(),
-        ("disband", _) => stop_the_keeper().and_then(|()| ward::dismiss()),
+        ("supervise", _) => plan().and_then(|plan| in_the_background(|| supervisor::run(&plan))),
+        ("is-supervised", _) => supervisor::lives().then_some(()).ok_or(Fault::lost(GONE)),
+        ("start-shim", _) => plan().and_then(|plan| in_the_background(|| post(&plan))),
+        ("stop", _) => stop_the_shim(),
+        ("stop-all", _) => stop_the_shim().and_then(|()| supervisor::dismiss()),
         ("wipe", _) => wipe(args.next().is_some()).context(|| format!("cannot empty {dir:?}")),
         _ => Err(usage()),
     }
@@ -62,25 +63,29 @@ fn in_the_background(work: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fau
     }
 }
 
-fn post(plan: &crate::launch::Keep) -> Result<(), Fault> {
-    let _ward = ward::join();
-    let (listener, epitaph) = settle_in(".".as_ref())?;
+fn post(plan: &crate::plan::launch::ShimPlan) -> Result<(), Fault> {
+    let _supervisor = supervisor::join();
+    let (listener, exit_reason) = settle_in(".".as_ref())?;
     let _ = std::fs::remove_file(AGAIN);
     let env: Vec<_> = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
         .collect();
-    keep::run(plan, &env, Post { creator: None, listener: Some(listener), epitaph: Some(epitaph) })
+    shim::run(
+        plan,
+        &env,
+        Endpoints { creator: None, listener: Some(listener), exit_reason: Some(exit_reason) },
+    )
 }
 
-/// It succeeds when the keeper has exited, unless another is to follow.
+/// It succeeds when the shim has exited, unless another is to follow.
 fn relay() -> Result<(), Fault> {
     let restarting = || {
-        (ward::expects_another() && ward::lives())
+        (supervisor::expects_another() && supervisor::lives())
             .then(|| Fault::lost("the sandbox is being restarted"))
     };
-    let keeper =
+    let shim =
         UnixStream::connect(SOCKET).map_err(|_| restarting().unwrap_or(Fault::lost(GONE)))?;
-    join_stdio(keeper)?;
+    join_stdio(shim)?;
     restarting().map_or(Ok(()), Err)
 }
 
@@ -112,7 +117,7 @@ fn pump(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     Ok(())
 }
 
-fn stop_the_keeper() -> Result<(), Fault> {
+fn stop_the_shim() -> Result<(), Fault> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.context(|| "cannot start")?.block_on(async {
         let (reader, writer) = tokio::net::UnixStream::connect(SOCKET).await.ok()?.into_split();

@@ -1,4 +1,4 @@
-//! The two containers of a pod: a keeper, out of the workload's sight, and the guest that dials it.
+//! The two containers of a pod: a shim, out of the workload's sight, and the guest that dials it.
 //!
 //! A container's process cannot be replaced, so where `setup` has another network, both go through two
 //! lives. Each takes one argument a life: `open`, or `closed` for a pod with only its loopback.
@@ -7,23 +7,22 @@
 //! and each visitor gets a guest of its own.
 
 use std::ffi::OsString;
-use std::fs;
-use std::io;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, WaitOptions};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
-use crate::launch::{KEEPER_START_LIMIT, Keep};
-use crate::program::launch::{Post, settle_in};
-use crate::program::{door, finish, keep, serve, usage};
-use crate::remote::{POD_KEEPER, POD_LINK};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{SHIM_START_LIMIT, ShimPlan};
+use crate::plan::remote::{POD_LINK, POD_SHIM};
+use crate::program::launch::{Endpoints, settle_in};
+use crate::program::{connections, finish, serve, shim, usage};
 use crate::sys::{self, Forked};
-use crate::wire::{Context, Fault};
 
 const SELF: &str = "/proc/self/exe";
 
@@ -31,7 +30,7 @@ const SELF: &str = "/proc/self/exe";
 const ANSWER: &str = "keeper.sock";
 const ENDED: &str = "ended.sock";
 
-/// How long the keeper waits to be told that. A guest that does not tell has died with its files.
+/// How long the shim waits to be told that. A guest that does not tell has died with its files.
 const ENDED_LIMIT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 
 /// How often a guest looks for a visitor.
@@ -46,28 +45,28 @@ fn retention(args: &mut impl Iterator<Item = OsString>) -> Result<Duration, Faul
     Ok(Duration::from_secs(seconds))
 }
 
-pub fn keeper(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
+pub fn shim(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
     let retention = retention(&mut args)?;
     // One socket for all lives, so that no caller finds nobody there.
-    let (listener, _) = settle_in(POD_KEEPER.as_ref())?;
-    let plan = Keep {
+    let (listener, _) = settle_in(POD_SHIM.as_ref())?;
+    let plan = ShimPlan {
         attach: vec![SELF.into(), "pod-answer".into()],
         halt: Vec::new(),
         reconnects: false,
     };
     for _ in args {
         match sys::fork().context(|| "cannot start")? {
-            Forked::Child => finish(keep::run(
+            Forked::Child => finish(shim::run(
                 &plan,
                 &[],
-                Post { creator: None, listener: Some(listener), epitaph: None },
+                Endpoints { creator: None, listener: Some(listener), exit_reason: None },
             )),
             Forked::Parent(life) => _ = rustix::process::waitpid(Some(life), WaitOptions::empty()),
         }
     }
     // From now on a relay finds that the sandbox has ended.
     drop(listener);
-    let ended = door::listen(socket(ENDED).as_ref())?;
+    let ended = connections::listen(socket(ENDED).as_ref())?;
     let told = rustix::event::poll(&mut [PollFd::new(&ended, PollFlags::IN)], Some(&ENDED_LIMIT));
     if told == Ok(1) {
         std::thread::sleep(retention);
@@ -75,17 +74,18 @@ pub fn keeper(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Runs in the keeper's container. The caller's own keeper may have died without ending the workload.
+/// Runs in the shim's container. The caller's own shim may have died without ending the workload.
 pub fn visit() -> Result<(), Fault> {
-    rustix::process::chdir(POD_KEEPER).context(|| format!("cannot enter {POD_KEEPER}"))?;
-    super::stop_the_keeper()?;
+    rustix::process::chdir(POD_SHIM).context(|| format!("cannot enter {POD_SHIM}"))?;
+    super::stop_the_shim()?;
     answer()
 }
 
 /// Joins its stdio to the first that dials, which is while no workload runs, and to nobody else.
 pub fn answer() -> Result<(), Fault> {
-    let (guest, _) =
-        door::listen(socket(ANSWER).as_ref())?.accept().context(|| "cannot accept the guest")?;
+    let (guest, _) = connections::listen(socket(ANSWER).as_ref())?
+        .accept()
+        .context(|| "cannot accept the guest")?;
     fs::remove_file(socket(ANSWER)).context(|| "cannot remove the guest's socket")?;
     super::join_stdio(guest)
 }
@@ -100,10 +100,10 @@ pub fn guest(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
     for capability in [CapabilitySet::NET_ADMIN, CapabilitySet::SETPCAP] {
         let _ = remove_capability_from_bounding_set(capability);
     }
-    let keeper = dial(ANSWER, KEEPER_START_LIMIT, Duration::from_millis(10));
-    let keeper = keeper.context(|| "cannot reach the keeper")?;
-    let neighbour = sys::peer_ids(&keeper);
-    move_to_stdio(keeper)?;
+    let shim = dial(ANSWER, SHIM_START_LIMIT, Duration::from_millis(10));
+    let shim = shim.context(|| "cannot reach the shim")?;
+    let neighbour = sys::peer_ids(&shim);
+    move_to_stdio(shim)?;
     serve::run(serve::Options {
         stdio: true,
         confine: true,
@@ -116,7 +116,7 @@ pub fn guest(mut args: impl Iterator<Item = OsString>) -> Result<(), Fault> {
 /// Serves visitors, one after another, until `retention` is over.
 fn keep_files(retention: Duration) -> Result<(), Fault> {
     let started = Instant::now();
-    dial(ENDED, KEEPER_START_LIMIT, VISITOR_CHECK).context(|| "cannot reach the keeper")?;
+    dial(ENDED, SHIM_START_LIMIT, VISITOR_CHECK).context(|| "cannot reach the shim")?;
     while let Some(left) = retention.checked_sub(started.elapsed()) {
         let Ok(visitor) = dial(ANSWER, left, VISITOR_CHECK) else { break };
         // The child inherits the seccomp filter of the last life.

@@ -1,4 +1,4 @@
-//! The `keep-for` role: a launcher for a keeper that ends with some other process than its parent.
+//! The `launch-for` role: a launcher for a shim that ends with some other process than its parent.
 //!
 //! Any process may restart a sandbox, which must still end with the one that created it. The caller
 //! checks afterwards that the pid had not passed on.
@@ -8,11 +8,11 @@ use std::io;
 
 use rustix::process::{Pid, PidfdFlags};
 
-use crate::launch::{Isolation, Launch};
-use crate::program::launch::{Post, settle_in};
-use crate::program::{finish, keep, leave_the_caller, usage};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{Isolation, Launch};
+use crate::program::launch::{Endpoints, settle_in};
+use crate::program::{finish, leave_the_caller, shim, usage};
 use crate::sys::{self, Forked};
-use crate::wire::{Context, Fault};
 
 pub fn run() -> Result<(), Fault> {
     leave_the_caller()?;
@@ -20,7 +20,7 @@ pub fn run() -> Result<(), Fault> {
     let stdin = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).map(File::from);
     let launch = stdin.map_err(io::Error::from).and_then(Launch::read);
     let launch = launch.context(|| "cannot read what to launch")?;
-    let (Isolation::Kept(plan), Some(dir)) = (&launch.isolation, &launch.dir) else {
+    let (Isolation::Shim(plan), Some(dir)) = (&launch.isolation, &launch.dir) else {
         return Err(usage());
     };
     rustix::stdio::dup2_stdout(rustix::stdio::stdin()).context(|| "cannot set up stdout")?;
@@ -28,11 +28,15 @@ pub fn run() -> Result<(), Fault> {
     let creator = Pid::from_raw(launch.creator as i32).ok_or_else(usage)?;
     let creator = rustix::process::pidfd_open(creator, PidfdFlags::empty());
     let creator = creator.context(|| "cannot watch the sandbox's creator")?;
-    let (listener, epitaph) = settle_in(dir)?;
+    let (listener, exit_reason) = settle_in(dir)?;
     rustix::process::chdir("/").context(|| "cannot enter /")?;
-    let post = Post { creator: Some(creator), listener: Some(listener), epitaph: Some(epitaph) };
+    let post = Endpoints {
+        creator: Some(creator),
+        listener: Some(listener),
+        exit_reason: Some(exit_reason),
+    };
     match sys::fork().context(|| "cannot start a process")? {
         Forked::Parent(_) => Ok(()),
-        Forked::Child => finish(keep::run(plan, &launch.env, post)),
+        Forked::Child => finish(shim::run(plan, &launch.env, post)),
     }
 }

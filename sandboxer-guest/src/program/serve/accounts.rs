@@ -11,8 +11,9 @@ use std::sync::Arc;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
+use crate::error::{Context, Fault, FaultKind};
 use crate::sys::Credentials;
-use crate::wire::{Context, Fault, FaultKind, Tenancy};
+use crate::wire::WorkloadUser;
 
 pub const PASSWD: &str = "/etc/passwd";
 pub const GROUP: &str = "/etc/group";
@@ -130,7 +131,7 @@ impl Account {
 
 /// The accounts of one sandbox.
 pub struct Accounts {
-    tenancy: Tenancy,
+    workload_user: WorkloadUser,
     /// The `HOME` that the image sets, if the workload is the user that it is meant for.
     image_home: Option<OsString>,
     workload: RefCell<Arc<Account>>,
@@ -139,24 +140,24 @@ pub struct Accounts {
 }
 
 impl Accounts {
-    pub fn new(tenancy: Tenancy) -> Result<Self, Fault> {
+    pub fn new(workload_user: WorkloadUser) -> Result<Self, Fault> {
         // Unless the image sets one, an engine gives the guest the home of root.
         let root_home = Account::find("0")?.home;
         let uid = |spec| Account::find(spec).ok().map(|account| account.credentials.uid);
-        let is_image_user = uid(&tenancy.user) == uid(&tenancy.image_user);
+        let is_image_user = uid(&workload_user.user) == uid(&workload_user.image_user);
         let image_home = std::env::var_os("HOME")
             .filter(|home| is_image_user && !home.is_empty() && home != "/" && *home != root_home);
         let workload = RefCell::new(Arc::new(Account::find("0")?));
-        let accounts = Self { tenancy, image_home, workload, group: Cell::new(None) };
+        let accounts = Self { workload_user, image_home, workload, group: Cell::new(None) };
         accounts.refresh().map(|_| accounts)
     }
 
     /// Looks up the workload's account again, since `setup` may have changed it.
     pub fn refresh(&self) -> Result<Arc<Account>, Fault> {
-        let mut account = Account::find(&self.tenancy.user)?;
+        let mut account = Account::find(&self.workload_user.user)?;
         account.home = match &self.image_home {
             Some(home) => home.clone(),
-            None => super::furnish::home(&account),
+            None => super::prepare::home(&account),
         };
         account.credentials.groups.extend(self.group.get());
         self.workload.replace(Arc::new(account));
@@ -165,7 +166,7 @@ impl Accounts {
 
     /// Makes the members' group, unless it is there, and puts the workload in it.
     pub fn share(&self) -> Result<Gid, Fault> {
-        let group = self.group.get().map_or_else(super::furnish::add_group, Ok)?;
+        let group = self.group.get().map_or_else(super::prepare::add_group, Ok)?;
         if self.group.replace(Some(group)).is_none() {
             rustix::process::umask(rustix::fs::Mode::WOTH);
             self.refresh()?;

@@ -8,7 +8,8 @@ use std::rc::Rc;
 use super::exec::{Actor, Commands, Running};
 use super::job::Job;
 use super::tail::Tail;
-use crate::wire::{Fault, FaultKind, MAX_RING, Message, ProcessInfo, Spawn, Stream};
+use crate::error::{Fault, FaultKind};
+use crate::wire::{MAX_RING, Message, ProcessInfo, Spawn, Stream};
 
 /// Of those that have ended, the oldest are forgotten once there are more, or they hold more.
 const MAX_ENDED: usize = 1024;
@@ -67,17 +68,17 @@ impl Background {
         let Spawn { exec, pty, ring, attached } = spawn;
         let argv = shown(&exec.argv);
         let member = actor.member.as_ref().map(|it| it.name.clone());
-        let Running { family, watch, stdin, stdout, stderr, terminal } =
+        let Running { process_tree, watch, stdin, stdout, stderr, terminal } =
             commands.start(exec, actor, pty)?;
         drop(pass);
 
         let (number, pid, ring) = (
             self.last_number.get() + 1,
-            family.leader.as_raw_pid() as u32,
+            process_tree.leader.as_raw_pid() as u32,
             ring.clamp(1, MAX_RING as u32),
         );
         let info = ProcessInfo { number, argv, pid, member, pty, ring, attached, running: true };
-        let job = Rc::new(Job::new(info.clone(), family, stdin, terminal));
+        let job = Rc::new(Job::new(info.clone(), process_tree, stdin, terminal));
         self.last_number.set(number);
         self.jobs.borrow_mut().insert(number, Rc::clone(&job));
         let _ = stream.send(&Message::Process(info)).await;
@@ -87,10 +88,10 @@ impl Background {
             if attached { stream.unwanted().await } else { std::future::pending().await }
         };
         let supervise = async {
-            let ended = commands.supervise(&job.family, watch, cancel()).await;
+            let ended = commands.supervise(&job.process_tree, watch, cancel()).await;
             let _ = job.exited.set(());
             tokio::select! {
-                () = tail.settle(&job.family, &commands.gate.clock) => {}
+                () = tail.settle(&job.process_tree, &commands.gate.clock) => {}
                 () = cancel() => {}
             }
             tail.end();

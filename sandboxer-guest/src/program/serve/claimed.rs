@@ -1,19 +1,22 @@
 //! What a guest has once a host has claimed it.
 
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, RwLock};
+
 use super::accounts::{Account, Accounts};
 use super::background::Background;
 use super::exec::{Actor, Commands};
-use super::furnish;
 use super::members::{Member, Members};
 use super::memory::Memory;
 use super::ownership::Commons;
 use super::ports::Ports;
+use super::prepare;
 use super::reaper::Reaper;
 use super::unsettled::Changes;
-use crate::wire::{Claim, Context, Fault, FaultKind};
-use std::rc::Rc;
-use std::sync::Arc;
-use tokio::sync::{Mutex, RwLock};
+use crate::error::{Context, Fault, FaultKind};
+use crate::wire::Claim;
 
 pub struct Claimed {
     pub commands: Commands,
@@ -34,9 +37,9 @@ impl Claimed {
         memory: Memory,
         max_processes: Option<u64>,
     ) -> Result<Self, Fault> {
-        let accounts = claim.tenancy.clone().map(|tenancy| {
-            furnish::system(claim.workdir.as_ref(), &tenancy.user)?;
-            Accounts::new(tenancy)
+        let accounts = claim.workload_user.clone().map(|workload_user| {
+            prepare::system(claim.workdir.as_ref(), &workload_user.user)?;
+            Accounts::new(workload_user)
         });
         // Its folders must be there by now.
         let commands = Commands::new(claim, reaper, memory, max_processes);

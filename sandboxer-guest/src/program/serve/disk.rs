@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
 
-use super::family::mark_of;
+use super::process_tree::mark_of;
 use super::processes::{self, Process};
 
 /// The bytes a second that a workload is taken to be able to write.

@@ -16,18 +16,19 @@ use tokio::sync::oneshot;
 
 use super::accounts::Account;
 use super::environment::Environment;
-use super::family::{Family, Marks};
 use super::members::Member;
 use super::memory::Memory;
 use super::monitor::Monitor;
 use super::output::Output;
 use super::pause::Gate;
+use super::process_tree::{Marks, ProcessTree};
 use super::reaper::Reaper;
 use super::slots::Slots;
 use super::start::Command;
 use super::tail::Tail;
 use super::terminal::Terminal;
-use crate::wire::{Claim, Context, Exec, Exit, Fault, Message, Reached, Size, Stream};
+use crate::error::{Context, Fault};
+use crate::wire::{Claim, Exec, Exit, Message, Reached, Size, Stream};
 
 const FOR_TERMINALS: [(&str, &str); 1] = [("TERM", "xterm-256color")];
 
@@ -55,7 +56,7 @@ pub struct Commands {
 
 /// A command that has started.
 pub struct Running {
-    pub family: Family,
+    pub process_tree: ProcessTree,
     pub watch: Watch,
     pub stdin: Option<Sender>,
     pub stdout: Output,
@@ -129,7 +130,7 @@ impl Commands {
             };
             return stream.send(&ended.into()).await;
         };
-        let Running { family, watch, stdin, mut stdout, mut stderr, .. } =
+        let Running { process_tree, watch, stdin, mut stdout, mut stderr, .. } =
             self.start(exec, actor, None)?;
         drop(pass);
 
@@ -138,14 +139,14 @@ impl Commands {
         let supervise = async {
             let ended = tokio::select! {
                 biased;
-                ended = self.supervise(&family, watch, stream.unwanted()) => ended,
+                ended = self.supervise(&process_tree, watch, stream.unwanted()) => ended,
                 // It outlives the kill, so that input which was cut short never looks complete.
                 never = feed(stdin, stream) => never,
             };
             drop(slot);
             tokio::select! {
                 biased;
-                () = tail.settle(&family, &self.gate.clock) => {}
+                () = tail.settle(&process_tree, &self.gate.clock) => {}
                 () = stream.unwanted() => {}
             }
             tail.end();
@@ -175,7 +176,7 @@ impl Commands {
     /// Waits until a command has exited, or has been ended by its timeout or by `cancel`.
     pub async fn supervise(
         &self,
-        family: &Family,
+        process_tree: &ProcessTree,
         watch: Watch,
         cancel: impl Future<Output = ()>,
     ) -> Ended {
@@ -193,9 +194,9 @@ impl Commands {
             _ => self.monitor.reached_since(watch.started),
         };
         if matches!(exit, Exit::Cancelled | Exit::TimedOut) {
-            family.terminate(&self.marks, clock).await;
+            process_tree.terminate(&self.marks, clock).await;
         }
-        let exit = if self.monitor.has_ended(family) { Exit::OutOfDisk } else { exit };
+        let exit = if self.monitor.has_ended(process_tree) { Exit::OutOfDisk } else { exit };
         Ended { exit, duration, reached }
     }
 
@@ -247,7 +248,14 @@ impl Commands {
         }
         self.monitor.note_start();
         let watch = Watch { exit, timeout: exec.timeout, started, started_at, oom_kills };
-        Ok(Running { family: Family { leader, mark }, watch, stdin, stdout, stderr, terminal })
+        Ok(Running {
+            process_tree: ProcessTree { leader, mark },
+            watch,
+            stdin,
+            stdout,
+            stderr,
+            terminal,
+        })
     }
 }
 

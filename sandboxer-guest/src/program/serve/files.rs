@@ -13,8 +13,9 @@ use rustix::io::Errno;
 use super::accounts::Account;
 use super::folders;
 use super::ownership::{self, Commons};
+use crate::error::{Context, Fault, FaultKind};
 use crate::tree::{self, Entry, Force, Mtime, Pack, Relay, Sink, Source, Unpack};
-use crate::wire::{Context, Fault, FaultKind, FileAction, FileInfo, FileKind, Message, Stream};
+use crate::wire::{FileAction, FileInfo, FileKind, Message, Stream};
 
 /// As many links as Linux follows in one path.
 const MAX_LINKS: usize = 40;

@@ -5,9 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::accounts::Account;
-use crate::remote::INIT_PID;
+use crate::error::Fault;
+use crate::plan::remote::INIT_PID;
 use crate::tree::{self, Pack, Relay, Replacement};
-use crate::wire::{Fault, FolderInfo, Folders, PAUSE_LEASE, Stream};
+use crate::wire::{FolderInfo, Folders, PAUSE_LEASE, Stream};
 
 /// `workload` is its account, where the sandbox has accounts.
 pub fn find(workdir: &Path, workload: Option<&Account>) -> Folders {

@@ -9,19 +9,18 @@ use tokio::net::unix::pipe::Sender;
 use tokio::sync::{Mutex, Notify, SetOnce};
 
 use super::exec::{Commands, Ended};
-use super::family::Family;
 use super::output::Output;
+use super::process_tree::ProcessTree;
 use super::ring::Ring;
 use super::tail::Tail;
 use super::terminal::Terminal;
-use crate::wire::{
-    Context, Fault, FaultKind, Item, MAX_CHUNK, Message, ProcessAction, ProcessInfo, Size, Stream,
-};
+use crate::error::{Context, Fault, FaultKind};
+use crate::wire::{Item, MAX_CHUNK, Message, ProcessAction, ProcessInfo, Size, Stream};
 
 pub struct Job {
     /// As it was at the start.
     pub info: ProcessInfo,
-    pub family: Family,
+    pub process_tree: ProcessTree,
     /// Set when the process is gone. Its last output may still be on its way to the rings.
     pub exited: SetOnce<()>,
     ending: SetOnce<Ended>,
@@ -38,7 +37,7 @@ pub struct Job {
 impl Job {
     pub fn new(
         info: ProcessInfo,
-        family: Family,
+        process_tree: ProcessTree,
         stdin: Option<Sender>,
         terminal: Option<Terminal>,
     ) -> Self {
@@ -47,7 +46,7 @@ impl Job {
         Self {
             size: info.pty.into(),
             info: ProcessInfo { ring: capacity as u32, ..info },
-            family,
+            process_tree,
             exited: SetOnce::new(),
             ending: SetOnce::new(),
             stdin: stdin.into(),
@@ -202,14 +201,17 @@ impl Job {
         let marks = &commands.marks;
         match (signal == Signal::KILL, self.exited.initialized()) {
             (true, false) => {
-                self.family.kill(marks).await;
+                self.process_tree.kill(marks).await;
                 let _ = tokio::time::timeout(Duration::from_secs(2), self.ending.wait()).await;
             }
             // Its pid may be another's by now, but what it left running still has its mark.
             (true, true) => {
-                super::family::kill_marked(marks, |mark| mark == self.family.mark, None).await
+                super::process_tree::kill_marked(marks, |mark| mark == self.process_tree.mark, None)
+                    .await
             }
-            (false, false) => drop(rustix::process::kill_process_group(self.family.leader, signal)),
+            (false, false) => {
+                let _ = rustix::process::kill_process_group(self.process_tree.leader, signal);
+            }
             (false, true) => {}
         }
         Ok(())

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use tokio::sync::SetOnce;
 
 use super::accounts::Account;
-use super::family::{self, Marks};
-use crate::wire::{Fault, FaultKind};
+use super::process_tree::{self, Marks};
+use crate::error::{Fault, FaultKind};
 
 pub struct Member {
     pub name: String,
@@ -67,6 +67,6 @@ impl Members {
         let _ = member.revoked.set(());
         let (marks, uid) =
             (member.marks.take(), member.account.as_ref().map(|account| account.credentials.uid));
-        family::kill_marked(all_marks, |mark| marks.contains(&mark), uid).await;
+        process_tree::kill_marked(all_marks, |mark| marks.contains(&mark), uid).await;
     }
 }

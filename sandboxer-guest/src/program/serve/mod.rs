@@ -11,10 +11,8 @@ mod clock;
 mod disk;
 mod environment;
 mod exec;
-mod family;
 mod files;
 mod folders;
-mod furnish;
 mod job;
 mod members;
 mod memory;
@@ -24,6 +22,9 @@ mod output;
 mod ownership;
 mod pause;
 mod ports;
+mod prepare;
+mod probe;
+mod process_tree;
 mod processes;
 mod reaper;
 mod requests;
@@ -31,7 +32,6 @@ mod ring;
 mod seccomp;
 mod slots;
 mod start;
-mod survey;
 mod tail;
 mod terminal;
 mod unsettled;
@@ -42,16 +42,18 @@ use std::io;
 use std::rc::Rc;
 
 use memory::Memory;
-pub use options::Options;
 use requests::Guest;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit};
 use tokio::task::{LocalSet, spawn_local};
 use watchdog::Watchdog;
 
-use super::door;
+use super::connections;
+use crate::error::{Context, Fault};
 use crate::sys;
-use crate::wire::{Context, Ending, Fault};
+use crate::wire::Ending;
+
+pub use options::Options;
 
 const GREETING_LIMIT: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
 
@@ -63,7 +65,7 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     let memory = Memory::new(options.oom_counter.take());
     protect_self().context(|| "cannot protect the guest")?;
     let listener = match &options.listen {
-        Some(path) => Some(door::listen(path)?),
+        Some(path) => Some(connections::listen(path)?),
         None => options.listen_fd.take().map(Into::into),
     };
     let creator = options.creator.as_ref().and_then(|pidfd| pidfd.try_clone().ok());
@@ -76,7 +78,7 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     let serving = LocalSet::new().block_on(&runtime.context(|| "cannot start")?, async {
         let guest = Rc::new(Guest::new(watchdog, memory, &options)?);
         let answer = guest.answerer();
-        if let Some(first) = door::take_stdio(options.stdio, options.report)? {
+        if let Some(first) = connections::take_stdio(options.stdio, options.report)? {
             let (answer, is_alone) = (answer.clone(), listener.is_none());
             spawn_local(async move {
                 first.serve(creator, answer).await;
@@ -85,7 +87,7 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
                 }
             });
         }
-        door::accept(listener, answer).await
+        connections::accept(listener, answer).await
     });
     serving.context(|| "cannot start")
 }

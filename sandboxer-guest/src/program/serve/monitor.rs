@@ -14,8 +14,8 @@ use tokio::time::sleep;
 
 use super::clock::Clock;
 use super::disk::Disk;
-use super::family::{self, Family};
 use super::memory::Memory;
+use super::process_tree::{self, ProcessTree};
 use super::processes::{self, Tasks};
 use crate::wire::{Claim, Reached};
 
@@ -56,8 +56,8 @@ impl Monitor {
     }
 
     /// Whether it has ended this command for writing below the floor of free disk.
-    pub fn has_ended(&self, family: &Family) -> bool {
-        self.ended.borrow_mut().remove(&family.mark)
+    pub fn has_ended(&self, process_tree: &ProcessTree) -> bool {
+        self.ended.borrow_mut().remove(&process_tree.mark)
     }
 
     /// What has run out now, or was seen to have since `start`.
@@ -106,7 +106,7 @@ impl Monitor {
                 interval = interval.min(verdict.next_check.max(SHORTEST));
                 if !verdict.writers.is_empty() {
                     self.ended.borrow_mut().extend(&verdict.writers);
-                    family::terminate_marked(&verdict.writers, GRACE, clock).await;
+                    process_tree::terminate_marked(&verdict.writers, GRACE, clock).await;
                 }
             }
             if interval > rest {

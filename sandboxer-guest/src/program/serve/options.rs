@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use crate::cgroup::Membership;
+use crate::error::{Context, Fault};
 use crate::program::usage;
 use crate::sys;
-use crate::wire::{Context, Fault};
 
 #[derive(Default)]
 pub struct Options {
@@ -23,7 +23,7 @@ pub struct Options {
     /// A pidfd of the process that created the sandbox.
     pub creator: Option<OwnedFd>,
     /// A file in which to say why the guest ended.
-    pub epitaph: Option<OwnedFd>,
+    pub exit_reason: Option<OwnedFd>,
     /// The file in which the sandbox's cgroup counts its OOM kills.
     pub oom_counter: Option<OwnedFd>,
     /// The `RLIMIT_NPROC` of every command. The guest stays free of it, so that it can start one more.
@@ -31,7 +31,7 @@ pub struct Options {
     /// Send `READY` on stderr, and let go of it.
     pub report: bool,
     /// When it ends, kill the commands that still run, and spare what others have left running.
-    pub steward: bool,
+    pub runner: bool,
     /// Set `no_new_privs` and the seccomp filter.
     pub confine: bool,
     /// Have the filter also refuse set-user-id and set-group-id modes.
@@ -54,13 +54,13 @@ impl Options {
                 "--listen" => options.listen = Some(args.next().ok_or_else(usage)?.into()),
                 "--listen-fd" => options.listen_fd = Some(descriptor(args.next())?),
                 "--creator-fd" => options.creator = Some(descriptor(args.next())?),
-                "--epitaph-fd" => options.epitaph = Some(descriptor(args.next())?),
+                "--exit-reason-fd" => options.exit_reason = Some(descriptor(args.next())?),
                 "--oom-fd" => options.oom_counter = Some(descriptor(args.next())?),
                 "--max-processes" => options.max_processes = Some(process_limit(args.next())?),
                 "--fallback-max-processes" => {
                     options.max_processes = fallback_process_limit(args.next())?;
                 }
-                "--steward" => options.steward = true,
+                "--runner" => options.runner = true,
                 "--report" => options.report = true,
                 "--confine" => options.confine = true,
                 "--no-set-id" => options.no_set_id = true,

@@ -10,7 +10,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 
 use super::tail::Tail;
-use crate::wire::{Fault, MAX_CHUNK, buffer};
+use crate::error::Fault;
+use crate::wire::{MAX_CHUNK, buffer};
 
 /// What a pipe holds at first. One that fills is widened, for fewer and larger frames.
 const DEFAULT_CAPACITY: usize = 64 << 10;

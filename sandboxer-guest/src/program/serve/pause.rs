@@ -8,10 +8,11 @@ use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::clock::Clock;
 use super::processes::{self, Process};
-use crate::wire::{Fault, FaultKind, Item, Message, PAUSE_LEASE, Stream};
+use crate::error::{Fault, FaultKind};
+use crate::wire::{Item, Message, PAUSE_LEASE, Stream};
 
 /// One that is stuck in the kernel, or is woken again and again, is not waited for any longer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a pause closes.
 #[derive(Default)]
@@ -89,7 +90,7 @@ impl<'a> Paused<'a> {
         let mut known = HashSet::new();
         let started = Instant::now();
         loop {
-            let (mut moving, is_hurried) = (HashSet::new(), started.elapsed() > PATIENCE / 2);
+            let (mut moving, is_hurried) = (HashSet::new(), started.elapsed() > IDLE_TIMEOUT / 2);
             processes::visit(
                 |_| true,
                 |process: &Process| {
@@ -105,7 +106,7 @@ impl<'a> Paused<'a> {
                     }
                 },
             );
-            if moving.is_empty() || started.elapsed() > PATIENCE {
+            if moving.is_empty() || started.elapsed() > IDLE_TIMEOUT {
                 return Ok(paused);
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -115,7 +116,7 @@ impl<'a> Paused<'a> {
     /// Ends every process instead of letting it go on.
     pub async fn kill(&mut self) {
         self.stopped.clear();
-        super::family::kill_workload().await;
+        super::process_tree::kill_workload().await;
     }
 }
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use crate::tunnel;
-use crate::wire::{Context, Fault, Message, Stream};
+use crate::error::{Context, Fault};
+use crate::wire::{Message, Stream, tunnel};
 
 pub struct Ports {
     listeners: Vec<(u16, TcpListener)>,

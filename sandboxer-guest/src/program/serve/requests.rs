@@ -17,13 +17,11 @@ use super::pause::{self, Paused};
 use super::reaper::Reaper;
 use super::watchdog::Watchdog;
 use super::workers::Workers;
-use super::{Options, family, files, folders, furnish, survey};
-use crate::program::door::{self, Answer};
-
-use crate::tunnel;
+use super::{Options, files, folders, prepare, probe, process_tree};
+use crate::error::{Fault, FaultKind};
+use crate::program::connections::{self, Answer};
 use crate::wire::{
-    Claim, Ending, Fault, FaultKind, FileAction, FileCall, Item, Message, ProcessAction, Request,
-    Stream,
+    Claim, Ending, FileAction, FileCall, Item, Message, ProcessAction, Request, Stream, tunnel,
 };
 
 pub struct Guest {
@@ -77,12 +75,10 @@ impl Guest {
     ) -> Result<(), Fault> {
         match (request, self.claimed.get()) {
             (Request::Stop, _) => self.watchdog.end(Ending::Stopped),
-            (Request::Survey, _) => {
-                stream
-                    .send(&Message::Survey(survey::take(self.neighbour, self.max_processes)))
-                    .await
+            (Request::Probe, _) => {
+                stream.send(&Message::Probe(probe::take(self.neighbour, self.max_processes))).await
             }
-            (Request::Shortcut, _) => door::shortcut(stream, self.answerer()).await,
+            (Request::Shortcut, _) => connections::shortcut(stream, self.answerer()).await,
             (Request::Claim(claim), None) => self.claim(claim, stream).await,
             (Request::Claim(_), Some(_)) => {
                 Err(Fault::new(FaultKind::AlreadyExists, "the guest is already claimed"))
@@ -186,7 +182,7 @@ impl Guest {
                 commons.share(&commons.workdir);
                 match user {
                     Some(user) => Account::find(&format!("{user}:{}", commons.group.as_raw())),
-                    None => furnish::add_member(&member, commons.group, &others),
+                    None => prepare::add_member(&member, commons.group, &others),
                 }
             };
             account = Some(Arc::new(self.workers.run(move || root.act(add)).await?));
@@ -269,7 +265,7 @@ impl Guest {
     }
 
     async fn claim(self: &Rc<Self>, claim: Claim, stream: &Stream) -> Result<(), Fault> {
-        self.watchdog.expire_in(claim.patience)?;
+        self.watchdog.expire_in(claim.deadline)?;
         let reaper = Rc::clone(&self.reaper);
         let claimed = Claimed::new(&claim, reaper, self.memory.take(), self.max_processes).await?;
         let _ = self.claimed.set(claimed);
@@ -308,7 +304,7 @@ async fn clear(claimed: &Claimed, stream: &Stream) -> Result<(), Fault> {
         () = stream.unwanted() => return Err(Fault::cancelled()),
         locks = locks => locks,
     };
-    family::kill_workload().await;
+    process_tree::kill_workload().await;
     stream.send(&Message::Done).await?;
     Err(stream.closed().await)
 }

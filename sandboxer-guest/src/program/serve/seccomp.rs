@@ -96,7 +96,7 @@ const NEW_NAMESPACES: c_int = libc::CLONE_NEWUSER
     | libc::CLONE_NEWCGROUP;
 
 /// Of the others, some lead out of any network namespace (`AF_VSOCK`), and most load a module.
-const SOCKET_FAMILIES: &[u32] =
+const SOCKET_PROCESS_TREES: &[u32] =
     &[libc::AF_UNIX as u32, libc::AF_INET as u32, libc::AF_INET6 as u32, libc::AF_NETLINK as u32];
 
 /// `threads` are those of the guest that must never be starved. With `no_set_id`, no file can be
@@ -115,7 +115,7 @@ pub fn filter(threads: &[u32], no_set_id: bool) -> Vec<sock_filter> {
         filter.refuse(call, &[(0, AnyBit(NEW_NAMESPACES as u32))], libc::EPERM);
     }
     for call in [libc::SYS_socket, libc::SYS_socketpair] {
-        filter.refuse(call, &[(0, NoneOf(SOCKET_FAMILIES))], libc::EAFNOSUPPORT);
+        filter.refuse(call, &[(0, NoneOf(SOCKET_PROCESS_TREES))], libc::EAFNOSUPPORT);
     }
     // Typing into a terminal on behalf of its user.
     let injections = [libc::TIOCSTI as u32, libc::TIOCLINUX as u32];

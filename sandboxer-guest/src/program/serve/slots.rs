@@ -6,7 +6,8 @@ use std::sync::Arc;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::pause::{Gate, Pass};
-use crate::wire::{Fault, FaultKind, Message, Stream};
+use crate::error::{Fault, FaultKind};
+use crate::wire::{Message, Stream};
 
 pub struct Slots {
     free: Semaphore,

@@ -10,8 +10,8 @@ use rustix::io::Errno;
 
 use super::accounts::Account;
 use super::environment::Environment;
+use crate::error::{Fault, FaultKind};
 use crate::sys::{Program, SpawnError, Step};
-use crate::wire::{Fault, FaultKind};
 
 /// A command with everything about it decided.
 pub struct Command {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::SetOnce;
 
 use super::clock::Clock;
-use super::family::Family;
+use super::process_tree::ProcessTree;
 
 /// Those that hold the pipes are not waited for once they are silent and asleep for this long,
 /// unless one is a filter,
@@ -59,15 +59,15 @@ impl Tail {
     }
 
     /// Waits, from the exit on, for as long as more of the command's output can be expected.
-    pub async fn settle(&self, family: &Family, clock: &Clock) {
+    pub async fn settle(&self, process_tree: &ProcessTree, clock: &Clock) {
         tokio::select! {
             biased;
             _ = self.closed.wait() => {}
-            () = self.fall_quiet(family, clock) => {}
+            () = self.fall_quiet(process_tree, clock) => {}
         }
     }
 
-    async fn fall_quiet(&self, family: &Family, clock: &Clock) {
+    async fn fall_quiet(&self, process_tree: &ProcessTree, clock: &Clock) {
         let at_exit = self.bytes.get();
         let mut waited = Duration::ZERO;
         let mut was_held_up = self.sending.get() > 0;
@@ -75,7 +75,11 @@ impl Tail {
             let before = self.bytes.get();
             clock.sleep(QUIET).await;
             let is_held_up = self.sending.get() > 0;
-            if !is_held_up && !was_held_up && self.bytes.get() == before && !family.may_write() {
+            if !is_held_up
+                && !was_held_up
+                && self.bytes.get() == before
+                && !process_tree.may_write()
+            {
                 return;
             }
             if !is_held_up || self.bytes.get() - at_exit > BACKLOG {

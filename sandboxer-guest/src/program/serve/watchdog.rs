@@ -10,10 +10,11 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
-use super::{Options, family};
+use super::{Options, process_tree};
+use crate::error::{Context, Fault};
 use crate::program::timer::{Timer, UNCLAIMED};
 use crate::sys;
-use crate::wire::{Context, Ending, Fault};
+use crate::wire::Ending;
 
 /// How often a command that is slow to start is looked at.
 const START_CHECK: Duration = Duration::from_millis(250);
@@ -25,10 +26,10 @@ pub struct Watchdog {
     start_check: Timer,
     /// The child that the main thread is waiting for in `sys::spawn`, or 0.
     starting: AtomicI32,
-    /// For a steward: the commands that are running, which are all that it kills.
+    /// For a runner: the commands that are running, which are all that it kills.
     errands: Option<Mutex<HashSet<Pid>>>,
     /// Locked for good by whichever thread ends the sandbox first.
-    epitaph: Mutex<Option<OwnedFd>>,
+    exit_reason: Mutex<Option<OwnedFd>>,
 }
 
 impl Watchdog {
@@ -41,8 +42,8 @@ impl Watchdog {
             detached: AtomicBool::new(false),
             start_check: Timer::new()?,
             starting: AtomicI32::new(0),
-            errands: options.steward.then(Mutex::default),
-            epitaph: Mutex::new(options.epitaph.take()),
+            errands: options.runner.then(Mutex::default),
+            exit_reason: Mutex::new(options.exit_reason.take()),
         });
         watchdog.expiry.once_in(UNCLAIMED)?;
         // As PID 1, it could only be the workload that asks.
@@ -84,20 +85,20 @@ impl Watchdog {
 
     /// Never returns if the sandbox is ending. The deaths that this brings are no command's result.
     pub fn stall_if_ending(&self) {
-        drop(self.epitaph.lock());
+        drop(self.exit_reason.lock());
     }
 
     /// Ends the guest and everything that runs in the sandbox.
     pub fn end(&self, ending: Ending) -> ! {
-        let epitaph = self.epitaph.lock();
-        if let Ok(Some(file)) = epitaph.as_deref() {
+        let exit_reason = self.exit_reason.lock();
+        if let Ok(Some(file)) = exit_reason.as_deref() {
             let _ = rustix::io::write(file, ending.word().as_bytes());
         }
         match self.errands.as_ref().and_then(|errands| errands.lock().ok()) {
             Some(errands) => errands
                 .iter()
                 .for_each(|pid| _ = rustix::process::kill_process_group(*pid, Signal::KILL)),
-            None => family::kill_everyone(),
+            None => process_tree::kill_everyone(),
         }
         crate::program::finish(self.encore.map_or(Ok(()), |encore| Err(encore())))
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use crate::wire::{Context, Fault, FaultKind};
+use crate::error::{Context, Fault, FaultKind};
 
 const MAX_THREADS: usize = 32;
 const LINGER: Duration = Duration::from_millis(200);

@@ -1,0 +1,264 @@
+//! Starting, finding and ending a sandbox's process on this machine: its guest, or its shim.
+
+use std::fs::{self, File};
+use std::io::{self, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::process::Signal;
+use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::launch::{
+    EXIT_REASON, Isolation, Launch, READY, SHIM_START_LIMIT, SOCKET, ShimPlan,
+};
+use sandboxer_guest::wire::{Ending, Probe};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe::Receiver;
+use tokio::time::{sleep, timeout};
+
+use crate::backend::{Condition, SandboxContext};
+use crate::connection::{Channel, Transport};
+use crate::host::{Tool, when_not_busy};
+use crate::model::printable;
+use crate::state::{Presence, ProcessStamp, remove_tree};
+use crate::{Error, ErrorCode, Result};
+
+const START_LIMIT: Duration = SHIM_START_LIMIT.saturating_mul(2);
+const CONNECT_LIMIT: Duration = Duration::from_secs(60);
+const STOP_LIMIT: Duration = Duration::from_secs(60);
+/// How long a shim, or a guest that is not a PID 1, gets to end the sandbox.
+const TERMINATE_LIMIT: Duration = Duration::from_secs(45);
+
+/// The reason for an end that left no exit reason.
+pub const GUEST_KILLED: &str = "guest_killed";
+/// In the sandbox's folder: what is mounted over a file that is to look empty.
+pub const EMPTY_FILE: &str = "empty";
+const MAX_REPORT: usize = 16 << 10;
+
+/// The launcher's command, for [`launch`].
+pub fn command(guest: &Path) -> Command {
+    let mut command = Command::new(guest);
+    command.arg("launch").env_clear();
+    command
+}
+
+/// Runs the launcher, and waits until its guest is confined. A failure there is `backend_failed`.
+#[tracing::instrument(level = "debug", skip_all)]
+pub async fn launch(mut command: Command, launch: &Launch) -> Result<(ProcessStamp, Transport)> {
+    let action = || "cannot start the launcher";
+    let (connection, stdin) = socket_pair().context(action)?;
+    let mut connection = Transport::from(connection);
+    let (report, stderr) = socket_pair().context(action)?;
+    // The kernel then says who wrote, with the pid as we see it.
+    rustix::net::sockopt::set_socket_passcred(&report, true).context(action)?;
+    // Written before the launcher starts, so that it never waits for a caller that is cancelled.
+    let plan = launch.encode().context(action)?;
+    // With no `pre_exec`, this is a `posix_spawn`: none of our code runs in the child.
+    command.stdin(stdin).stdout(Stdio::null()).stderr(stderr);
+    let (sent, spawned) =
+        tokio::join!(connection.writer.write_all(&plan), when_not_busy(move || command.spawn()));
+    let launcher = Launcher(spawned.context(action)?);
+
+    let failed = |message: String| Error::new(ErrorCode::BackendFailed, message);
+    let reported = timeout(START_LIMIT, read_report(&report)).await;
+    let pid = match reported
+        .map_err(|_| failed("the guest did not start in time".into()))?
+        .context(action)?
+    {
+        Ok(pid) => pid,
+        Err(text) if text.trim().is_empty() => {
+            return Err(failed("the guest ended as it started".into()));
+        }
+        Err(text) => return Err(failed(printable(&text.trim().replace('\n', "; ")))),
+    };
+    drop(launcher);
+    let stamp = sent.and_then(|()| ProcessStamp::of(pid)).context(|| "cannot find the guest")?;
+    Ok((stamp, connection))
+}
+
+/// Starts a shim that runs `plan` with the environment of `tool`. With a context, the shim listens in the
+/// sandbox's folder. Without one, it ends with the connection that this gives.
+pub async fn start_shim(
+    tool: &Tool,
+    plan: ShimPlan,
+    context: Option<&SandboxContext>,
+) -> Result<(ProcessStamp, Transport)> {
+    let mut request = Launch::new(Isolation::Shim(plan), tool.env.clone());
+    request.dir = context.map(|context| context.dir().into());
+    let Some(creator) = context.and_then(|context| context.creator.as_ref()) else {
+        return launch(command(&tool.guest), &request).await;
+    };
+    request.creator = creator.pid;
+    let mut command = Command::new(&tool.guest);
+    command.arg("launch-for").env_clear();
+    let launched = launch(command, &request).await;
+    // A pid can be used again. If the creator still runs, it is the process that the shim has found.
+    if creator.presence() != Presence::Running {
+        return Err(Error::new(ErrorCode::NotReady, "the sandbox's creator has exited"));
+    }
+    launched
+}
+
+/// Whether the handle names a guest or a shim, which may still be running.
+pub fn has_started(context: &SandboxContext) -> bool {
+    context.handle::<ProcessStamp>().is_some()
+}
+
+/// Our end, and the launcher's.
+fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    Ok((UnixStream::from_std(ours)?, theirs.into()))
+}
+
+/// The launcher exits within moments, whatever happens, and is reaped then.
+struct Launcher(Child);
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        // In a host that ignores SIGCHLD this fails, and there is nothing to reap.
+        let _ = self.0.wait();
+    }
+}
+
+/// The pid of the guest that says it is ready, or all that was said instead.
+async fn read_report(socket: &UnixStream) -> io::Result<Result<u32, String>> {
+    let mut text = Vec::new();
+    while text.len() < MAX_REPORT {
+        let mut bytes = [0; 1024];
+        let (length, sender) =
+            socket.async_io(Interest::READABLE, || receive(socket, &mut bytes)).await?;
+        match (&bytes[..length], sender) {
+            ([], _) => break,
+            ([.., READY], Some(pid)) => return Ok(Ok(pid)),
+            (bytes, _) => text.extend(bytes),
+        }
+    }
+    Ok(Err(String::from_utf8_lossy(&text).into()))
+}
+
+fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<(usize, Option<u32>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let length = rustix::net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(bytes)],
+        &mut control,
+        RecvFlags::empty(),
+    )?
+    .bytes;
+    // At the end of the stream there is no sender, and a pid of 0 that rustix has no type for.
+    let sender =
+        (length > 0).then(|| control.drain().next()).flatten().and_then(|message| match message {
+            RecvAncillaryMessage::ScmCredentials(sender) => Some(sender.pid.as_raw_pid() as u32),
+            _ => None,
+        });
+    Ok((length, sender))
+}
+
+pub async fn connect(dir: &Path) -> Result<Transport> {
+    let connect = async {
+        // A socket's path has room for 107 bytes, and this one is short however long `dir` is.
+        let dir = File::open(dir)?;
+        let path = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());
+        loop {
+            match UnixStream::connect(&path).await {
+                // The guest's backlog is full.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    sleep(Duration::from_millis(5)).await
+                }
+                connected => return connected,
+            }
+        }
+    };
+    let connected =
+        timeout(CONNECT_LIMIT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    connected.map(Transport::from).map_err(|error| {
+        match Error::os("cannot reach the guest", error) {
+            error if error.code() == ErrorCode::ResourceExhausted => error,
+            error => error.reword(ErrorCode::ConnectionLost, str::to_owned),
+        }
+    })
+}
+
+pub async fn probe(context: &SandboxContext) -> Result<Probe> {
+    Channel::open(connect(context.dir()).await?).await?.probe().await
+}
+
+/// Whether a guest listens in `dir`. This and the next are for when no pid is known.
+pub(crate) async fn guest_answers(dir: &Path) -> bool {
+    !connect(dir).await.is_err_and(|error| error.code() == ErrorCode::ConnectionLost)
+}
+
+pub(crate) async fn ask_guest_to_stop(dir: &Path) -> Result<()> {
+    let stopped = async { Channel::open(connect(dir).await?).await?.stop().await }.await;
+    if guest_answers(dir).await { stopped } else { Ok(()) }
+}
+
+pub fn inspect(context: &SandboxContext) -> Condition {
+    let presence =
+        context.handle::<ProcessStamp>().map_or(Presence::Unknown, |guest| guest.presence());
+    if presence == Presence::Running {
+        return Condition::Running;
+    }
+    let (path, mut word) = (context.dir().join(EXIT_REASON), Vec::new());
+    let _ = File::open(&path).and_then(|file| file.take(64).read_to_end(&mut word));
+    let (reason, at) = match (Ending::from_word(&word), presence) {
+        (Some(ending), _) => {
+            (ending.word(), fs::metadata(&path).and_then(|file| file.modified()).ok())
+        }
+        (None, Presence::EarlierBoot) => ("host_restarted", None),
+        (None, Presence::Exited) => (GUEST_KILLED, None),
+        (None, _) => return Condition::Running,
+    };
+    Condition::ended(reason, at.and_then(|at| at.try_into().ok()))
+}
+
+#[cfg(feature = "kubernetes")]
+pub fn is_disconnected(context: &SandboxContext) -> bool {
+    fs::read(context.dir().join(EXIT_REASON))
+        .is_ok_and(|word| word == sandboxer_guest::plan::launch::DISCONNECTED.as_bytes())
+}
+
+/// Asks the guest or the shim to end the sandbox, and returns once nothing runs in it any more.
+pub async fn stop(context: &SandboxContext) -> Result<()> {
+    signal(context, &[(Signal::TERM, TERMINATE_LIMIT), (Signal::KILL, STOP_LIMIT)]).await
+}
+
+/// The same for a guest that is a PID 1. The kernel ends a pid namespace with that process.
+pub async fn kill(context: &SandboxContext) -> Result<()> {
+    signal(context, &[(Signal::KILL, STOP_LIMIT)]).await
+}
+
+/// Sends each signal in turn, until the process exits within the time that is given for it.
+#[tracing::instrument(level = "debug", skip_all)]
+async fn signal(context: &SandboxContext, attempts: &[(Signal, Duration)]) -> Result<()> {
+    let pidfd =
+        match context.handle::<ProcessStamp>().map_or(Err(Presence::Unknown), |guest| guest.open())
+        {
+            Ok(pidfd) => {
+                Receiver::from_owned_fd_unchecked(pidfd).context(|| "cannot watch the guest")?
+            }
+            Err(Presence::Unknown) => return ask_guest_to_stop(context.dir()).await,
+            Err(_) => return Ok(()),
+        };
+    for &(signal, limit) in attempts {
+        let _ = rustix::process::pidfd_send_signal(&pidfd, signal);
+        if timeout(limit, pidfd.readable()).await.is_ok() {
+            return Ok(());
+        }
+    }
+    Err(Error::new(
+        ErrorCode::BackendFailed,
+        "a process of the sandbox is stuck in the kernel, and does not die",
+    ))
+}
+
+/// Removes what was made for the launcher, and by it, in the sandbox's folder.
+pub fn tidy(dir: &Path) -> Result<()> {
+    [SOCKET, EXIT_REASON, EMPTY_FILE].iter().try_for_each(|name| remove_tree(&dir.join(name)))
+}

@@ -1,0 +1,105 @@
+//! What `namespace` and `bwrap` share. They differ in the program that builds the layout.
+
+use sandboxer_guest::plan::launch::{Isolation, Layout};
+
+use super::{Storage, cgroups, layout, read_only, system};
+use crate::backend::kit::launcher;
+use crate::backend::{Capability, Created, Plan, Purpose, SandboxContext, Started};
+use crate::host::unprivileged_id;
+use crate::model::unsupported;
+use crate::profile::{NetworkMode, Profile, default_pids};
+use crate::{Enforced, Result};
+
+pub const CAPABILITIES: &[Capability] = {
+    use Capability::*;
+    &[
+        Isolation,
+        OwnerExec,
+        HostPaths,
+        BindWorkspace,
+        Layers,
+        Limits,
+        NoNetwork,
+        Gateway,
+        SetupNetwork,
+        Reopen,
+        PrivateFolders,
+    ]
+};
+
+const UNPROTECTED: &str = "the workload can kill or trace the guest, which is not its PID 1 or is open to \
+    tracing; use the namespace backend, or a bubblewrap that is run as it is";
+
+pub fn plan(backend: &str, profile: &Profile) -> Result<Plan> {
+    if profile.limits.disk.is_some() {
+        return Err(unsupported(backend, "enforce limits.disk").with_hint(
+            "keep the state directory on a filesystem of the size that you can spare, \
+             or use podman or docker on XFS with project quotas",
+        ));
+    }
+    for path in &profile.read_only {
+        read_only::check(profile, path)?;
+    }
+    Ok(Plan::default())
+}
+
+pub fn create(context: &SandboxContext) -> Result<Created> {
+    super::create(context, unprivileged_id()?)
+}
+
+/// Starts a guest in the sandbox's layout. `isolate` says what is to build that.
+pub async fn start(
+    backend: &str,
+    context: &SandboxContext,
+    purpose: Purpose,
+    isolate: impl FnOnce(Layout) -> Result<Isolation>,
+) -> Result<Started> {
+    if purpose == Purpose::Work && launcher::has_started(context) {
+        launcher::kill(context).await?;
+    }
+    let mut warnings = Vec::new();
+    let layout = layout::build(context, &context.state_dir().guest()?, purpose, &mut warnings)?;
+    let mut launch = super::launch_of(
+        isolate(layout)?,
+        &[("HOME", &layout::HOME), ("USER", &system::USER), ("LOGNAME", &system::USER)],
+    );
+    if purpose == Purpose::ReadFiles {
+        let (_, transport) = super::start(backend, context, purpose, launch).await?;
+        return Ok(transport.into());
+    }
+
+    let limits = &context.profile().limits;
+    launch.max_processes = limits.pids.is_none().then(default_pids);
+    launch.shm_size = Some(limits.shm_or_default());
+    let (guest, transport) = super::start(backend, context, purpose, launch).await?;
+    let enforced = enforced(context, guest.pid).await?;
+    if !enforced.guest_protected {
+        warnings.push(UNPROTECTED.into());
+    }
+    Ok(Started {
+        enforced,
+        handle: serde_json::json!(guest),
+        shares_loopback: context.network() == NetworkMode::Open,
+        warnings,
+        ..transport.into()
+    })
+}
+
+/// What holds for a guest that has just started, as the kernel shows it.
+async fn enforced(context: &SandboxContext, guest_pid: u32) -> Result<Enforced> {
+    let storage = Storage::of(context);
+    let asked = &context.profile().limits;
+    let mut found = cgroups::read_back(asked, guest_pid)?;
+    let probe = launcher::probe(context).await?;
+    found.pids = found.pids.into_iter().chain(probe.max_processes).min();
+    let mut limits = asked.as_found(found, storage.disk_size());
+    // On a state directory in memory, a folder of it looks like a tmpfs of its own.
+    limits.shm = probe.shm.filter(|_| !storage.has_shm());
+    Ok(Enforced {
+        isolation: "namespace".into(),
+        network: context.network(),
+        seccomp: true,
+        guest_protected: probe.is_protected,
+        limits,
+    })
+}

@@ -1,0 +1,201 @@
+//! The one description of an isolated sandbox's filesystem, for `namespace` and `bwrap` alike.
+
+mod bound;
+mod masks;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use sandboxer_guest::plan::WORKDIR;
+use sandboxer_guest::plan::launch::{
+    Access, Content, GUEST_PATH, Layers, Layout, Mount, can_scope_abstract_sockets,
+};
+
+use super::storage::Storage;
+use super::{read_only, system};
+use crate::backend::{Purpose, SandboxContext};
+use crate::host::{SYSTEM_PATHS, unprivileged_id};
+use crate::profile::{NetworkMode, Profile};
+use crate::{Error, ErrorCode, Result, workspace};
+
+pub const HOME: &str = "/home/sandbox";
+
+/// It names the keys of the workload's host user, which for an ordinary caller are the caller's.
+const KEYS: &str = "/proc/keys";
+
+/// What the sandbox makes for itself. Nothing of the caller's may cover one of these.
+const OWN: [&str; 9] =
+    [WORKDIR, HOME, "/tmp", "/var/tmp", "/proc", "/dev", "/dev/shm", "/etc/passwd", GUEST_PATH];
+
+pub fn clash(path: &Path) -> Option<&'static str> {
+    let is_below = |own: &str| {
+        path.starts_with(own) && (own == "/proc" || own == "/dev" && !path.starts_with("/dev/shm"))
+    };
+    OWN.into_iter().find(|own| Path::new(own).starts_with(path) || is_below(own))
+}
+
+pub fn build(
+    context: &SandboxContext,
+    guest: &Path,
+    purpose: Purpose,
+    warnings: &mut Vec<String>,
+) -> Result<Layout> {
+    let (storage, host_id) = (Storage::of(context), unprivileged_id()?);
+    let state_dirs = context.state_dir().with_neighbours();
+    if storage.is_bound {
+        workspace::bound::check(&storage.workspace, &state_dirs)?;
+    }
+    read_only::make_masks_possible(context.profile(), &state_dirs)?;
+    let state_dirs: Vec<_> =
+        state_dirs.iter().filter_map(|path| path.canonicalize().ok()).collect();
+    let access =
+        if storage.is_bound && host_id.is_some() { Access::WriteAsOwner } else { Access::Write };
+    let share_network = purpose == Purpose::Work && context.network() == NetworkMode::Open;
+
+    let own = || Content::Host(storage.workspace.clone().into(), access);
+    let (workspace, alias) = match context.lower_layer() {
+        Some(lower) => {
+            let (upper, work) =
+                (storage.workspace.clone().into(), storage.overlay_work(host_id)?.into());
+            (
+                Content::Layers(Layers { lower: lower.into(), upper, work }),
+                Content::Again(WORKDIR.into()),
+            )
+        }
+        None => (own(), own()),
+    };
+
+    let mut mounts = system::mounts(share_network);
+    if host_id.is_none() {
+        mounts.extend(masks::private_files(&mounts, &context.profile().read_only));
+    }
+    mounts.extend(masks::boot_options(context)?);
+    mounts.extend([
+        host(GUEST_PATH, guest, Access::Read),
+        Mount { target: WORKDIR.into(), content: workspace },
+        host(HOME, &storage.home, Access::Write),
+        host("/tmp", &storage.tmp, Access::Write),
+        host("/var/tmp", &storage.var_tmp, Access::Write),
+    ]);
+    mounts.extend(storage.shm.iter().map(|folder| host("/dev/shm", folder, Access::Write)));
+    if host_id.is_none() && Path::new(KEYS).exists() {
+        mounts.push(host(KEYS, "/dev/null".as_ref(), Access::Read));
+    }
+    let mut layout = Layout { mounts, share_network, host_id };
+
+    let mut read_only = Vec::new();
+    if purpose == Purpose::Work {
+        let mut extra = Vec::new();
+        for path in &context.profile().read_only {
+            let real = read_only::resolve(context, path, &state_dirs)?;
+            extra.push(host(path, &real, Access::Read));
+            read_only.push(real);
+        }
+        // Scripts of a virtualenv, and editable installs, hold the source's absolute path.
+        if let Some(source) = context.source().filter(|source| *source != Path::new(WORKDIR)) {
+            if can_alias(source, context.profile()) {
+                extra.push(Mount { target: source.into(), content: alias });
+            } else {
+                warnings.push(format!(
+                    "the workspace does not also appear at {source:?}, which the sandbox needs for itself; \
+                     move the repo if its files refer to that path"
+                ));
+            }
+        }
+        extra.sort_by_key(|mount| Path::new(&mount.target).components().count());
+        extra.into_iter().try_for_each(|mount| add(&mut layout, mount))?;
+    }
+    for state in &state_dirs {
+        hide(&mut layout, state);
+    }
+    if storage.is_bound {
+        bound::guard(&mut layout, context, &storage.workspace, &read_only)?;
+    }
+    if share_network && !can_scope_abstract_sockets() {
+        warnings.push(
+            "with an open network, the workload can reach this host's abstract Unix sockets, such as X11's; \
+             Linux 6.12 with Landlock stops that"
+                .into(),
+        );
+    }
+    if access == Access::WriteAsOwner
+        && storage.workspace.metadata().is_ok_and(|it| it.mode() & 0o2000 != 0)
+    {
+        warnings.push(
+            "`chmod` will fail on set-group-id folders, since root's workload may set no such mode; \
+             run as the folder's owner"
+                .into(),
+        );
+    }
+    Ok(layout)
+}
+
+fn host(target: impl AsRef<Path>, source: &Path, access: Access) -> Mount {
+    Mount { target: target.as_ref().into(), content: Content::Host(source.into(), access) }
+}
+
+/// A mount inside the workspace would leave its mount point among the work.
+fn can_alias(source: &Path, profile: &Profile) -> bool {
+    clash(source).is_none()
+        && !source.starts_with(WORKDIR)
+        && !SYSTEM_PATHS.iter().any(|system| source == Path::new(system))
+        && !profile.read_only.iter().any(|path| path == source)
+}
+
+/// Adds a mount of the caller's, whose target may lie within an earlier one.
+fn add(layout: &mut Layout, mount: Mount) -> Result<()> {
+    let target = Path::new(&mount.target);
+    let mut earlier = layout.mounts.iter().rev();
+    let outer =
+        earlier.find_map(|outer| Some((&outer.content, target.strip_prefix(&outer.target).ok()?)));
+    match (outer, &mount.content) {
+        (Some((Content::Host(folder, Access::Write | Access::WriteAsOwner), below)), _) => {
+            refuse_links(folder.as_ref(), below, target)?;
+        }
+        (Some((Content::Layers(_) | Content::Again(_), _)), _) => {
+            let message = format!("cannot mount {target:?} inside a layered workspace");
+            return Err(Error::new(ErrorCode::Unsupported, message)
+                .with_hint("use workspace.mode = \"copy\""));
+        }
+        // The path is there already. If it is a link, what is missing is the place that it leads to.
+        (Some((Content::Host(..) | Content::Link(_), _)), Content::Host(real, Access::Read)) => {
+            let is_link = *real != mount.target && clash(real.as_ref()).is_none();
+            return if is_link {
+                add(layout, host(real, real.as_ref(), Access::Read))
+            } else {
+                Ok(())
+            };
+        }
+        _ => {}
+    }
+    layout.mounts.push(mount);
+    Ok(())
+}
+
+/// Older releases of bubblewrap follow links while the host's tree is still in reach, so one that a
+/// workload has left on the way to a mount point could have them make files on the host.
+fn refuse_links(folder: &Path, below: &Path, target: &Path) -> Result<()> {
+    let mut path = PathBuf::from(folder);
+    for name in below {
+        path.push(name);
+        if path.is_symlink() {
+            let message = format!("cannot mount {target:?}: {name:?} on the way to it is a link");
+            return Err(Error::new(ErrorCode::BackendFailed, message));
+        }
+    }
+    Ok(())
+}
+
+/// Masks the state directory wherever a mount shows it: it holds every sandbox's files and socket.
+fn hide(layout: &mut Layout, state: &Path) {
+    let mut index = 0;
+    while let Some(mount) = layout.mounts.get(index) {
+        index += 1;
+        if let Content::Host(source, _) = &mount.content
+            && let Ok(below) = state.strip_prefix(source)
+        {
+            let target = Path::new(&mount.target).join(below).into();
+            layout.mounts.insert(index, Mount { target, content: Content::Mask });
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What the backends share whose guest is a process of this machine: `namespace`, `bwrap` and `local`.
+
+mod cgroups;
+mod diagnosis;
+pub mod isolated;
+mod layout;
+mod read_only;
+mod storage;
+mod system;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use sandboxer_guest::plan::launch::{Isolation, Launch};
+pub use storage::Storage;
+
+use super::launcher;
+use crate::backend::{Created, Purpose, SandboxContext, Transport};
+use crate::profile::Limits;
+use crate::state::ProcessStamp;
+use crate::{Reachability, Result};
+
+/// Makes the sandbox's folders, for `owner` if the workload is not this user on the host.
+pub fn create(context: &SandboxContext, owner: Option<u32>) -> Result<Created> {
+    let storage = Storage::of(context);
+    storage.create(owner)?;
+    Ok(Created { host_workspace: Some(storage.workspace), ..Created::default() })
+}
+
+/// What the launcher is to start, with no limits yet.
+pub fn launch_of(isolation: Isolation, env: &[(&str, &dyn AsRef<std::ffi::OsStr>)]) -> Launch {
+    let env = env.iter().map(|(name, value)| (name.to_string(), OsString::from(value)));
+    Launch::new(isolation, env.collect())
+}
+
+/// Starts a guest. One for work is put under the profile's limits, and listens in the sandbox's folder.
+pub async fn start(
+    backend: &str,
+    context: &SandboxContext,
+    purpose: Purpose,
+    mut launch: Launch,
+) -> Result<(ProcessStamp, Transport)> {
+    let mut limits = &Limits::default();
+    let mut reading = None;
+    match purpose {
+        Purpose::Work => {
+            limits = &context.profile().limits;
+            launch.dir = Some(context.dir().into());
+        }
+        Purpose::ReadFiles => reading = Some(Storage::of(context).hold().await?),
+    }
+    let program = context.state_dir().guest()?;
+    let (command, cgroups) = cgroups::prepare(context, limits, &program)?;
+    launch.cgroups = cgroups;
+    launch.limits_memory = limits.memory.is_some();
+    let launched = launcher::launch(command, &launch).await;
+    let (guest, transport) =
+        launched.map_err(|error| diagnosis::explain(backend, &program, cgroups::explain(error)))?;
+    match reading {
+        Some(lock) => Ok((guest, transport.holding(lock))),
+        None => Ok((guest, transport)),
+    }
+}
+
+/// Removes the cgroups and the folders of a sandbox that has been stopped.
+pub async fn remove(context: &SandboxContext) -> Result<()> {
+    cgroups::remove(context).await?;
+    Storage::of(context).remove().await
+}
+
+pub fn reachability(context: &SandboxContext) -> Reachability {
+    Reachability {
+        pid: context.handle::<ProcessStamp>().map(|guest| guest.pid),
+        workspace_dir: Some(Storage::of(context).workspace),
+        ..Reachability::default()
+    }
+}
+
+pub fn host_folders(context: &SandboxContext) -> Option<[PathBuf; 4]> {
+    let Storage { workspace, is_bound, home, tmp, var_tmp, .. } = Storage::of(context);
+    // The upper folder of an overlay must not be changed while that is mounted.
+    (!is_bound && context.lower_layer().is_none()).then_some([workspace, home, tmp, var_tmp])
+}

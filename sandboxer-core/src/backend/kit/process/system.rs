@@ -1,0 +1,98 @@
+//! What an isolated sandbox is shown of the host's system, and who it is on the host.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use sandboxer_guest::plan::launch::{Access, Content, HOSTNAME, Mount, WORKLOAD_ID};
+
+use super::layout::HOME;
+use crate::host::{NOBODY, SYSTEM_PATHS};
+
+/// The workload's account.
+pub const USER: &str = "sandbox";
+
+/// The part of `/etc` that programs need and that holds no secret. A `*` ends a prefix.
+const ETC: &[&str] = &[
+    "alternatives",
+    "ca-certificates",
+    "crypto-policies",
+    "debian_version",
+    "fonts",
+    "java*",
+    "ld.so.cache",
+    "localtime",
+    "mime.types",
+    "os-release",
+    "pki/ca-trust",
+    "pki/java",
+    "pki/tls/cert.pem",
+    "pki/tls/certs",
+    "pki/tls/openssl.cnf",
+    "protocols",
+    "python3*",
+    "services",
+    "ssl/ca-bundle.pem",
+    "ssl/cert.pem",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+];
+
+/// The mounts that make a system.
+pub fn mounts(share_network: bool) -> Vec<Mount> {
+    let mut mounts: Vec<_> =
+        SYSTEM_PATHS.iter().map(PathBuf::from).chain(etc_paths()).filter_map(mirror).collect();
+
+    let hosts =
+        format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n");
+    let from_host =
+        |path| share_network.then(|| fs::read_to_string(path).ok()).flatten().unwrap_or_default();
+    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
+    let passwd = format!(
+        "root:x:0:0:root:/root:/bin/sh\n\
+         {USER}:x:{WORKLOAD_ID}:{WORKLOAD_ID}:{USER}:{HOME}:{shell}\n\
+         nobody:x:{NOBODY}:{NOBODY}:nobody:/:/bin/false\n"
+    );
+    let texts = [
+        ("/etc/passwd", passwd),
+        ("/etc/group", format!("root:x:0:\n{USER}:x:{WORKLOAD_ID}:\nnogroup:x:{NOBODY}:\n")),
+        ("/etc/hostname", format!("{HOSTNAME}\n")),
+        ("/etc/hosts", hosts + &from_host("/etc/hosts")),
+        ("/etc/resolv.conf", from_host("/etc/resolv.conf")),
+        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
+    ];
+    mounts.extend(
+        texts.map(|(path, text)| Mount { target: path.into(), content: Content::Text(text) }),
+    );
+    mounts.push(Mount {
+        target: "/etc/mtab".into(),
+        content: Content::Link("/proc/self/mounts".into()),
+    });
+    mounts
+}
+
+fn etc_paths() -> Vec<PathBuf> {
+    let names: Vec<_> =
+        fs::read_dir("/etc").into_iter().flatten().flatten().map(|it| it.file_name()).collect();
+    let matching = |pattern: &&str| match pattern.strip_suffix('*') {
+        Some(prefix) => names
+            .iter()
+            .filter(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+            .cloned()
+            .collect(),
+        None => vec![pattern.into()],
+    };
+    ETC.iter()
+        .flat_map(matching)
+        .map(|name: std::ffi::OsString| Path::new("/etc").join(name))
+        .collect()
+}
+
+/// The host's `path` at the same place, if it exists. A link into `/usr` stays a link.
+fn mirror(path: PathBuf) -> Option<Mount> {
+    let content = match path.symlink_metadata().ok()?.is_symlink().then(|| path.canonicalize()) {
+        Some(Ok(real)) if real.starts_with("/usr") => Content::Link(real.into()),
+        Some(real) => Content::Host(real.ok()?.into(), Access::Read),
+        None => Content::Host(path.clone().into(), Access::Read),
+    };
+    Some(Mount { target: path.into(), content })
+}

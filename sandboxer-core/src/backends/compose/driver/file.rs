@@ -1,0 +1,179 @@
+//! From the repo's compose file to the one that is brought up.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::document;
+use super::project::{MAX_FILE, Project, words};
+use super::vetting::Vetting;
+use crate::backend::kit::remote::SHORT;
+use crate::backends::compose::NAME;
+use crate::backends::compose::plan::Settings;
+use crate::{Error, ErrorCode, Result};
+
+const FILES: [&str; 4] =
+    ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
+
+/// What is known of the file that is to be brought up.
+pub struct Written {
+    /// The service that commands run in.
+    pub service: String,
+    pub has_offline_builds: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Project<'_> {
+    /// Writes the file that is to be brought up.
+    pub async fn write(&mut self, settings: &Settings) -> Result<Written> {
+        let (context, workspace) = (self.context, self.remote.workspace());
+        let found = self.find_file(settings).await?;
+        let base = found.as_ref().and_then(|(path, _)| path.parent()).unwrap_or(&workspace);
+        let mut vetting = Vetting {
+            settings,
+            workspace: &workspace,
+            base,
+            paths: Vec::new(),
+            binds: Vec::new(),
+            warnings: Vec::new(),
+        };
+        let (mut document, service) = match &found {
+            None => (document::of_one_service(), document::OWN_SERVICE.to_owned()),
+            Some((_, text)) => {
+                let written = document::parse(text)?;
+                vetting.written(&mut written.clone())?;
+                self.no_links(&mut vetting).await?;
+                let advice = self.advice_on_dotenv(base, text).await?;
+                let mut document = match (self.resolve(base, &written).await, &advice) {
+                    (Err(error), Some(advice)) => return Err(error.with_hint(advice)),
+                    (resolved, _) => resolved?,
+                };
+                vetting.warnings.extend(advice);
+                vetting.resolved(&mut document)?;
+                self.no_links(&mut vetting).await?;
+                let service = document::choose(&document, settings.service.as_deref())?;
+                vetting.no_bind_can_be_swapped(
+                    &service,
+                    context.network() != context.profile().network.mode,
+                )?;
+                (document, service)
+            }
+        };
+        let user = document::install_guest(
+            &mut document,
+            &service,
+            context,
+            &workspace,
+            &self.runner.guest(),
+        );
+        self.remote.facts.user = user.unwrap_or_default();
+        if self.takes_limits().await? {
+            let exempt = context.profile().limits.pids.map(|_| service.as_str());
+            document::cap_processes(&mut document, exempt, self.flavour());
+        }
+        document::wall_in(&mut document, &service, context, self.flavour());
+        let has_offline_builds = self.confine_builds(&mut document, settings).await?;
+        if self.flavour().is_docker() {
+            self.close_dns_after_setup(&mut document["services"][&service]).await?;
+        } else {
+            self.name_services_without_dns(&mut document).await?;
+            document["x-podman"] = serde_json::json!({ "in_pod": false });
+        }
+        self.runner.write(&self.file(), document.to_string().into(), 0o600).await?;
+        Ok(Written { service, has_offline_builds, warnings: vetting.warnings })
+    }
+
+    /// Whether a container with a limit will start. Docker drops one that it has no cgroup for, but
+    /// rootless Podman can fail unless systemd makes the cgroup.
+    async fn takes_limits(&self) -> Result<bool> {
+        if self.flavour().is_docker() {
+            return Ok(true);
+        }
+        let format = "--format={{.Host.Security.Rootless}} {{.Host.CgroupManager}}";
+        let said = self.engine(&["info", format]).await?;
+        Ok(said.split_whitespace().any(|word| word == "false" || word == "systemd"))
+    }
+
+    async fn find_file(&self, settings: &Settings) -> Result<Option<(PathBuf, Vec<u8>)>> {
+        let workspace = self.remote.workspace();
+        let names: Vec<_> =
+            settings.file.clone().map_or(FILES.map(Into::into).into(), |file| vec![file]);
+        for name in names {
+            let mut path = workspace.clone();
+            for part in name.components().filter(|part| *part != std::path::Component::CurDir) {
+                path.push(part);
+                if !matches!(part, std::path::Component::Normal(_))
+                    || self.runner.is_link(&path).await?
+                {
+                    return Err(Error::invalid(format!(
+                        "the compose file {name:?} must be in the repo, and not behind a link"
+                    )));
+                }
+            }
+            if let Some(text) = self.runner.read(&path, MAX_FILE).await? {
+                return Ok(Some((path, text)));
+            }
+        }
+        settings.file.as_ref().map_or(Ok(None), |file| {
+            Err(self
+                .context
+                .profile()
+                .mistake(&format!("{NAME}.file"), format!("the repo has no {file:?}")))
+        })
+    }
+
+    /// What to say if the compose file may need the `.env` beside it, and the copy lacks that.
+    /// Compose takes a variable that is not set for an empty one.
+    async fn advice_on_dotenv(&self, folder: &Path, text: &[u8]) -> Result<Option<String>> {
+        let copy = folder.join(".env");
+        let relative = copy.strip_prefix(self.remote.workspace()).unwrap_or(&copy);
+        let may_need_it = text.contains(&b'$') || memchr::memmem::find(text, b".env").is_some();
+        let is_left_out = may_need_it
+            && self.context.source().is_some_and(|repo| repo.join(relative).is_file())
+            && self
+                .runner
+                .script(r#"[ -e "$1" ] || echo missing"#, [&copy])
+                .await?
+                .contains("missing");
+        Ok(is_left_out.then(|| {
+            format!(
+                "{relative:?} was not copied, so the compose file has none of its variables; \
+                 add it to workspace.include if the sandbox may read it"
+            )
+        }))
+    }
+
+    async fn no_links(&self, vetting: &mut Vetting<'_>) -> Result<()> {
+        let paths = std::mem::take(&mut vetting.paths);
+        let steps: std::collections::BTreeSet<_> =
+            paths.iter().flat_map(|path| path.ancestors()).collect();
+        for step in steps {
+            if let Ok(below) = step.strip_prefix(vetting.workspace)
+                && self.runner.is_link(step).await?
+            {
+                vetting.host_path(format!("{below:?}, which is a link"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// With the variables of the repo's `.env`, and next to none of the login's.
+    /// It gets what we have read, since its own parser might find more in the file.
+    async fn resolve(&self, folder: &Path, written: &Value) -> Result<Value> {
+        let script = r#"exec env -i PATH="$PATH" HOME="$HOME" ${DOCKER_CONFIG:+"DOCKER_CONFIG=$DOCKER_CONFIG"} "$@""#;
+        let argv = [words(&["sh", "-c", script, "sh"]), self.compose("-".as_ref(), &["config"])];
+        let stdin = Some(written.to_string().into());
+        let resolved = self.runner.run_in(folder, argv.concat(), stdin, SHORT).await;
+        let resolved = resolved.map_err(|error| {
+            error.reword(ErrorCode::InvalidRequest, |said| {
+                format!("Compose cannot use the compose file: {said}")
+            })
+        });
+        let mut document = document::parse(resolved?.as_bytes())?;
+        // The others print a file that is fit to be read again.
+        if !self.flavour().is_docker() {
+            document::escape(&mut document);
+        }
+        Ok(document)
+    }
+}

@@ -1,0 +1,12 @@
+//! A Compose project on the SSH host: its file, its containers and its networks.
+
+pub mod builds;
+pub mod document;
+pub mod environment;
+pub mod file;
+pub mod flavour;
+pub mod health;
+pub mod names;
+pub mod project;
+pub mod teardown;
+pub mod vetting;

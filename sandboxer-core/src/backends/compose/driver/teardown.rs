@@ -1,0 +1,130 @@
+//! What is done with a project that has ended: reading its files, and removing it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use sandboxer_guest::plan::{CONTAINER_GUEST, WORKDIR};
+use serde_json::Value;
+
+use super::document;
+use super::project::{Facts, PROJECT_LABEL, Project, words};
+use crate::Result;
+use crate::backend::kit::remote::SHORT;
+use crate::connection::Transport;
+
+impl Project<'_> {
+    /// The guest as a container of its own, with the workspace. `source` is more options, and an image.
+    fn alone(&self, name: &str, source: &[String], role: &[&str]) -> Vec<OsString> {
+        let mount = |source: PathBuf, target| format!("--volume={}:{target}", source.display());
+        let options = [
+            format!("--name={name}"),
+            format!("--label={PROJECT_LABEL}={}", self.context.id()),
+            format!("--entrypoint={CONTAINER_GUEST}"),
+            mount(self.remote.workspace(), WORKDIR.to_owned()),
+            mount(self.runner.guest(), format!("{CONTAINER_GUEST}:ro")),
+        ];
+        let plain = "run --rm --interactive --user=0:0 --network=none --no-healthcheck --log-driver=none --cap-drop=ALL --security-opt=no-new-privileges";
+        let options = options
+            .into_iter()
+            .chain(self.context.plan().capabilities.iter().map(|name| format!("--cap-add={name}")))
+            .map(Into::into);
+        plain
+            .split(' ')
+            .map(Into::into)
+            .chain(options)
+            .chain(source.iter().map(Into::into))
+            .chain(words(role))
+            .collect()
+    }
+
+    /// The service's own container is not started again: the workload has had the paths of its mounts.
+    pub async fn read_files(&self) -> Result<Transport> {
+        let name = format!("{}-{:08x}", self.context.id(), crate::model::random()? as u32);
+        let files = self.files_of_service().await?;
+        let plan =
+            self.attached(self.alone(&name, &files, &["serve", "--stdio", "--confine"]), &name);
+        self.remote.start_for_reading(self.context, &self.runner, &plan).await
+    }
+
+    fn ended_image(&self) -> String {
+        format!("localhost/sandboxer-ended/{}", self.context.id())
+    }
+
+    /// The options and the image that give a container the files of the service's, but for its binds.
+    async fn files_of_service(&self) -> Result<Vec<String>> {
+        let Facts { container, image, .. } = &self.remote.facts;
+        let containers = self.containers().await?;
+        let is_own = |it: &&Value| {
+            it["Name"].as_str().is_some_and(|name| name.trim_start_matches('/') == container)
+        };
+        // If someone has removed it, the workspace is all that is left.
+        let Some(own) = containers.iter().find(is_own) else { return Ok(vec![image.clone()]) };
+        let mut words = Vec::new();
+        for mount in own["Mounts"].as_array().into_iter().flatten() {
+            if mount["Type"] == "volume"
+                && let (Some(name), Some(path)) =
+                    (mount["Name"].as_str(), mount["Destination"].as_str())
+            {
+                words.push(format!("--volume={name}:{path}"));
+            }
+        }
+        // Podman cannot add to an image whose history leaves out a layer, but can flatten it.
+        let commit = r#"
+            "$1" image inspect "$3" >/dev/null 2>&1 || "$1" commit "$2" "$3" ||
+            { [ "$1" = podman ] && podman commit --squash "$2" "$3"; }"#;
+        let ended = self.ended_image();
+        let argv = ["sh", "-c", commit, "sh", self.flavour().engine(), container, &ended];
+        let committed = self.runner.run_with(argv, None, 20 * SHORT).await;
+        match committed {
+            // The workspace must still be within reach when the engine's disk is full.
+            Err(error) if error.message().contains("no space left") => {
+                tracing::warn!(%error, "only the workspace and the volumes can be read");
+                words.push(image.clone());
+            }
+            committed => words.push(committed.map(|_| ended)?),
+        }
+        Ok(words)
+    }
+
+    /// By label, since the compose file in the workspace is the workload's by now.
+    pub async fn tear_down(&self) -> Result<()> {
+        let (engine, ours) = (self.flavour().engine(), self.ours());
+        // What an engine was in the middle of making or removing may take another try.
+        let remove = r#"
+            engine=$1 filter=$2 list=$3 remove=$4
+            for pause in 0 0.2 0.5 1 2 4; do
+                sleep $pause; found=$("$engine" $list --quiet "$filter") || exit
+                [ -z "$found" ] || "$engine" $remove $found && exit
+            done; exit 1"#;
+        let remove_all = async |filter: &str, list: &str, how: &str| {
+            self.runner.script(remove, [engine, filter, list, how]).await
+        };
+        remove_all(&ours, "ps --all", "rm --force --volumes").await?;
+        let is_wiped = self
+            .runner
+            .run([self.runner.guest(), "wipe".into(), self.remote.workspace()])
+            .await
+            .is_ok();
+        if !is_wiped && !self.remote.facts.image.is_empty() {
+            // The files are those of the container's accounts.
+            let name = format!("{}-wipe", self.context.id());
+            let image = std::slice::from_ref(&self.remote.facts.image);
+            let wipe = self.alone(&name, image, &["wipe", WORKDIR, "--and-free"]);
+            self.runner.run_with([words(&[engine]), wipe].concat(), None, 4 * SHORT).await?;
+        }
+        let built = format!("--filter=reference={}", document::built_images(self.context));
+        let untag = r#"found=$("$1" images --format '{{.Repository}}:{{.Tag}}' "$2") && { [ -z "$found" ] || "$1" rmi $found; }"#;
+        let ended = format!("--filter=reference={}", self.ended_image());
+        let remove_images = async {
+            // The first lies over one of the others.
+            self.runner.script(untag, [engine, &ended]).await?;
+            self.runner.script(untag, [engine, &built]).await
+        };
+        tokio::try_join!(
+            remove_all(&ours, "network ls", "network rm"),
+            remove_all(&ours, "volume ls", "volume rm"),
+            remove_images,
+        )?;
+        self.remote.remove(self.context, &self.runner).await
+    }
+}

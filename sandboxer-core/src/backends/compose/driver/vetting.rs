@@ -1,0 +1,389 @@
+//! What a compose file may ask for. A key that is not known to be harmless counts as privilege.
+
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use super::document::OPEN_NETWORK;
+use crate::backends::compose::plan::Settings;
+use crate::model::printable;
+use crate::{Error, ErrorCode, Result};
+
+const HARMLESS: &str = "attach build cap_drop command configs cpu_count cpu_percent cpu_period cpu_quota cpu_shares cpus \
+    depends_on deploy dns dns_opt dns_search domainname entrypoint env_file environment expose extra_hosts group_add \
+    healthcheck hostname init labels links mem_limit mem_reservation memswap_limit networks pids_limit platform \
+    profiles pull_policy read_only secrets shm_size stdin_open stop_grace_period stop_signal tmpfs tty ulimits user \
+    volumes working_dir";
+const HARMLESS_IN_A_BUILD: &str =
+    "args context dockerfile dockerfile_inline labels no_cache pull shm_size target";
+
+/// These would clash with another sandbox, outlast this one, or show it to the host's network.
+const DROPPED: [&str; 5] = ["container_name", "develop", "logging", "ports", "restart"];
+
+/// A folder or a file of the workspace that a service has mounted.
+pub struct Bind {
+    /// `None` for a secret or a config, which any may have.
+    pub service: Option<String>,
+    pub path: PathBuf,
+    pub is_writable: bool,
+}
+
+pub struct Vetting<'a> {
+    pub settings: &'a Settings,
+    pub workspace: &'a Path,
+    /// The folder of the compose file.
+    pub base: &'a Path,
+    /// Paths in the workspace, on the way to which there must be no link.
+    pub paths: Vec<PathBuf>,
+    pub binds: Vec<Bind>,
+    pub warnings: Vec<String>,
+}
+
+fn is_one_of(list: &str, key: &str) -> bool {
+    key.starts_with("x-") && !key.starts_with("x-podman")
+        || list.split_whitespace().any(|word| word == key)
+}
+
+fn is_nothing(value: &Value) -> bool {
+    matches!(value, Value::Null | Value::Bool(false))
+        || value.as_array().is_some_and(Vec::is_empty)
+        || value.as_object().is_some_and(Map::is_empty)
+}
+
+/// The entries of a mapping, or none.
+pub fn entries(value: &mut Value) -> impl Iterator<Item = (&String, &mut Value)> {
+    value.as_object_mut().into_iter().flatten()
+}
+
+/// The items of a list, or the one value that stands for a list.
+fn items(value: Option<&mut Value>) -> &mut [Value] {
+    match value {
+        Some(Value::Array(items)) => items,
+        None | Some(Value::Null) => &mut [],
+        Some(one) => std::slice::from_mut(one),
+    }
+}
+
+fn refuse(what: String, key: &str) -> Error {
+    Error::new(ErrorCode::Unsupported, format!("the compose file asks for {}", printable(&what)))
+        .with_hint(format!(
+            "take that out, or set compose-ssh.{key} = true if you trust the repo with the SSH host"
+        ))
+}
+
+impl Vetting<'_> {
+    fn privilege(&mut self, what: String) -> Result<()> {
+        if !self.settings.allow_privileged {
+            return Err(refuse(format!("privilege: {what}"), "allow_privileged"));
+        }
+        self.warnings.push(format!(
+            "isolation and the network mode may not hold: the compose file has {}",
+            printable(&what)
+        ));
+        Ok(())
+    }
+
+    pub fn host_path(&self, what: String) -> Result<()> {
+        if self.settings.allow_host_paths { Ok(()) } else { Err(refuse(what, "allow_host_paths")) }
+    }
+
+    /// Makes `value` an absolute path, and gives that if it is in the workspace.
+    fn path(&mut self, value: &mut Value, base: &Path) -> Result<Option<PathBuf>> {
+        let text = value.as_str().unwrap_or("$");
+        let mut path = PathBuf::new();
+        for part in base.join(text).components() {
+            match part {
+                Component::ParentDir => _ = path.pop(),
+                part => path.push(part),
+            }
+        }
+        if text.starts_with('~') || text.contains(['$', ':']) || !path.starts_with(self.workspace) {
+            return self.host_path(format!("a path outside the workspace: {value}")).map(|()| None);
+        }
+        *value = path.to_string_lossy().into();
+        self.paths.push(path.clone());
+        Ok(Some(path))
+    }
+
+    /// The file as it is written. Compose reads these paths as it resolves it, and leaves no trace.
+    pub fn written(&mut self, document: &mut Value) -> Result<()> {
+        self.keys(document)?;
+        self.path(&mut ".env".into(), self.base)?;
+        if document.get("include").is_some() {
+            self.host_path("another file, with `include`".into())?;
+        }
+        for (name, service) in document.get_mut("services").into_iter().flat_map(entries) {
+            if service.get("extends").is_some_and(|extends| extends.get("file").is_some()) {
+                self.host_path(format!("another file, with `extends` in {name:?}"))?;
+            }
+            self.files_of(service)?;
+        }
+        Ok(())
+    }
+
+    /// Podman's Compose expands variables in keys too, so such a one could become any other.
+    fn keys(&mut self, value: &Value) -> Result<()> {
+        let fields = value.as_object().into_iter().flatten();
+        for (key, _) in fields.clone().filter(|(key, _)| key.contains('$') || *key == OPEN_NETWORK)
+        {
+            self.privilege(format!("the key {key:?}"))?;
+        }
+        let items = value.as_array().into_iter().flatten();
+        fields.map(|(_, value)| value).chain(items).try_for_each(|value| self.keys(value))
+    }
+
+    fn files_of(&mut self, service: &mut Value) -> Result<()> {
+        for key in ["env_file", "label_file"] {
+            for item in items(service.get_mut(key)) {
+                self.path(
+                    if item.get("path").is_some() { &mut item["path"] } else { item },
+                    self.base,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The file as Compose has resolved it.
+    pub fn resolved(&mut self, document: &mut Value) -> Result<()> {
+        self.keys(document)?;
+        document.as_object_mut().into_iter().for_each(|top| {
+            top.retain(|key, _| !key.starts_with("x-") && key != "name" && key != "version")
+        });
+        for (section, members) in entries(document) {
+            for (name, member) in entries(members) {
+                let mut fields = std::mem::take(member).as_object().cloned().unwrap_or_default();
+                fields.retain(|_, value| !is_nothing(value) || value.is_array());
+                match section.as_str() {
+                    "services" => self.service(name, &mut fields)?,
+                    "networks" | "volumes" | "secrets" | "configs" => {
+                        self.resource(section, name, &mut fields)?
+                    }
+                    _ => self.privilege(format!("`{section}`"))?,
+                }
+                *member = fields.into();
+                self.files_of(member)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn resource(
+        &mut self,
+        section: &str,
+        name: &str,
+        fields: &mut Map<String, Value>,
+    ) -> Result<()> {
+        if !fields.contains_key("external") {
+            // Compose then names it after our project.
+            fields.remove("name");
+        }
+        fields.remove("labels");
+        for (key, value) in fields {
+            match key.as_str() {
+                "file" => {
+                    let path = self.path(value, self.base)?;
+                    self.binds.extend(path.map(|path| Bind {
+                        service: None,
+                        path,
+                        is_writable: false,
+                    }));
+                }
+                "driver" if *value == "bridge" || *value == "local" => {}
+                key if is_one_of("attachable content internal", key) => {}
+                _ => self.privilege(format!("`{key}` in {section}.{name}"))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn service(&mut self, name: &str, fields: &mut Map<String, Value>) -> Result<()> {
+        if fields.contains_key("ports") {
+            self.warnings.push(format!("the ports of {name:?} are not published: `forward` reaches those of the sandbox's own service"));
+        }
+        fields.retain(|key, _| !DROPPED.contains(&key.as_str()));
+        // With no value, one would be taken from the environment of the SSH login.
+        let drop_unset = |variables: &mut Value| match variables {
+            Value::Object(variables) => variables.retain(|_, value| !value.is_null()),
+            Value::Array(variables) => {
+                variables.retain(|it| it.as_str().is_some_and(|it| it.contains('=')))
+            }
+            _ => {}
+        };
+        for (key, value) in fields.iter_mut() {
+            let text = value.as_str().unwrap_or_default();
+            match key.as_str() {
+                "environment" => drop_unset(value),
+                // Podman would take anything else for a flag.
+                "image" if text.starts_with(|c: char| c.is_ascii_alphanumeric()) => {}
+                "networks" if value.to_string().contains(OPEN_NETWORK) => {
+                    self.privilege(format!("the network {OPEN_NETWORK} in {name:?}"))?
+                }
+                "labels" => *value = Value::Object(Map::new()),
+                "network_mode" if text == "none" || text.starts_with("service:") => {}
+                "security_opt"
+                    if items(Some(value)).iter().all(|it| {
+                        it.as_str().is_some_and(|it| it.starts_with("no-new-privileges"))
+                    }) => {}
+                "deploy" if value.pointer("/resources/reservations/devices").is_some() => {
+                    self.privilege(format!("devices in {name:?}"))?
+                }
+                "deploy" => {
+                    *value = serde_json::json!({ "resources": value.get("resources").cloned().unwrap_or(Map::new().into()) })
+                }
+                "volumes" => items(Some(value))
+                    .iter_mut()
+                    .try_for_each(|volume| self.volume(name, volume))?,
+                "build" => {
+                    self.build(name, value)?;
+                    value.get_mut("args").into_iter().for_each(drop_unset);
+                }
+                key if is_one_of(HARMLESS, key) || is_nothing(value) => {}
+                _ => self.privilege(format!("`{key}` in {name:?}"))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn build(&mut self, name: &str, build: &mut Value) -> Result<()> {
+        if !build.is_object() {
+            *build = serde_json::json!({ "context": build });
+        }
+        let mut context = build.get("context").cloned().unwrap_or(".".into());
+        let folder = self.path(&mut context, self.base)?.unwrap_or_default();
+        self.path(&mut build.get("dockerfile").cloned().unwrap_or("Dockerfile".into()), &folder)?;
+        build["context"] = context;
+        entries(build)
+            .filter(|(key, _)| !is_one_of(HARMLESS_IN_A_BUILD, key))
+            .try_for_each(|(key, _)| self.privilege(format!("`build.{key}` in {name:?}")))
+    }
+
+    /// Also brings it into the long form.
+    fn volume(&mut self, service: &str, volume: &mut Value) -> Result<()> {
+        if let Some(text) = volume.as_str() {
+            let mut parts = text.splitn(3, ':');
+            let (first, target, options) =
+                (parts.next().unwrap_or_default(), parts.next(), parts.next().unwrap_or_default());
+            let (kind, read_only) = (
+                if first.starts_with(['/', '.', '~', '$']) { "bind" } else { "volume" },
+                options.split(',').any(|it| it == "ro"),
+            );
+            *volume = match target {
+                Some(target) => {
+                    serde_json::json!({ "type": kind, "source": first, "target": target, "read_only": read_only })
+                }
+                None => serde_json::json!({ "type": "volume", "target": first }),
+            };
+        }
+        let is_name = |source: &Value| {
+            source.as_str().is_some_and(|it| {
+                it.starts_with(char::is_alphanumeric) && !it.contains(['/', '$', ','])
+            })
+        };
+        let is_plain = |(key, value): (&String, &mut Value)| match key.as_str() {
+            "bind" | "volume" | "tmpfs" => entries(value).all(|(key, value)| {
+                is_one_of("create_host_path nocopy size mode", key)
+                    && !value.to_string().contains(',')
+            }),
+            key => is_one_of("type source target read_only consistency", key),
+        };
+        if !entries(volume).all(is_plain)
+            || volume
+                .get("target")
+                .and_then(Value::as_str)
+                .is_none_or(|target| target.contains([',', ':']))
+        {
+            return self.privilege(format!("an unusual volume in {service:?}"));
+        }
+        match volume["type"].as_str() {
+            Some("bind") => {
+                let (path, is_writable) =
+                    (self.path(&mut volume["source"], self.base)?, volume["read_only"] != true);
+                self.binds.extend(path.map(|path| Bind {
+                    service: Some(service.into()),
+                    path,
+                    is_writable,
+                }));
+                Ok(())
+            }
+            Some("volume" | "tmpfs") if volume.get("source").is_none_or(is_name) => Ok(()),
+            _ => self.privilege(format!("an unusual volume in {service:?}")),
+        }
+    }
+
+    /// A path is resolved when its service starts. By then, another that can write above it could have
+    /// put a link to anywhere in its place. `ours` runs nothing until all have started, unless it `restarts`.
+    pub fn no_bind_can_be_swapped(&self, ours: &str, restarts: bool) -> Result<()> {
+        for inner in &self.binds {
+            let is_above = |outer: &&Bind| {
+                outer.is_writable
+                    && outer.service.as_deref() != Some(ours)
+                    && outer.path != inner.path
+                    && inner.path.starts_with(&outer.path)
+            };
+            let writer =
+                self.binds.iter().find(is_above).and_then(|outer| outer.service.as_deref());
+            let is_ours = inner.service.as_deref().is_none_or(|service| service == ours);
+            let writer =
+                writer.or((restarts && is_ours && inner.path != self.workspace).then_some(ours));
+            if let Some(writer) = writer {
+                let below = inner.path.strip_prefix(self.workspace).unwrap_or(&inner.path);
+                self.host_path(format!("a mount of {below:?}, which {writer:?} could replace with a link to any path of the host"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn vet(yaml: &str) -> Result<Value> {
+        let (settings, workspace) = (Settings::default(), Path::new("/w"));
+        let mut vetting = Vetting {
+            settings: &settings,
+            workspace,
+            base: workspace,
+            paths: Vec::new(),
+            binds: Vec::new(),
+            warnings: Vec::new(),
+        };
+        let mut document = super::super::document::parse(yaml.as_bytes())?;
+        vetting.written(&mut document.clone())?;
+        vetting.resolved(&mut document)?;
+        vetting.no_bind_can_be_swapped("a", false).map(|()| document)
+    }
+
+    #[test]
+    fn each_way_to_the_host_is_refused() {
+        let services = "privileged: true|cap_add: [SYS_ADMIN]|pid: host|network_mode: host|network_mode: 'container:x'|devices: [/dev/kvm]|\
+            security_opt: ['seccomp:unconfined']|volumes_from: ['container:x']|from_the_future: 1|<<: {privileged: true}|\
+            volumes: ['/:/host']|volumes: ['./../x:/x']|volumes: ['~/.ssh:/x']|volumes: ['${A:-/}:/x']|volumes: [{type: bind, source: /etc, target: /x}]|\
+            volumes: [{type: volume, source: /etc, target: /x}]|env_file: /etc/shadow|env_file: [{path: ../x}]|extends: {file: x.yml, service: b}|\
+            build: /|build: {context: ., dockerfile: /etc/shadow}|build: {context: ., network: host}|build: 'https://a.org/x.git'|\
+            image: --privileged|'x-$${U:-podman.rootfs}': /|volumes: [{type: volume, source: v, target: /x, _vol: {}}]|\
+            networks: [sandboxer-open]";
+        let others = "include: [x.yml]|volumes: {v: {driver_opts: {device: /}}}|networks: {n: {external: true}}|networks: {n: {driver: macvlan}}|\
+            secrets: {s: {file: /etc/shadow}}|secrets: {s: {environment: HOME}}|services: {b: {volumes: ['.:/app']}, c: {volumes: ['./data:/data']}}|\
+            <<: {<<: {include: [x.yml]}}|{services: {b: {volumes: ['.:/app']}}, secrets: {s: {file: s}}}";
+        let in_a_service =
+            services.split('|').map(|fields| format!("services: {{a: {{{fields}}}}}"));
+        for yaml in in_a_service.chain(others.split('|').map(Into::into)) {
+            assert_eq!(vet(&yaml).expect_err(&yaml).code(), ErrorCode::Unsupported, "{yaml}");
+        }
+    }
+
+    #[test]
+    fn an_ordinary_file_passes_with_absolute_paths() {
+        let yaml = "{name: n, volumes: {data: {name: shared}}, services: {\
+            a: {build: ., volumes: ['.:/app'], container_name: c, privileged: false, environment: {SET: x, UNSET: null}}, \
+            b: {image: db, ports: ['1:1'], restart: always, volumes: ['data:/data', './init:/init:ro']}}}";
+        let expected = serde_json::json!({"volumes": {"data": {}}, "services": {
+            "a": {"build": {"context": "/w"}, "environment": {"SET": "x"},
+                  "volumes": [{"type": "bind", "source": "/w", "target": "/app", "read_only": false}]},
+            "b": {"image": "db", "volumes": [{"type": "volume", "source": "data", "target": "/data", "read_only": false},
+                                             {"type": "bind", "source": "/w/init", "target": "/init", "read_only": true}]}}});
+        assert_eq!(vet(yaml).unwrap(), expected);
+    }
+}

@@ -1,0 +1,12 @@
+//! An engine's command line, and the container that it makes for a sandbox.
+
+pub mod address;
+pub mod creation;
+pub mod diagnosis;
+pub mod engine;
+pub mod inspection;
+pub mod lifecycle;
+pub mod proxies;
+pub mod recipe;
+pub mod rollback;
+pub mod volumes;

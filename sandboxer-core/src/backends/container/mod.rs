@@ -1,0 +1,134 @@
+//! The `podman` and `docker` backends: one path, with the engine as its parameter.
+//!
+//! The guest is copied into a new container and is its PID 1. A shim stays attached to its stdio.
+
+mod driver;
+mod plan;
+mod snapshots;
+
+use async_trait::async_trait;
+use driver::engine::{self, Engine};
+use driver::lifecycle::{self, Handle};
+use driver::{diagnosis, inspection, rollback, volumes};
+
+use crate::backend::kit::launcher;
+use crate::backend::{
+    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Snapshots, Started,
+    StateDir, Transport,
+};
+use crate::profile::Profile;
+use crate::{Reachability, Result, SandboxId};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Container {
+    Podman,
+    Docker,
+}
+
+#[async_trait]
+impl Backend for Container {
+    fn name(&self) -> &str {
+        match self {
+            Self::Podman => "podman",
+            Self::Docker => "docker",
+        }
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        use Capability::*;
+        &[
+            Isolation,
+            OwnerExec,
+            Images,
+            Accounts,
+            Limits,
+            NoNetwork,
+            Gateway,
+            SetupNetwork,
+            Reopen,
+            PrivateFolders,
+        ]
+    }
+
+    async fn plan(&self, profile: &Profile) -> Result<Plan> {
+        plan::plan(*self, profile)
+    }
+
+    async fn create(&self, context: &SandboxContext) -> Result<Created> {
+        let handle = match context.snapshot() {
+            Some(storage) => {
+                let engine = Engine::holding(*self, storage)?;
+                let image = self.held(&engine, storage).await?.id;
+                lifecycle::create_from(&engine, context, &image).await?
+            }
+            None => {
+                let engine = Engine::new(*self, context.state_dir(), context.profile())?;
+                lifecycle::create(&engine, context).await?
+            }
+        };
+        Ok(Created { handle: serde_json::json!(handle), ..Created::default() })
+    }
+
+    async fn start(&self, context: &SandboxContext, purpose: Purpose) -> Result<Started> {
+        let engine = Engine::required(*self, context)?;
+        match purpose {
+            Purpose::Work => lifecycle::start(&engine, context).await,
+            Purpose::ReadFiles => lifecycle::read_files(&engine, context).await.map(Into::into),
+        }
+    }
+
+    async fn stop(&self, context: &SandboxContext) -> Result<()> {
+        lifecycle::stop(&Engine::required(*self, context)?, context).await
+    }
+
+    async fn remove(&self, context: &SandboxContext) -> Result<()> {
+        let Some(engine) = Engine::of(*self, context)? else { return Ok(()) };
+        let _turn = engine::turn(context).await?;
+        let network = &context.profile().network;
+        let had_setup = network.setup_mode.is_some_and(|mode| mode != network.mode);
+        let removal =
+            lifecycle::remove(&engine, context.id(), had_setup, rollback::was_tried(context));
+        let (stopped, removed) = tokio::join!(launcher::stop(context), removal);
+        stopped.and(removed)?;
+        launcher::tidy(context.dir())?;
+        engine::forget(context)
+    }
+
+    fn reachability(&self, context: &SandboxContext) -> Reachability {
+        let (engine, name) = (Some(self.name().into()), Some(context.id().to_string()));
+        Reachability { engine, name, ..Reachability::default() }
+    }
+
+    async fn connect(&self, context: &SandboxContext) -> Result<Transport> {
+        let shortcut = context.handle::<Handle>().and_then(|handle| handle.guest);
+        Ok(Transport { shortcut, ..launcher::connect(context.dir()).await? })
+    }
+
+    /// The shim lives exactly as long as the container runs, so the engine need not be asked.
+    async fn inspect(&self, context: &SandboxContext) -> Condition {
+        launcher::inspect(context)
+    }
+
+    fn snapshots(&self) -> Option<&dyn Snapshots> {
+        Some(self)
+    }
+
+    async fn sweep(&self, state: &StateDir, dry_run: bool) -> Vec<(SandboxId, Result<()>)> {
+        let Ok(engine) = Engine::new(*self, state, &Profile::default()) else { return Vec::new() };
+        let mut swept = Vec::new();
+        for id in inspection::strays(&engine, state).await {
+            let removed =
+                if dry_run { Ok(()) } else { lifecycle::remove(&engine, &id, true, true).await };
+            swept.push((id, removed));
+        }
+        if *self == Self::Docker && !dry_run {
+            // An engine that cannot be reached has nothing to remove.
+            let _ = volumes::remove_unused(&engine).await;
+        }
+        swept
+    }
+
+    async fn examine(&self, state: &StateDir, profile: &Profile) -> Result<()> {
+        diagnosis::try_out(&Engine::new(*self, state, profile)?, state).await
+    }
+}

@@ -1,0 +1,5 @@
+//! A cluster, through `kubectl`, and a sandbox's pod in it.
+
+pub mod cluster;
+pub mod manifest;
+pub mod pod;

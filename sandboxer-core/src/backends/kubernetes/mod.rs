@@ -1,0 +1,127 @@
+//! The `kubernetes` backend: a pod a sandbox, through the user's own `kubectl`.
+//!
+//! ```text
+//! caller ─> shim ─> kubectl exec ─> relay ─> shim ─> guest
+//!           (here)                   (one container)    (another)
+//! ```
+//!
+//! The pod's shim holds the expiry. It has a container of its own, so that the workload can neither
+//! reach its socket nor kill what carries the connection.
+
+mod driver;
+mod plan;
+
+use async_trait::async_trait;
+use driver::cluster::{Cluster, Place};
+use driver::pod::{self, Pod};
+use plan::Settings;
+
+use crate::backend::kit::{launcher, remote};
+use crate::backend::{
+    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started, StateDir,
+};
+use crate::model::unsupported;
+use crate::profile::Profile;
+use crate::{Reachability, Result, SandboxId};
+
+const NAME: &str = "kubernetes";
+
+pub struct Kubernetes;
+
+#[async_trait]
+impl Backend for Kubernetes {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        use Capability::*;
+        &[
+            Isolation,
+            OwnerExec,
+            Images,
+            Accounts,
+            Limits,
+            NoNetwork,
+            Gateway,
+            SetupNetwork,
+            PrivateFolders,
+            Reopen,
+        ]
+    }
+
+    async fn plan(&self, profile: &Profile) -> Result<Plan> {
+        plan::plan(profile)
+    }
+
+    async fn create(&self, context: &SandboxContext) -> Result<Created> {
+        let settings: Settings = context.profile().settings(NAME)?;
+        let state = context.state_dir();
+        let cluster = Cluster::new(state, Place::find(state, &settings).await?)?;
+        let pod = Pod::create(context, cluster, &settings).await?;
+        pod.bring_up(settings.timeout).await?;
+        Ok(Created::default())
+    }
+
+    async fn start(&self, context: &SandboxContext, purpose: Purpose) -> Result<Started> {
+        let settings = context.profile().settings(NAME)?;
+        let turn = remote::turn(context).await?;
+        self.stop(context).await?;
+        let pod = Pod::of(context)?.ok_or_else(|| unsupported(NAME, "find the pod"))?;
+        match purpose {
+            Purpose::Work => pod.attach(&settings).await,
+            Purpose::ReadFiles => Ok(pod.visit(&settings).await?.holding(turn).into()),
+        }
+    }
+
+    /// The shim here passes the end on to the pod's.
+    async fn stop(&self, context: &SandboxContext) -> Result<()> {
+        launcher::stop(context).await
+    }
+
+    async fn remove(&self, context: &SandboxContext) -> Result<()> {
+        self.stop(context).await?;
+        match Pod::of(context)? {
+            Some(pod) => pod.delete().await,
+            None => Ok(()),
+        }
+    }
+
+    fn reachability(&self, context: &SandboxContext) -> Reachability {
+        let (engine, name) = (Some(NAME.into()), Some(context.id().to_string()));
+        Reachability { engine, name, ..Reachability::default() }
+    }
+
+    /// The cluster is asked only when the shim has lost the pod, or cannot say why it ended.
+    async fn inspect(&self, context: &SandboxContext) -> Condition {
+        let known = launcher::inspect(context);
+        let is_in_doubt = match &known {
+            Condition::Running => launcher::is_disconnected(context),
+            Condition::Ended { reason, .. } => reason == launcher::GUEST_KILLED,
+        };
+        match (is_in_doubt, Pod::of(context)) {
+            (true, Ok(Some(pod))) => {
+                pod.ending().await.map_or(known, |reason| Condition::ended(reason, None))
+            }
+            _ => known,
+        }
+    }
+
+    async fn sweep(&self, state: &StateDir, dry_run: bool) -> Vec<(SandboxId, Result<()>)> {
+        let mut swept = Vec::new();
+        for cluster in
+            Place::used(state).into_iter().filter_map(|place| Cluster::new(state, place).ok())
+        {
+            for id in pod::strays(&cluster, state).await {
+                let removed = if dry_run { Ok(()) } else { cluster.delete(&id).await };
+                swept.push((id, removed));
+            }
+        }
+        swept
+    }
+
+    async fn examine(&self, state: &StateDir, profile: &Profile) -> Result<()> {
+        let cluster = Cluster::new(state, Place::find(state, &profile.settings(NAME)?).await?)?;
+        cluster.get("?limit=1").await.map(drop)
+    }
+}

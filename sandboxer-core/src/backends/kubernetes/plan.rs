@@ -1,0 +1,83 @@
+//! The `[kubernetes]` table of a profile, and the plan for a sandbox.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::NAME;
+use super::driver::cluster::{self, Cluster};
+use super::driver::manifest;
+use crate::Result;
+use crate::backend::Plan;
+use crate::backend::kit::container;
+use crate::model::unsupported;
+use crate::profile::{NetworkMode, Profile, duration_setting};
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+    pub runtime_class: Option<String>,
+    pub node_selector: BTreeMap<String, String>,
+    pub tolerations: Vec<serde_json::Map<String, Value>>,
+    pub labels: BTreeMap<String, String>,
+    pub pull_secrets: Vec<String>,
+    pub helper_image: String,
+    pub restricted: bool,
+    #[serde(deserialize_with = "duration_setting")]
+    pub timeout: Duration,
+    /// How long the pod keeps its files once the workload has ended.
+    #[serde(deserialize_with = "duration_setting")]
+    pub retention: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            context: None,
+            namespace: None,
+            runtime_class: None,
+            node_selector: BTreeMap::new(),
+            tolerations: Vec::new(),
+            labels: BTreeMap::new(),
+            pull_secrets: Vec::new(),
+            helper_image: "docker.io/library/busybox:stable".into(),
+            restricted: false,
+            timeout: Duration::from_secs(300),
+            retention: Duration::from_secs(24 * 3600),
+        }
+    }
+}
+
+pub fn plan(profile: &Profile) -> Result<Plan> {
+    let (settings, network) = (profile.settings::<Settings>(NAME)?, &profile.network);
+    let is_open = |mode| mode == NetworkMode::Open;
+    let setup_is_open =
+        is_open(network.setup_mode.filter(|_| !profile.setup.is_empty()).unwrap_or(network.mode));
+    let refuse = |what, hint: &str| Err(unsupported(NAME, what).with_hint(hint));
+    if profile.limits.pids.is_some() {
+        refuse(
+            "enforce limits.pids",
+            "a node sets that for all its pods, with the kubelet's podPidsLimit",
+        )
+    } else if settings.runtime_class.is_some() && profile.limits.min_free_disk > Some(0) {
+        // Under another runtime the guest may see neither the node's disk nor who writes to it.
+        refuse(
+            "enforce limits.min_free_disk under a runtime_class",
+            "set limits.disk, which the node holds",
+        )
+    } else if is_open(network.mode) && !setup_is_open {
+        refuse("open a network that was closed for setup", "leave network.setup_mode out")
+    } else if settings.restricted && !is_open(network.mode) {
+        refuse("close the network of a restricted pod", cluster::NETWORK_FIX)
+    } else if settings.restricted && manifest::restricted_id(profile).is_none() {
+        Err(profile.mistake("user", "in a restricted pod, it must be a number above 0"))
+    } else {
+        Cluster::program()?;
+        // Nothing in a restricted pod is root.
+        Ok(if settings.restricted { Plan::default() } else { container::plan() })
+    }
+}

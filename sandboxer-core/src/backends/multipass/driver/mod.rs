@@ -1,0 +1,4 @@
+//! The `multipass` command, and a sandbox's instance.
+
+pub mod client;
+pub mod instance;

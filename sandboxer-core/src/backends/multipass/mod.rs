@@ -1,0 +1,109 @@
+//! The `multipass` backend: an instance a sandbox, named by its id.
+
+mod driver;
+mod plan;
+mod snapshots;
+
+use async_trait::async_trait;
+use driver::client::Client;
+use driver::instance::Instance;
+use snapshots::Rollback;
+
+use crate::backend::kit::launcher;
+use crate::backend::kit::remote::{self, RemoteDir};
+use crate::backend::{
+    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Snapshots, Started,
+    StateDir,
+};
+use crate::profile::Profile;
+use crate::{Reachability, Result};
+
+const NAME: &str = "multipass";
+
+pub struct Multipass;
+
+#[async_trait]
+impl Backend for Multipass {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        use Capability::*;
+        &[Isolation, OwnerExec, Images, Accounts, Limits, Gateway, Reopen, ColdSnapshots]
+    }
+
+    async fn plan(&self, profile: &Profile) -> Result<Plan> {
+        plan::plan(profile)
+    }
+
+    async fn create(&self, context: &SandboxContext) -> Result<Created> {
+        self.examine(context.state_dir(), context.profile()).await?;
+        let instance = Instance::of(context).await?;
+        instance.supervise().await?;
+        match context.snapshot() {
+            Some(storage) => {
+                instance.clone_from(&snapshots::held(&instance.client, storage).await?).await?
+            }
+            None => instance.launch().await?,
+        }
+        Ok(Created::default())
+    }
+
+    async fn start(&self, context: &SandboxContext, purpose: Purpose) -> Result<Started> {
+        let turn = remote::turn(context).await?;
+        let instance = Instance::of(context).await?;
+        // Only a machine that has just been created has no handle, and its supervisor is waiting.
+        if !context.handle.is_null() {
+            self.stop(context).await?;
+            instance.recover().await?;
+            instance.supervise().await?;
+        }
+        if let Some(Rollback { source }) = context.handle() {
+            instance.replace_with(&source).await?;
+        }
+        if purpose == Purpose::Work {
+            return instance.start().await;
+        }
+        let (_, plan) = instance.boot().await?;
+        let transport = instance.remote.start_for_reading(context, &instance.runner, &plan).await?;
+        Ok(transport.holding(turn).into())
+    }
+
+    /// Its supervisor shuts the machine down.
+    async fn stop(&self, context: &SandboxContext) -> Result<()> {
+        let Instance { remote, runner, .. } = Instance::of(context).await?;
+        remote.stop_all(context, Ok(runner)).await
+    }
+
+    async fn remove(&self, context: &SandboxContext) -> Result<()> {
+        if RemoteDir::<()>::of(context)?.is_none() {
+            return Ok(());
+        }
+        let _turn = remote::turn(context).await?;
+        let instance = Instance::of(context).await?;
+        // In this order, the supervisor has no machine to shut down with care.
+        launcher::stop(context).await?;
+        instance.client.delete(instance.name).await?;
+        instance.forget_previous().await?;
+        self.stop(context).await?;
+        instance.remote.remove(context, &instance.runner).await
+    }
+
+    fn reachability(&self, context: &SandboxContext) -> Reachability {
+        let (engine, name) = (Some(NAME.into()), Some(context.id().to_string()));
+        Reachability { engine, name, ..Reachability::default() }
+    }
+
+    async fn inspect(&self, context: &SandboxContext) -> Condition {
+        launcher::inspect(context)
+    }
+
+    async fn examine(&self, state: &StateDir, _: &Profile) -> Result<()> {
+        Client::new(state)?.run(&["list", "--format=json"]).await.map(drop)
+    }
+
+    fn snapshots(&self) -> Option<&dyn Snapshots> {
+        Some(self)
+    }
+}

@@ -1,0 +1,125 @@
+//! Creating from a snapshot: which one is meant, and what that makes of the profile.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::selection;
+use crate::lifecycle::Manager;
+use crate::profile::{Override, Profile, WorkspaceMode};
+use crate::snapshot::{SnapshotRecord, SnapshotStorage, is_name};
+use crate::{Error, ErrorCode, Result, SnapKind};
+
+/// What a sandbox starts from, if that is not a repo.
+#[derive(Clone)]
+pub enum Restore {
+    /// Frozen trees.
+    Tree(SnapshotStorage),
+    /// A snapshot of the backend's own kind.
+    Saved(SnapshotStorage),
+    /// An image that someone else has named as a snapshot. The profile has its id.
+    Foreign,
+}
+
+/// How a request names its snapshot.
+pub enum Reference {
+    Name(String),
+    /// One that a fork has just taken.
+    SnapshotStorage(SnapshotStorage),
+}
+
+impl Manager {
+    /// The seed, the profile to grow it with, and its record if it is ours.
+    pub(super) async fn restore(
+        &self,
+        reference: Reference,
+        project: &str,
+        profile: Option<&Path>,
+        mut overrides: Vec<Override>,
+    ) -> Result<(Restore, Profile, Option<SnapshotRecord>)> {
+        let storage = match reference {
+            Reference::SnapshotStorage(storage) => storage,
+            Reference::Name(name) => match self.names().find(&name, project).await {
+                // The image of another project's label is no foreign one.
+                Err(error)
+                    if error.code() == ErrorCode::SnapshotNotFound
+                        && is_name(&name)
+                        && self.names().label_anywhere(&name)?.is_empty() =>
+                {
+                    let profile = self.foreign(&name, profile, overrides).await?.ok_or(error)?;
+                    return Ok((Restore::Foreign, fit(profile)?, None));
+                }
+                storage => storage?,
+            },
+        };
+        let record = storage.read()?;
+        let shim = self.backend_of(&record.snapshot)?.map(|backend| backend.name());
+        let load = |overrides| match profile {
+            Some(_) => self.load_profile(profile, overrides),
+            None => record.profile.load(overrides, &self.backend_names(), |profile, capability| {
+                let backend = self.backend(selection::candidates(profile)[0]);
+                backend.is_ok_and(|backend| backend.capabilities().contains(&capability))
+            }),
+        };
+        let Some(shim) = shim else {
+            return Ok((Restore::Tree(storage), fit(load(overrides)?)?, Some(record)));
+        };
+
+        let asked = load(overrides.clone())?.backend;
+        if asked != "auto" && asked != shim {
+            let message = format!(
+                "a {} snapshot restores only on {shim}, not on {asked}",
+                record.snapshot.kind
+            );
+            let hint = format!(
+                "restore it there, and take a snapshot of the kind `{}`",
+                SnapKind::Filesystem
+            );
+            return Err(Error::new(ErrorCode::Unsupported, message).with_hint(hint));
+        }
+        overrides.push(Override::Tables(json!({ "backend": shim })));
+        Ok((Restore::Saved(storage), fit(load(overrides)?)?, Some(record)))
+    }
+
+    /// A profile for the image that goes by `name` in an engine, if exactly one has it.
+    async fn foreign(
+        &self,
+        name: &str,
+        profile: Option<&Path>,
+        overrides: Vec<Override>,
+    ) -> Result<Option<Profile>> {
+        let (mut profile, state) = (self.load_profile(profile, overrides)?, self.state().clone());
+        let mut found = Vec::new();
+        for backend in self
+            .backends()
+            .iter()
+            .filter(|backend| ["auto", backend.name()].contains(&&*profile.backend))
+        {
+            if let Some(archive) = backend.snapshots() {
+                found.extend(
+                    archive.find(&state, &profile, name).await.map(|image| (backend.name(), image)),
+                );
+            }
+        }
+        match &found[..] {
+            [] => Ok(None),
+            [(backend, image)] => {
+                (profile.backend, profile.image) = (backend.to_string(), Some(image.clone()));
+                Ok(Some(profile))
+            }
+            [(first, _), (second, _), ..] => {
+                Err(Error::invalid(format!("both {first} and {second} have an image for {name:?}"))
+                    .with_hint("name the backend"))
+            }
+        }
+    }
+}
+
+fn fit(mut profile: Profile) -> Result<Profile> {
+    if profile.workspace.mode == WorkspaceMode::Bind {
+        return Err(profile.mistake("workspace.mode", "a snapshot cannot be bound"));
+    }
+    profile.setup.clear();
+    profile.network.setup_mode = None;
+    Ok(profile)
+}

@@ -1,0 +1,7 @@
+//! Running programs on this host, and what this host can do.
+
+mod subprocess;
+mod system;
+
+pub(crate) use subprocess::{Tool, find_program, when_not_busy};
+pub(crate) use system::{NOBODY, SYSTEM_PATHS, unprivileged_id};

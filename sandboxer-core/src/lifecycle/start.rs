@@ -1,0 +1,105 @@
+//! The one way in which a guest is started, and is told of its sandbox.
+
+use std::time::Duration;
+
+use sandboxer_guest::wire::{Claim, WorkloadUser};
+
+use super::{Manager, restart};
+use crate::Result;
+use crate::backend::{Purpose, SandboxContext, Transport};
+use crate::connection::{Channel, Lease};
+use crate::network::Gateway;
+use crate::profile::WhenBusy;
+use crate::state::Record;
+
+/// A guest that has been claimed. It ends when this is dropped, unless its lease has been made ready.
+pub(crate) struct Guest {
+    pub channel: Channel,
+    pub lease: Lease,
+}
+
+impl Manager {
+    /// Starts a guest for work, and notes in `record` and `context` what the backend says of it. The caller
+    /// stores the record. A backend with no connection to its sandbox gives no guest.
+    pub async fn start(
+        &self,
+        record: &mut Record,
+        context: &mut SandboxContext,
+    ) -> Result<Option<Guest>> {
+        let backend = self.backend(&record.backend)?;
+        let started = backend.start(context, Purpose::Work).await?;
+        if !started.handle.is_null() {
+            record.handle = started.handle;
+            context.handle = record.handle.clone();
+        }
+        if started.image_user.is_some() {
+            record.image_user = started.image_user;
+        }
+        record.enforced = started.enforced;
+        record.shares_loopback = started.shares_loopback;
+        record.reachability = backend.reachability(context);
+        record.warn(started.warnings);
+        record.profile.limits.must_hold(&record.enforced.limits)?;
+        if !record.owner_exec {
+            return Ok(None);
+        }
+        let gateway = Gateway::of(record);
+        let guest = self.claim(record, context, started.transport, &gateway).await?;
+        gateway.open(self.state(), record).await?;
+        Ok(Some(guest))
+    }
+
+    /// Starts a guest that only reads the files of a sandbox that has ended.
+    pub async fn start_for_reading(&self, record: &Record) -> Result<Guest> {
+        restart::wait(&self.folder(&record.id)?).await;
+        let context = self.context(record);
+        let started = self.backend(&record.backend)?.start(&context, Purpose::ReadFiles).await?;
+        self.claim(record, &context, started.transport, &Gateway::default()).await
+    }
+
+    /// A new connection to the guest of a sandbox that runs.
+    pub async fn connect(&self, record: &Record) -> Result<Channel> {
+        restart::wait(&self.folder(&record.id)?).await;
+        Channel::open(self.backend(&record.backend)?.connect(&self.context(record)).await?).await
+    }
+
+    async fn claim(
+        &self,
+        record: &Record,
+        context: &SandboxContext,
+        transport: Option<Transport>,
+        gateway: &Gateway,
+    ) -> Result<Guest> {
+        let transport = match transport {
+            Some(transport) => transport,
+            None => self.backend(&record.backend)?.connect(context).await?,
+        };
+        let channel = Channel::open(transport).await?;
+        let lease = channel.claim(claim_for(record, gateway)).await?;
+        Ok(Guest { channel, lease })
+    }
+}
+
+fn claim_for(record: &Record, gateway: &Gateway) -> Claim {
+    let profile = &record.profile;
+    let workload_user = record.has_accounts().then(|| {
+        let image_user = record.image_user.clone().unwrap_or_else(|| "root".into());
+        WorkloadUser {
+            user: profile.user.clone().unwrap_or_else(|| image_user.clone()),
+            image_user,
+        }
+    });
+    Claim {
+        workdir: record.plan.workdir.clone().into(),
+        env: gateway.variables().into_iter().chain(profile.env.clone()).collect(),
+        background: profile.exec.max_background,
+        ports: gateway.ports(),
+        slots: profile.exec.max_concurrent,
+        wait_for_slot: profile.exec.when_busy == WhenBusy::Wait,
+        deadline: profile.max_ttl.max(Duration::from_secs(24 * 3600)),
+        limits: record.enforced.limits.for_kernel(),
+        min_free_disk: record.enforced.limits.min_free_disk,
+        expendable: record.enforced.isolation != "none",
+        workload_user,
+    }
+}

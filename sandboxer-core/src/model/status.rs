@@ -1,0 +1,176 @@
+//! What callers are told of a sandbox.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Limits, NetworkMode};
+use crate::{Identity, SandboxId};
+
+super::words! {
+    /// Where a sandbox is in its life.
+    State {
+        /// It is being created.
+        Provisioning,
+        /// It takes requests.
+        Ready,
+        /// Its time ran out. Its files can still be downloaded.
+        Expired,
+        /// It ended for another reason. Its files can still be downloaded.
+        Stopped,
+        /// It never became ready, or its record cannot be read.
+        Failed,
+        /// Only its record and audit log are left.
+        Destroyed,
+    }
+}
+
+/// A sandbox, as of one moment.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Status {
+    /// Its id.
+    pub sandbox_id: SandboxId,
+    /// Its state.
+    pub state: State,
+    /// Why it is in that state, such as `creator_exited` or `host_restarted`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The name of its profile.
+    pub profile: String,
+    /// The backend that runs it.
+    pub backend: String,
+    /// What requests must repeat.
+    pub identity: Identity,
+    /// When its creation began, to the second.
+    #[cfg_attr(feature = "schema", schemars(with = "String", extend("format" = "date-time")))]
+    pub created_at: Timestamp,
+    /// When it stops by itself, to the second. It has none until it is ready.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>", extend("format" = "date-time")))]
+    pub expires_at: Option<Timestamp>,
+    /// Where commands start, inside.
+    pub workdir: PathBuf,
+    /// Where it is.
+    pub reachability: Reachability,
+    /// How commands get to it.
+    pub execution: Execution,
+    /// What really holds in it.
+    pub enforced: Enforced,
+    /// What will not work inside, each with its fix.
+    pub warnings: Vec<String>,
+    /// The credentials that were left out of the copy of the repo, relative to it.
+    pub withheld: Vec<String>,
+    /// The machine that it runs on, if that is another one which shares this state directory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+}
+
+/// Where a sandbox is. Which fields are set depends on the backend.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Reachability {
+    /// The guest's process on this host: evidence, not a way in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    /// The workspace on this host: evidence, not a way in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workspace_dir: Option<PathBuf>,
+    /// The engine that runs it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
+    /// Its name in that engine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// The SSH destination of the machine that it is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ssh: Option<String>,
+    /// The workspace on that machine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote_dir: Option<PathBuf>,
+    /// A line to paste into a shell, which lands inside the sandbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ssh_command: Option<String>,
+    /// The profile's `ssh.tunnel`, as it was given. It is for the harness, and is never opened.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tunnel: Option<serde_json::Value>,
+}
+
+super::words! {
+    /// The way in that a harness should expect.
+    ExecutionMode {
+        /// Through the broker alone.
+        #[serde(rename = "owner-mediated")]
+        #[strum(serialize = "owner-mediated")]
+        OwnerMediated,
+        /// Over SSH, as [`Reachability`] says.
+        Ssh,
+    }
+}
+
+/// How commands get to a sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Execution {
+    /// The way in.
+    pub mode: ExecutionMode,
+    /// Whether the broker runs commands in it.
+    pub owner_exec: bool,
+}
+
+/// What really holds in a sandbox. The default claims nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Enforced {
+    /// What stands between the workload and the host: `namespace`, `container`, `vm` or `none`.
+    pub isolation: String,
+    /// The network that the workload has.
+    pub network: NetworkMode,
+    /// Whether its system calls are filtered.
+    pub seccomp: bool,
+    /// Whether it is unable to kill, trace or impersonate the guest.
+    pub guest_protected: bool,
+    /// The limits in force: the profile's, and those that hold where it names none.
+    pub limits: Limits,
+}
+
+impl Default for Enforced {
+    fn default() -> Self {
+        Self {
+            isolation: "none".into(),
+            network: NetworkMode::Open,
+            seccomp: false,
+            guest_protected: false,
+            limits: Limits::default(),
+        }
+    }
+}
+
+/// The part of a [`Status`] that says how to reach the sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct ReachabilityReport {
+    /// Its id.
+    pub sandbox_id: SandboxId,
+    /// Its state.
+    pub state: State,
+    /// Where it is.
+    pub reachability: Reachability,
+    /// How commands get to it.
+    pub execution: Execution,
+}
+
+/// Picks from `status` what a harness needs in order to reach the sandbox.
+pub fn build_reachability_report(status: &Status) -> ReachabilityReport {
+    ReachabilityReport {
+        sandbox_id: status.sandbox_id.clone(),
+        state: status.state,
+        reachability: status.reachability.clone(),
+        execution: status.execution.clone(),
+    }
+}

@@ -1,0 +1,137 @@
+//! The profile that a snapshot passes on to the sandboxes that are made from it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::document::{KEYS, Origin};
+use super::{MAX_OUTPUT_OF_V1, Override, Profile};
+use crate::Result;
+use crate::model::{Capability, format_size, printable};
+
+/// With these in front, Podman reads an image from the host's own files.
+const LOCAL_TRANSPORTS: [&str; 9] = [
+    "containers-storage",
+    "dir",
+    "docker-archive",
+    "docker-daemon",
+    "oci",
+    "oci-archive",
+    "ostree",
+    "sif",
+    "tarball",
+];
+
+/// None of these names a program or a path of the host, or opens a network.
+const PORTABLE: [&str; 10] = [
+    "backend",
+    "image",
+    "user",
+    "ttl",
+    "max_ttl",
+    "env",
+    "workspace",
+    "exec",
+    "credentials",
+    "limits",
+];
+
+/// Whether a variable is one such as `PATH` or `PYTHONPATH`, with nothing but folders in it.
+fn is_search_path(name: &str, value: &str) -> bool {
+    let is_folder =
+        |part: &str| part.chars().all(|c| c.is_alphanumeric() || "/._-+~${} ".contains(c));
+    let is_one_secret = name.ends_with("_PATH") && !value.starts_with(['/', '$', '.', '~']);
+    name.ends_with("PATH")
+        && !is_one_secret
+        && !value.contains("://")
+        && value.split(':').all(is_folder)
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SavedProfile {
+    name: String,
+    keys: Map<String, Value>,
+}
+
+impl SavedProfile {
+    pub fn new(name: &str, profile: &Profile) -> Self {
+        let keys = serde_json::json!(profile).as_object().cloned().unwrap_or_default();
+        Self { name: name.into(), keys }
+    }
+
+    /// For one that was stored in version 1 of its format.
+    pub fn upgrade(&mut self) {
+        let old_default = format_size(MAX_OUTPUT_OF_V1);
+        if let Some(Value::Object(exec)) = self.keys.get_mut("exec") {
+            exec.retain(|key, value| key != "max_output" || *value != old_default);
+        }
+    }
+
+    /// What may cross from one machine to another.
+    pub fn portable(mut self) -> Self {
+        self.keys.retain(|key, _| PORTABLE.contains(&key.as_str()));
+        let transport = self.keys.get("image").and_then(|image| image.as_str()?.split_once(':'));
+        let is_a_file = self
+            .keys
+            .get("image")
+            .and_then(Value::as_str)
+            .is_some_and(|image| image.starts_with(['/', '~']) || image.contains("://"));
+        if is_a_file || transport.is_some_and(|(prefix, _)| LOCAL_TRANSPORTS.contains(&prefix)) {
+            self.keys.shift_remove("image");
+        }
+        Self { name: printable(&self.name), ..self }
+    }
+
+    /// The value that its `env` gives to a variable.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.keys.get("env")?.get(name)?.as_str()
+    }
+
+    /// Removes the variables that are no search paths, and gives their names.
+    pub fn take_secrets(&mut self) -> Vec<String> {
+        let mut names = Vec::new();
+        if let Some(Value::Object(env)) = self.keys.get_mut("env") {
+            env.retain(|name, value| {
+                let is_kept = value.as_str().is_some_and(|value| is_search_path(name, value));
+                names.extend((!is_kept).then(|| name.clone()));
+                is_kept
+            });
+        }
+        names
+    }
+
+    /// The profile, less what only the backend of its first sandbox could give. `can` says what the
+    /// backend of a profile can do.
+    pub fn load(
+        &self,
+        overrides: Vec<Override>,
+        backends: &[&str],
+        can: impl Fn(&Profile, Capability) -> bool,
+    ) -> Result<Profile> {
+        let load = |keys: &Map<String, Value>| {
+            let text = toml::to_string(keys).unwrap_or_default();
+            Profile::from_origin(
+                Origin { name: self.name.clone(), text, ..Origin::default() },
+                overrides.clone(),
+                backends,
+            )
+        };
+        let mut keys = self.keys.clone();
+        keys.retain(|key, _| KEYS.iter().chain(backends).any(|known| known == key));
+        let workspace = keys.shift_remove("workspace").unwrap_or_default();
+        let first = load(&keys)?;
+
+        if workspace["mode"] == "layered" && can(&first, Capability::Layers) {
+            keys.insert("workspace".into(), serde_json::json!({ "mode": "layered" }));
+        }
+        for (key, need) in [
+            ("image", Capability::Images),
+            ("user", Capability::Accounts),
+            ("read_only", Capability::HostPaths),
+        ] {
+            if !can(&first, need) {
+                keys.shift_remove(key);
+            }
+        }
+        load(&keys)
+    }
+}

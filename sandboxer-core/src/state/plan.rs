@@ -1,0 +1,39 @@
+//! What a backend decides about a sandbox before it makes anything.
+
+use std::path::PathBuf;
+
+use sandboxer_guest::plan::WORKDIR;
+use serde::{Deserialize, Serialize};
+
+/// A backend's reading of a profile. It is stored, so every later start of the sandbox has the same.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The users that can exist inside.
+    #[serde(default)]
+    pub ids: Ids,
+    /// The Linux capabilities that root has inside, without `CAP_`, or `ALL`.
+    #[serde(default)]
+    pub capabilities: Vec<String>,
+    /// The workspace's path inside, where commands start.
+    pub workdir: PathBuf,
+}
+
+/// One user with no capabilities, in `/workspace`.
+impl Default for Plan {
+    fn default() -> Self {
+        Self { ids: Ids::Single, capabilities: Vec::new(), workdir: WORKDIR.into() }
+    }
+}
+
+crate::model::words! {
+    /// The users that can exist in a sandbox.
+    #[derive(Default)]
+    Ids {
+        /// Only the workload's own. Commands run as the guest does.
+        #[default]
+        Single,
+        /// Any. The guest is root, and runs each command as the account that it names.
+        Range,
+    }
+}

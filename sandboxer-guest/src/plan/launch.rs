@@ -1,0 +1,205 @@
+//! What the host asks of the launcher, the role of the program that starts a guest on this machine.
+//!
+//! The host may not run code of its own between `fork` and `exec`, so everything that has to happen
+//! there happens in the launcher. Its stdin is a socket that carries one encoded [`Launch`] and then
+//! becomes the guest's first connection. Its stderr is a second socket, on which it
+//! explains a failure, or the guest sends [`READY`].
+
+use std::ffi::OsString;
+use std::io::{self, Read};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use crate::sys::can_scope_abstract_sockets;
+
+/// The byte by which a guest says that it is confined and listening.
+pub const READY: u8 = 0;
+
+/// How long a shim waits for its guest to answer.
+pub const SHIM_START_LIMIT: Duration = Duration::from_secs(120);
+
+/// The guest's socket, in the sandbox's folder.
+pub const SOCKET: &str = "guest.sock";
+
+/// The file, in the sandbox's folder, in which a guest leaves its [`Ending`](crate::wire::Ending).
+pub const EXIT_REASON: &str = "epitaph";
+
+/// What that file holds while a shim has no connection to a guest that may still run.
+pub const DISCONNECTED: &str = "disconnected";
+
+/// The audit log, in the sandbox's folder. The host writes most of it, and a gateway the rest.
+pub const AUDIT_LOG: &str = "audit.jsonl";
+
+/// Where an isolated guest finds its own executable.
+pub const GUEST_PATH: &str = "/run/sandboxer/guest";
+
+/// The workload's user and group id, as seen from inside.
+pub const WORKLOAD_ID: u32 = 1000;
+
+/// The host name inside.
+pub const HOSTNAME: &str = "sandbox";
+
+/// A guest to start.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    /// How it is isolated.
+    pub isolation: Isolation,
+    /// The guest's whole environment.
+    pub env: Vec<(String, OsString)>,
+    /// The launcher's parent. Unless the sandbox is detached, it ends with this process.
+    pub creator: u32,
+    /// The folder for the [`SOCKET`] and the [`EXIT_REASON`]. Without one, the guest has only its first
+    /// connection.
+    pub dir: Option<OsString>,
+    /// The folders of cgroups to join.
+    pub cgroups: Vec<OsString>,
+    /// Whether its memory is limited, by one of those or by whatever started the launcher.
+    pub limits_memory: bool,
+    /// How many processes and threads its commands may have. It takes a user namespace.
+    pub max_processes: Option<u32>,
+    /// The bytes that a `/dev/shm` in memory may hold. Bubblewrap takes this from its release 0.7 on.
+    pub shm_size: Option<u64>,
+}
+
+/// The ways to isolate a guest.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Isolation {
+    None,
+    Namespace(Layout),
+    Bwrap {
+        program: OsString,
+        layout: Layout,
+    },
+    /// Another program runs the guest. A shim stands in for it on this machine.
+    Shim(ShimPlan),
+}
+
+/// What a shim runs, with the environment of its [`Launch`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShimPlan {
+    /// Starts the guest, carries its connection on stdio, and succeeds when the guest has exited.
+    pub attach: Vec<OsString>,
+    /// Ends the sandbox by force. It may be empty.
+    pub halt: Vec<OsString>,
+    /// Whether the guest outlasts an `attach` that fails, which is then run again when it is needed.
+    pub reconnects: bool,
+}
+
+/// An isolated sandbox, whichever program builds it.
+///
+/// Besides the mounts it has a fresh `/proc`, a minimal `/dev` and a writable `/dev/shm`. All that
+/// no mount covers is empty and read-only.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Layout {
+    /// Applied in order.
+    pub mounts: Vec<Mount>,
+    /// Whether it stays in the host's network namespace.
+    pub share_network: bool,
+    /// For a caller who is root: the unprivileged host user and group id that the workload gets.
+    pub host_id: Option<u32>,
+}
+
+/// Something at an absolute path inside.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Mount {
+    /// The path. Its parents are made as needed.
+    pub target: OsString,
+    /// What is there.
+    pub content: Content,
+}
+
+/// What a [`Mount`] shows.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Content {
+    /// A file or folder of the host.
+    Host(OsString, Access),
+    /// A writable folder over one that is never changed.
+    Layers(Layers),
+    /// What an earlier mount shows at this path, once more.
+    Again(OsString),
+    /// A symbolic link to this path.
+    Link(OsString),
+    /// A file with this text.
+    Text(String),
+    /// An empty, read-only folder that hides what a mount before it shows there.
+    Mask,
+}
+
+/// The folders of the host that make an overlay.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Layers {
+    pub lower: OsString,
+    pub upper: OsString,
+    /// Empty, and on the filesystem of `upper`.
+    pub work: OsString,
+}
+
+/// What the workload may do with a path of the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    /// Read.
+    Read,
+    /// Read and write, as its host user.
+    Write,
+    /// Read and write as the folder's owner, through an id-mapped mount. This is for a root caller,
+    /// whose workload would otherwise be a stranger to the folder.
+    WriteAsOwner,
+}
+
+impl Layout {
+    /// Whether the workload writes anywhere as another user than itself.
+    pub fn borrows_an_owner(&self) -> bool {
+        self.mounts
+            .iter()
+            .any(|mount| matches!(mount.content, Content::Host(_, Access::WriteAsOwner)))
+    }
+}
+
+impl Launch {
+    /// A guest that ends with this process, and has no socket and no limits.
+    pub fn new(isolation: Isolation, env: Vec<(String, OsString)>) -> Self {
+        Self {
+            isolation,
+            env,
+            creator: std::process::id(),
+            dir: None,
+            cgroups: Vec::new(),
+            limits_memory: false,
+            max_processes: None,
+            shm_size: None,
+        }
+    }
+
+    /// The bytes for the launcher's stdin.
+    pub fn encode(&self) -> io::Result<Vec<u8>> {
+        let body = postcard::to_stdvec(self).map_err(io::Error::other)?;
+        Ok([&(body.len() as u32).to_be_bytes()[..], &body].concat())
+    }
+
+    /// Reads what [`encode`](Self::encode) made, and not a byte more.
+    pub(crate) fn read(mut reader: impl Read) -> io::Result<Self> {
+        let mut length = [0; 4];
+        reader.read_exact(&mut length)?;
+        let mut body = Vec::new();
+        reader.take(u32::from_be_bytes(length).into()).read_to_end(&mut body)?;
+        postcard::from_bytes(&body).map_err(io::Error::other)
+    }
+}
+
+/// The boot and the pid namespace that this process sees pids from.
+pub fn pid_scope() -> io::Result<(String, u64)> {
+    use std::os::unix::fs::MetadataExt;
+    // No process outlives a boot, and every request of the host asks.
+    static BOOT_ID: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+    let boot_id = match BOOT_ID.get() {
+        Some(boot_id) => boot_id,
+        None => {
+            let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+            BOOT_ID.get_or_init(|| text.trim().into())
+        }
+    };
+    Ok((boot_id.clone(), std::fs::metadata("/proc/self/ns/pid")?.ino()))
+}

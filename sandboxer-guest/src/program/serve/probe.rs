@@ -1,0 +1,32 @@
+//! What holds where the guest runs, on the kernel's word and not on an engine's.
+
+use rustix::process::DumpableBehavior;
+use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
+
+use crate::cgroup::Membership;
+use crate::sys;
+use crate::wire::Probe;
+
+pub fn take(neighbour: Option<(u32, u32)>, max_processes: Option<u64>) -> Probe {
+    let powers = [CapabilitySet::SYS_PTRACE, CapabilitySet::SYS_ADMIN];
+    let is_powerless =
+        powers.iter().all(|power| capability_is_in_bounding_set(*power) == Ok(false));
+    // With this setting, acting as another user, which only root can, would make it dumpable again.
+    let reopens = rustix::process::geteuid().is_root()
+        && std::fs::read_to_string("/proc/sys/fs/suid_dumpable").is_ok_and(|it| it.trim() == "1");
+    let stays_shut =
+        !reopens && rustix::process::dumpable_behavior() != Ok(DumpableBehavior::Dumpable);
+    let shm = rustix::fs::statfs("/dev/shm").ok().filter(|shm| shm.f_type == libc::TMPFS_MAGIC);
+    Probe {
+        neighbour,
+        pid_scope: crate::plan::launch::pid_scope().ok(),
+        is_offline: is_powerless
+            && capability_is_in_bounding_set(CapabilitySet::NET_ADMIN) == Ok(false)
+            && sys::live_interfaces().is_ok_and(|live| live.is_empty()),
+        limits: Membership::of("self").limits(),
+        disk: rustix::fs::statvfs("/").map_or(u64::MAX, |disk| disk.f_blocks * disk.f_frsize),
+        shm: shm.map(|shm| shm.f_blocks * shm.f_bsize as u64),
+        max_processes,
+        is_protected: rustix::process::getpid().is_init() && is_powerless && stays_shut,
+    }
+}
