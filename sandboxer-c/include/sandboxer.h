@@ -137,8 +137,9 @@ int sandboxer_broker_doctor(const sandboxer_broker *broker,
                             sandboxer_error **error);
 
 /**
- * Removes the sandboxes that ended long ago, and what crashes left. Options: "older_than",
- * "dry_run". `report` may be NULL; it is JSON, with "removed" and "failed".
+ * Removes the sandboxes that ended long ago, and what crashes left; but not those whose changes were
+ * never applied, pulled or snapshotted. Options: "older_than", "dry_run", "all". `report` may be NULL; it
+ * is JSON, with "removed", "spared" and "failed".
  */
 int sandboxer_broker_gc(const sandboxer_broker *broker,
                         const char *options,
@@ -165,15 +166,16 @@ void sandboxer_buffer_free(sandboxer_buffer *buffer);
 sandboxer_cancel *sandboxer_cancel_new(void);
 
 /**
- * Cancels the calls that have it, now and from now on. It is not for use in a signal handler.
+ * Cancels the calls that have it, now and from now on. A call that changes something fails with
+ * "cancelled" only if nothing has changed. It is not for use in a signal handler.
  */
 void sandboxer_cancel_trigger(const sandboxer_cancel *cancel);
 
 void sandboxer_cancel_free(sandboxer_cancel *cancel);
 
 /**
- * Gives what has changed in the workspace since the sandbox became ready, also after its expiry.
- * Options: "since", a snapshot to compare with instead. `cancel` may be NULL.
+ * Gives what has changed in the workspace through every fork and snapshot, also after the expiry.
+ * Options: "since", a snapshot to compare with instead; "ignored". `cancel` may be NULL.
  */
 int sandboxer_diff(const sandboxer_sandbox *sandbox,
                    const char *options,
@@ -182,7 +184,7 @@ int sandboxer_diff(const sandboxer_sandbox *sandbox,
                    sandboxer_error **error);
 
 /**
- * Gives JSON with "changes" (each with "path" and "kind") and "omitted".
+ * Gives JSON with "changes" (each with "path" and "kind"), "branches" and "omitted".
  */
 int sandboxer_changes_json(const sandboxer_changes *changes,
                            sandboxer_buffer **json,
@@ -196,13 +198,33 @@ int sandboxer_changes_patch(const sandboxer_changes *changes,
                             sandboxer_error **error);
 
 /**
- * Makes the changes in a folder of the host, all or none: "conflict" if a path that they touch is no
- * longer as in the base. It has no options.
+ * Makes a folder of the host match the sandbox, wholly or not at all, and brings its branches:
+ * "conflict" if the host has its own changes to one of those paths. `folder` may be NULL, for
+ * the repo that the sandbox was created on. Options: "dry_run".
  */
 int sandboxer_changes_apply(const sandboxer_changes *changes,
                             const char *folder,
                             const char *options,
                             sandboxer_error **error);
+
+/**
+ * The same, and gives JSON with "folder", "changes", "refs" and "omitted". `report` may be NULL.
+ */
+int sandboxer_changes_apply_report(const sandboxer_changes *changes,
+                                   const char *folder,
+                                   const char *options,
+                                   sandboxer_buffer **report,
+                                   sandboxer_error **error);
+
+/**
+ * Puts back what the last apply or pull in `folder` replaced or deleted, and removes what it added. It
+ * has no options. `report` may be NULL; it is as that of an apply, with "kept".
+ */
+int sandboxer_broker_undo(const sandboxer_broker *broker,
+                          const char *folder,
+                          const char *options,
+                          sandboxer_buffer **report,
+                          sandboxer_error **error);
 
 void sandboxer_changes_free(sandboxer_changes *changes);
 
@@ -245,8 +267,8 @@ int sandboxer_exec(const sandboxer_sandbox *sandbox,
                    sandboxer_error **error);
 
 /**
- * The whole result as JSON, with its "outcome", "signal", "truncated" and "duration". NULL if
- * `result` is.
+ * The whole result as JSON, with its "outcome", "signal", "truncated", "duration" and any
+ * "limits_reached". NULL if `result` is.
  */
 const char *sandboxer_result_json(const sandboxer_result *result);
 
@@ -256,12 +278,12 @@ const char *sandboxer_result_json(const sandboxer_result *result);
 int sandboxer_result_exit_code(const sandboxer_result *result);
 
 /**
- * The `*len` bytes that were kept of stdout. No NUL follows them.
+ * The `*len` bytes that were kept of stdout, with a line that marks any cut. No NUL follows them.
  */
 const char *sandboxer_result_stdout(const sandboxer_result *result, size_t *len);
 
 /**
- * The `*len` bytes that were kept of stderr. No NUL follows them.
+ * The `*len` bytes that were kept of stderr, with a line that marks any cut. No NUL follows them.
  */
 const char *sandboxer_result_stderr(const sandboxer_result *result, size_t *len);
 
@@ -328,7 +350,8 @@ int sandboxer_upload(const sandboxer_sandbox *sandbox,
                      sandboxer_error **error);
 
 /**
- * The reverse of `sandboxer_upload`, which also works after the expiry. Options: "max_bytes".
+ * The reverse of `sandboxer_upload`, which also works after the expiry. A tree that would replace the
+ * host's own changes is a "conflict". Options: "overwrite", "max_bytes".
  */
 int sandboxer_download(const sandboxer_sandbox *sandbox,
                        const char *path,
@@ -595,8 +618,8 @@ void sandboxer_sandbox_free(sandboxer_sandbox *sandbox);
 
 /**
  * Takes a snapshot, also after the expiry. Options: "label", "kind", "replace". `cancel` and
- * `snapshot` may be NULL; that is JSON, with "snapshot_id", "label", "kind", "size", "created_at",
- * "sandbox_id" and "omits".
+ * `snapshot` may be NULL; that is JSON, with "snapshot_id", "label", "project", "automatic", "kind",
+ * "size", "created_at", "sandbox_id" and "omits".
  */
 int sandboxer_snapshot(const sandboxer_sandbox *sandbox,
                        const char *options,
@@ -605,7 +628,7 @@ int sandboxer_snapshot(const sandboxer_sandbox *sandbox,
                        sandboxer_error **error);
 
 /**
- * Returns the workspace to a "workspace" snapshot, by id or label, and ends every process. `cancel`
+ * Returns the sandbox's files to a snapshot, by id or label, and ends every process. `cancel`
  * may be NULL. It has no options.
  */
 int sandboxer_rollback(const sandboxer_sandbox *sandbox,
@@ -613,6 +636,17 @@ int sandboxer_rollback(const sandboxer_sandbox *sandbox,
                        const char *options,
                        const sandboxer_cancel *cancel,
                        sandboxer_error **error);
+
+/**
+ * The same, and gives the snapshot of what was replaced, with which it can be undone. `replaced` may be
+ * NULL.
+ */
+int sandboxer_rollback_report(const sandboxer_sandbox *sandbox,
+                              const char *snapshot,
+                              const char *options,
+                              const sandboxer_cancel *cancel,
+                              sandboxer_buffer **replaced,
+                              sandboxer_error **error);
 
 /**
  * Creates a sandbox with the files that this one has now. Options: "identity" (by default the
@@ -633,7 +667,8 @@ int sandboxer_broker_snapshots(const sandboxer_broker *broker,
                                sandboxer_error **error);
 
 /**
- * Writes a snapshot to a file, whole or not at all. `cancel` may be NULL. It has no options.
+ * Writes a snapshot to a file, whole or not at all, and without its credentials. Options:
+ * "with_secrets". `cancel` may be NULL.
  */
 int sandboxer_broker_export_snapshot(const sandboxer_broker *broker,
                                      const char *snapshot,
@@ -643,8 +678,19 @@ int sandboxer_broker_export_snapshot(const sandboxer_broker *broker,
                                      sandboxer_error **error);
 
 /**
- * Adds the snapshot in a file. Options: "label", "replace", "max_bytes". `cancel` and `snapshot` may
- * be NULL.
+ * The same, and gives the snapshot, whose "withheld" names the credentials. `exported` may be NULL.
+ */
+int sandboxer_broker_export_snapshot_report(const sandboxer_broker *broker,
+                                            const char *snapshot,
+                                            const char *path,
+                                            const char *options,
+                                            const sandboxer_cancel *cancel,
+                                            sandboxer_buffer **exported,
+                                            sandboxer_error **error);
+
+/**
+ * Adds the snapshot in a file. Options: "label", "project", "replace", "max_bytes". `cancel` and
+ * `snapshot` may be NULL.
  */
 int sandboxer_broker_import_snapshot(const sandboxer_broker *broker,
                                      const char *path,
