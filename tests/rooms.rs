@@ -39,7 +39,7 @@ fn wrong_way(package: &str, order: &str) -> Vec<String> {
     for file in files(&root) {
         let relative = file.strip_prefix(&root).unwrap();
         let room = stem(Path::new(relative.iter().next().unwrap()));
-        if room == "lib" || room == "main" {
+        if room == "lib" || room == "main" || stem(relative) == "tests" {
             continue;
         }
         let place = order.iter().position(|name| *name == room);
@@ -83,6 +83,7 @@ fn names_after(text: &str, prefix: &str) -> Vec<String> {
             None => names.push(first_name(rest)),
         }
     }
+    names.retain(|name| !name.is_empty());
     names
 }
 

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use crate::changes::RelPath;
-
 /// For one file, and also for the paths of all once they are written out.
 pub const MAX_INDEX: usize = 256 << 20;
 
@@ -11,7 +9,7 @@ const STAT_BYTES: usize = 40;
 const NAME_LENGTH: u16 = 0xfff;
 const EXTENDED: u16 = 0x4000;
 
-pub struct Tracked(BTreeSet<RelPath>);
+pub struct Tracked(BTreeSet<Vec<u8>>);
 
 impl Tracked {
     /// What cannot be read tracks nothing.
@@ -33,7 +31,7 @@ impl Tracked {
     }
 }
 
-fn paths(index: &[u8], hash_bytes: usize, room: &mut usize) -> Option<BTreeSet<RelPath>> {
+fn paths(index: &[u8], hash_bytes: usize, room: &mut usize) -> Option<BTreeSet<Vec<u8>>> {
     let mut rest = index.strip_prefix(b"DIRC")?;
     let version @ 2..=4 = u32::from_be_bytes(take(&mut rest)?) else { return None };
     let (mut paths, mut path) = (BTreeSet::new(), Vec::new());
