@@ -56,7 +56,10 @@ def test_the_work_is_still_there(state):
         assert restored.exec(["seq", "500000"]).check().stdout.count(b"\n") == 500_000
 
 
-def test_gc_spares_the_work_unless_the_journal_says_that_it_was_applied(stored, state):
+def test_gc_spares_the_work_unless_the_journal_says_that_it_was_applied(stored, state, tmp_path):
+    # Unpacking has made these look newer than the apply.
+    for file in tmp_path.glob("state/sandboxes/*/home/*"):
+        file.unlink()
     spared = [it.sandbox_id for it in state.gc(older_than=0, dry_run=True).spared]
     assert spared == ([state.list()[0].sandbox_id] if stored.name == "1" else [])
 
