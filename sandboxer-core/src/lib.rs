@@ -66,8 +66,8 @@ pub use model::{
 };
 pub use sandbox::{
     Chunk, Compare, Exec, FileInfo, FileKind, Forward, Grant, ListDir, OpenForward, OutputStream,
-    Process, ProcessInfo, Read, ReadFile, Remove, Rollback, Sandbox, Spawn, Stat, TakeSnapshot,
-    Transfer, TransferReport, Wait, WriteFile,
+    Process, ProcessInfo, Read, ReadFile, Remove, Resume, Rollback, Sandbox, Spawn, Stat,
+    TakeSnapshot, Transfer, TransferReport, Wait, WriteFile,
 };
 /// For overrides, and the other places that take any JSON.
 pub use serde_json;

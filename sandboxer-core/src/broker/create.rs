@@ -11,7 +11,7 @@ use super::selection;
 use crate::apply::refuse_sandbox_links;
 use crate::backend::Capability;
 use crate::backends::built_in;
-use crate::lifecycle::Manager;
+use crate::lifecycle::{Manager, check_name};
 use crate::model::{Listener, format_duration, unsupported};
 use crate::profile::{Override, WorkspaceMode};
 use crate::snapshot::SnapshotStorage;
@@ -32,6 +32,7 @@ pub struct Create<'a> {
     repo: Option<PathBuf>,
     roots: Option<Vec<PathBuf>>,
     snapshot: Option<Reference>,
+    name: Option<String>,
     identity: Identity,
     detach: bool,
     allow_unisolated: bool,
@@ -49,6 +50,7 @@ impl<'a> Create<'a> {
             repo: None,
             roots: None,
             snapshot: None,
+            name: None,
             identity: Identity::default(),
             detach: false,
             allow_unisolated: false,
@@ -111,6 +113,12 @@ impl<'a> Create<'a> {
         self
     }
 
+    /// A name for it, which no other sandbox of its project has until it is destroyed: 1 to 64 of
+    /// `A-Za-z0-9._-`, not starting with `.` or `-`.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
     /// What the sandbox is bound to.
     pub fn identity(self, identity: Identity) -> Self {
         Self { identity, ..self }
@@ -155,6 +163,7 @@ impl<'a> Create<'a> {
             }
         };
         self.identity.check()?;
+        self.name.as_deref().map(check_name).transpose()?;
         let (profile, overrides) = (self.profile.as_deref(), self.overrides);
         let (restore, profile, source, parent) = match (self.snapshot, self.repo) {
             (Some(_), Some(_)) => {
@@ -198,6 +207,7 @@ impl<'a> Create<'a> {
             source,
             restore,
             parent,
+            name: self.name,
             identity: self.identity,
             detach: self.detach,
             listener: self.listener,

@@ -20,7 +20,7 @@ use crate::lifecycle::Manager;
 use crate::profile::{self, Profile, ProfileEntry};
 use crate::state::StateDir;
 use crate::task::blocking;
-use crate::{AuditEntry, Identity, Result, Sandbox, Snapshot, Status, Undo, backends};
+use crate::{AuditEntry, Identity, Result, Sandbox, SandboxId, Snapshot, Status, Undo, backends};
 
 pub use create::Create;
 pub use doctor::{Diagnosis, Doctor};
@@ -31,6 +31,8 @@ pub use list::List;
 
 /// The operator's view of a state directory. It is cheap to clone, and holds no resource: any
 /// number of brokers, in any number of processes, can share one directory.
+///
+/// A sandbox is given by its id, or by a name that only one project has.
 #[derive(Clone)]
 pub struct Broker {
     manager: Manager,
@@ -84,23 +86,38 @@ impl Broker {
         Create::new(Some(self.manager.clone()))
     }
 
-    /// A handle on an existing sandbox. Its requests give `identity`, and each is checked.
+    /// A handle on an existing sandbox, by its id or by its name in the identity's project. Its requests
+    /// give `identity`, and each is checked.
     pub fn attach(&self, sandbox_id: impl AsRef<str>, identity: Identity) -> Result<Sandbox> {
         identity.check()?;
-        let folder = self.manager.folder(sandbox_id)?;
+        let folder = self.manager.find(sandbox_id.as_ref(), Some(&identity.project))?;
         folder.read()?;
         Ok(Sandbox::new(self.manager.clone(), folder, identity, None))
     }
 
     /// The status of one sandbox.
     pub async fn get(&self, sandbox_id: impl AsRef<str>) -> Result<Status> {
-        Ok(self.manager.describe(&self.manager.folder(sandbox_id)?).await?.status())
+        Ok(self.manager.describe(&self.manager.find(sandbox_id.as_ref(), None)?).await?.status())
+    }
+
+    /// The id of the sandbox that a person means by an id, a name, or the first four or more digits of an id.
+    /// A name is looked for in `project`, or else in all.
+    pub fn resolve(&self, typed: &str, project: Option<&str>) -> Result<SandboxId> {
+        Ok(self.manager.find_abbreviated(typed, project)?.id().clone())
+    }
+
+    /// Stops a sandbox whatever its identity. See [`Sandbox::stop`].
+    pub async fn stop(&self, sandbox_id: impl AsRef<str>) -> Result<Status> {
+        let folder = self.manager.find(sandbox_id.as_ref(), None)?;
+        let pending = folder.begin(AuditEntry::new("stop", None))?;
+        pending.end(self.manager.stop(&folder).await)?;
+        self.get(folder.id()).await
     }
 
     /// Kills what runs in a sandbox and removes its files. Its record and audit log stay until `gc`.
     /// Destroying it again succeeds.
     pub async fn destroy(&self, sandbox_id: impl AsRef<str>) -> Result<()> {
-        self.manager.destroy(&self.manager.folder(sandbox_id)?, None).await
+        self.manager.destroy(&self.manager.find(sandbox_id.as_ref(), None)?, None).await
     }
 
     /// Every snapshot, oldest first. One whose record cannot be read is left out, with a warning.
@@ -116,7 +133,7 @@ impl Broker {
 
     /// Every request that was made of a sandbox, refused ones included, oldest first.
     pub async fn audit(&self, sandbox_id: impl AsRef<str>) -> Result<Vec<AuditEntry>> {
-        let folder = self.manager.folder(sandbox_id)?;
+        let folder = self.manager.find(sandbox_id.as_ref(), None)?;
         blocking(move |_| folder.audit()).await
     }
 

@@ -32,6 +32,7 @@ pub struct CreateRequest {
     pub restore: Option<Restore>,
     /// The record of the snapshot that it starts from, if that is one of ours.
     pub parent: Option<SnapshotRecord>,
+    pub name: Option<String>,
     pub identity: Identity,
     pub detach: bool,
     pub listener: Listener,
@@ -70,6 +71,7 @@ impl Provisioning {
         record.backend = backend.name().into();
         record.owner_exec = backend.capabilities().contains(&Capability::OwnerExec);
         record.plan = plan;
+        record.name = request.name.clone();
         record.identity = request.identity.clone();
         record.profile_name = request.profile.name().into();
         record.profile = request.profile.clone();
@@ -161,6 +163,7 @@ impl Unfinished {
                 backend.name()
             ));
         }
+        manager.take_name(&self.record).await?;
         let files = self.gather(backend, request).await?;
         let left_out = files.as_ref().map(Selection::left_out);
 

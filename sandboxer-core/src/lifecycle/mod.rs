@@ -3,18 +3,22 @@
 //! Nothing here checks who is asking. That is the work of the handles, in `sandbox` and `broker`.
 
 mod destroy;
+mod names;
 mod observe;
 mod relocated;
 mod restart;
 mod snapshots;
 mod start;
+mod stop;
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub(crate) use names::check_name;
 pub(crate) use restart::{Restart, finish_rollback};
 pub(crate) use snapshots::Naming;
 pub(crate) use start::Guest;
+pub(crate) use stop::Resumption;
 
 use crate::backend::{Backend, SandboxContext};
 use crate::profile::{Override, Profile};

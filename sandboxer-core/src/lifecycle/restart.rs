@@ -162,7 +162,7 @@ fn creator_of(record: &Record) -> Result<Option<ProcessStamp>> {
 }
 
 /// Gives each member the account that they had, or a new one if the snapshot is older than that.
-async fn grant_again(channel: &Channel, members: &mut [Member]) -> Result<()> {
+pub(super) async fn grant_again(channel: &Channel, members: &mut [Member]) -> Result<()> {
     let mut without_account = Vec::new();
     for member in members {
         match grant(channel, &member.name, member.user.clone()).await {

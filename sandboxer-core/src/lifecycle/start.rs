@@ -1,16 +1,21 @@
 //! The one way in which a guest is started, and is told of its sandbox.
 
+use std::fs::File;
 use std::time::Duration;
 
 use sandboxer_guest::wire::{Claim, WorkloadUser};
 
-use super::{Manager, restart};
+use super::{Manager, restart, stop};
 use crate::Result;
 use crate::backend::{Purpose, SandboxContext, Transport};
 use crate::connection::{Channel, Lease};
 use crate::network::Gateway;
 use crate::profile::WhenBusy;
-use crate::state::Record;
+use crate::state::{Lock, Record};
+
+/// Each start numbers its background processes from a multiple of this, so that the id of one that ended with an
+/// earlier guest finds no other.
+const PROCESSES_PER_START: u64 = 1_000_000;
 
 /// A guest that has been claimed. It ends when this is dropped, unless its lease has been made ready.
 pub(crate) struct Guest {
@@ -35,6 +40,7 @@ impl Manager {
         if started.image_user.is_some() {
             record.image_user = started.image_user;
         }
+        record.restarts += u64::from(record.ready_at.is_some());
         record.enforced = started.enforced;
         record.shares_loopback = started.shares_loopback;
         record.reachability = backend.reachability(context);
@@ -49,12 +55,25 @@ impl Manager {
         Ok(Some(guest))
     }
 
-    /// Starts a guest that only reads the files of a sandbox that has ended.
-    pub async fn start_for_reading(&self, record: &Record) -> Result<Guest> {
-        restart::wait(&self.folder(&record.id)?).await;
+    /// Starts a guest that only reads the files of a sandbox that has ended. `None` if it has been resumed
+    /// since `record` was read.
+    pub async fn start_for_reading(&self, record: &Record) -> Result<Option<Guest>> {
+        let folder = self.folder(&record.id)?;
+        restart::wait(&folder).await;
+        let lock = match stop::readers(&folder) {
+            Ok(path) => {
+                Some(Lock::wait_for(|| Ok(File::open(&path).and_then(Lock::try_shared)?)).await?)
+            }
+            // The files must be within reach on a full disk too, and no resume can start on one.
+            Err(_) => None,
+        };
+        if folder.read()?.restarts != record.restarts {
+            return Ok(None);
+        }
         let context = self.context(record);
         let started = self.backend(&record.backend)?.start(&context, Purpose::ReadFiles).await?;
-        self.claim(record, &context, started.transport, &Gateway::default()).await
+        let transport = started.transport.map(|transport| transport.holding(lock));
+        self.claim(record, &context, transport, &Gateway::default()).await.map(Some)
     }
 
     /// A new connection to the guest of a sandbox that runs.
@@ -101,5 +120,6 @@ fn claim_for(record: &Record, gateway: &Gateway) -> Claim {
         min_free_disk: record.enforced.limits.min_free_disk,
         expendable: record.enforced.isolation != "none",
         workload_user,
+        last_process: record.restarts * PROCESSES_PER_START,
     }
 }

@@ -28,6 +28,8 @@ super::words! {
         SetupNetwork,
         /// The files of a sandbox that has ended can still be read.
         Reopen,
+        /// A sandbox can be stopped, and started again for work on the same files.
+        Resume,
         /// The workload's home and temporary folders are the sandbox's own, so that a `filesystem` snapshot
         /// may hold them and a rollback replace them.
         PrivateFolders,

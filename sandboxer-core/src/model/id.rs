@@ -18,6 +18,8 @@ const DIGITS: usize = 16;
 pub struct SandboxId(String);
 
 impl SandboxId {
+    pub(crate) const PREFIX: &str = PREFIX;
+
     pub(crate) fn random() -> Result<Self> {
         Ok(Self(format!("{PREFIX}{:0DIGITS$x}", random()?)))
     }

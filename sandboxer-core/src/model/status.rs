@@ -15,9 +15,9 @@ super::words! {
         Provisioning,
         /// It takes requests.
         Ready,
-        /// Its time ran out. Its files can still be downloaded.
+        /// Its time ran out. It keeps its files, and can be resumed.
         Expired,
-        /// It ended for another reason. Its files can still be downloaded.
+        /// It ended for another reason. It keeps its files, and can be resumed.
         Stopped,
         /// It never became ready, or its record cannot be read.
         Failed,
@@ -33,11 +33,24 @@ super::words! {
 pub struct Status {
     /// Its id.
     pub sandbox_id: SandboxId,
+    /// Its name, if it was given one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// Its state.
     pub state: State,
     /// Why it is in that state, such as `creator_exited` or `host_restarted`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// After a resume: how it had ended, such as `guest_killed` or `host_restarted`, if that was no clean stop.
+    /// Its last writes may then be missing or cut short.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unclean_stop: Option<String>,
+    /// The folder of this host that it, or its first ancestor, was created on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repo: Option<PathBuf>,
+    /// The sandbox that it was forked from, or whose snapshot it was created from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<SandboxId>,
     /// The name of its profile.
     pub profile: String,
     /// The backend that runs it.

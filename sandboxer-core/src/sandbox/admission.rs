@@ -110,7 +110,9 @@ impl Sandbox {
         {
             return Err(refusal);
         }
-        let Guest { channel, lease } = manager.start_for_reading(&record).await?;
+        let Some(Guest { channel, lease }) = manager.start_for_reading(&record).await? else {
+            return Box::pin(self.channel_for_reading()).await;
+        };
         Ok((Arc::new(record), channel, Some(lease)))
     }
 
@@ -147,7 +149,7 @@ impl Sandbox {
         let why = record.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
         let not_ready = |what: &str| Error::new(ErrorCode::NotReady, format!("{id} {what}{why}"));
         let read_files =
-            "create a new one; until `destroy` or `gc`, diff, download and snapshot still work";
+            "`resume` it; until `destroy` or `gc`, diff, download and snapshot also work as it is";
         Err(match record.state {
             State::Ready => return Ok(()),
             State::Provisioning => not_ready("is still being created"),

@@ -13,6 +13,7 @@ mod process;
 mod rollback;
 mod snapshots;
 mod spawn;
+mod stop;
 mod transfer;
 mod unsaved;
 
@@ -44,6 +45,7 @@ pub use process::{Chunk, OutputStream, Process, ProcessInfo, Read, Wait};
 pub use rollback::Rollback;
 pub use snapshots::TakeSnapshot;
 pub use spawn::Spawn;
+pub use stop::Resume;
 pub use transfer::{Transfer, TransferReport};
 
 /// A handle on a sandbox, with the identity that its requests give.
@@ -106,20 +108,7 @@ impl Sandbox {
         let mut record = Arc::unwrap_or_clone(cancel.or(self.admit()).await?);
         self.must_be_owner("change the ttl")?;
         let now = Timestamp::now();
-        let lived = record
-            .ready_at
-            .and_then(|at| now.duration_since(at).try_into().ok())
-            .unwrap_or_default();
-        let left = record.profile.max_ttl.saturating_sub(lived);
-        if ttl.is_zero() || ttl > left {
-            let (max_ttl, left) =
-                (format_duration(record.profile.max_ttl), Duration::from_secs(left.as_secs()));
-            let message = format!(
-                "the ttl must be more than zero and within max_ttl, which is {max_ttl} from ready"
-            );
-            return Err(Error::invalid(message)
-                .with_hint(format!("at most {} is left", format_duration(left))));
-        }
+        record.check_ttl(ttl, record.time_left())?;
         // The guest first: a record that promises more time than the guest has would be a lie.
         if record.owner_exec {
             self.explained(self.channel(&record).await?.set_ttl(ttl).await).await?;

@@ -5,12 +5,14 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, FileCall, Request};
 use serde::{Deserialize, Serialize};
 
 use super::{Folder, Ids, Lock, Origin, Plan, ProcessStamp, parse_versioned};
+use crate::model::format_duration;
 use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT_OF_V1, Profile};
 use crate::{
     Enforced, Error, ErrorCode, Execution, ExecutionMode, Identity, Member, Reachability, Result,
@@ -32,6 +34,8 @@ const NEXT: &str = "record.json.new";
 pub(crate) struct Record {
     version: u32,
     pub id: SandboxId,
+    #[serde(default)]
+    pub name: Option<String>,
     /// As last written. A sandbox can end with nobody there to write it down: see `Manager::observe`.
     pub state: State,
     pub reason: Option<String>,
@@ -55,6 +59,17 @@ pub(crate) struct Record {
     pub origin: Option<Origin>,
     pub created_at: Timestamp,
     pub ready_at: Option<Timestamp>,
+    /// The start from which `max_ttl` counts, if that is not the first.
+    #[serde(default)]
+    pub resumed_at: Option<Timestamp>,
+    /// How many guests have been started for work since it was first ready.
+    #[serde(default)]
+    pub restarts: u64,
+    /// Whether its files were written to the disk after it ended.
+    #[serde(default)]
+    pub is_synced: bool,
+    #[serde(default)]
+    pub unclean_stop: Option<String>,
     pub expires_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
     #[serde(flatten)]
@@ -103,6 +118,11 @@ impl Record {
             origin: None,
             created_at: Timestamp::now(),
             ready_at: None,
+            name: None,
+            resumed_at: None,
+            restarts: 0,
+            is_synced: false,
+            unclean_stop: None,
             expires_at: None,
             ended_at: None,
             plan: Plan::default(),
@@ -179,6 +199,27 @@ impl Record {
         [&self.id].into_iter().chain(self.ancestors.iter().map(|it| &it.id)).cloned().collect()
     }
 
+    /// How much of `max_ttl` it has not used.
+    pub fn time_left(&self) -> Duration {
+        let lived = self.resumed_at.or(self.ready_at).map(|at| Timestamp::now().duration_since(at));
+        self.profile
+            .max_ttl
+            .saturating_sub(lived.and_then(|lived| lived.try_into().ok()).unwrap_or_default())
+    }
+
+    /// Fails unless it may live for `ttl` when `left` remains of `max_ttl`.
+    pub fn check_ttl(&self, ttl: Duration, left: Duration) -> Result<()> {
+        if !ttl.is_zero() && ttl <= left {
+            return Ok(());
+        }
+        let max_ttl = format_duration(self.profile.max_ttl);
+        let message = format!(
+            "the ttl must be more than zero and within max_ttl, which is {max_ttl} from ready"
+        );
+        let left = format_duration(Duration::from_secs(left.as_secs()));
+        Err(Error::invalid(message).with_hint(format!("at most {left} is left")))
+    }
+
     pub fn is_due(&self) -> bool {
         self.expires_at.is_some_and(|at| at <= Timestamp::now())
     }
@@ -192,6 +233,10 @@ impl Record {
         let host = self.other_host();
         Status {
             sandbox_id: self.id,
+            name: self.name,
+            repo: self.source,
+            parent: self.ancestors.into_iter().next().map(|parent| parent.id),
+            unclean_stop: self.unclean_stop,
             state: self.state,
             reason: self.reason,
             profile: self.profile_name,

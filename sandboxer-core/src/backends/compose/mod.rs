@@ -51,6 +51,7 @@ impl Backend for Compose {
             Gateway,
             SetupNetwork,
             Reopen,
+            Resume,
             PrivateFolders,
         ]
     }

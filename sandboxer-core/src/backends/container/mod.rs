@@ -46,6 +46,7 @@ impl Backend for Container {
             Gateway,
             SetupNetwork,
             Reopen,
+            Resume,
             PrivateFolders,
         ]
     }

@@ -27,7 +27,7 @@ impl Backend for Local {
 
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
-        &[OwnerExec, BindWorkspace, Gateway, Reopen, PrivateFolders]
+        &[OwnerExec, BindWorkspace, Gateway, Reopen, Resume, PrivateFolders]
     }
 
     async fn plan(&self, profile: &Profile) -> Result<Plan> {

@@ -30,7 +30,7 @@ impl Backend for Multipass {
 
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
-        &[Isolation, OwnerExec, Images, Accounts, Limits, Gateway, Reopen, ColdSnapshots]
+        &[Isolation, OwnerExec, Images, Accounts, Limits, Gateway, Reopen, Resume, ColdSnapshots]
     }
 
     async fn plan(&self, profile: &Profile) -> Result<Plan> {

@@ -58,6 +58,7 @@ impl Backend for Packer {
             Gateway,
             SetupNetwork,
             Reopen,
+            Resume,
             PrivateFolders,
         ]
     }

@@ -23,6 +23,7 @@ pub const CAPABILITIES: &[Capability] = {
         Gateway,
         SetupNetwork,
         Reopen,
+        Resume,
         PrivateFolders,
     ]
 };
