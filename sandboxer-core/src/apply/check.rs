@@ -61,7 +61,7 @@ pub fn paths<'a>(
 ) -> Result<()> {
     let guarded = state_dirs.iter().cloned().chain([workspace::git_dir(folder)]);
     let guarded: Vec<_> = guarded.filter_map(|dir| dir.canonicalize().ok()).collect();
-    let is_in_git_dir = git_dirs::lies_in_one(folder);
+    let is_in_git_dir = git_dirs::is_in_git_dir(folder);
     for path in paths {
         let whole = folder.join(to_path(path));
         let is_plain =
@@ -98,7 +98,8 @@ pub fn contents(
     let place = Place::Folder(folder.into(), Force::Yes);
     let versions = View::new(&place, unwanted).versions(&paths)?;
 
-    let (mut found, mut conflicts) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut conflicts = Vec::new();
     for ((wanted, stat), version) in wanted.iter().zip(stats).zip(versions) {
         let is_folder = stat.is_some_and(|stat| Kind::from(&stat) == Kind::Folder);
         let (differs, is_safe) = match (stat.filter(|_| !is_folder), version) {

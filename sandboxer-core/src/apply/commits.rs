@@ -43,12 +43,12 @@ pub struct Repository {
     top: PathBuf,
     /// Git, as this user.
     git: Tool,
-    /// The same, unless root writes in another user's repository.
+    /// The uid and gid to run git as, when root writes in another user's repository.
     owner: Option<[String; 2]>,
 }
 
 impl Repository {
-    /// That whose top is `below` in `folder`. `None` if there is none, or no git.
+    /// Opens the repository whose top is `below` in `folder`. `None` if there is none, or no git.
     pub fn open(state: &StateDir, folder: &Path, below: &[u8]) -> Result<Option<Self>> {
         let top = folder.join(to_path(below));
         let is_reached = Cursor::new(folder).is_ok_and(|mut cursor| cursor.folder(below).is_ok());
@@ -63,10 +63,10 @@ impl Repository {
         if !homes.iter().any(|home| real(workspace::git_dir(&top)).starts_with(home)) {
             return Ok(None);
         }
-        let is_borrowed = rustix::process::geteuid().is_root() && git_dir.uid() != 0;
-        let owner = is_borrowed.then(|| [git_dir.uid(), git_dir.gid()].map(|id| id.to_string()));
+        let runs_as_owner = rustix::process::geteuid().is_root() && git_dir.uid() != 0;
+        let owner = runs_as_owner.then(|| [git_dir.uid(), git_dir.gid()].map(|id| id.to_string()));
         // In a hook, the caller's `GIT_DIR` and its kin would name another repository.
-        let kept = ["PATH", "HOME"].into_iter().take(if is_borrowed { 1 } else { 2 });
+        let kept = ["PATH", "HOME"].into_iter().take(if runs_as_owner { 1 } else { 2 });
         let env = kept.filter_map(|name| Some((name.into(), std::env::var_os(name)?)));
         let env =
             env.chain(FETCH_NOTHING.map(|(name, value)| (name.into(), value.into()))).collect();
@@ -78,7 +78,7 @@ impl Repository {
         self.run(&["cat-file", "-e", "--end-of-options", id], None).await.is_ok()
     }
 
-    /// Gives the refs that then hold commits, by their full names. One that git refuses, as it does the
+    /// Brings the commits, and returns their refs by full name. A ref that git refuses, such as the
     /// end of a shallow fetch, is left out, so that it holds up neither the others nor the files.
     pub async fn bring(&self, diff: &Diff, moved: &Commits, dry_run: bool) -> Result<Refs> {
         let prefix = format!("refs/remotes/sandboxer/{}/", diff.held.contents.origin.lineage[0]);
@@ -139,7 +139,8 @@ impl Repository {
         let common = self.run(&["rev-parse", "--git-common-dir"], None).await?;
         let common = self.top.join(common.trim_end_matches('\n'));
         let scratch = {
-            let (diff, top) = (diff.clone(), moved.top.clone());
+            let diff = diff.clone();
+            let top = moved.top.clone();
             blocking(move |_| scratch_repository(&diff, &top, &common)).await?
         };
         let tips = wanted.values().map(|id| format!("{id}\n"));
@@ -226,15 +227,18 @@ fn scratch_repository(diff: &Diff, top: &[u8], common: &Path) -> Result<TempDir>
     let is_sha256 = moved.clone().any(|it| it.refs.values().any(|id| id.len() == 64));
     let source =
         contents.origin.source.as_ref().map(|it| workspace::git_dir(&it.join(to_path(top))));
-    let lenders = [common.to_owned()].into_iter().chain(source).map(|dir| dir.join("objects"));
-    let lenders: Vec<_> = lenders.filter(|dir| dir.is_dir()).map(OsString::from).collect();
+    let alternates = [common.to_owned()].into_iter().chain(source).map(|dir| dir.join("objects"));
+    let alternates: Vec<_> = alternates.filter(|dir| dir.is_dir()).map(OsString::from).collect();
     let fill = |folder: &Path| -> io::Result<TempDir> {
         let scratch = tempfile::Builder::new().prefix(".commits-").tempdir_in(folder)?;
         let at = |name: &str| scratch.path().join(name);
         fs::create_dir_all(at("refs"))?;
         fs::create_dir_all(at("objects/info"))?;
         fs::write(at("HEAD"), "ref: refs/heads/main\n")?;
-        fs::write(at("objects/info/alternates"), lenders.join("\n".as_ref()).as_encoded_bytes())?;
+        fs::write(
+            at("objects/info/alternates"),
+            alternates.join("\n".as_ref()).as_encoded_bytes(),
+        )?;
         if is_sha256 {
             let config =
                 "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n";

@@ -13,7 +13,7 @@ use sandboxer_guest::tree::{Mtime, ancestors};
 
 use super::check::{self, Wanted};
 use super::commits::Repository;
-use super::git_dirs::{self, is_top};
+use super::git_dirs::{self, is_work_tree};
 use super::journal::{Applied, History, Journal, Purpose};
 use super::write::{Checked, umask};
 use super::{ApplyReport, links, refuse_sandbox_links};
@@ -40,7 +40,7 @@ impl Diff {
         Apply { diff: self, folder: Some(folder.as_ref().into()), dry_run: false }
     }
 
-    /// The same, in the repo that the sandbox, or the first of its ancestors, was created on.
+    /// Like [`Self::apply`], in the repo that the sandbox, or the first of its ancestors, was created on.
     pub fn apply_to_source(&self) -> Apply<'_> {
         Apply { diff: self, folder: None, dry_run: false }
     }
@@ -81,12 +81,14 @@ impl Apply<'_> {
 crate::task::awaitable!(Apply => ApplyReport);
 
 async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Result<ApplyReport> {
-    let (state, contents) = (&diff.held.state, &diff.held.contents);
+    let state = &diff.held.state;
+    let contents = &diff.held.contents;
     refuse_sandbox_links(folder)?;
     let folder = folder.canonicalize().context(|| format!("cannot apply changes to {folder:?}"))?;
     cancel.or(refuse_wrong_level(diff, &folder)).await?;
     let check = {
-        let (diff, folder) = (diff.clone(), folder.clone());
+        let diff = diff.clone();
+        let folder = folder.clone();
         blocking(move |unwanted| check(&diff, folder, unwanted))
     };
     let (checked, history, skipped) = cancel.or(check).await?;
@@ -117,35 +119,39 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
     }
 
     let journal = Journal(state.clone());
-    let page = journal.new_page(&contents.origin.lineage[0], "apply")?;
+    let entry_file = journal.new_entry_file(&contents.origin.lineage[0], "apply")?;
     let checked = Arc::new(checked);
     let record = {
-        let (checked, page) = (Arc::clone(&checked), page.clone());
+        let checked = Arc::clone(&checked);
+        let entry_file = entry_file.clone();
         let sandbox = state.folder(contents.origin.lineage[0].clone());
         let ancestors = contents.origin.ancestors.clone();
         blocking(move |unwanted| {
             journal.expire();
             let applied = history.applied_to(&checked.folder, &ancestors).own;
-            let is_news = |wanted: &Wanted| {
+            let is_unrecorded = |wanted: &Wanted| {
                 wanted.purpose.is_take_back()
                     || applied.get(&wanted.path[..]) != Some(&wanted.version())
             };
-            sandbox.with_reserve(|| checked.record(&page, commits.clone(), is_news, unwanted))
+            sandbox.with_reserve(|| {
+                checked.record(&entry_file, commits.clone(), is_unrecorded, unwanted)
+            })
         })
     };
     record.await?;
     let bundle = diff.held.bundle.try_clone().context(|| "cannot read the diff")?;
-    checked.write(state, bundle, private_folders(contents, &report), Some(&page)).await?;
+    checked.write(state, bundle, private_folders(contents, &report), Some(&entry_file)).await?;
     Ok(report)
 }
 
-/// Also gives the git directories that are left as they are.
+/// Checks `diff` against `folder`. Also returns the git directories that are skipped.
 fn check(
     diff: &Diff,
     folder: PathBuf,
     unwanted: &AtomicBool,
 ) -> Result<(Checked, History, BTreeSet<RelPath>)> {
-    let (state, contents) = (&diff.held.state, &diff.held.contents);
+    let state = &diff.held.state;
+    let contents = &diff.held.contents;
     let history = Journal(state.clone()).history(&contents.origin.lineage, true)?;
     let Applied { own: applied, not_inherited } =
         history.applied_to(&folder, &contents.origin.ancestors);
@@ -185,7 +191,7 @@ fn check(
     Ok((checked, history, skipped))
 }
 
-/// `earlier` is what applies and pulls have left at its path.
+/// What the path of `delta` is to hold. `earlier` is what applies and pulls have left at its path.
 fn wanted_of(
     diff: &Diff,
     delta: &Delta,
@@ -200,8 +206,13 @@ fn wanted_of(
     let new_file = |blob: Blob| NewFile {
         blob,
         mode: delta.mode & !umask,
-        modified: (blob.kind == Kind::Link).then_some(links::MARK),
+        modified: (blob.kind == Kind::Link).then_some(links::SANDBOX_MTIME),
         same_as: delta.same_as.clone(),
+    };
+    let purpose = if delta.is_change {
+        Purpose::Change { written: delta.written, displaces }
+    } else {
+        Purpose::TakeBack
     };
     let mut accepts = earlier;
     accepts.push(version_of(delta.old)?.into());
@@ -211,10 +222,7 @@ fn wanted_of(
         new: delta.new.map(new_file).zip(version_of(delta.new)?),
         accepts,
         inside: Some(delta.path.clone()),
-        purpose: match delta.is_change {
-            true => Purpose::Change { written: delta.written, displaces },
-            false => Purpose::TakeBack,
-        },
+        purpose,
     })
 }
 
@@ -239,14 +247,14 @@ async fn refuse_wrong_level(diff: &Diff, folder: &Path) -> Result<()> {
         Err(Error::invalid(message).with_hint(format!("apply it to {top:?}")))
     };
     if let Some(source) = contents.origin.source.as_deref().filter(|source| *source != folder) {
-        let is_below = folder.starts_with(source) && !is_top(folder);
-        let is_around = source.ancestors().find(|it| is_top(it)) == Some(folder);
+        let is_below = folder.starts_with(source) && !is_work_tree(folder);
+        let is_around = source.ancestors().find(|it| is_work_tree(it)) == Some(folder);
         if is_below || is_around {
             return refuse(source);
         }
     }
     // In another clone of the same project.
-    if let Some(top) = folder.ancestors().find(|it| is_top(it)).filter(|top| *top != folder)
+    if let Some(top) = folder.ancestors().find(|it| is_work_tree(it)).filter(|top| *top != folder)
         && let Some(commit) = &contents.base_commit
         && let Some(repository) = Repository::open(&diff.held.state, top, b"")?
         && repository.has(commit).await

@@ -70,14 +70,15 @@ impl Purpose {
 }
 
 impl FileRecord {
-    /// Whether the work that `page` applied here is that of a sandbox with these ancestors. It is not if
+    /// Whether the work that `entry_file` applied here is that of a sandbox with these ancestors. It is not if
     /// an ancestor did it after they had parted.
-    fn is_inherited(&self, page: &Page, ancestors: &[Ancestor]) -> bool {
-        let Some(Ancestor { until, .. }) = ancestors.iter().find(|it| it.id == page.sandbox) else {
+    fn is_inherited(&self, entry_file: &EntryFile, ancestors: &[Ancestor]) -> bool {
+        let Some(Ancestor { until, .. }) = ancestors.iter().find(|it| it.id == entry_file.sandbox)
+        else {
             return true;
         };
         let parted = Mtime { seconds: until.as_second(), nanos: until.subsec_nanosecond() as u32 };
-        page.time <= *until
+        entry_file.time <= *until
             || matches!(self.purpose, Purpose::Change { written: Some(at), .. } if at <= parted)
     }
 }
@@ -95,15 +96,15 @@ pub enum Replaced {
     },
 }
 
-/// An entry's place in the journal.
+/// The file that holds one [`Entry`].
 #[derive(Clone)]
-pub struct Page {
+pub struct EntryFile {
     path: PathBuf,
     time: Timestamp,
     sandbox: SandboxId,
 }
 
-impl Page {
+impl EntryFile {
     fn parse(path: PathBuf) -> Option<Self> {
         path.extension().filter(|kind| ["apply", "pull"].iter().any(|known| kind == known))?;
         let sandbox = path.file_stem()?.to_str()?.split_once('-')?.1.parse().ok()?;
@@ -123,7 +124,7 @@ impl Page {
         self.path.with_extension("old")
     }
 
-    /// `None` if it has just been removed.
+    /// Reads the entry. `None` if it has just been removed.
     pub fn read(&self) -> Result<Option<Entry>> {
         let path = &self.path;
         match File::open(path).and_then(|file| bundle::index(&file)) {
@@ -178,19 +179,20 @@ impl Journal {
         entries.map(|entry| entry.path()).collect()
     }
 
-    /// Oldest first.
-    pub(super) fn pages(&self) -> Vec<Page> {
-        let mut pages: Vec<_> = self.paths().into_iter().filter_map(Page::parse).collect();
-        pages.sort_by_key(|page| page.time);
-        pages
+    /// Every entry's file, oldest first.
+    pub(super) fn entry_files(&self) -> Vec<EntryFile> {
+        let mut entry_files: Vec<_> =
+            self.paths().into_iter().filter_map(EntryFile::parse).collect();
+        entry_files.sort_by_key(|entry_file| entry_file.time);
+        entry_files
     }
 
     /// `kind` is `apply` or `pull`.
-    pub(super) fn new_page(&self, sandbox: &SandboxId, kind: &str) -> Result<Page> {
+    pub(super) fn new_entry_file(&self, sandbox: &SandboxId, kind: &str) -> Result<EntryFile> {
         let time = Timestamp::now();
         let folder = self.0.folder(sandbox.clone()).with_reserve(|| self.0.make(JOURNAL))?;
         let path = folder.join(format!("{}-{sandbox}.{kind}", time.as_nanosecond()));
-        Ok(Page { path, time, sandbox: sandbox.clone() })
+        Ok(EntryFile { path, time, sandbox: sandbox.clone() })
     }
 
     /// A place for what an undo replaces.
@@ -201,9 +203,9 @@ impl Journal {
     /// What these sandboxes have written, oldest first.
     pub fn history(&self, lineage: &[SandboxId], with_pulls: bool) -> Result<History> {
         let mut entries = Vec::new();
-        for page in self.pages() {
-            if lineage.contains(&page.sandbox) && (with_pulls || page.is_apply()) {
-                entries.extend(page.read()?.map(|entry| (page, entry)));
+        for entry_file in self.entry_files() {
+            if lineage.contains(&entry_file.sandbox) && (with_pulls || entry_file.is_apply()) {
+                entries.extend(entry_file.read()?.map(|entry| (entry_file, entry)));
             }
         }
         Ok(History(entries))
@@ -213,15 +215,17 @@ impl Journal {
     /// and digest, unless an apply of any sandbox has since taken it back or displaced it.
     pub fn delivered(&self, lineage: &[SandboxId]) -> Result<HashSet<(RelPath, [u8; 32])>> {
         let mut at_places = HashMap::<PathBuf, Vec<_>>::new();
-        let pages = self.pages().into_iter();
-        for page in pages.skip_while(|page| !lineage.contains(&page.sandbox)) {
-            let Some(Entry { folder, files, .. }) = page.read()? else { continue };
+        let entry_files = self.entry_files().into_iter();
+        for entry_file in
+            entry_files.skip_while(|entry_file| !lineage.contains(&entry_file.sandbox))
+        {
+            let Some(Entry { folder, files, .. }) = entry_file.read()? else { continue };
             for file in files {
                 let place = to_path(&folder).join(to_path(&file.path));
                 if let Purpose::TakeBack | Purpose::Change { displaces: true, .. } = file.purpose {
                     at_places.remove(&place);
                 }
-                if lineage.contains(&page.sandbox) {
+                if lineage.contains(&entry_file.sandbox) {
                     let version = file.inside.zip(file.left.map(|left| left.digest));
                     at_places.entry(place).or_default().extend(version);
                 }
@@ -233,7 +237,7 @@ impl Journal {
     /// Removes the contents that have been kept for a week.
     pub fn expire(&self) {
         for path in self.paths() {
-            if time_of(&path).is_some_and(is_old) && Page::parse(path.clone()).is_none() {
+            if time_of(&path).is_some_and(is_old) && EntryFile::parse(path.clone()).is_none() {
                 let _ = remove_tree(&path);
             }
         }
@@ -241,9 +245,9 @@ impl Journal {
 
     /// Removes the entries that can no longer be undone, but for those of the sandboxes in `remembered`.
     pub fn forget_all_but(&self, remembered: &HashSet<SandboxId>) {
-        for page in self.pages() {
-            if !page.can_be_undone() && !remembered.contains(&page.sandbox) {
-                let _ = page.remove();
+        for entry_file in self.entry_files() {
+            if !entry_file.can_be_undone() && !remembered.contains(&entry_file.sandbox) {
+                let _ = entry_file.remove();
             }
         }
     }
@@ -259,15 +263,18 @@ pub(super) struct Applied<'a> {
 }
 
 /// The entries of a sandbox and its ancestors.
-pub(crate) struct History(Vec<(Page, Entry)>);
+pub(crate) struct History(Vec<(EntryFile, Entry)>);
 
 impl History {
     /// The latest record of each path that was applied to each folder, unless that took it back.
-    fn standing(&self) -> impl Iterator<Item = (&Path, &Page, &FileRecord)> {
+    fn standing(&self) -> impl Iterator<Item = (&Path, &EntryFile, &FileRecord)> {
         let mut latest = HashMap::new();
-        for (page, entry) in self.0.iter().filter(|(page, _)| page.is_apply()) {
+        for (entry_file, entry) in self.0.iter().filter(|(entry_file, _)| entry_file.is_apply()) {
             for file in &entry.files {
-                latest.insert((&entry.folder, &file.path), (to_path(&entry.folder), page, file));
+                latest.insert(
+                    (&entry.folder, &file.path),
+                    (to_path(&entry.folder), entry_file, file),
+                );
             }
         }
         latest.into_values().filter(|(.., file)| !file.purpose.is_take_back())
@@ -275,15 +282,17 @@ impl History {
 
     /// The paths at which work that the sandbox has done or inherited stands in any folder.
     pub fn applied_anywhere(&self, ancestors: &[Ancestor]) -> BTreeSet<RelPath> {
-        let own = self.standing().filter(|(_, page, file)| file.is_inherited(page, ancestors));
+        let own = self
+            .standing()
+            .filter(|(_, entry_file, file)| file.is_inherited(entry_file, ancestors));
         own.map(|(.., file)| file.path.clone()).collect()
     }
 
     /// What applies have left standing in one folder.
     pub(super) fn applied_to(&self, folder: &Path, ancestors: &[Ancestor]) -> Applied<'_> {
         let mut applied = Applied::default();
-        for (_, page, file) in self.standing().filter(|(to, ..)| *to == folder) {
-            let is_own = file.is_inherited(page, ancestors);
+        for (_, entry_file, file) in self.standing().filter(|(to, ..)| *to == folder) {
+            let is_own = file.is_inherited(entry_file, ancestors);
             let paths = if is_own { &mut applied.own } else { &mut applied.not_inherited };
             paths.insert(&file.path[..], file.left);
         }
@@ -306,8 +315,11 @@ impl History {
 
     /// When `sandbox` itself was last applied.
     pub fn last_apply_of(&self, sandbox: &SandboxId) -> Option<Timestamp> {
-        let own = self.0.iter().filter(|(page, _)| page.is_apply() && page.sandbox == *sandbox);
-        own.map(|(page, _)| page.time).max()
+        let own = self
+            .0
+            .iter()
+            .filter(|(entry_file, _)| entry_file.is_apply() && entry_file.sandbox == *sandbox);
+        own.map(|(entry_file, _)| entry_file.time).max()
     }
 
     pub fn has_commit(&self, id: &str) -> bool {

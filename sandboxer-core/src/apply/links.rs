@@ -11,7 +11,7 @@ use sandboxer_guest::tree::Mtime;
 use crate::{Error, ErrorCode, Result};
 
 /// 2000-01-01 00:00:42 UTC. The number of seconds is even, so that every filesystem can hold it.
-pub const MARK: Mtime = Mtime { seconds: 946_684_842, nanos: 0 };
+pub const SANDBOX_MTIME: Mtime = Mtime { seconds: 946_684_842, nanos: 0 };
 
 /// As many links as Linux follows in one path.
 const MAX_LINKS: usize = 40;
@@ -27,7 +27,7 @@ pub(crate) fn refuse_sandbox_links(path: &Path) -> Result<()> {
             let Some(link) = step.symlink_metadata().ok().filter(|it| it.is_symlink()) else {
                 continue;
             };
-            if link.mtime() == MARK.seconds && link.mtime_nsec() == 0 {
+            if link.mtime() == SANDBOX_MTIME.seconds && link.mtime_nsec() == 0 {
                 let message =
                     format!("{path:?} leads through {step:?}, a link that a sandbox made");
                 return Err(Error::new(ErrorCode::PermissionDenied, message)
@@ -47,8 +47,13 @@ fn only_a_marked_link_is_refused_however_it_is_reached() {
     std::os::unix::fs::symlink("/", at("theirs")).unwrap();
     std::os::unix::fs::symlink("theirs/tmp", at("ours")).unwrap();
     assert!(refuse_sandbox_links(&at("ours/file")).is_ok());
-    rustix::fs::utimensat(CWD, at("theirs"), &MARK.timestamps(), AtFlags::SYMLINK_NOFOLLOW)
-        .unwrap();
+    rustix::fs::utimensat(
+        CWD,
+        at("theirs"),
+        &SANDBOX_MTIME.timestamps(),
+        AtFlags::SYMLINK_NOFOLLOW,
+    )
+    .unwrap();
     for path in ["theirs", "theirs/file", "ours/file"] {
         assert!(refuse_sandbox_links(&at(path)).is_err(), "{path}");
     }

@@ -1,6 +1,6 @@
 //! Taking a file or a tree from a guest to a path of the host.
 //!
-//! To a new path or an empty folder it is written as it comes. Otherwise it is first gathered in a bundle,
+//! To a new path or an empty folder it is written as it comes. Otherwise it is first staged in a bundle,
 //! and then checked and written as a diff is.
 
 use std::fs::File;
@@ -14,7 +14,7 @@ use sandboxer_guest::tree::{self, Entry, Mtime, Poured, Sink, Source, Tally, Unp
 use sandboxer_guest::wire::Stream;
 
 use super::check::{self, Wanted};
-use super::journal::{self, FileRecord, Journal, Page, Purpose, Replaced};
+use super::journal::{self, EntryFile, FileRecord, Journal, Purpose, Replaced};
 use super::recorder::{Collector, Leaf, Recorder};
 use super::write::Checked;
 use super::{git_dirs, refuse_sandbox_links};
@@ -39,19 +39,19 @@ pub(crate) struct Pull {
     pub listener: Listener,
 }
 
-/// What has come, and is still to be written over what the host has.
-struct Gathered {
+/// A download that is checked, and still to be written over what the host has.
+struct Staged {
     checked: Checked,
     bundle: File,
     folders: Vec<(RelPath, u32, Option<Mtime>)>,
-    page: Page,
+    entry_file: EntryFile,
 }
 
 impl Pull {
     /// Whether a folder is merged into what is at `to`, so that the base will be needed.
     pub fn is_over_a_folder(to: &Path) -> bool {
         // An empty folder in a work tree may stand for a submodule, whose `.git` the host's git would read.
-        let is_in_work_tree = || to.ancestors().any(git_dirs::is_top);
+        let is_in_work_tree = || to.ancestors().any(git_dirs::is_work_tree);
         std::fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_some() || is_in_work_tree())
     }
 
@@ -63,20 +63,20 @@ impl Pull {
             let is_folder = matches!(first, Entry::Dir { .. });
             let source = &mut Peeked(Some(first), relay);
             match self.to.symlink_metadata() {
-                _ if is_folder && git_dirs::lies_in_one(&self.to) => {
+                _ if is_folder && git_dirs::is_in_git_dir(&self.to) => {
                     let message = format!("cannot write {:?}: it is in a git directory", self.to);
                     Err(Error::invalid(message).with_hint("`apply` brings the commits"))
                 }
                 Ok(old) if is_folder && old.is_dir() && Self::is_over_a_folder(&self.to) => {
-                    self.gather(source, true, unwanted)
+                    self.stage(source, true, unwanted)
                 }
-                Ok(old) if !is_folder && old.is_file() => self.gather(source, false, unwanted),
+                Ok(old) if !is_folder && old.is_file() => self.stage(source, false, unwanted),
                 _ => Ok((self.write_new(source, is_folder, unwanted)?, None)),
             }
         });
-        let (tally, gathered) = received.await?;
-        if let Some(Gathered { checked, bundle, folders, page }) = gathered {
-            checked.write(&state, bundle, folders, Some(&page)).await?;
+        let (tally, staged) = received.await?;
+        if let Some(Staged { checked, bundle, folders, entry_file }) = staged {
+            checked.write(&state, bundle, folders, Some(&entry_file)).await?;
         }
         Ok(tally)
     }
@@ -110,7 +110,8 @@ impl Pull {
             };
             let files = recorder.leaves.into_iter().map(record).collect();
             let folder = folder.as_os_str().as_bytes().into();
-            self.new_page()?.write(&journal::Entry { folder, files, commits: Vec::new() }, false)
+            self.new_entry_file()?
+                .write(&journal::Entry { folder, files, commits: Vec::new() }, false)
         });
         if let Err(error) = noted {
             tracing::warn!(%error, "cannot note a pull in the journal");
@@ -118,12 +119,12 @@ impl Pull {
         Ok(tally)
     }
 
-    fn gather(
+    fn stage(
         &self,
         source: &mut dyn Source,
         is_folder: bool,
         unwanted: &AtomicBool,
-    ) -> Result<(Tally, Option<Gathered>)> {
+    ) -> Result<(Tally, Option<Staged>)> {
         let (folder, name) = self.place(is_folder)?;
         let action = || format!("cannot write in {folder:?}");
         // Beside its destination: the state directory may be on the very disk that has filled up.
@@ -155,13 +156,14 @@ impl Pull {
             _ => error,
         })?;
         checked.keep_modes();
-        let page = self.new_page()?;
-        let record = || checked.record(&page, Vec::new(), |wanted| wanted.new.is_some(), unwanted);
+        let entry_file = self.new_entry_file()?;
+        let record =
+            || checked.record(&entry_file, Vec::new(), |wanted| wanted.new.is_some(), unwanted);
         self.state.folder(self.lineage[0].clone()).with_reserve(record)?;
-        Ok((tally, Some(Gathered { checked, bundle, folders, page })))
+        Ok((tally, Some(Staged { checked, bundle, folders, entry_file })))
     }
 
-    /// `name` is that of a single file.
+    /// What each path is to hold. `name` is set when a single file is pulled.
     fn wanted(
         &self,
         folder: &Path,
@@ -211,8 +213,8 @@ impl Pull {
         Some(if below.is_empty() { top.clone() } else { tree::join(top, below) })
     }
 
-    fn new_page(&self) -> Result<Page> {
-        Journal(self.state.clone()).new_page(&self.lineage[0], "pull")
+    fn new_entry_file(&self) -> Result<EntryFile> {
+        Journal(self.state.clone()).new_entry_file(&self.lineage[0], "pull")
     }
 }
 

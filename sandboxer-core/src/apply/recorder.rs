@@ -24,7 +24,7 @@ pub struct Leaf {
     pub version: Version,
 }
 
-/// Also narrows each mode by the umask, and marks each link as a sandbox's.
+/// A sink that records each entry, narrows its mode by the umask, and marks links as a sandbox's.
 pub struct Recorder<S> {
     pub sink: S,
     pub leaves: Vec<Leaf>,
@@ -112,9 +112,9 @@ impl<S: Sink> Sink for Recorder<S> {
                 self.file = Some((path, *mode, *mtime));
             }
             Entry::Link { target, mtime, .. } => {
-                *mtime = links::MARK;
+                *mtime = links::SANDBOX_MTIME;
                 self.take(target.as_bytes());
-                self.finish(path, Kind::Link, 0o777, links::MARK)?;
+                self.finish(path, Kind::Link, 0o777, links::SANDBOX_MTIME)?;
             }
             Entry::HardLink { first, .. } => {
                 let first =

@@ -14,7 +14,8 @@ use crate::{Error, ErrorCode, Result};
 
 const LIMIT: Duration = Duration::from_secs(24 * 3600);
 
-/// The inner error is the role's answer. After the outer one, it may have done a part of its work.
+/// Runs the guest program as `role` on `plan`. The inner error is the role's answer; after the outer
+/// one, the role may have done a part of its work.
 pub(crate) async fn run_role(
     state: &StateDir,
     role: &str,

@@ -10,7 +10,7 @@ use sandboxer_guest::plan::apply::NewFile;
 use sandboxer_guest::tree::{Pack, Unpack, ancestors, transfer};
 
 use super::check::Wanted;
-use super::journal::{Entry, Journal, Page, Purpose, Replaced};
+use super::journal::{Entry, EntryFile, Journal, Purpose, Replaced};
 use super::write::Checked;
 use super::{ApplyReport, refuse_sandbox_links};
 use crate::changes::{Version, to_path};
@@ -41,42 +41,42 @@ async fn undo(journal: Journal, folder: PathBuf, cancel: Cancel) -> Result<Apply
     let prepare = {
         let journal = journal.clone();
         blocking(move |unwanted| {
-            let (page, entry) = last_in(&journal, &folder)?;
-            let (checked, backup) = check(&page, entry, unwanted)?;
+            let (entry_file, entry) = last_in(&journal, &folder)?;
+            let (checked, backup) = check(&entry_file, entry, unwanted)?;
             let kept = keep(&journal, &checked)?;
-            Ok((page, checked, backup, kept))
+            Ok((entry_file, checked, backup, kept))
         })
     };
-    let (page, checked, backup, kept) = cancel.or(prepare).await?;
+    let (entry_file, checked, backup, kept) = cancel.or(prepare).await?;
     let written = checked.write(&journal.0, backup, Vec::new(), None).await;
     if written.as_ref().is_err_and(|error| error.code() == ErrorCode::Conflict) {
         kept.as_deref().map(remove_tree).transpose()?;
     }
     written?;
-    page.remove()?;
+    entry_file.remove()?;
     let changes = checked.changes();
     Ok(ApplyReport { folder: checked.folder, changes, kept, ..ApplyReport::default() })
 }
 
 /// The latest entry that has written in `folder`, or below it.
-fn last_in(journal: &Journal, folder: &Path) -> Result<(Page, Entry)> {
-    for page in journal.pages().into_iter().rev().take_while(Page::can_be_undone) {
-        if let Some(entry) = page.read()?
+fn last_in(journal: &Journal, folder: &Path) -> Result<(EntryFile, Entry)> {
+    for entry_file in journal.entry_files().into_iter().rev().take_while(EntryFile::can_be_undone) {
+        if let Some(entry) = entry_file.read()?
             && to_path(&entry.folder).starts_with(folder)
             && entry.files.iter().any(|file| !matches!(file.replaced, Replaced::Untouched))
         {
-            return Ok((page, entry));
+            return Ok((entry_file, entry));
         }
     }
     let message = format!("there is no apply or pull of the last week to undo in {folder:?}");
     Err(Error::new(ErrorCode::FileNotFound, message))
 }
 
-/// Also gives the bundle that holds what is to be put back.
-fn check(page: &Page, entry: Entry, unwanted: &AtomicBool) -> Result<(Checked, File)> {
-    let action = || format!("cannot read the files that were kept in {:?}", page.backup());
+/// Checks that `entry` can be undone. Also returns the bundle that holds what is to be put back.
+fn check(entry_file: &EntryFile, entry: Entry, unwanted: &AtomicBool) -> Result<(Checked, File)> {
+    let action = || format!("cannot read the files that were kept in {:?}", entry_file.backup());
     let has_backup = entry.files.iter().any(|file| matches!(file.replaced, Replaced::File { .. }));
-    let backup = File::open(if has_backup { page.backup() } else { "/dev/null".into() });
+    let backup = File::open(if has_backup { entry_file.backup() } else { "/dev/null".into() });
     let backup = backup.context(action)?;
     let mut wanted = Vec::new();
     for file in entry.files {

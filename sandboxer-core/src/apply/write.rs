@@ -1,4 +1,4 @@
-//! From what has been checked to files on the host.
+//! Journals the checked changes, and writes them to the host.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use sandboxer_guest::tree::inventory::Kind;
 use sandboxer_guest::tree::{Force, Mtime};
 
 use super::check::{self, Found, Wanted};
-use super::journal::{Entry, FileRecord, Page, Replaced};
+use super::journal::{Entry, EntryFile, FileRecord, Replaced};
 use super::run_role;
 use crate::changes::{Fetched, Place, RelPath, View, to_path};
 use crate::state::StateDir;
@@ -80,21 +80,22 @@ impl Checked {
         }
     }
 
-    /// Writes the journal's entry, with the files that `is_news` picks and all that will be written.
+    /// Writes the journal's entry, with the files that `is_unrecorded` picks and all that will be written.
     pub fn record(
         &self,
-        page: &Page,
+        entry_file: &EntryFile,
         commits: Vec<String>,
-        is_news: impl Fn(&Wanted) -> bool,
+        is_unrecorded: impl Fn(&Wanted) -> bool,
         unwanted: &AtomicBool,
     ) -> Result<()> {
-        let backups = self.back_up(page, unwanted).inspect_err(|_| _ = page.remove())?;
+        let backups =
+            self.back_up(entry_file, unwanted).inspect_err(|_| _ = entry_file.remove())?;
         let is_durable = !backups.is_empty();
         let mut backups = backups.into_iter();
         let mut files = Vec::new();
         for (wanted, found) in &self.files {
             let replaced = match (found.differs, found.leaf()) {
-                (false, _) if !is_news(wanted) => continue,
+                (false, _) if !is_unrecorded(wanted) => continue,
                 (false, _) => Replaced::Untouched,
                 (true, None) => Replaced::Nothing,
                 (true, Some(_)) => backups.next().unwrap_or(Replaced::Nothing),
@@ -111,19 +112,22 @@ impl Checked {
             return Ok(());
         }
         let folder = self.folder.as_os_str().as_encoded_bytes().into();
-        page.write(&Entry { folder, files, commits }, is_durable).inspect_err(|_| _ = page.remove())
+        entry_file
+            .write(&Entry { folder, files, commits }, is_durable)
+            .inspect_err(|_| _ = entry_file.remove())
     }
 
-    /// One for each of [`replaced`](Self::replaced).
-    fn back_up(&self, page: &Page, unwanted: &AtomicBool) -> Result<Vec<Replaced>> {
+    /// Copies each of [`replaced`](Self::replaced) into the journal.
+    fn back_up(&self, entry_file: &EntryFile, unwanted: &AtomicBool) -> Result<Vec<Replaced>> {
         let paths = self.replaced();
         if paths.is_empty() {
             return Ok(Vec::new());
         }
         let action =
-            || format!("cannot keep the files that would be replaced in {:?}", page.backup());
-        let mut writer = Writer::new(File::create_new(page.backup()).context(action)?);
-        let (mut backups, mut offset) = (Vec::new(), 0);
+            || format!("cannot keep the files that would be replaced in {:?}", entry_file.backup());
+        let mut writer = Writer::new(File::create_new(entry_file.backup()).context(action)?);
+        let mut backups = Vec::new();
+        let mut offset = 0;
         let place = Place::Folder(self.folder.clone(), Force::Yes);
         View::new(&place, unwanted).fetch(&paths, |index, fetched| match fetched {
             Fetched::Data(data) => writer.append(data).context(action),
@@ -144,13 +148,13 @@ impl Checked {
     }
 
     /// Makes the changes, with the contents in `bundle`, and makes any of `folders` that is missing. If
-    /// nothing was changed after all, `page` is removed.
+    /// nothing was changed after all, `entry_file` is removed.
     pub async fn write(
         &self,
         state: &StateDir,
         bundle: File,
         folders: Vec<(RelPath, u32, Option<Mtime>)>,
-        page: Option<&Page>,
+        entry_file: Option<&EntryFile>,
     ) -> Result<()> {
         let steps: Vec<_> =
             self.differing().map(|(wanted, found)| self.step(wanted, found)).collect();
@@ -161,7 +165,7 @@ impl Checked {
         let plan = apply::Apply { folder, steps, folders, folder_mode: 0o777 & !umask() };
         let answer = run_role(state, "apply", &plan, Some(bundle)).await;
         let answer = answer.map_err(|error| error.with_hint("do the same again to finish it"))?;
-        answer.inspect_err(|_| _ = page.map(Page::remove))
+        answer.inspect_err(|_| _ = entry_file.map(EntryFile::remove))
     }
 
     fn step(&self, wanted: &Wanted, found: &Found) -> Step {
@@ -179,7 +183,7 @@ impl Checked {
 }
 
 impl Found {
-    /// Unless it is a folder.
+    /// The status of the file or link that was found. `None` for a folder.
     fn leaf(&self) -> Option<&Stat> {
         self.stat.as_ref().filter(|stat| Kind::from(*stat) != Kind::Folder)
     }

@@ -6,23 +6,26 @@ use std::io;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
+use flate2::Crc;
 use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use sandboxer_guest::tree::inventory::{Kind, Stamp};
 use sandboxer_guest::tree::{Mtime, ancestors};
 use serde::{Deserialize, Serialize};
 
-use super::branches::{self, Refs};
-use super::ignored::{self, Listing};
-use super::repository::{self, Indexes, Outer};
-use super::rules::{MAX_RULES, OuterRules, Rules};
-use super::version::{Known, Version};
+use super::base_contents::{BaseContents, Checksums, checksum, damaged, unreadable};
+use super::git::branches::{self, Refs};
+use super::git::repository::{self, Indexes, Outer};
+use super::left_out::gitignore::{MAX_RULES, OuterRules, Rules};
+use super::left_out::ignored::{self, Listing};
+use super::left_out::walk::{Seen, walk};
+use super::version::Known;
 use super::view::{Fetched, Place, View};
-use super::walk::{Seen, walk};
 use super::{RelPath, to_path};
-use crate::{Error, ErrorCode, Result};
+use crate::Result;
 
-const CANNOT_READ: &str = "cannot read the diff's base";
+/// Ends an index that has [`Checksums`] after its [`Extras`], and then the CRC-32 of all three.
+const CHECKSUMMED: [u8; 8] = *b"sbxcrc32";
 
 /// What was at a path. These are stored by position.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -44,7 +47,7 @@ pub(super) struct Index {
     pub nodes: HashMap<RelPath, Node>,
 }
 
-/// What follows that in version 2.
+/// What follows the [`Index`] from version 2 on.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Extras {
     pub outer_rules: Vec<OuterRules>,
@@ -58,35 +61,27 @@ pub(super) struct Extras {
     listing: Option<Blob>,
 }
 
-/// The default is that of an empty workspace.
+/// An open base. The default is the base of an empty workspace.
 #[derive(Default)]
 pub(crate) struct Baseline {
     pub(super) index: Index,
     pub(super) extras: Extras,
-    pub(super) contents: Option<File>,
+    pub(super) contents: Option<BaseContents>,
 }
 
 impl Baseline {
     pub fn open(path: &Path) -> Result<Self> {
         let read = || -> io::Result<_> {
             let file = File::open(path)?;
-            let bytes = bundle::index_bytes(&file)?;
-            let (index, rest) = bundle::decode(&bytes)?;
-            let extras = if rest.is_empty() { Extras::default() } else { bundle::decode(rest)?.0 };
-            Ok(Self { index, extras, contents: Some(file) })
+            let (index, extras, checksums) = decode_index(&bundle::index_bytes(&file)?)?;
+            let contents = BaseContents { path: path.into(), file, checksums };
+            Ok(Self { index, extras, contents: Some(contents) })
         };
-        read().map_err(|error| {
-            let code = match error.kind() {
-                io::ErrorKind::InvalidData => ErrorCode::StateCorrupt,
-                io::ErrorKind::Unsupported => ErrorCode::StateTooNew,
-                _ => return Error::os(format_args!("{CANNOT_READ} {path:?}"), error),
-            };
-            Error::new(code, format!("{CANNOT_READ} {path:?}: {error}"))
-        })
+        read().map_err(|error| unreadable(path, error))
     }
 
-    /// Stores the tree at `place` as `path`, whole or not at all. `before_setup` is the base that it
-    /// would have been without `setup`.
+    /// Stores the tree at `place` as `path`, whole or not at all. `before_setup` is the base of the
+    /// same tree before `setup` ran.
     pub fn capture(
         place: &Place,
         outer: Option<&Outer>,
@@ -106,7 +101,8 @@ impl Baseline {
         }
 
         let mut nodes = HashMap::with_capacity(seen.len());
-        let (mut leaves, mut ignored) = (Vec::new(), Vec::new());
+        let mut leaves = Vec::new();
+        let mut ignored = Vec::new();
         for (path, seen) in seen {
             match seen {
                 Seen::Leaf(info) => {
@@ -131,11 +127,17 @@ impl Baseline {
             tempfile::NamedTempFile::new_in(path.with_file_name("")).context(action)?.into_parts();
         let mut writer = Writer::new(file);
         let mut offset = 0;
+        let mut crc = Crc::new();
+        let mut checksums = Checksums::default();
         view.fetch(&leaves, |index, fetched| {
             let node = match fetched {
-                Fetched::Data(data) => return writer.append(data).context(action),
+                Fetched::Data(data) => {
+                    crc.update(data);
+                    return writer.append(data).context(action);
+                }
                 Fetched::Whole(info) => {
                     let blob = Blob { kind: info.kind, offset, length: writer.end() - offset };
+                    checksums.add(blob, crc.sum());
                     Some(Node::Leaf(blob, info.stamp))
                 }
                 Fetched::Denied => Some(Node::Unknown),
@@ -143,14 +145,17 @@ impl Baseline {
             };
             nodes.extend(node.map(|node| (leaves[index].clone(), node)));
             offset = writer.end();
+            crc.reset();
             Ok(())
         })?;
         let index = Index { exclude, nodes };
         if let Some(before) = before_setup {
-            let contents = writer.file().context(action)?;
-            extras.copied = before.where_it_differs(&index, contents, &listing)?;
+            let file = writer.file().and_then(File::try_clone).context(action)?;
+            let contents =
+                BaseContents { path: path.into(), file, checksums: Checksums::default() };
+            extras.copied = before.where_it_differs(&index, &contents, &listing)?;
         }
-        seal(writer, &index, extras, &listing).context(action)?;
+        seal(writer, &index, extras, &listing, checksums).context(action)?;
         Ok(name.persist(path).context(action)?)
     }
 
@@ -159,28 +164,32 @@ impl Baseline {
         let keep = |path: &[u8]| keep(to_path(path)) && ancestors(path).all(|it| keep(to_path(it)));
         let mut listing = self.listing()?;
         listing.retain(|path, _| keep(path));
-        let write = || -> io::Result<()> {
-            let mut writer = Writer::new(File::create_new(path)?);
-            let mut nodes = HashMap::new();
-            for (path, node) in self.index.nodes.iter().filter(|(path, _)| keep(path)) {
-                let node = match (*node, &self.contents) {
-                    (Node::Leaf(blob, _), Some(from)) => Node::Leaf(writer.copy(blob, from)?, None),
-                    (node, _) => node,
-                };
-                nodes.insert(path.clone(), node);
+        let action = || format!("cannot write the diff's base {path:?}");
+        let mut writer = Writer::new(File::create_new(path).context(action)?);
+        let mut nodes = HashMap::new();
+        let mut checksums = Checksums::default();
+        for (path, node) in self.index.nodes.iter().filter(|(path, _)| keep(path)) {
+            let mut node = *node;
+            if let (Node::Leaf(blob, _), Some(contents)) = (node, &self.contents) {
+                let (copy, checksum) =
+                    contents.copy_unverified(blob, &mut writer).context(action)?;
+                contents.verify(blob, checksum)?;
+                checksums.add(copy, checksum);
+                node = Node::Leaf(copy, None);
             }
-            let Extras { outer_rules, refs, copied, newest, .. } = &self.extras;
-            let copied = copied.iter().filter(|(path, _)| keep(path));
-            let extras = Extras {
-                outer_rules: outer_rules.clone(),
-                refs: refs.clone(),
-                copied: copied.map(|(path, known)| (path.clone(), *known)).collect(),
-                newest: *newest,
-                listing: None,
-            };
-            seal(writer, &Index { exclude: self.index.exclude.clone(), nodes }, extras, &listing)
+            nodes.insert(path.clone(), node);
+        }
+        let Extras { outer_rules, refs, copied, newest, .. } = &self.extras;
+        let copied = copied.iter().filter(|(path, _)| keep(path));
+        let extras = Extras {
+            outer_rules: outer_rules.clone(),
+            refs: refs.clone(),
+            copied: copied.map(|(path, known)| (path.clone(), *known)).collect(),
+            newest: *newest,
+            listing: None,
         };
-        Ok(write().context(|| format!("cannot write the diff's base {path:?}"))?)
+        let index = Index { exclude: self.index.exclude.clone(), nodes };
+        Ok(seal(writer, &index, extras, &listing, checksums).context(action)?)
     }
 
     /// What each of these paths is known to have held, in the base and as it was copied.
@@ -203,8 +212,9 @@ impl Baseline {
             return Ok(Listing::new());
         };
         let blob = Blob { length: blob.length.min(bundle::MAX_INDEX), ..blob };
-        let listing = blob.read(contents).and_then(|bytes| Ok(bundle::decode(&bytes)?.0));
-        Ok(listing.context(|| CANNOT_READ)?)
+        let mut bytes = Vec::new();
+        contents.read(blob, |chunk| bytes.extend_from_slice(chunk))?;
+        Ok(bundle::decode(&bytes).map_err(|error| unreadable(&contents.path, error))?.0)
     }
 
     fn state_of(&self, path: &[u8], listing: &Listing) -> Result<Known> {
@@ -215,7 +225,7 @@ impl Baseline {
     fn where_it_differs(
         &self,
         other: &Index,
-        other_contents: &File,
+        other_contents: &BaseContents,
         other_listing: &Listing,
     ) -> Result<HashMap<RelPath, Known>> {
         let listing = self.listing()?;
@@ -244,24 +254,53 @@ impl Index {
         if let Some(Node::Leaf(_, stamp)) = self.nodes.get(path) { *stamp } else { None }
     }
 
-    fn state_of(&self, path: &[u8], contents: Option<&File>, listing: &Listing) -> Result<Known> {
+    fn state_of(
+        &self,
+        path: &[u8],
+        contents: Option<&BaseContents>,
+        listing: &Listing,
+    ) -> Result<Known> {
         match self.blob(path).zip(contents) {
-            Some((blob, contents)) => {
-                Ok(Known::Version(Version::of(blob, contents).context(|| CANNOT_READ)?))
-            }
+            Some((blob, contents)) => contents.version(blob).map(Known::Version),
             None => Ok(listing.get(path).copied().unwrap_or(Known::Absent)),
         }
     }
 }
 
+/// Completes a base, in the layout that [`decode_index`] reads.
 fn seal(
     mut writer: Writer,
     index: &Index,
     mut extras: Extras,
     listing: &Listing,
+    mut checksums: Checksums,
 ) -> io::Result<()> {
-    let offset = writer.end();
-    writer.append(&bundle::encode(listing)?)?;
-    extras.listing = Some(Blob { kind: Kind::File, offset, length: writer.end() - offset });
-    writer.seal(&(index, extras)).map(drop)
+    let listing = bundle::encode(listing)?;
+    let blob = Blob { kind: Kind::File, offset: writer.end(), length: listing.len() as u64 };
+    writer.append(&listing)?;
+    checksums.add(blob, checksum(&listing));
+    extras.listing = Some(blob);
+
+    let parts = (index, extras, checksums);
+    let index_checksum = checksum(&bundle::encode(&parts)?);
+    writer.seal(&(parts, index_checksum.to_be_bytes(), CHECKSUMMED))?;
+    Ok(())
+}
+
+fn decode_index(bytes: &[u8]) -> io::Result<(Index, Extras, Checksums)> {
+    if let Some(bytes) = bytes.strip_suffix(&CHECKSUMMED) {
+        let (parts, stored) = bytes.split_last_chunk().ok_or_else(damaged)?;
+        if checksum(parts) != u32::from_be_bytes(*stored) {
+            return Err(damaged());
+        }
+        return Ok(bundle::decode(parts)?.0);
+    }
+    let (index, rest) = bundle::decode(bytes)?;
+    let (extras, rest) =
+        if rest.is_empty() { (Extras::default(), rest) } else { bundle::decode(rest)? };
+    // A base without checksums ends here. One that goes on has a damaged `CHECKSUMMED`.
+    if !rest.is_empty() {
+        return Err(damaged());
+    }
+    Ok((index, extras, Checksums::default()))
 }

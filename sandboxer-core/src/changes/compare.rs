@@ -1,4 +1,4 @@
-//! Holding a tree against a base. Only a file whose stamp differs is read.
+//! Compares a tree with a base. Only a file whose stamp differs is read.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
@@ -14,13 +14,14 @@ use sandboxer_guest::tree::{MAX_OMITTED, ancestors};
 use super::baseline::{Baseline, Node};
 use super::diff::{Commits, Contents, Delta, Origin};
 use super::draft::Draft;
-use super::ignored::{self, Gone, Listing};
-use super::repository::{Indexes, Outer};
-use super::rules::Rules;
+use super::git::branches;
+use super::git::repository::{Indexes, Outer};
+use super::left_out::gitignore::Rules;
+use super::left_out::ignored::{self, Gone, Listing};
+use super::left_out::walk::{Seen, walk};
 use super::version::Known;
 use super::view::{Fetched, Place, View};
-use super::walk::{Seen, walk};
-use super::{Diff, RelPath, branches, to_path};
+use super::{Diff, RelPath, to_path};
 use crate::Result;
 use crate::state::StateDir;
 
@@ -57,7 +58,7 @@ pub(crate) fn compare(
         scope,
         listing: None,
         equal: scope.stamps.as_ref().and_then(read_stamps).unwrap_or_default(),
-        suspects: BTreeSet::new(),
+        candidates: BTreeSet::new(),
         gone: BTreeSet::new(),
         first_names: HashMap::new(),
         other_names: Vec::new(),
@@ -66,7 +67,7 @@ pub(crate) fn compare(
         ignored: Vec::new(),
         mixed_folders: HashSet::new(),
     };
-    let repositories = comparison.sort_out(view)?;
+    let repositories = comparison.classify_paths(view)?;
     comparison.look_into_ignored(view)?;
 
     let mut draft = Draft::new(file, base.contents.as_ref());
@@ -97,38 +98,39 @@ pub(crate) fn compare(
 struct Comparison<'a> {
     base: &'a Baseline,
     scope: &'a Scope,
-    /// The base's, once it has been needed.
+    /// The ignored files of the base, read on first use.
     listing: Option<Listing>,
     equal: Stamps,
     /// The paths to read.
-    suspects: BTreeSet<RelPath>,
+    candidates: BTreeSet<RelPath>,
     /// The files of the base that are no longer there.
     gone: BTreeSet<&'a RelPath>,
-    /// The first path of each file that has several, by device and inode.
+    /// The first path of each file that has hard links, by device and inode.
     first_names: HashMap<(u64, u64), RelPath>,
     other_names: Vec<(RelPath, (u64, u64))>,
     private_folders: BTreeMap<RelPath, u32>,
     omitted: Vec<RelPath>,
     /// The ignored paths that have not been looked into.
     ignored: Vec<(RelPath, Info)>,
-    /// Those that also hold a file which is not ignored. Empty if nothing is ignored.
+    /// The folders that hold a file which is not ignored. Empty if nothing is ignored.
     mixed_folders: HashSet<RelPath>,
 }
 
 impl Comparison<'_> {
     /// Walks the tree, and gives the tops of its repositories.
-    fn sort_out(&mut self, view: &mut View) -> Result<BTreeSet<RelPath>> {
+    fn classify_paths(&mut self, view: &mut View) -> Result<BTreeSet<RelPath>> {
         let Baseline { index, extras, .. } = self.base;
         let outer = self.scope.origin.source.as_deref().and_then(Outer::of);
         let mut indexes = Indexes::new(outer.as_ref());
         let mut rules = Rules::new(&index.exclude, &extras.outer_rules);
         let seen = walk(view, &index.nodes, &mut rules, &mut indexes)?;
-        let (mut present, mut unknown) = (HashSet::with_capacity(seen.len()), HashSet::new());
+        let mut present = HashSet::with_capacity(seen.len());
+        let mut unknown = HashSet::new();
         for (path, seen) in &seen {
             match seen {
                 Seen::Leaf(info) => {
                     present.insert(&path[..]);
-                    self.note_names(path, info);
+                    self.note_hard_link(path, info);
                     let is_same = match index.nodes.get(path) {
                         Some(Node::Leaf(_, then)) => {
                             let known = [then.as_ref(), self.equal.get(path)];
@@ -141,7 +143,7 @@ impl Comparison<'_> {
                         }
                     };
                     if !is_same {
-                        self.suspects.insert(path.clone());
+                        self.candidates.insert(path.clone());
                     }
                 }
                 Seen::Folder { mode } if mode & 0o055 != 0o055 => {
@@ -171,7 +173,7 @@ impl Comparison<'_> {
         Ok(rules.into_repositories())
     }
 
-    /// As `git status --ignored` has them: a folder that holds nothing else stands for all that is in it.
+    /// The ignored paths, as `git status --ignored` lists them: a wholly ignored folder is one entry.
     fn names_of_ignored(&self, deltas: &[Delta]) -> BTreeSet<RelPath> {
         let changed: HashSet<_> = deltas.iter().flat_map(|delta| ancestors(&delta.path)).collect();
         let is_all_ignored =
@@ -186,7 +188,7 @@ impl Comparison<'_> {
         self.ignored.iter().map(name).collect()
     }
 
-    fn note_names(&mut self, path: &RelPath, info: &Info) {
+    fn note_hard_link(&mut self, path: &RelPath, info: &Info) {
         if info.has_other_names && info.kind != Kind::Link {
             let inode = (info.device, info.inode);
             self.other_names.push((path.clone(), inode));
@@ -204,7 +206,7 @@ impl Comparison<'_> {
         Ok(self.listing.as_ref().and_then(|listing| listing.get(path).copied()))
     }
 
-    /// Whether it was ignored in the base, and has not changed since.
+    /// Whether `path` was ignored in the base, and has not changed since.
     fn is_as_listed(&mut self, path: &[u8], info: &Info) -> Result<bool> {
         Ok(info.kind != Kind::Folder && self.listed(path)? == Some(Known::listed(info)))
     }
@@ -224,8 +226,8 @@ impl Comparison<'_> {
         if self.scope.ignored {
             self.ignored.clear();
             for (path, info) in new {
-                self.note_names(&path, &info);
-                self.suspects.insert(path);
+                self.note_hard_link(&path, &info);
+                self.candidates.insert(path);
             }
         } else if let Some(contents) = &self.base.contents {
             let describe = |path: &&'_ RelPath| match self.base.index.nodes.get_key_value(*path)? {
@@ -234,31 +236,31 @@ impl Comparison<'_> {
             };
             let gone: Vec<_> = self.gone.iter().filter_map(describe).collect();
             let newest = self.base.extras.newest;
-            self.suspects.extend(ignored::moved(view, &gone, contents, newest, &new)?);
+            self.candidates.extend(ignored::moved(view, &gone, contents, newest, &new)?);
         }
         Ok(())
     }
 
-    /// The first name of each file to which a path that is new in this tree is another name.
-    fn first_names_of_suspects(&self) -> impl Iterator<Item = RelPath> {
+    /// The first path of each file that has gained a hard link.
+    fn hard_link_targets(&self) -> impl Iterator<Item = RelPath> {
         let new = self
             .other_names
             .iter()
-            .filter(|(path, _)| self.suspects.contains(path) && self.base.blob(path).is_none());
+            .filter(|(path, _)| self.candidates.contains(path) && self.base.blob(path).is_none());
         new.filter_map(|(_, inode)| self.first_names.get(inode).cloned())
     }
 
     /// The deltas, sorted by path.
     fn read(&mut self, view: &mut View, draft: &mut Draft) -> Result<Vec<Delta>> {
         let Scope { applied, stamps, .. } = self.scope;
-        // An apply makes another name of a file only once it has checked the first.
-        let first_names = BTreeSet::from_iter(self.first_names_of_suspects());
+        // An apply makes a hard link only to a path that it has checked.
+        let first_names = BTreeSet::from_iter(self.hard_link_targets());
         let pinned = |path| applied.contains(path) || first_names.contains(path);
-        let paths = BTreeSet::from_iter(self.suspects.iter().chain(applied).chain(&first_names));
+        let paths = BTreeSet::from_iter(self.candidates.iter().chain(applied).chain(&first_names));
         let paths: Vec<_> = paths.into_iter().cloned().collect();
         let base = self.base;
         let mut found = Vec::new();
-        let mut has_learned = false;
+        let mut has_new_stamps = false;
         view.fetch(&paths, |index, fetched| {
             let path = &paths[index];
             let old = base.blob(path);
@@ -275,23 +277,21 @@ impl Comparison<'_> {
             let kind = info.map(|info| info.kind);
             let differs = draft.differs(old, kind);
             if let Some(stamp) = info.and_then(|info| info.stamp).filter(|_| !differs) {
-                has_learned |= self.equal.insert(path.clone(), stamp) != Some(stamp);
+                has_new_stamps |= self.equal.insert(path.clone(), stamp) != Some(stamp);
             }
             if !differs && !pinned(path) {
-                return draft.skip().context(|| CANNOT_KEEP);
+                return draft.skip_unchanged(old).context(|| CANNOT_KEEP);
             }
             found.push((path, draft.keep(old, kind).context(|| CANNOT_KEEP)?, info, differs));
             Ok(())
         })?;
         for path in std::mem::take(&mut self.gone) {
-            found.push((
-                path,
-                draft.keep(base.blob(path), None).context(|| CANNOT_KEEP)?,
-                None,
-                true,
-            ));
+            let blobs = draft.keep(base.blob(path), None).context(|| CANNOT_KEEP)?;
+            found.push((path, blobs, None, true));
         }
-        if let Some(path) = stamps.as_deref().filter(|_| has_learned) {
+        // Before the stamps are kept: they spare the next diff from reading these blobs.
+        draft.verify_base()?;
+        if let Some(path) = stamps.as_deref().filter(|_| has_new_stamps) {
             let _ = write_stamps(path, &self.equal);
         }
 
@@ -309,7 +309,7 @@ impl Comparison<'_> {
                 written: info.map(|info| info.changed),
                 same_as: first_name.filter(|first| *first != path).cloned(),
                 copied: listed.iter().chain(base.extras.copied.get(path)).copied().collect(),
-                is_change: differs && (!is_as_listed || self.suspects.contains(path)),
+                is_change: differs && (!is_as_listed || self.candidates.contains(path)),
             });
         }
         let changed: HashSet<_> = deltas.iter().map(|delta| &delta.path).collect();

@@ -12,9 +12,10 @@ use sandboxer_guest::tree::Mtime;
 use sandboxer_guest::tree::bundle::Blob;
 use serde::{Deserialize, Serialize};
 
-use super::branches::{Branch, Refs};
+use super::git::branches::{Branch, Refs};
+use super::git::patch;
 use super::version::Known;
-use super::{RelPath, patch, to_path};
+use super::{RelPath, to_path};
 use crate::model::lossy;
 use crate::state::{Ancestor, StateDir};
 use crate::{Error, Result, SandboxId};
@@ -75,7 +76,7 @@ pub struct Diff {
 pub(crate) struct Held {
     pub bundle: File,
     pub contents: Contents,
-    /// It has the journal, and the program that writes to the host.
+    /// Holds the journal, and the program that writes to the host.
     pub state: StateDir,
 }
 
@@ -107,7 +108,7 @@ pub(crate) struct Delta {
     pub same_as: Option<RelPath>,
     /// What was copied from the source, if that is not `old`.
     pub copied: Vec<Known>,
-    /// If not, it is here only so that an earlier apply can be taken back.
+    /// `false` for a path that is here only so that an earlier apply can be taken back.
     pub is_change: bool,
 }
 
@@ -156,7 +157,7 @@ impl Diff {
         Self { changes, branches, omitted, held: Arc::new(Held { bundle, contents, state }) }
     }
 
-    /// One for each of the changes.
+    /// The delta of each of the changes.
     pub(crate) fn deltas(&self) -> impl Iterator<Item = &Delta> {
         self.held.contents.deltas.iter().filter(|delta| delta.is_change)
     }
@@ -164,7 +165,8 @@ impl Diff {
     /// The patch, which `git apply` takes.
     pub fn patch(&self) -> Result<Vec<u8>> {
         let mut patch = Vec::new();
-        self.write_patch(&mut patch).map(|()| patch)
+        self.write_patch(&mut patch)?;
+        Ok(patch)
     }
 
     /// Writes the patch, in memory that does not grow with it. This blocks.

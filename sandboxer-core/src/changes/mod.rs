@@ -3,30 +3,25 @@
 //! The base is kept on the host, and the host does the comparing: a guest only lists folders and
 //! reads files. So a diff needs no git inside, and nothing done inside can move its base.
 
-mod base85;
+mod base_contents;
 mod baseline;
-mod branches;
 mod compare;
 mod diff;
 mod draft;
-mod ignored;
-mod patch;
-mod reftable;
-mod repository;
-mod rules;
+mod git;
+mod left_out;
 #[cfg(test)]
 mod tests;
 mod version;
 mod view;
-mod walk;
 
 pub(crate) use baseline::Baseline;
-pub use branches::Branch;
-pub(crate) use branches::Refs;
 pub(crate) use compare::{Scope, compare};
 pub use diff::{Change, ChangeKind, Diff, LineCounts};
 pub(crate) use diff::{Commits, Contents, Delta, Origin};
-pub(crate) use repository::Outer;
+pub use git::branches::Branch;
+pub(crate) use git::branches::Refs;
+pub(crate) use git::repository::Outer;
 pub(crate) use version::{Known, Version, Versioner};
 pub(crate) use view::{Fetched, Place, View};
 

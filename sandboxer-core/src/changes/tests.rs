@@ -12,6 +12,7 @@ use proptest::test_runner::{Config, RngSeed};
 use sandboxer_guest::tree::Force;
 
 use super::{Baseline, Diff, Place, Scope, compare, to_path};
+use crate::ErrorCode;
 use crate::state::StateDir;
 use crate::workspace::git_index::Tracked;
 
@@ -44,7 +45,7 @@ fn trees() -> impl Strategy<Value = Tree> {
     })
 }
 
-fn plant(root: PathBuf, tree: &Tree) -> PathBuf {
+fn write_tree(root: PathBuf, tree: &Tree) -> PathBuf {
     fs::create_dir(&root).unwrap();
     for (path, leaf) in tree {
         let path = root.join(path);
@@ -64,12 +65,12 @@ fn plant(root: PathBuf, tree: &Tree) -> PathBuf {
     root
 }
 
-fn probe(root: &Path, below: &Path) -> Tree {
+fn read_tree(root: &Path, below: &Path) -> Tree {
     let mut tree = Tree::new();
     for entry in fs::read_dir(root.join(below)).unwrap().map(Result::unwrap) {
         let (path, metadata) = (below.join(entry.file_name()), entry.metadata().unwrap());
         if metadata.is_dir() {
-            tree.append(&mut probe(root, &path));
+            tree.append(&mut read_tree(root, &path));
         } else if metadata.is_symlink() {
             tree.insert(path, Leaf::Link(fs::read_link(entry.path()).unwrap()));
         } else {
@@ -110,16 +111,16 @@ proptest! {
     #[test]
     fn git_apply_and_our_own_turn_the_old_tree_into_the_new(old in trees(), new in trees()) {
         let scratch = tempfile::tempdir().unwrap();
-        let [by_git, by_us] = ["git", "ours"].map(|name| plant(scratch.path().join(name), &old));
-        let diff = diff(scratch.path(), &by_git, || plant(scratch.path().join("new"), &new));
+        let [by_git, by_us] = ["git", "ours"].map(|name| write_tree(scratch.path().join(name), &old));
+        let diff = diff(scratch.path(), &by_git, || write_tree(scratch.path().join("new"), &new));
 
         fs::write(scratch.path().join("patch"), diff.patch().unwrap()).unwrap();
         git(&by_git, &["apply", "--allow-empty", "../patch"]);
-        prop_assert_eq!(&probe(&by_git, Path::new("")), &new);
+        prop_assert_eq!(&read_tree(&by_git, Path::new("")), &new);
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(diff.apply(&by_us).into_future()).unwrap();
-        prop_assert_eq!(&probe(&by_us, Path::new("")), &new);
+        prop_assert_eq!(&read_tree(&by_us, Path::new("")), &new);
     }
 
     #[test]
@@ -130,9 +131,73 @@ proptest! {
 }
 
 #[test]
+fn a_flipped_byte_in_the_base_is_state_corrupt() {
+    let scratch = tempfile::tempdir().unwrap();
+    let file = |text: &str| Leaf::File(text.into(), false);
+    let tree = |files: &[(&str, &str)]| {
+        files.iter().map(|(path, text)| (path.into(), file(text))).collect()
+    };
+    let old = tree(&[("edited", "old"), ("empty", ""), ("gone", "text"), ("same", "a")]);
+    let new = tree(&[("edited", "older"), ("empty", ""), ("same", "a")]);
+    let old = write_tree(scratch.path().join("old"), &old);
+    let new = write_tree(scratch.path().join("new"), &new);
+    assert_eq!(diff(scratch.path(), &old, || new.clone()).changes.len(), 2);
+
+    let path = scratch.path().join("baseline");
+    let intact = fs::read(&path).unwrap();
+    let state = StateDir::open(Some(scratch.path().join("state"))).unwrap();
+    let diff_with = |base: Baseline| {
+        let place = Place::Folder(new.clone(), Force::No);
+        let file = tempfile::tempfile().unwrap();
+        compare(&place, &base, &Scope::default(), file, state.clone(), &AtomicBool::new(false))
+    };
+    // The last byte is the version of the format.
+    for (at, mask) in (0..intact.len() - 1).flat_map(|at| [(at, 0x01), (at, 0xff)]) {
+        let mut bytes = intact.clone();
+        bytes[at] ^= mask;
+        fs::write(&path, bytes).unwrap();
+        let code = Baseline::open(&path).and_then(diff_with).err().map(|error| error.code());
+        assert_eq!(code, Some(ErrorCode::StateCorrupt), "byte {at} ^ {mask}");
+    }
+
+    // Damage that mimics an edit would hide that edit, and a copy would give it a valid checksum.
+    let mut bytes = intact;
+    assert_eq!(&bytes[..8], b"oldtexta");
+    bytes[7] = b'b';
+    fs::write(&path, bytes).unwrap();
+    fs::write(new.join("same"), "b").unwrap();
+    let base = Baseline::open(&path).unwrap();
+    let copied = base.copy_part(&scratch.path().join("copy"), |_| true);
+    assert_eq!(copied.unwrap_err().code(), ErrorCode::StateCorrupt);
+    assert_eq!(base.known([&b"same"[..]].into_iter()).unwrap_err().code(), ErrorCode::StateCorrupt);
+    assert_eq!(diff_with(base).unwrap_err().code(), ErrorCode::StateCorrupt);
+}
+
+#[test]
+fn the_bases_of_earlier_releases_open() {
+    for version in ["1", "2"] {
+        let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats");
+        let state = fs::File::open(samples.join(version).join("state.tar.gz")).unwrap();
+        let scratch = tempfile::tempdir().unwrap();
+        let mut opened = 0;
+        for entry in tar::Archive::new(flate2::read::GzDecoder::new(state)).entries().unwrap() {
+            let mut entry = entry.unwrap();
+            if entry.path().unwrap().ends_with("baseline") && entry.size() > 0 {
+                let path = scratch.path().join(opened.to_string());
+                entry.unpack(&path).unwrap();
+                let base = Baseline::open(&path).unwrap();
+                base.known(base.index.nodes.keys().map(Vec::as_slice)).unwrap();
+                opened += 1;
+            }
+        }
+        assert!(opened > 0, "version {version}");
+    }
+}
+
+#[test]
 fn new_files_are_ignored_as_git_ignores_them() {
     let scratch = tempfile::tempdir().unwrap();
-    let root = plant(scratch.path().join("repo"), &Tree::new());
+    let root = write_tree(scratch.path().join("repo"), &Tree::new());
     git(&root, &["init", "-q"]);
     fs::write(root.join(".git/info/exclude"), "*.private\n").unwrap();
     let files = [
@@ -173,7 +238,7 @@ fn branches_are_read_as_git_reads_them() {
         [None, Some("--ref-format=reftable")].into_iter().take(1 + usize::from(has_reftable));
     for (index, (hash, format)) in formats.flat_map(|it| [("sha1", it), ("sha256", it)]).enumerate()
     {
-        let root = plant(scratch.path().join(index.to_string()), &Tree::new());
+        let root = write_tree(scratch.path().join(index.to_string()), &Tree::new());
         git(
             &root,
             &[&["init", "-q", "-b", "main", "--object-format", hash][..], format.as_slice()]
@@ -225,7 +290,7 @@ fn every_kind_of_index_is_read() {
         let long = format!("src/{}", "n".repeat(200));
         let tree = ["a", "src/a.rs", &long, "src-old/b", "later"]
             .map(|path| (path.into(), Leaf::File(Vec::new(), false)));
-        let root = plant(scratch.path().join("repo"), &tree.into());
+        let root = write_tree(scratch.path().join("repo"), &tree.into());
         git(&root, &["init", "-q", "--object-format", hash]);
         git(&root, &["add", "a", "src", "src-old"]);
         git(&root, &["add", "--intent-to-add", "later"]);

@@ -1,4 +1,4 @@
-//! Looking at a tree through something that may lie: every answer is checked and bounded here.
+//! Reads a tree, perhaps through a guest that lies: every answer is checked and bounded here.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -69,8 +69,10 @@ impl<'a> View<'a> {
 
     /// The entries of each folder, sorted. `None` for one that may not be read.
     pub fn list(&mut self, folders: &[RelPath]) -> Result<Vec<Option<Vec<Found>>>> {
-        let (mut listings, mut listing) = (Vec::new(), Vec::<Found>::new());
-        let (mut entries, mut path_bytes) = (self.entries, self.path_bytes);
+        let mut listings = Vec::new();
+        let mut listing = Vec::<Found>::new();
+        let mut entries = self.entries;
+        let mut path_bytes = self.path_bytes;
         self.ask(Query::List, folders, |index, piece| {
             match piece {
                 Piece::Found { name, info }
@@ -145,7 +147,9 @@ impl<'a> View<'a> {
         paths: &[RelPath],
         mut take: impl FnMut(usize, Fetched) -> Result<(), Fault>,
     ) -> Result<()> {
-        let (mut current, mut length, mut bytes) = (None::<Info>, 0, self.bytes);
+        let mut current = None::<Info>;
+        let mut length = 0;
+        let mut bytes = self.bytes;
         self.ask(Query::Fetch, paths, |index, piece| match (piece, current) {
             (Piece::Found { info: Info { kind: Kind::Folder | Kind::Special, .. }, .. }, _) => {
                 Err(Stream::out_of_turn())
@@ -179,17 +183,18 @@ impl<'a> View<'a> {
     }
 
     /// The contents of each path. One that is no regular file, or does not fit in what is left of
-    /// `room`, reads as empty.
-    pub fn read(&mut self, paths: &[RelPath], room: &mut usize) -> Result<Vec<Vec<u8>>> {
-        let (mut files, mut file) = (Vec::new(), Some(Vec::new()));
+    /// `budget`, reads as empty.
+    pub fn read(&mut self, paths: &[RelPath], budget: &mut usize) -> Result<Vec<Vec<u8>>> {
+        let mut files = Vec::new();
+        let mut file = Some(Vec::new());
         self.fetch(paths, |_, fetched| {
             if let Fetched::Data(data) = fetched {
-                file = file.take().filter(|file| file.len() + data.len() <= *room);
+                file = file.take().filter(|file| file.len() + data.len() <= *budget);
                 file.iter_mut().for_each(|file| file.extend_from_slice(data));
             } else {
                 let is_file = matches!(fetched, Fetched::Whole(info) if info.kind != Kind::Link);
                 let file = file.replace(Vec::new()).filter(|_| is_file).unwrap_or_default();
-                *room -= file.len();
+                *budget -= file.len();
                 files.push(file);
             }
             Ok(())
@@ -197,7 +202,7 @@ impl<'a> View<'a> {
         Ok(files)
     }
 
-    /// If it succeeds, `take` has had exactly one `End` for each path.
+    /// Sends `query` in batches. On success, `take` has had exactly one `End` for each path.
     fn ask(
         &self,
         query: fn(Vec<RelPath>) -> Query,

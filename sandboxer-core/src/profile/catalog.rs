@@ -58,7 +58,8 @@ pub(super) fn find(reference: Option<&Path>) -> Result<Origin> {
         let stem = reference.file_name().unwrap_or_default().to_string_lossy();
         return read(full_name(stem.strip_suffix(".toml").unwrap_or(&stem)), reference);
     }
-    let (name, entries) = (full_name(&text), list());
+    let name = full_name(&text);
+    let entries = list();
     match entries.iter().find(|entry| entry.name == name) {
         Some(ProfileEntry { path: Some(path), .. }) => read(name, path),
         Some(_) => Ok(Origin { name, ..Origin::default() }),

@@ -34,7 +34,7 @@ fn is_image(image: &str) -> bool {
 }
 
 impl Profile {
-    /// Also brings the backend's name and the paths into their one form.
+    /// Validates the profile, and normalises the backend's name and the paths.
     pub(super) fn check(&mut self, backends: &[&str]) -> Result<()> {
         self.backend = self.backend.strip_prefix("ext.").unwrap_or(&self.backend).to_owned();
         let choices = || ["auto"].iter().chain(backends).copied();

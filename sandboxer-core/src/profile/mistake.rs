@@ -104,7 +104,8 @@ impl Origin {
     /// Where the file has `key`, or as much of it as the file has.
     fn offset_of(&self, key: &[&str]) -> Option<usize> {
         let root = DeTable::parse(&self.text).ok()?;
-        let (mut table, mut offset) = (Some(root.get_ref()), None);
+        let mut table = Some(root.get_ref());
+        let mut offset = None;
         for name in key {
             let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == name));
             let Some((key, value)) = found else { break };

@@ -135,7 +135,7 @@ impl Profile {
     }
 }
 
-/// For a duration in a backend's table.
+/// Deserializes a duration in a backend's table.
 pub(crate) fn duration_setting<'de, D: serde::Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Duration, D::Error> {
@@ -182,7 +182,7 @@ pub struct ExecPolicy {
     pub max_output: u64,
     /// How many commands may run at once.
     pub max_concurrent: u32,
-    /// What happens to one more.
+    /// What happens to a command beyond `max_concurrent`.
     pub when_busy: WhenBusy,
     /// How many background processes may run at once.
     pub max_background: u32,
@@ -204,7 +204,7 @@ impl Default for ExecPolicy {
 }
 
 crate::model::words! {
-    /// What happens to a command when all slots are taken.
+    /// What happens to a command when `max_concurrent` are already running.
     WhenBusy {
         /// It is refused as `busy`.
         Refuse,

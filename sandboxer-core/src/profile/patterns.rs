@@ -14,7 +14,7 @@ pub fn excludes(patterns: &[String]) -> Result<Gitignore, ignore::Error> {
     builder.build()
 }
 
-/// Without the `.` and empty steps of a path, which git takes for names that no file has.
+/// Drops the `.` and empty steps of a path, which git takes for names that no file has.
 fn normalise(pattern: &str) -> Result<String, ignore::Error> {
     let (sign, path) = match pattern.strip_prefix('!') {
         Some(path) => ("!", path),

@@ -5,8 +5,8 @@ use serde_json::{Map, Value};
 
 use super::document::{KEYS, Origin};
 use super::{MAX_OUTPUT_OF_V1, Override, Profile};
-use crate::Result;
 use crate::model::{Capability, format_size, printable};
+use crate::{Error, ErrorCode, Result};
 
 /// With these in front, Podman reads an image from the host's own files.
 const LOCAL_TRANSPORTS: [&str; 9] = [
@@ -21,7 +21,7 @@ const LOCAL_TRANSPORTS: [&str; 9] = [
     "tarball",
 ];
 
-/// None of these names a program or a path of the host, or opens a network.
+/// Keys that never name a program or a path of the host, nor open a network.
 const PORTABLE: [&str; 10] = [
     "backend",
     "image",
@@ -46,6 +46,13 @@ fn is_search_path(name: &str, value: &str) -> bool {
         && value.split(':').all(is_folder)
 }
 
+/// Whether an engine would read `image` from a path or a URL, and not from a registry.
+fn is_host_file(image: &str) -> bool {
+    image.starts_with(['/', '~'])
+        || image.contains("://")
+        || image.split_once(':').is_some_and(|(prefix, _)| LOCAL_TRANSPORTS.contains(&prefix))
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SavedProfile {
     name: String,
@@ -58,7 +65,7 @@ impl SavedProfile {
         Self { name: name.into(), keys }
     }
 
-    /// For one that was stored in version 1 of its format.
+    /// Migrates a profile that was stored in version 1 of its format.
     pub fn upgrade(&mut self) {
         let old_default = format_size(MAX_OUTPUT_OF_V1);
         if let Some(Value::Object(exec)) = self.keys.get_mut("exec") {
@@ -66,16 +73,10 @@ impl SavedProfile {
         }
     }
 
-    /// What may cross from one machine to another.
+    /// Keeps only the keys that are safe to take from another machine.
     pub fn portable(mut self) -> Self {
         self.keys.retain(|key, _| PORTABLE.contains(&key.as_str()));
-        let transport = self.keys.get("image").and_then(|image| image.as_str()?.split_once(':'));
-        let is_a_file = self
-            .keys
-            .get("image")
-            .and_then(Value::as_str)
-            .is_some_and(|image| image.starts_with(['/', '~']) || image.contains("://"));
-        if is_a_file || transport.is_some_and(|(prefix, _)| LOCAL_TRANSPORTS.contains(&prefix)) {
+        if self.keys.get("image").and_then(Value::as_str).is_some_and(is_host_file) {
             self.keys.shift_remove("image");
         }
         Self { name: printable(&self.name), ..self }
@@ -108,7 +109,12 @@ impl SavedProfile {
         can: impl Fn(&Profile, Capability) -> bool,
     ) -> Result<Profile> {
         let load = |keys: &Map<String, Value>| {
-            let text = toml::to_string(keys).unwrap_or_default();
+            let text = toml::to_string(keys).map_err(|error| {
+                let message =
+                    format!("cannot read the snapshot's profile {:?}: {error}", self.name);
+                Error::new(ErrorCode::StateCorrupt, message)
+                    .with_hint("name a profile to use instead")
+            })?;
             Profile::from_origin(
                 Origin { name: self.name.clone(), text, ..Origin::default() },
                 overrides.clone(),

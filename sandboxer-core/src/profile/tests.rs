@@ -150,3 +150,13 @@ fn every_example_is_a_valid_profile() {
         .map(|file| broker.profile(file.unwrap().path()).unwrap().backend);
     assert!(backends.count() >= 3);
 }
+
+#[test]
+fn a_saved_profile_that_cannot_be_read_is_reported() {
+    let load = |saved: SavedProfile| saved.load(Vec::new(), &[], |_, _| true);
+    assert!(load(SavedProfile::new("p", &Profile::default())).is_ok());
+    // TOML has no null.
+    let saved = json!({ "name": "p", "keys": { "ttl": "5m", "env": { "A": null } } });
+    let error = load(serde_json::from_value(saved).unwrap()).unwrap_err();
+    assert_eq!(error.code(), crate::ErrorCode::StateCorrupt);
+}

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::Selection;
-use super::repositories::read_start;
+use super::git::repositories::read_start;
 use crate::host::SYSTEM_PATHS;
 
 /// What a sandbox sees of the host.
 pub enum View<'a> {
-    /// All of it, and it can write there.
+    /// The whole host, writable.
     Everything,
     /// The system, these paths, and the workspace at the source's own path.
     Paths(&'a [PathBuf]),
@@ -102,7 +102,8 @@ fn advise_on_virtualenv(folder: &Path, root: &Path, view: &View, is_copy: bool) 
     let home = config
         .lines()
         .find_map(|line| Some(line.split_once('=').filter(|(key, _)| key.trim() == "home")?.1));
-    let (home, name) = (Path::new(home?.trim()), folder.file_name()?);
+    let home = Path::new(home?.trim());
+    let name = folder.file_name()?;
     match view {
         View::Everything if is_copy => Some(format!(
             "the scripts of the virtualenv {name:?} still point at the source; run them as `python -m`, or make a new one inside"

@@ -2,20 +2,19 @@
 
 mod advice;
 pub(crate) mod bound;
+mod copy_report;
 mod credentials;
-mod git_config;
-pub(crate) mod git_index;
-mod git_secrets;
-mod left_out;
-mod repositories;
+mod git;
 mod screen;
-mod source;
+mod selection;
 mod transfer;
 
 pub(crate) use advice::{View, advise, foreign_git_dir, git_dir};
+pub(crate) use copy_report::LeftOut;
 pub(crate) use credentials::is_credential;
-pub(crate) use git_config::values as git_config_values;
-pub(crate) use git_secrets::GitFile;
-pub(crate) use left_out::LeftOut;
-pub(crate) use source::{Selection, resolve, resolve_within};
+pub(crate) use git::config::values as git_config_values;
+pub(crate) use git::index as git_index;
+pub(crate) use git::repositories::read_start;
+pub(crate) use git::secrets::GitFile;
+pub(crate) use selection::{Selection, resolve, resolve_within};
 pub(crate) use transfer::{MAX_ENTRIES, bounded, copy, observer, relayed, upload};

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use ignore::gitignore::Gitignore;
 
 use super::credentials::is_credential;
-use super::git_secrets::GitFile;
-use super::repositories::{self, Repositories};
+use super::git::repositories::{self, Repositories};
+use super::git::secrets::GitFile;
 use crate::{SandboxId, state};
 
 /// The hidden entries of a home folder that belong to a project, if that is what it is.
@@ -17,9 +17,9 @@ const OF_A_PROJECT: [&str; 5] = [".git", ".gitattributes", ".gitignore", ".gitmo
 /// Judges the paths of one tree, which are relative to its root. It looks at the disk only when a
 /// name gives it cause.
 pub struct Screen {
-    /// A real path.
+    /// Absolute, and with no links.
     root: PathBuf,
-    /// What is wanted all the same.
+    /// The credentials that are copied all the same.
     includes: Gitignore,
     /// The caller's home folder, if it is in the tree.
     home: Option<PathBuf>,
@@ -123,9 +123,10 @@ impl Screen {
 
     fn note_git_file(&mut self, path: &Path, kind: GitFile, repositories: &mut Repositories) {
         // Git tracks nothing in `.git`, so its index need not be read for that.
-        let is_wanted = match path.iter().any(|name| name == ".git") {
-            true => self.includes_any(path, false),
-            false => self.is_wanted(path, false, repositories),
+        let is_wanted = if path.iter().any(|name| name == ".git") {
+            self.includes_any(path, false)
+        } else {
+            self.is_wanted(path, false, repositories)
         };
         if !is_wanted {
             self.git_files.insert(path.into(), kind);

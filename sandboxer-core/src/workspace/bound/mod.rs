@@ -19,7 +19,7 @@ use sandboxer_guest::tree::{Pack, Unpack, transfer};
 use search::Found;
 use serde::{Deserialize, Serialize};
 
-use super::git_secrets::{self, GitFile};
+use super::git::secrets::{self, GitFile};
 use super::{Selection, bounded};
 use crate::model::Listener;
 use crate::state::{Folder, remove_tree};
@@ -53,7 +53,7 @@ pub fn copy_path(dir: &Path, number: usize) -> PathBuf {
     dir.join(STORE).join(number.to_string())
 }
 
-/// What [`prepare`] has settled, given the sandbox's folder.
+/// The covers that [`prepare`] chose, given the sandbox's folder.
 pub fn covers(dir: &Path) -> Result<Vec<Cover>> {
     read_list(&dir.join(STORE).join(COVERS))
 }
@@ -75,7 +75,7 @@ pub fn check(folder: &Path, state_dirs: &[PathBuf]) -> Result<()> {
     })
 }
 
-/// Settles the covers of a new sandbox, whose workload is `owner` on the host. Gives warnings.
+/// Chooses the covers of a new sandbox, whose workload is `owner` on the host. Returns warnings.
 pub fn prepare(
     files: &Selection,
     folder: &Folder,
@@ -169,7 +169,7 @@ impl Plan<'_> {
 
     fn add_copy(&mut self, path: &Path, unwanted: &AtomicBool) -> Result<()> {
         if let Some(file) = self.files.open(path)? {
-            let contents = git_secrets::read(&file, path)?;
+            let contents = secrets::read(&file, path)?;
             return self.add_file(path, &contents, 0o644, CoverKind::ReadOnly);
         }
         let number = self.covers.len();

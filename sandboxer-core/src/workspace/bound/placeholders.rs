@@ -13,12 +13,12 @@ use rustix::io::Errno;
 use sandboxer_guest::tree::open_folder;
 
 use crate::SandboxId;
-use crate::workspace::repositories::{read_start, settings};
+use crate::workspace::git::repositories::{read_start, settings};
 
 /// In the git directory: a file for each sandbox that needs the placeholders.
 pub const USERS: &str = "sandboxer-binds";
 
-/// It names the git directory itself. libgit2 takes a bare `.` for the working directory.
+/// A `commondir` that names the git directory itself. libgit2 takes a bare `.` for the working directory.
 const COMMONDIR: (&str, &str) = ("commondir", "./\n");
 const WORKTREE_CONFIG: (&str, &str) = ("config.worktree", "");
 
@@ -37,7 +37,7 @@ fn reads_worktree_config(git_dir: &Path) -> bool {
     !settings(&common, "extensions", "worktreeconfig").is_empty()
 }
 
-/// Says whether they are there. A git directory that the caller may not write needs none.
+/// Adds the placeholders, and returns whether they exist. A git directory that the caller may not write needs none.
 pub fn add(git_dir: &Path, id: &SandboxId) -> io::Result<bool> {
     let folder = open(git_dir)?;
     match make_folder(&folder, USERS) {
@@ -59,7 +59,7 @@ pub fn add(git_dir: &Path, id: &SandboxId) -> io::Result<bool> {
     Ok(true)
 }
 
-/// Removes them, unless another sandbox still needs them or git has since written to one.
+/// Removes the placeholders, unless another sandbox still needs them or git has since written to one.
 pub fn remove(git_dir: &Path, id: &SandboxId) {
     let Ok(folder) = open(git_dir) else { return };
     let Ok(users) = open_folder(&folder, USERS) else { return };
@@ -76,7 +76,7 @@ pub fn remove(git_dir: &Path, id: &SandboxId) {
     }
 }
 
-/// A workload may have put a link on the way.
+/// Opens a git directory without following links, since a workload may have put one on the way.
 fn open(git_dir: &Path) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     rustix::fs::openat2(CWD, git_dir, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)

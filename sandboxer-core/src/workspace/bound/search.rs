@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use sandboxer_guest::error::Context;
 
 use super::placeholders;
-use crate::workspace::{Selection, repositories};
+use crate::workspace::Selection;
+use crate::workspace::git::repositories;
 use crate::{Error, ErrorCode, Result, SandboxId};
 
 /// In a git directory: what names a program, and what says where git finds more of that.
@@ -18,7 +19,7 @@ const GUARDED: [&str; 5] = ["hooks", "config", "config.worktree", "commondir", "
 /// Paths relative to the bound folder, with no link on the way to any.
 #[derive(Default)]
 pub struct Found {
-    /// Each with whether it is a folder.
+    /// The paths to hide, each with whether it is a folder.
     pub hidden: BTreeMap<PathBuf, bool>,
     pub read_only: BTreeSet<PathBuf>,
     pub git_dirs: Vec<PathBuf>,

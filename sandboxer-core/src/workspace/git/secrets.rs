@@ -6,7 +6,7 @@ use std::path::Path;
 
 use sandboxer_guest::error::{Context, Fault, FaultKind};
 
-use super::git_config::{self, Item};
+use super::config::{self, Item};
 use crate::model::format_size;
 
 /// A file is searched in memory.
@@ -29,9 +29,9 @@ const SECRET_ENDINGS: [&str; 9] = [
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum GitFile {
     Config,
-    /// One that git adds URLs to as it works: a reflog, or `FETCH_HEAD`.
+    /// A file that git adds URLs to as it works: a reflog, or `FETCH_HEAD`.
     Log,
-    /// Any other that may name a remote, such as a hook.
+    /// Any other file that may name a remote, such as a hook.
     Text,
 }
 
@@ -92,7 +92,7 @@ impl GitFile {
     }
 }
 
-/// All of a file of git's. Its position does not move.
+/// Reads one of git's files whole, without moving its position.
 pub fn read(file: &File, path: &Path) -> Result<Vec<u8>, Fault> {
     let action = || format!("cannot search {path:?} for credentials");
     let length = file.metadata().context(action)?.len();
@@ -113,7 +113,7 @@ pub fn read(file: &File, path: &Path) -> Result<Vec<u8>, Fault> {
 
 fn scrub_config(config: &[u8]) -> Vec<u8> {
     let mut scrubbed = Vec::with_capacity(config.len());
-    for item in git_config::items(config) {
+    for item in config::items(config) {
         if is_secret(&item) {
             // It may have shared a line with its section's header.
             scrubbed.extend(scrubbed.ends_with(b"]").then_some(b'\n'));

@@ -64,7 +64,7 @@ fn name_at(text: &[u8]) -> String {
     name.map(|byte| char::from(byte.to_ascii_lowercase())).collect()
 }
 
-/// Up to and with the first line end that no backslash continues. A comment is never continued.
+/// The length through the first line end that no backslash continues. A comment is never continued.
 fn line_length(text: &[u8]) -> usize {
     let mut is_quoted = false;
     let mut in_comment = false;
@@ -84,7 +84,7 @@ fn line_length(text: &[u8]) -> usize {
     index.min(text.len())
 }
 
-/// Up to and with the `]` that is outside the subsection's quotes.
+/// The length through the `]` that is outside the subsection's quotes.
 fn header_length(header: &[u8]) -> usize {
     let mut is_quoted = false;
     let mut bytes = header.iter().enumerate();

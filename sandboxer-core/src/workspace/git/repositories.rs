@@ -8,20 +8,20 @@ use std::path::{Path, PathBuf};
 
 use sandboxer_guest::tree::open_regular;
 
-use super::git_config;
-use super::git_index::{MAX_INDEX, Tracked};
+use super::config;
+use super::index::{MAX_INDEX, Tracked};
 
 const MAX_CONFIG: usize = 1 << 20;
 
 /// Git gives up on includes that nest deeper.
 const MAX_INCLUDE_DEPTH: usize = 10;
 
-/// Each index is read when it is first asked about.
+/// A cache of repositories. Each index is read on first use.
 pub struct Repositories {
     /// By folder: the repository that it is the top of, if any.
     tops: HashMap<PathBuf, Option<Repository>>,
     /// How many bytes of paths may still be kept.
-    room: usize,
+    budget: usize,
 }
 
 struct Repository {
@@ -31,7 +31,7 @@ struct Repository {
 
 impl Default for Repositories {
     fn default() -> Self {
-        Self { tops: HashMap::new(), room: MAX_INDEX }
+        Self { tops: HashMap::new(), budget: MAX_INDEX }
     }
 }
 
@@ -47,8 +47,8 @@ impl Repositories {
     fn is_top(&mut self, folder: &Path) -> bool {
         let open = || {
             let git_dir = git_dir_of(folder)?;
-            let index = read_start(&git_dir.join("index"), self.room);
-            Some(Repository { git_dir, tracked: Tracked::parse(&index, &mut self.room) })
+            let index = read_start(&git_dir.join("index"), self.budget);
+            Some(Repository { git_dir, tracked: Tracked::parse(&index, &mut self.budget) })
         };
         self.tops.entry(folder.into()).or_insert_with(open).is_some()
     }
@@ -101,10 +101,7 @@ fn paths_in(config: &Path, section: &str, key: &str) -> Vec<PathBuf> {
             _ => path.into(),
         }
     };
-    git_config::values(&read_start(config, MAX_CONFIG), section, key)
-        .into_iter()
-        .map(expand)
-        .collect()
+    config::values(&read_start(config, MAX_CONFIG), section, key).into_iter().map(expand).collect()
 }
 
 /// The start of a regular file, and nothing of anything else: the repo is not trusted.

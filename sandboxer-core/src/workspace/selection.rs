@@ -12,13 +12,13 @@ use sandboxer_guest::error::{Context, Fault};
 use sandboxer_guest::tree::Pack;
 
 use super::LeftOut;
-use super::git_secrets::GitFile;
-use super::repositories::Repositories;
+use super::git::repositories::Repositories;
+use super::git::secrets::GitFile;
 use super::screen::Screen;
 use crate::profile::excludes;
 use crate::{Error, ErrorCode, Result};
 
-/// The folder's real path.
+/// The real path of the folder `repo`.
 pub fn resolve(repo: &Path) -> Result<PathBuf> {
     let action = || format!("cannot use {repo:?} as the repo");
     let source = repo.canonicalize().context(action)?;
@@ -31,7 +31,7 @@ pub fn resolve(repo: &Path) -> Result<PathBuf> {
     Ok(source)
 }
 
-/// The same, if that is under one of `roots`. Of a path that is not, nothing else is said.
+/// Like [`resolve`], for a repo under one of `roots`. The error for any other reveals nothing about it.
 pub fn resolve_within(repo: &Path, roots: &[PathBuf], state: &Path) -> Result<PathBuf> {
     if !repo.is_absolute() {
         return Err(Error::invalid(format!("the repo {repo:?} must be an absolute path")));
@@ -59,7 +59,7 @@ pub struct Selection {
     excludes: Gitignore,
     /// The credentials that are wanted all the same.
     includes: Gitignore,
-    /// The caller's own state, relative to the root. Nothing brings it.
+    /// The caller's own state, relative to the root. No pattern includes it.
     own_state: Vec<PathBuf>,
     /// What would lead back to the source, relative to the root.
     unfit: Vec<PathBuf>,
@@ -101,18 +101,18 @@ impl Selection {
         }
     }
 
-    /// For a root from [`resolve`]: a link that has come onto the way to it since is refused.
+    /// Marks the root as a result of [`resolve`]: a link that has since appeared in its path is refused.
     pub fn resolved(self) -> Self {
         Self { is_resolved: true, ..self }
     }
 
-    /// Less the untracked credentials and the secrets in git's files, which [`Self::left_out`] names.
+    /// Leaves out the untracked credentials and the secrets in git's files, which [`Self::left_out`] names.
     pub fn without_credentials(self) -> Self {
         let screen = Screen::new(&self.root, self.includes.clone(), &mut lock(&self.repositories));
         Self { screen: Some(screen.into()), ..self }
     }
 
-    /// The same, but for those that match one of `patterns`.
+    /// Like [`Self::without_credentials`], but keeps the credentials that match one of `patterns`.
     pub fn without_credentials_but(self, patterns: &[String]) -> Result<Self> {
         Ok(Self { includes: self.compile(patterns)?, ..self }.without_credentials())
     }
@@ -141,7 +141,7 @@ impl Selection {
         &self.root
     }
 
-    /// A handle on what it leaves out, which is complete once the tree has been read.
+    /// A handle on what the selection leaves out, which is complete once the tree has been read.
     pub fn left_out(&self) -> LeftOut {
         self.left_out.clone()
     }

@@ -43,7 +43,8 @@ impl<W: Write> Base85<W> {
 impl<W: Write> Write for Base85<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.pending.extend_from_slice(bytes);
-        self.emit(self.pending.len() / LINE * LINE).map(|()| bytes.len())
+        self.emit(self.pending.len() / LINE * LINE)?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,16 +1,17 @@
 //! The git repositories in a tree, and the one around it: where their files are, and what they track.
 
 use std::collections::HashMap;
-use std::io::Read;
+
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sandboxer_guest::tree::{ancestors, is_one_name, join, open_regular, split};
+use sandboxer_guest::tree::{ancestors, is_one_name, join, split};
 
-use super::rules::{self, MAX_RULES, OuterRules, below};
-use super::view::View;
-use super::{RelPath, to_path};
+use crate::changes::left_out::gitignore::{self, MAX_RULES, OuterRules, below};
+use crate::changes::view::View;
+use crate::changes::{RelPath, to_path};
 use crate::workspace::git_index::{MAX_INDEX, Tracked};
+use crate::workspace::read_start;
 use crate::{Result, workspace};
 
 /// The repository of this host that a workspace's source belongs to, and whose git directory was not
@@ -32,37 +33,28 @@ impl Outer {
         Some(Self { top: top.into(), git_dir, prefix })
     }
 
-    /// Its ignore rules for the source.
-    pub(super) fn rules(&self) -> Vec<OuterRules> {
+    /// This repository's ignore rules that apply to the source.
+    pub fn rules(&self) -> Vec<OuterRules> {
         // A linked worktree shares `info` with the main one.
-        let common = read(&self.git_dir.join("commondir"), 4096);
+        let common = read_start(&self.git_dir.join("commondir"), 4096);
         let exclude = self.git_dir.join(to_path(common.trim_ascii())).join("info/exclude");
         let above = ancestors(&self.prefix).chain((!self.prefix.is_empty()).then_some(&b""[..]));
         let in_folder = |folder: &[u8]| OuterRules {
             prefix: below(folder, &self.prefix).into(),
-            text: read(&self.top.join(to_path(&join(folder, rules::FILE))), MAX_RULES),
+            text: read_start(&self.top.join(to_path(&join(folder, gitignore::FILE))), MAX_RULES),
         };
         let mut all: Vec<_> = above.map(in_folder).collect();
-        all.push(OuterRules { prefix: self.prefix.clone(), text: read(&exclude, MAX_RULES) });
+        all.push(OuterRules { prefix: self.prefix.clone(), text: read_start(&exclude, MAX_RULES) });
         // A folder that the repository ignores as a whole is a project of its own.
-        if rules::hide_the_workspace(&all) {
+        if gitignore::hide_the_workspace(&all) {
             all.clear();
         }
         all
     }
 }
 
-/// The start of a regular file of this host, and nothing of anything else.
-fn read(path: &Path, most: usize) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    if let Ok((file, _)) = open_regular(path) {
-        let _ = file.take(most as u64).read_to_end(&mut bytes);
-    }
-    bytes
-}
-
 /// The git directory of the repository at `top`.
-pub(super) fn git_dir(view: &mut View, top: &[u8]) -> Result<RelPath> {
+pub fn git_dir(view: &mut View, top: &[u8]) -> Result<RelPath> {
     let dot_git = join(top, b".git");
     let pointer = view.read(std::slice::from_ref(&dot_git), &mut 4096)?.concat();
     // That of a submodule is a file such as `gitdir: ../.git/modules/NAME`.
@@ -78,27 +70,22 @@ pub(super) fn git_dir(view: &mut View, top: &[u8]) -> Result<RelPath> {
     Ok(folder.filter(|it| ancestors(it).count() < 200).unwrap_or(dot_git))
 }
 
-/// A file of that git directory. Empty if there is none that fits in `room`.
-pub(super) fn git_file(
-    view: &mut View,
-    top: &[u8],
-    name: &str,
-    mut room: usize,
-) -> Result<Vec<u8>> {
+/// A file of that git directory. Empty if there is none that fits in `budget`.
+pub fn git_file(view: &mut View, top: &[u8], name: &str, mut budget: usize) -> Result<Vec<u8>> {
     let path = join(&git_dir(view, top)?, name.as_bytes());
-    Ok(view.read(&[path], &mut room)?.concat())
+    Ok(view.read(&[path], &mut budget)?.concat())
 }
 
 /// What each repository tracks. An index is read when it is first needed.
-pub(super) struct Indexes<'a> {
+pub struct Indexes<'a> {
     outer: Option<&'a Outer>,
     read: HashMap<RelPath, Tracked>,
-    room: usize,
+    budget: usize,
 }
 
 impl<'a> Indexes<'a> {
     pub fn new(outer: Option<&'a Outer>) -> Self {
-        Self { outer, read: HashMap::new(), room: MAX_INDEX }
+        Self { outer, read: HashMap::new(), budget: MAX_INDEX }
     }
 
     /// Whether the repository at `top` tracks `path`, or anything below it.
@@ -106,10 +93,10 @@ impl<'a> Indexes<'a> {
         let outer = self.outer.filter(|_| top.is_empty());
         if !self.read.contains_key(top) {
             let index = match outer {
-                Some(outer) => read(&outer.git_dir.join("index"), self.room),
-                None => git_file(view, top, "index", self.room)?,
+                Some(outer) => read_start(&outer.git_dir.join("index"), self.budget),
+                None => git_file(view, top, "index", self.budget)?,
             };
-            self.read.insert(top.to_vec(), Tracked::parse(&index, &mut self.room));
+            self.read.insert(top.to_vec(), Tracked::parse(&index, &mut self.budget));
         }
         let prefix = outer.map_or(&[][..], |outer| &outer.prefix);
         Ok(self.read[top].covers(&join(prefix, below(top, path))))

@@ -8,12 +8,13 @@ use sandboxer_guest::tree::{ancestors, is_one_name, join};
 use serde::Serialize;
 
 use super::reftable::{self, Value};
-use super::view::View;
-use super::{RelPath, repository, to_path};
+use super::repository;
+use crate::changes::view::View;
+use crate::changes::{RelPath, to_path};
 use crate::model::lossy;
 use crate::{Result, workspace};
 
-/// For the refs of one repository, as they are stored and once they are written out.
+/// The size limit for the refs of one repository, stored and expanded.
 const MAX_REFS: usize = 64 << 20;
 
 /// A branch that was made or moved inside.
@@ -36,15 +37,15 @@ pub struct Branch {
 pub(crate) type Refs = BTreeMap<String, String>;
 
 /// The refs of the repository at `top`.
-pub(super) fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
+pub fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
     let git_dir = repository::git_dir(view, top)?;
     let in_git_dir = |name: &[u8]| join(&git_dir, name);
-    let mut room = MAX_REFS;
+    let mut budget = MAX_REFS;
     // By their full names. A later source overrides an earlier one, as in git.
     let mut found = BTreeMap::<Vec<u8>, Vec<u8>>::new();
 
     let lists = [&b"packed-refs"[..], b"reftable/tables.list", b"logs/refs/stash"].map(in_git_dir);
-    let lists = view.read(&lists, &mut room)?;
+    let lists = view.read(&lists, &mut budget)?;
     for line in lists[0].split(|byte| *byte == b'\n') {
         if let Some(space) = line.iter().position(|byte| *byte == b' ') {
             found.insert(line[space + 1..].into(), line[..space].into());
@@ -60,7 +61,7 @@ pub(super) fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
     let mut loose = Vec::from([&b"HEAD"[..], b"refs/stash"].map(in_git_dir));
     let folders = [&b"refs/heads"[..], b"refs/tags", b"refs/notes"].map(in_git_dir).into();
     loose.extend(view.leaves_below(folders, |_, _| true)?.into_iter().map(|(path, _)| path));
-    for (path, text) in loose.iter().zip(view.read(&loose, &mut room)?) {
+    for (path, text) in loose.iter().zip(view.read(&loose, &mut budget)?) {
         if !text.is_empty() {
             found.insert(path[git_dir.len() + 1..].into(), text.trim_ascii().into());
         }
@@ -71,15 +72,15 @@ pub(super) fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
     let is_near = |path: &[u8], _: &_| ancestors(path).next() == Some(&work_trees);
     let files = view.leaves_below(vec![work_trees.clone()], is_near)?.into_iter();
     let heads: Vec<_> = files.map(|(path, _)| path).filter(|it| it.ends_with(b"/HEAD")).collect();
-    for (path, text) in heads.iter().zip(view.read(&heads, &mut room)?) {
+    for (path, text) in heads.iter().zip(view.read(&heads, &mut budget)?) {
         found.insert(join(b"refs", &path[git_dir.len() + 1..]), text.trim_ascii().into());
     }
 
     let names = lists[1].split(|byte| *byte == b'\n');
     let names = names.filter(|name| is_one_name(to_path(name).as_os_str()));
     let tables: Vec<_> = names.map(|name| in_git_dir(&join(b"reftable", name))).collect();
-    for table in view.read(&tables, &mut room)? {
-        reftable::read(&table, &mut room, |name, value| match value {
+    for table in view.read(&tables, &mut budget)? {
+        reftable::read(&table, &mut budget, |name, value| match value {
             Value::Object(id) => _ = found.insert(name.into(), to_hex(&id).into()),
             Value::Deleted | Value::Symbolic => _ = found.remove(name),
         });
@@ -120,13 +121,13 @@ fn short_name(full: &str) -> Option<String> {
 
 /// The object files of the repository at `top` that its counterpart in `source` lacks. Each comes as its
 /// path in the tree, and its path below `objects`.
-pub(super) fn new_objects(
+pub fn new_objects(
     view: &mut View,
     top: &[u8],
     source: Option<&Path>,
 ) -> Result<Vec<(RelPath, String)>> {
     let folder = join(&repository::git_dir(view, top)?, b"objects");
-    let at_home =
+    let source_objects =
         source.map(|source| workspace::git_dir(&source.join(to_path(top))).join("objects"));
     let is_near = |path: &[u8], _: &_| ancestors(path).next() == Some(&folder);
     let mut objects = Vec::new();
@@ -134,7 +135,7 @@ pub(super) fn new_objects(
         let name = String::from_utf8_lossy(&path[folder.len() + 1..]).into_owned();
         if info.kind != Kind::Link
             && is_object_file(&name)
-            && !at_home.as_ref().is_some_and(|home| home.join(&name).exists())
+            && !source_objects.as_ref().is_some_and(|objects| objects.join(&name).exists())
         {
             objects.push((path, name));
         }

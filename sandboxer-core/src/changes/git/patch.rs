@@ -11,7 +11,7 @@ use sandboxer_guest::tree::inventory::Kind;
 use sha1_smol::Sha1;
 
 use super::base85::Base85;
-use super::{Delta, LineCounts};
+use crate::changes::{Delta, LineCounts};
 
 /// A larger file is written as a binary one, which takes no memory.
 const MAX_TEXT: u64 = 4 << 20;
@@ -79,7 +79,7 @@ fn mode(blob: Blob) -> &'static str {
     }
 }
 
-/// As a C string, unless it is all plain characters.
+/// Quotes a path as a C string, unless it has only plain characters.
 fn quote(prefix: &str, path: &[u8]) -> String {
     let escape = |byte: &u8| match byte {
         b'"' | b'\\' | b'\t' | b'\n' | b'\r' => byte.escape_ascii().to_string(),
@@ -87,8 +87,8 @@ fn quote(prefix: &str, path: &[u8]) -> String {
         _ => format!("\\{byte:03o}"),
     };
     let escaped: String = path.iter().map(escape).collect();
-    let mark = if escaped.contains(['\\', ' ']) { "\"" } else { "" };
-    format!("{mark}{prefix}{escaped}{mark}")
+    let marker = if escaped.contains(['\\', ' ']) { "\"" } else { "" };
+    format!("{marker}{prefix}{escaped}{marker}")
 }
 
 fn object_id(bundle: &File, blob: Option<Blob>) -> io::Result<String> {
@@ -128,11 +128,11 @@ fn by_line(input: &InternedInput<&[u8]>) -> imara_diff::Diff {
 
 fn hunks(input: &InternedInput<&[u8]>, to: &mut dyn Write) -> io::Result<()> {
     let edits: Vec<Hunk> = by_line(input).hunks().collect();
-    let lines = |to: &mut dyn Write, mark: &[u8], side: &[Token], from: u32, until: u32| {
+    let lines = |to: &mut dyn Write, marker: &[u8], side: &[Token], from: u32, until: u32| {
         side[from as usize..until as usize].iter().try_for_each(|token| {
             let line = input.interner[*token];
             let end = if line.ends_with(b"\n") { "" } else { "\n\\ No newline at end of file\n" };
-            [mark, line, end.as_bytes()].iter().try_for_each(|part| to.write_all(part))
+            [marker, line, end.as_bytes()].iter().try_for_each(|part| to.write_all(part))
         })
     };
     for group in edits.chunk_by(|a, b| b.before.start - a.before.end <= 2 * CONTEXT) {

@@ -6,13 +6,13 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use sandboxer_guest::tree::{ancestors, join, split};
 use serde::{Deserialize, Serialize};
 
-use super::view::View;
-use super::{RelPath, to_path};
 use crate::Result;
+use crate::changes::view::View;
+use crate::changes::{RelPath, to_path};
 
 pub const FILE: &[u8] = b".gitignore";
 
-/// For all files of rules together. A pattern can cost a regular expression, on the host.
+/// The size limit for all ignore files together. A pattern can cost a regular expression, on the host.
 pub const MAX_RULES: usize = 1 << 20;
 const MAX_PATTERNS: usize = 10_000;
 
@@ -24,11 +24,11 @@ pub struct OuterRules {
     pub text: Vec<u8>,
 }
 
-/// Whether these, nearest first, ignore the workspace itself or a folder above it.
+/// Whether the `outer` rules, nearest first, ignore the workspace itself or a folder above it.
 pub fn hide_the_workspace(outer: &[OuterRules]) -> bool {
-    let mut room = MAX_PATTERNS;
+    let mut budget = MAX_PATTERNS;
     let verdict = |OuterRules { prefix, text }: &OuterRules| {
-        let rules = parse(text, &mut room);
+        let rules = parse(text, &mut budget);
         let verdict = rules.matched_path_or_any_parents(to_path(prefix), true);
         (!verdict.is_none()).then(|| verdict.is_ignore())
     };
@@ -39,12 +39,12 @@ pub struct Rules<'a> {
     /// The text of `.git/info/exclude`, as the base has it.
     exclude_text: &'a [u8],
     outer: &'a [OuterRules],
-    /// Those two once they are needed, each with the path from its folder to the workspace.
-    last_resort: Option<Vec<(Gitignore, &'a [u8])>>,
+    /// `exclude_text` and `outer`, parsed on first use, each with the path from its folder to the workspace.
+    fallback: Option<Vec<(Gitignore, &'a [u8])>>,
     /// The folders that have rules: not yet read, and read.
     unread: HashSet<RelPath>,
     read: HashMap<RelPath, Gitignore>,
-    room: usize,
+    budget: usize,
     patterns_left: usize,
     repositories: BTreeSet<RelPath>,
     ignored_folders: HashMap<RelPath, bool>,
@@ -56,17 +56,17 @@ impl<'a> Rules<'a> {
         Self {
             exclude_text,
             outer,
-            last_resort: None,
+            fallback: None,
             unread,
             read,
-            room: MAX_RULES,
+            budget: MAX_RULES,
             patterns_left: MAX_PATTERNS,
             repositories,
             ignored_folders,
         }
     }
 
-    /// `folder` has a file of rules.
+    /// Records that `folder` has a `.gitignore`.
     pub fn note(&mut self, folder: &[u8]) {
         self.unread.insert(folder.into());
     }
@@ -82,19 +82,19 @@ impl<'a> Rules<'a> {
             folders.extend(above(path).filter(|folder| self.unread.contains(*folder)));
         }
         let files: Vec<_> = folders.iter().map(|folder| join(folder, FILE)).collect();
-        for (folder, text) in folders.into_iter().zip(view.read(&files, &mut self.room)?) {
+        for (folder, text) in folders.into_iter().zip(view.read(&files, &mut self.budget)?) {
             self.unread.remove(folder);
             self.read.insert(folder.into(), parse(&text, &mut self.patterns_left));
         }
         Ok(())
     }
 
-    /// `folder` is the top of a repository of its own, such as a submodule.
+    /// Records that `folder` is the top of a repository, such as a submodule.
     pub fn note_repository(&mut self, folder: &[u8]) {
         self.repositories.insert(folder.into());
     }
 
-    /// The tops of all that have been noted.
+    /// The top folder of each repository that was found.
     pub fn into_repositories(self) -> BTreeSet<RelPath> {
         self.repositories
     }
@@ -107,7 +107,8 @@ impl<'a> Rules<'a> {
     /// As in git, nothing can be taken back out of an ignored folder, and no rule reaches into another
     /// repository.
     pub fn ignores(&mut self, path: &[u8], is_folder: bool) -> bool {
-        let (folder, top) = (split(path).0, self.repository_of(path));
+        let folder = split(path).0;
+        let top = self.repository_of(path);
         let is_inside_ignored = match self.ignored_folders.get(folder) {
             Some(known) => *known,
             None => {
@@ -116,17 +117,17 @@ impl<'a> Rules<'a> {
                 is_ignored
             }
         };
-        let last_resort = self.last_resort.get_or_insert_with(|| {
-            let mut room = MAX_PATTERNS;
+        let fallback = self.fallback.get_or_insert_with(|| {
+            let mut budget = MAX_PATTERNS;
             let outer = self.outer.iter().map(|rules| (&rules.text[..], &rules.prefix[..]));
             let all = [(self.exclude_text, &[][..])].into_iter().chain(outer);
-            all.map(|(text, prefix)| (parse(text, &mut room), prefix)).collect()
+            all.map(|(text, prefix)| (parse(text, &mut budget), prefix)).collect()
         });
         let nearest_first = above(path).take_while(|folder| folder.len() >= top.len());
         let inner = nearest_first.filter_map(|folder| {
             Some(self.read.get(folder)?.matched(to_path(below(folder, path)), is_folder))
         });
-        let outer = last_resort.iter().filter(|_| top.is_empty());
+        let outer = fallback.iter().filter(|_| top.is_empty());
         let outer =
             outer.map(|(rules, prefix)| rules.matched(to_path(&join(prefix, path)), is_folder));
         is_inside_ignored
@@ -144,15 +145,16 @@ pub fn below<'p>(folder: &[u8], path: &'p [u8]) -> &'p [u8] {
 }
 
 /// A line that makes no sense is skipped, as git skips it.
-fn parse(text: &[u8], room: &mut usize) -> Gitignore {
-    let (mut builder, text) = (GitignoreBuilder::new("."), String::from_utf8_lossy(text));
+fn parse(text: &[u8], budget: &mut usize) -> Gitignore {
+    let mut builder = GitignoreBuilder::new(".");
+    let text = String::from_utf8_lossy(text);
     let lines = text.trim_start_matches('\u{feff}').lines();
-    for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')).take(*room) {
+    for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')).take(*budget) {
         // To git, braces are plain characters.
         let plain =
             line.replace("\\{", "{").replace("\\}", "}").replace('{', "\\{").replace('}', "\\}");
         let _ = builder.add_line(None, &plain);
-        *room -= 1;
+        *budget -= 1;
     }
     builder.build().unwrap_or_else(|_| Gitignore::empty())
 }

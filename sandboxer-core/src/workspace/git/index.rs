@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-/// For one file, and also for the paths of all once they are written out.
+/// The size limit of one index file, and of the expanded paths of all indexes together.
 pub const MAX_INDEX: usize = 256 << 20;
 
 const STAT_BYTES: usize = 40;
@@ -12,13 +12,13 @@ const EXTENDED: u16 = 0x4000;
 pub struct Tracked(BTreeSet<Vec<u8>>);
 
 impl Tracked {
-    /// What cannot be read tracks nothing.
-    pub fn parse(index: &[u8], room: &mut usize) -> Self {
+    /// An index that cannot be parsed tracks nothing. The paths' length is taken from `budget`.
+    pub fn parse(index: &[u8], budget: &mut usize) -> Self {
         // The file does not say which hash its repository uses.
         Self(
             [20, 32]
                 .into_iter()
-                .find_map(|hash_bytes| paths(index, hash_bytes, room))
+                .find_map(|hash_bytes| paths(index, hash_bytes, budget))
                 .unwrap_or_default(),
         )
     }
@@ -31,10 +31,11 @@ impl Tracked {
     }
 }
 
-fn paths(index: &[u8], hash_bytes: usize, room: &mut usize) -> Option<BTreeSet<Vec<u8>>> {
+fn paths(index: &[u8], hash_bytes: usize, budget: &mut usize) -> Option<BTreeSet<Vec<u8>>> {
     let mut rest = index.strip_prefix(b"DIRC")?;
     let version @ 2..=4 = u32::from_be_bytes(take(&mut rest)?) else { return None };
-    let (mut paths, mut path) = (BTreeSet::new(), Vec::new());
+    let mut paths = BTreeSet::new();
+    let mut path = Vec::new();
     for _ in 0..u32::from_be_bytes(take(&mut rest)?) {
         let before = rest.len();
         rest.split_off(..STAT_BYTES + hash_bytes)?;
@@ -52,7 +53,7 @@ fn paths(index: &[u8], hash_bytes: usize, room: &mut usize) -> Option<BTreeSet<V
         {
             return None;
         }
-        *room = room.checked_sub(path.len())?;
+        *budget = budget.checked_sub(path.len())?;
         paths.insert(path.clone());
     }
     Some(paths)

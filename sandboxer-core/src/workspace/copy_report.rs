@@ -27,7 +27,7 @@ impl LeftOut {
         self.paths().credentials.iter().take(MAX_CREDENTIALS).cloned().collect()
     }
 
-    /// About the excluded files that git can still show.
+    /// A warning about the excluded files that git can still show.
     pub fn warning(&self) -> Option<String> {
         let paths = self.paths();
         let named: Vec<_> = paths.in_history.iter().take(MAX_IN_WARNING).collect();

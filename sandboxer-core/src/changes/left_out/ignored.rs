@@ -1,23 +1,23 @@
 //! Files that git would ignore. They are listed and not read, unless there is a reason to.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::File;
 
-use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::bundle::{Blob, is_reserved};
 use sandboxer_guest::tree::inventory::{Info, Kind, Stamp};
 use sandboxer_guest::tree::{Mtime, is_temporary, split};
 
-use super::version::{Known, Version};
-use super::view::View;
-use super::{RelPath, walk};
+use super::walk;
 use crate::Result;
+use crate::changes::RelPath;
+use crate::changes::base_contents::BaseContents;
+use crate::changes::version::Known;
+use crate::changes::view::View;
 
 /// The ignored files of a base.
-pub(super) type Listing = HashMap<RelPath, Known>;
+pub type Listing = HashMap<RelPath, Known>;
 
 /// The files and links that are, or are in, these ignored paths.
-pub(super) fn list(view: &mut View, tops: &[(RelPath, Info)]) -> Result<Vec<(RelPath, Info)>> {
+pub fn list(view: &mut View, tops: &[(RelPath, Info)]) -> Result<Vec<(RelPath, Info)>> {
     let is_plain = |path: &[u8]| {
         let name = split(path).1;
         !is_reserved(name) && !is_temporary(name) && path.len() <= walk::MAX_PATH
@@ -31,7 +31,7 @@ pub(super) fn list(view: &mut View, tops: &[(RelPath, Info)]) -> Result<Vec<(Rel
 }
 
 /// A file of the base that is no longer at its path.
-pub(super) struct Gone<'a> {
+pub struct Gone<'a> {
     pub path: &'a [u8],
     pub blob: Blob,
     pub stamp: Option<Stamp>,
@@ -39,15 +39,15 @@ pub(super) struct Gone<'a> {
 
 /// Which of the `new` ignored files are files of the base that were moved there. Without them, an apply
 /// would delete such a file and bring nothing in its place. `newest` is the latest time of any in the base.
-pub(super) fn moved(
+pub fn moved(
     view: &mut View,
     gone: &[Gone],
-    base: &File,
+    base: &BaseContents,
     newest: Mtime,
     new: &[(RelPath, Info)],
 ) -> Result<Vec<RelPath>> {
     let name = |path| split(path).1;
-    // One that was edited too is known by its inode, which a new file may get as well, and by its name.
+    // A file that was moved and edited keeps its inode. Inodes are reused, so the name must match too.
     let by_inode: HashMap<_, _> =
         new.iter().map(|(path, info)| ((info.inode, name(path)), path)).collect();
     let mut found = Vec::new();
@@ -87,7 +87,7 @@ pub(super) fn moved(
             found.extend(namesake(gone));
             continue;
         }
-        let version = Version::of(gone.blob, base).context(|| "cannot read the diff's base")?;
+        let version = base.version(gone.blob)?;
         let Some(twins) = by_digest.get_mut(&version.digest).filter(|it| !it.is_empty()) else {
             found.extend(namesake(gone));
             continue;

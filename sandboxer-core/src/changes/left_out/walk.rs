@@ -1,4 +1,4 @@
-//! Finding the paths that count, one level of folders at a time.
+//! Decides which paths a diff compares and which it leaves out, one level of folders at a time.
 
 use std::collections::HashMap;
 
@@ -6,11 +6,11 @@ use sandboxer_guest::tree::bundle::is_reserved;
 use sandboxer_guest::tree::inventory::{Info, Kind};
 use sandboxer_guest::tree::{MAX_DEPTH, is_temporary, join};
 
-use super::RelPath;
-use super::baseline::Node;
-use super::repository::Indexes;
-use super::rules::{self, Rules};
-use super::view::{Found, View};
+use super::gitignore::{self, Rules};
+use crate::changes::RelPath;
+use crate::changes::baseline::Node;
+use crate::changes::git::repository::Indexes;
+use crate::changes::view::{Found, View};
 use crate::{Error, ErrorCode, Result};
 
 /// Git takes no longer path.
@@ -25,7 +25,7 @@ pub enum Seen {
     /// A file or a link.
     Leaf(Info),
     Ignored(Info),
-    /// No patch could hold it.
+    /// No patch could hold it: a special file, or a name that git refuses.
     Unfit,
     /// It may not be read, or could not be when the base was taken.
     Unknown,
@@ -46,7 +46,8 @@ pub fn walk(
         if folders.is_empty() {
             break;
         }
-        let (mut placed, mut new) = (Vec::new(), Vec::new());
+        let mut placed = Vec::new();
+        let mut new = Vec::new();
         for ((listing, folder), mode) in view.list(&folders)?.into_iter().zip(folders).zip(modes) {
             let Some(listing) = listing else {
                 if depth == 0 {
@@ -61,14 +62,14 @@ pub fn walk(
                     rules.note_repository(&folder);
                     continue;
                 }
-                if found.name == rules::FILE {
+                if found.name == gitignore::FILE {
                     rules.note(&folder);
                 }
                 let path = join(&folder, &found.name);
                 match (base.get(&path), found.info.kind == Kind::Folder) {
                     (Some(Node::Unknown), _) => placed.push((path, Seen::Unknown)),
                     (Some(Node::Folder), true) | (Some(Node::Leaf(..)), false) => {
-                        placed.push((path, plainly(&found)));
+                        placed.push((path, by_kind(&found)));
                     }
                     _ => new.push((path, found)),
                 }
@@ -86,7 +87,7 @@ pub fn walk(
             } else if is_reserved(&found.name) || path.len() > MAX_PATH {
                 Seen::Unfit
             } else {
-                plainly(&found)
+                by_kind(&found)
             };
             placed.push((path, what));
         }
@@ -101,7 +102,7 @@ pub fn walk(
     Ok(seen)
 }
 
-fn plainly(found: &Found) -> Seen {
+fn by_kind(found: &Found) -> Seen {
     match found.info.kind {
         Kind::Folder => Seen::Folder { mode: found.info.mode },
         Kind::Special => Seen::Unfit,
