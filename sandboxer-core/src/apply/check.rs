@@ -5,12 +5,13 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
+use std::collections::{HashMap, HashSet, BTreeSet};
 
 use rustix::fs::Stat;
 use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::apply::NewFile;
 use sandboxer_guest::tree::bundle::is_reserved;
-use sandboxer_guest::tree::inventory::Kind;
+use sandboxer_guest::tree::inventory::{Kind, Info};
 use sandboxer_guest::tree::{self, Cursor, Force};
 
 use super::git_dirs;
@@ -48,9 +49,13 @@ impl Wanted {
 
 /// What the check found at one path.
 pub struct Found {
-    pub stat: Option<Stat>,
+    pub info: Option<Info>,
+    /// Set for a file or a link that can be read.
+    pub version: Option<Version>,
     /// Whether it is not yet as it is to be.
     pub differs: bool,
+    /// Whether it is someone else's work, or something is in the way.
+    pub is_conflict: bool,
 }
 
 /// Refuses a path that leaves the folder, or lies in its git directory or in one of `state_dirs`.
@@ -78,89 +83,93 @@ pub fn paths<'a>(
     Ok(())
 }
 
-/// What is at each path of `wanted`, which is sorted. It fails with `conflict` if any may not be replaced.
-/// With `overwrite`, every file and link may.
-pub fn contents(
-    folder: &Path,
-    wanted: &[Wanted],
-    overwrite: bool,
-    unwanted: &AtomicBool,
-) -> Result<Vec<Found>> {
-    let cursor = Cursor::new(folder).context(|| format!("cannot write in {folder:?}"))?;
-    let mut check = Check { cursor, wanted };
-    let cannot_look = |path| format!("cannot look at {:?}", folder.join(to_path(path)));
-    // These come first. If a file changes after this, the role that writes will notice.
-    let mut stats = Vec::with_capacity(wanted.len());
-    for Wanted { path, .. } in wanted {
-        stats.push(check.cursor.look(path).context(|| cannot_look(path))?);
-    }
+/// What is at each path of `wanted`, which is sorted. With `overwrite`, no file or link is a conflict.
+pub fn contents(view: &mut View, wanted: &[Wanted], overwrite: bool) -> Result<Vec<Found>> {
+    // This comes first. If a file changes after it, the step that writes will notice.
+    let check = Check { infos: look(view, wanted)?, wanted };
     let paths: Vec<_> = wanted.iter().map(|wanted| wanted.path.clone()).collect();
-    let place = Place::Folder(folder.into(), Force::Yes);
-    let versions = View::new(&place, unwanted).versions(&paths)?;
+    let versions = view.versions(&paths)?;
 
-    let mut found = Vec::new();
-    let mut conflicts = Vec::new();
-    for ((wanted, stat), version) in wanted.iter().zip(stats).zip(versions) {
-        let is_folder = stat.is_some_and(|stat| Kind::from(&stat) == Kind::Folder);
-        let (differs, is_safe) = match (stat.filter(|_| !is_folder), version) {
+    let mut found = Vec::with_capacity(wanted.len());
+    for (wanted, version) in wanted.iter().zip(versions) {
+        let info = check.infos.get(&wanted.path).copied();
+        let (differs, is_safe) = match (info.filter(|info| info.kind != Kind::Folder), version) {
             (None, _) if wanted.new.is_none() => (false, true),
             (None, _) => {
-                let is_free = check.will_be_free(&wanted.path, is_folder);
-                let is_free = is_free.context(|| cannot_look(&wanted.path))?;
-                (true, is_free && (overwrite || wanted.accepts.contains(&Known::Absent)))
+                let may_add = overwrite || wanted.accepts.contains(&Known::Absent);
+                (true, may_add && check.will_be_free(view, &wanted.path)?)
             }
-            (Some(stat), Some(version)) => judge(wanted, &stat, version, overwrite),
+            (Some(info), Some(version)) => judge(wanted, &info, version, overwrite),
             // A pipe, a device, or a file that may not be read and so cannot be kept.
             (Some(_), None) => (true, false),
         };
-        if !is_safe {
-            conflicts.push(to_path(&wanted.path));
-        }
-        found.push(Found { stat, differs });
+        found.push(Found { info, version, differs, is_conflict: !is_safe });
     }
-    if conflicts.is_empty() { Ok(found) } else { Err(conflict(folder, &conflicts)) }
+    Ok(found)
+}
+
+/// What is at each wanted path, and at each folder above one.
+fn look(view: &mut View, wanted: &[Wanted]) -> Result<HashMap<RelPath, Info>> {
+    let needed: HashSet<&[u8]> = wanted.iter().flat_map(|it| tree::ancestors(&it.path).chain([&it.path[..]])).collect();
+    let folders: BTreeSet<_> = needed.iter().map(|path| tree::split(path).0.to_vec()).collect();
+    let folders = Vec::from_iter(folders);
+    let mut infos = HashMap::new();
+    for (folder, listing) in folders.iter().zip(view.list(&folders)?) {
+        for entry in listing.ok_or_else(|| cannot_list(folder))? {
+            let path = tree::join(folder, &entry.name);
+            if needed.contains(&path[..]) {
+                infos.insert(path, entry.info);
+            }
+        }
+    }
+    Ok(infos)
+}
+
+fn cannot_list(folder: &[u8]) -> Error {
+    Error::new(ErrorCode::PermissionDenied, format!("nothing was written: cannot list {:?}", to_path(folder)))
 }
 
 /// Whether a file or a link differs from what is wanted, and whether it is safe to go on.
-fn judge(wanted: &Wanted, stat: &Stat, found: Version, overwrite: bool) -> (bool, bool) {
+fn judge(wanted: &Wanted, info: &Info, found: Version, overwrite: bool) -> (bool, bool) {
     if let Some(new) = wanted.version().filter(|new| new.has_contents_of(&found)) {
         return (new.kind != found.kind && wanted.has_changed_kind(), true);
     }
-    let listed = Known::Listed { size: stat.st_size as u64, modified: stat.into() };
     let matches = |known: &Known| match known {
         Known::Version(version) => version.has_contents_of(&found),
-        other => *other == listed,
+        other => *other == Known::listed(info),
     };
     (true, overwrite || wanted.accepts.iter().any(matches))
 }
 
-pub fn conflict(folder: &Path, paths: &[&Path]) -> Error {
-    let named = &paths[..paths.len().min(NAMED_CONFLICTS)];
-    let more = match paths.len() - named.len() {
-        0 => String::new(),
-        more => format!(" and {more} more"),
-    };
-    let message = format!("nothing was written: {folder:?} has its own changes to {named:?}{more}");
+/// The first few of `items`, for a message.
+pub fn first_few(items: &[String]) -> String {
+    let named = items[..items.len().min(NAMED_CONFLICTS)].join(", ");
+    match items.len().saturating_sub(NAMED_CONFLICTS) {
+        0 => format!("[{named}]"),
+        more => format!("[{named}] and {more} more"),
+    }
+}
+
+/// The refusal to write over what `owner`, a folder or a sandbox, has at these paths.
+pub fn conflict(owner: &str, paths: &[&Path]) -> Error {
+    let paths: Vec<_> = paths.iter().map(|path| format!("{path:?}")).collect();
+    let message = format!("nothing was written: {owner} has its own changes to {}", first_few(&paths));
     Error::new(ErrorCode::Conflict, message)
 }
 
 struct Check<'a> {
-    cursor: Cursor,
+    infos: HashMap<RelPath, Info>,
     wanted: &'a [Wanted],
 }
 
 impl Check<'_> {
     /// Whether a file can be put at `path` once the deletions are made. It holds nothing, or a folder.
-    fn will_be_free(&mut self, path: &[u8], is_folder: bool) -> io::Result<bool> {
-        if is_folder {
-            return self.will_be_empty(path);
+    fn will_be_free(&self, view: &mut View, path: &[u8]) -> Result<bool> {
+        if self.infos.contains_key(path) {
+            return self.will_be_empty(view, path);
         }
-        for folder in tree::ancestors(path) {
-            if let Some(stat) = self.cursor.look(folder)? {
-                return Ok(Kind::from(&stat) == Kind::Folder || self.is_deleted(folder));
-            }
-        }
-        Ok(true)
+        let nearest = tree::ancestors(path).find_map(|folder| Some((folder, self.infos.get(folder)?)));
+        Ok(nearest.is_none_or(|(folder, info)| info.kind == Kind::Folder || self.is_deleted(folder)))
     }
 
     fn is_deleted(&self, path: &[u8]) -> bool {
@@ -168,15 +177,17 @@ impl Check<'_> {
         found.is_ok_and(|index| self.wanted[index].new.is_none())
     }
 
-    fn will_be_empty(&mut self, folder: &[u8]) -> io::Result<bool> {
-        for name in tree::names(self.cursor.folder(folder)?)? {
-            let path = tree::join(folder, name.as_bytes());
-            let goes = match self.cursor.look(&path)?.as_ref().map(Kind::from) {
-                Some(Kind::Folder) => self.will_be_empty(&path)?,
-                _ => self.is_deleted(&path),
-            };
-            if !goes {
-                return Ok(false);
+    fn will_be_empty(&self, view: &mut View, folder: &[u8]) -> Result<bool> {
+        let mut folders = vec![folder.to_vec()];
+        while let Some(folder) = folders.pop() {
+            let listing = view.list(std::slice::from_ref(&folder))?.pop().flatten();
+            for entry in listing.ok_or_else(|| cannot_list(&folder))? {
+                let path = tree::join(&folder, &entry.name);
+                if entry.info.kind == Kind::Folder {
+                    folders.push(path);
+                } else if !self.is_deleted(&path) {
+                    return Ok(false);
+                }
             }
         }
         Ok(true)

@@ -81,7 +81,11 @@ impl Repository {
     /// Brings the commits, and returns their refs by full name. A ref that git refuses, such as the
     /// end of a shallow fetch, is left out, so that it holds up neither the others nor the files.
     pub async fn bring(&self, diff: &Diff, moved: &Commits, dry_run: bool) -> Result<Refs> {
-        let prefix = format!("refs/remotes/sandboxer/{}/", diff.held.contents.origin.lineage[0]);
+        let origin = &diff.held.contents.origin;
+// Git refuses these three in the name of a ref.
+let is_fit = |name: &&str| !name.contains("..") && !name.ends_with('.') && !name.ends_with(".lock");
+let name = origin.name.as_deref().filter(is_fit).unwrap_or(origin.lineage[0].as_str());
+let prefix = format!("refs/remotes/sandboxer/{name}/");
         let wanted: Refs =
             moved.refs.iter().map(|(name, id)| (format!("{prefix}{name}"), id.clone())).collect();
         if dry_run || self.try_to_bring(diff, moved, &prefix, &wanted).await? {

@@ -4,12 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::fs::File;
 
 use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::apply::NewFile;
 use sandboxer_guest::tree::bundle::Blob;
 use sandboxer_guest::tree::inventory::Kind;
-use sandboxer_guest::tree::{Mtime, ancestors};
+use sandboxer_guest::tree::{Mtime, ancestors, Force};
 
 use super::check::{self, Wanted};
 use super::commits::Repository;
@@ -17,9 +18,10 @@ use super::git_dirs::{self, is_work_tree};
 use super::journal::{Applied, History, Journal, Purpose};
 use super::write::{Checked, umask};
 use super::{ApplyReport, links, refuse_sandbox_links};
-use crate::changes::{Contents, Delta, Known, Refs, RelPath, Version, to_path};
+use crate::changes::{Contents, Delta, Known, Refs, RelPath, Version, to_path, Place, View};
 use crate::task::{Abandoned, Cancel, blocking, settle};
 use crate::{AuditEntry, Diff, Error, ErrorCode, Result};
+use super::three_way::Common;
 
 /// An apply, from [`Diff::apply`] or [`Diff::apply_to_source`]. Await it.
 ///
@@ -29,7 +31,14 @@ use crate::{AuditEntry, Diff, Error, ErrorCode, Result};
 pub struct Apply<'a> {
     diff: &'a Diff,
     folder: Option<PathBuf>,
+    options: Options,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Options {
     dry_run: bool,
+    merge: bool,
+    only_commits: bool,
 }
 
 impl Diff {
@@ -37,38 +46,52 @@ impl Diff {
     /// `refs/remotes/sandboxer/ID/`. It also takes back what an earlier apply wrote and the sandbox has
     /// since undone. It fails with `conflict` if the host has its own changes to one of these paths.
     pub fn apply(&self, folder: impl AsRef<Path>) -> Apply<'_> {
-        Apply { diff: self, folder: Some(folder.as_ref().into()), dry_run: false }
+        Apply { diff: self, folder: Some(folder.as_ref().into()), options: Options::default() }
     }
 
     /// Like [`Self::apply`], in the repo that the sandbox, or the first of its ancestors, was created on.
     pub fn apply_to_source(&self) -> Apply<'_> {
-        Apply { diff: self, folder: None, dry_run: false }
+        Apply { diff: self, folder: None, options: Options::default() }
     }
 }
 
 impl Apply<'_> {
     /// Only checks, and says what would be done.
-    pub fn dry_run(self, dry_run: bool) -> Self {
-        Self { dry_run, ..self }
+    pub fn dry_run(mut self, dry_run: bool) -> Self {
+        self.options.dry_run = dry_run;
+        self
+    }
+
+    /// Keeps the host's own changes. A text file that both sides have changed is merged three ways, and is a
+    /// `conflict` only where their changes overlap.
+    pub fn merge(mut self, merge: bool) -> Self {
+        self.options.merge = merge;
+        self
+    }
+
+    /// Brings the commits, and writes no file.
+    pub(crate) fn only_commits(mut self) -> Self {
+        self.options.only_commits = true;
+        self
     }
 
     #[tracing::instrument(name = "apply", skip_all)]
     async fn send(self) -> Result<ApplyReport> {
-        let Self { diff, folder, dry_run } = self;
+        let Self { diff, folder, options } = self;
         let origin = &diff.held.contents.origin;
         let Some(folder) = folder.or_else(|| origin.source.clone()) else {
             return Err(Error::invalid("the sandbox was not created on a repo of this host")
                 .with_hint("name the folder to apply its changes to"));
         };
         // A diff outlasts its sandbox, and so may have no log to write to.
-        let logged = origin.lineage.first().filter(|_| !dry_run).and_then(|id| {
+        let logged = origin.lineage.first().filter(|_| !options.dry_run && !options.only_commits).and_then(|id| {
             let host_path = Some(AuditEntry::text(&folder));
             let entry = AuditEntry { host_path, ..AuditEntry::new("apply", None) };
             diff.held.state.folder(id.clone()).begin_change(entry).ok()
         });
         let diff = diff.clone();
         settle(Abandoned::default(), |cancel| async move {
-            let applied = apply(&diff, &folder, dry_run, &cancel).await;
+            let applied = apply(&diff, &folder, options, &cancel).await;
             match logged {
                 Some(pending) => pending.end(applied),
                 None => applied,
@@ -80,22 +103,23 @@ impl Apply<'_> {
 
 crate::task::awaitable!(Apply => ApplyReport);
 
-async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Result<ApplyReport> {
+async fn apply(diff: &Diff, folder: &Path, options: Options, cancel: &Cancel) -> Result<ApplyReport> {
+let dry_run = options.dry_run;
     let state = &diff.held.state;
     let contents = &diff.held.contents;
     refuse_sandbox_links(folder)?;
-    let folder = folder.canonicalize().context(|| format!("cannot apply changes to {folder:?}"))?;
+    let folder = super::existing_folder(folder, contents.origin.source.as_deref())?;
     cancel.or(refuse_wrong_level(diff, &folder)).await?;
     let check = {
         let diff = diff.clone();
         let folder = folder.clone();
-        blocking(move |unwanted| check(&diff, folder, unwanted))
+        blocking(move |unwanted| check(&diff, folder, options, unwanted))
     };
-    let (checked, history, skipped) = cancel.or(check).await?;
+    let Prepared { checked, history, skipped, bundle } = cancel.or(check).await?;
     let skipped = skipped.iter().map(|dir| to_path(dir).join(""));
     let mut report = ApplyReport {
-        changes: checked.changes(),
-        omitted: skipped.chain(diff.omitted.clone()).collect(),
+        changes: checked.changes(), merged: checked.merged(),
+        omitted: skipped.chain(diff.omitted.iter().filter(|_| !options.only_commits).cloned()).collect(),
         folder,
         ..ApplyReport::default()
     };
@@ -119,47 +143,57 @@ async fn apply(diff: &Diff, folder: &Path, dry_run: bool, cancel: &Cancel) -> Re
     }
 
     let journal = Journal(state.clone());
-    let entry_file = journal.new_entry_file(&contents.origin.lineage[0], "apply")?;
+    // `gc` takes an apply for the choice of what to keep of the files.
+    let kind = if options.only_commits { "pull" } else { "apply" };
+    let entry_file = journal.new_entry_file(&contents.origin.lineage[0], kind)?;
     let checked = Arc::new(checked);
     let record = {
         let checked = Arc::clone(&checked);
         let entry_file = entry_file.clone();
         let sandbox = state.folder(contents.origin.lineage[0].clone());
         let ancestors = contents.origin.ancestors.clone();
+let diff = diff.clone();
         blocking(move |unwanted| {
             journal.expire();
             let applied = history.applied_to(&checked.folder, &ancestors).own;
             let is_unrecorded = |wanted: &Wanted| {
                 wanted.purpose.is_take_back()
-                    || applied.get(&wanted.path[..]) != Some(&wanted.version())
+                    || applied.get(&wanted.path[..]) != Some(&checked.sent(wanted))
             };
             sandbox.with_reserve(|| {
-                checked.record(&entry_file, commits.clone(), is_unrecorded, unwanted)
+                checked.record(&entry_file, commits.clone(), Some(&diff), is_unrecorded, unwanted)
             })
         })
     };
     record.await?;
-    let bundle = diff.held.bundle.try_clone().context(|| "cannot read the diff")?;
     checked.write(state, bundle, private_folders(contents, &report), Some(&entry_file)).await?;
     Ok(report)
 }
 
-/// Checks `diff` against `folder`. Also returns the git directories that are skipped.
-fn check(
-    diff: &Diff,
-    folder: PathBuf,
-    unwanted: &AtomicBool,
-) -> Result<(Checked, History, BTreeSet<RelPath>)> {
+/// An apply that may go ahead.
+struct Prepared {
+    checked: Checked,
+    history: History,
+    /// The git directories that are left as they are.
+    skipped: BTreeSet<RelPath>,
+    /// It holds the new contents.
+    bundle: File,
+}
+
+/// Checks `diff` against `folder`, and merges what is to be merged.
+fn check(diff: &Diff, folder: PathBuf, options: Options, unwanted: &AtomicBool) -> Result<Prepared> {
     let state = &diff.held.state;
     let contents = &diff.held.contents;
-    let history = Journal(state.clone()).history(&contents.origin.lineage, true)?;
+    let mut history = Journal(state.clone()).history(&contents.origin.lineage, true)?;
+    history.forget_synced(contents.origin.source.as_deref(), |path| contents.origin.synced.get(path).copied());
     let Applied { own: applied, not_inherited } =
         history.applied_to(&folder, &contents.origin.ancestors);
     let mut left = history.left_in(&folder);
-    if !contents.origin.is_partial {
+    let common = Common { diff, history: &history, applied: &applied };
+    if !contents.origin.is_partial && !options.only_commits {
         let known: HashSet<_> = contents.deltas.iter().map(|delta| &delta.path[..]).collect();
         let unread: HashSet<_> = contents.omitted.iter().map(|path| &path[..]).collect();
-        if applied.keys().any(|path| !known.contains(path) && !unread.contains(path)) {
+        if applied.keys().any(|path| contents.origin.covers(path) && !known.contains(path) && !unread.contains(path)) {
             let message =
                 format!("nothing was written: a later diff has been applied to {folder:?}");
             return Err(Error::new(ErrorCode::Conflict, message).with_hint("take a new diff"));
@@ -170,7 +204,11 @@ fn check(
         contents.deltas.iter().filter_map(|it| it.same_as.as_ref()).collect();
     let mask = umask();
     let mut wanted = Vec::new();
-    for delta in &contents.deltas {
+    for delta in contents.deltas.iter().filter(|_| !options.only_commits) {
+        // The sandbox has nothing new here, so whatever the host has is the merge.
+        if options.merge && common.version(delta)? == diff.version_of(delta.new)? {
+            continue;
+        }
         let is_taken_back = !delta.is_change && applied.contains_key(&delta.path[..]);
         if delta.is_change || is_taken_back || first_names.contains(&delta.path) {
             let earlier = left.remove(to_path(&delta.path)).unwrap_or_default();
@@ -182,13 +220,18 @@ fn check(
     check::paths(&folder, paths.iter().copied(), &state.with_neighbours())?;
     let skipped = git_dirs::among(&folder, &paths)?;
     wanted.retain(|it| !git_dirs::covers(&skipped, &it.path));
-    let checked = Checked::new(folder, wanted, false, unwanted);
-    let mut checked = checked.map_err(|error| match error.code() {
-        ErrorCode::Conflict => error.with_hint("merge the patch with `git apply --3way`"),
-        _ => error,
-    })?;
+    let owner = format!("{folder:?}");
+    let place = Place::Folder(folder.clone(), Force::Yes);
+    let view = &mut View::new(&place, unwanted);
+    let mut checked = Checked::look(view, folder, wanted, false)?;
+    let bundle = match checked.refuse_conflicts(&owner) {
+        Ok(()) => diff.held.bundle.try_clone(),
+        Err(_) if options.merge => checked.merge(&common, view, &owner, state.path())?.seal(&()),
+        Err(error) => return Err(error.with_hint("keep both sides' changes with `merge` (`--merge`)")),
+    };
+    let bundle = bundle.context(|| "cannot keep the new files")?;
     checked.keep_modes();
-    Ok((checked, history, skipped))
+    Ok(Prepared { checked, history, skipped, bundle })
 }
 
 /// What the path of `delta` is to hold. `earlier` is what applies and pulls have left at its path.
@@ -199,10 +242,6 @@ fn wanted_of(
     displaces: bool,
     umask: u32,
 ) -> Result<Wanted> {
-    let version_of = |blob: Option<Blob>| {
-        let version = blob.map(|blob| Version::of(blob, &diff.held.bundle));
-        version.transpose().context(|| "cannot read the diff")
-    };
     let new_file = |blob: Blob| NewFile {
         blob,
         mode: delta.mode & !umask,
@@ -215,11 +254,11 @@ fn wanted_of(
         Purpose::TakeBack
     };
     let mut accepts = earlier;
-    accepts.push(version_of(delta.old)?.into());
+    accepts.push(diff.version_of(delta.old)?.into());
     accepts.extend(&delta.copied);
     Ok(Wanted {
         path: delta.path.clone(),
-        new: delta.new.map(new_file).zip(version_of(delta.new)?),
+        new: delta.new.map(new_file).zip(diff.version_of(delta.new)?),
         accepts,
         inside: Some(delta.path.clone()),
         purpose,

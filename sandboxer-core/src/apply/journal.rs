@@ -9,7 +9,7 @@
 //! The first two are bundles. An entry is written before the files are touched, and is removed if they
 //! were not, or when it is undone. So the entries that are there tell what the host may hold.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet, BTreeMap};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -20,9 +20,10 @@ use sandboxer_guest::tree::Mtime;
 use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use serde::{Deserialize, Serialize};
 
-use crate::changes::{Known, RelPath, Version, to_path};
+use crate::changes::{Known, RelPath, Version, to_path, to_mtime};
 use crate::state::{Ancestor, JOURNAL, StateDir, remove_tree};
-use crate::{Error, ErrorCode, Result, SandboxId};
+use crate::{Error, ErrorCode, Result, SandboxId, Diff};
+use super::merge::Text;
 
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
 
@@ -34,6 +35,18 @@ pub struct Entry {
     pub files: Vec<FileRecord>,
     /// The ids of the commits that it brought.
     pub commits: Vec<String>,
+    /// It follows the rest in the index, unless the entry is older than merging.
+    #[serde(skip)]
+    pub merges: Merges,
+}
+
+/// What an entry keeps for the sake of merges.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Merges {
+    /// What was really written at each path where that was a merge, and so is not [`FileRecord::left`].
+    pub merged: BTreeMap<RelPath, Version>,
+    /// The text files that it brought, by their digests. The next merge of each starts from that.
+    pub texts: Vec<([u8; 32], Blob)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,7 +90,7 @@ impl FileRecord {
         else {
             return true;
         };
-        let parted = Mtime { seconds: until.as_second(), nanos: until.subsec_nanosecond() as u32 };
+        let parted = to_mtime(*until);
         entry_file.time <= *until
             || matches!(self.purpose, Purpose::Change { written: Some(at), .. } if at <= parted)
     }
@@ -127,7 +140,13 @@ impl EntryFile {
     /// Reads the entry. `None` if it has just been removed.
     pub fn read(&self) -> Result<Option<Entry>> {
         let path = &self.path;
-        match File::open(path).and_then(|file| bundle::index(&file)) {
+        let read = || -> io::Result<Entry> {
+            let index = bundle::index_bytes(&File::open(path)?)?;
+            let (mut entry, rest): (Entry, _) = bundle::decode(&index)?;
+            if !rest.is_empty() { entry.merges = bundle::decode(rest)?.0; }
+            Ok(entry)
+        };
+        match read() {
             Ok(entry) => Ok(Some(entry)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             // Only an entry that replaced nothing is not synced, and so can be torn.
@@ -141,11 +160,20 @@ impl EntryFile {
     }
 
     /// With `is_durable`, it returns once the entry would survive a loss of power.
-    pub fn write(&self, entry: &Entry, is_durable: bool) -> Result<()> {
+    /// The texts are taken from `diff`.
+    pub fn write(&self, mut entry: Entry, diff: Option<&Diff>, is_durable: bool) -> Result<()> {
         let folder = self.path.with_file_name("");
-        let write = || -> io::Result<()> {
+        let mut write = || -> io::Result<()> {
             let (file, name) = tempfile::NamedTempFile::new_in(&folder)?.into_parts();
-            let file = Writer::new(file).seal(entry)?;
+            let mut writer = Writer::new(file);
+for file in &entry.files {
+    let new = diff.and_then(|diff| Some((diff.delta(&file.path)?.new?, &diff.held.bundle)));
+    if let (Some((blob, bundle)), Some(left)) = (new, file.left) && let Ok(text) = Text::read(blob, bundle)? {
+        entry.merges.texts.push((left.digest, Blob { offset: writer.end(), ..blob }));
+        writer.append(&text.bytes)?;
+    }
+}
+let file = writer.seal(&(&entry, &entry.merges))?;
             if is_durable {
                 file.sync_data()?;
             }
@@ -263,9 +291,38 @@ pub(super) struct Applied<'a> {
 }
 
 /// The entries of a sandbox and its ancestors.
+#[derive(Default)]
 pub(crate) struct History(Vec<(EntryFile, Entry)>);
 
 impl History {
+    /// Forgets what was written to `source` at a path before a sync moved the base there. Gives when that was,
+    /// for each path at which it forgot something.
+    pub fn forget_synced(&mut self, source: Option<&Path>, synced_at: impl Fn(&[u8]) -> Option<Mtime>) -> BTreeMap<RelPath, Mtime> {
+        let mut forgotten = BTreeMap::new();
+        for (entry_file, entry) in &mut self.0 {
+            if Some(to_path(&entry.folder)) != source {
+                continue;
+            }
+            entry.files.retain(|file| {
+                let later = synced_at(&file.path).filter(|at| *at > to_mtime(entry_file.time));
+                forgotten.extend(later.map(|at| (file.path.clone(), at)));
+                later.is_none()
+            });
+        }
+        forgotten
+    }
+
+    /// The contents of a text file that an apply has brought.
+    pub(super) fn text_of(&self, version: &Version) -> Result<Option<Vec<u8>>> {
+        for (EntryFile { path, .. }, entry) in &self.0 {
+            if let Some((_, blob)) = entry.merges.texts.iter().find(|(digest, _)| *digest == version.digest) {
+                let text = File::open(path).and_then(|file| blob.read(&file));
+                return Ok(Some(text.context(|| format!("cannot read {path:?}"))?));
+            }
+        }
+        Ok(None)
+    }
+
     /// The latest record of each path that was applied to each folder, unless that took it back.
     fn standing(&self) -> impl Iterator<Item = (&Path, &EntryFile, &FileRecord)> {
         let mut latest = HashMap::new();

@@ -9,20 +9,25 @@ mod diff;
 mod git_dirs;
 mod journal;
 mod links;
+mod merge;
 mod pull;
 mod recorder;
 mod role;
+mod inside;
+mod three_way;
 mod undo;
 mod write;
 
-use std::path::PathBuf;
+use std::path::{PathBuf, Path};
 
 use serde::Serialize;
+use sandboxer_guest::error::Context;
 
-use crate::Change;
+use crate::{Change, Error, ErrorCode, Result};
 use crate::model::lossy;
 
 pub use diff::Apply;
+pub(crate) use inside::Inbound;
 pub(crate) use journal::{History, Journal};
 pub(crate) use links::refuse_sandbox_links;
 pub(crate) use pull::Pull;
@@ -38,6 +43,9 @@ pub struct ApplyReport {
     pub folder: PathBuf,
     /// What was written or deleted there, sorted by path. What was already as it should be is not listed.
     pub changes: Vec<Change>,
+    /// The files in which both sides' changes were merged.
+    #[serde(serialize_with = "lossy::all")]
+    pub merged: Vec<PathBuf>,
     /// The refs that now hold the sandbox's commits, such as `refs/remotes/sandboxer/ID/main`.
     pub refs: Vec<String>,
     /// What stayed behind: the `.git` of each repository with commits that could not be brought, each git
@@ -47,4 +55,16 @@ pub struct ApplyReport {
     /// For an `undo`: a folder that holds, for a week, the files that it replaced or deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kept: Option<PathBuf>,
+}
+
+/// The real path of a folder that changes are to go to or come from. `source` is the sandbox's repo.
+pub(crate) fn existing_folder(folder: &Path, source: Option<&Path>) -> Result<PathBuf> {
+    if source == Some(folder) && !folder.is_dir() {
+        let message = format!("the sandbox's repo, {folder:?}, has been moved or removed");
+        return Err(Error::new(ErrorCode::FileNotFound, message)
+            .with_hint("put a link to its new place there; `apply` and `fetch` also take the new folder"));
+    }
+    let action = || format!("cannot use the folder {folder:?}");
+    let real = folder.canonicalize().context(action)?;
+    if real.is_dir() { Ok(real) } else { Err(Error::os(action(), rustix::io::Errno::NOTDIR)) }
 }

@@ -88,7 +88,7 @@ fn check(entry_file: &EntryFile, entry: Entry, unwanted: &AtomicBool) -> Result<
                 Version::of(blob, &backup).context(action)?,
             )),
         };
-        let accepts = vec![file.left.into()];
+        let accepts = vec![entry.merges.merged.get(&file.path).copied().or(file.left).into()];
         wanted.push(Wanted { path: file.path, new, accepts, inside: None, purpose: Purpose::Copy });
     }
     let checked = Checked::new(to_path(&entry.folder).into(), wanted, false, unwanted);

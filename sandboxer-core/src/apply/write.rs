@@ -3,26 +3,29 @@
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
+use std::collections::BTreeMap;
 
 use rustix::fs::Stat;
 use sandboxer_guest::error::{Context, Fault, FaultKind};
 use sandboxer_guest::plan::apply::{self, Identity, NewFile, Step};
 use sandboxer_guest::tree::bundle::{Blob, Writer};
-use sandboxer_guest::tree::inventory::Kind;
+use sandboxer_guest::tree::inventory::{Kind, Info};
 use sandboxer_guest::tree::{Force, Mtime};
 
 use super::check::{self, Found, Wanted};
-use super::journal::{Entry, EntryFile, FileRecord, Replaced};
+use super::journal::{Entry, EntryFile, FileRecord, Replaced, Merges};
 use super::run_role;
-use crate::changes::{Fetched, Place, RelPath, View, to_path};
+use crate::changes::{Fetched, Place, RelPath, View, to_path, Version};
 use crate::state::StateDir;
-use crate::{Change, ChangeKind, Result};
+use crate::{Change, ChangeKind, Result, Diff};
 
 /// Files that may be written into a folder.
 pub struct Checked {
     /// Absolute, and with no links.
     pub folder: PathBuf,
-    files: Vec<(Wanted, Found)>,
+    pub(super) files: Vec<(Wanted, Found)>,
+    /// What was wanted at each path before it was merged.
+    pub(super) unmerged: BTreeMap<RelPath, Version>,
 }
 
 /// The bits that this process withholds from new files.
@@ -34,16 +37,43 @@ pub fn umask() -> u32 {
 }
 
 impl Checked {
-    /// See [`check::contents`].
-    pub fn new(
-        folder: PathBuf,
-        mut wanted: Vec<Wanted>,
-        overwrite: bool,
-        unwanted: &AtomicBool,
-    ) -> Result<Self> {
+    /// Checks a folder of the host. It fails with `conflict` if any path may not be replaced.
+    pub fn new(folder: PathBuf, wanted: Vec<Wanted>, overwrite: bool, unwanted: &AtomicBool) -> Result<Self> {
+        let place = Place::Folder(folder.clone(), Force::Yes);
+        let checked = Self::look(&mut View::new(&place, unwanted), folder, wanted, overwrite)?;
+        checked.refuse_conflicts(&format!("{:?}", checked.folder))?;
+        Ok(checked)
+    }
+
+    /// Checks the tree that `view` shows. Conflicts must be merged or refused before anything is written.
+    pub fn look(view: &mut View, folder: PathBuf, mut wanted: Vec<Wanted>, overwrite: bool) -> Result<Self> {
         wanted.sort_by(|a, b| a.path.cmp(&b.path));
-        let found = check::contents(&folder, &wanted, overwrite, unwanted)?;
-        Ok(Self { folder, files: wanted.into_iter().zip(found).collect() })
+        let found = check::contents(view, &wanted, overwrite)?;
+        Ok(Self { folder, files: wanted.into_iter().zip(found).collect(), unmerged: BTreeMap::new() })
+    }
+
+    /// `owner` is what a message calls the tree.
+    pub fn refuse_conflicts(&self, owner: &str) -> Result<()> {
+        let conflicts = self.files.iter().filter(|(_, found)| found.is_conflict);
+        let paths: Vec<_> = conflicts.map(|(wanted, _)| to_path(&wanted.path)).collect();
+        if paths.is_empty() { Ok(()) } else { Err(check::conflict(owner, &paths)) }
+    }
+
+    /// The paths at which both sides' changes are merged.
+    pub fn merged(&self) -> Vec<PathBuf> {
+        self.unmerged.keys().map(|path| to_path(path).into()).collect()
+    }
+
+    /// What the side that sends the changes has at the path of `wanted`, before any merge.
+    pub fn sent(&self, wanted: &Wanted) -> Option<Version> {
+        self.unmerged.get(&wanted.path).copied().or(wanted.version())
+    }
+
+    /// The changes to make, if there are any. Those of `folders` that are missing are made too.
+    pub fn plan(&self, folders: Vec<(RelPath, u32, Option<Mtime>)>, folder_mode: u32) -> Option<apply::Apply> {
+        let steps: Vec<_> = self.differing().map(|(wanted, found)| self.step(wanted, found)).collect();
+        let is_needed = !steps.is_empty() || !folders.is_empty();
+        is_needed.then(|| apply::Apply { folder: self.folder.clone().into(), steps, folders, folder_mode })
     }
 
     fn differing(&self) -> impl Iterator<Item = &(Wanted, Found)> {
@@ -73,9 +103,9 @@ impl Checked {
     pub fn keep_modes(&mut self) {
         for (wanted, found) in &mut self.files {
             let has_changed_kind = wanted.has_changed_kind();
-            let old = found.leaf().filter(|stat| Kind::from(*stat) != Kind::Link);
+            let old = found.leaf().filter(|info| info.kind != Kind::Link);
             if let (Some((new, _)), Some(old)) = (&mut wanted.new, old) {
-                new.mode = replacing_mode(old.st_mode & 0o777, new, has_changed_kind);
+                new.mode = replacing_mode(old.mode & 0o777, new, has_changed_kind);
             }
         }
     }
@@ -85,6 +115,7 @@ impl Checked {
         &self,
         entry_file: &EntryFile,
         commits: Vec<String>,
+        diff: Option<&Diff>,
         is_unrecorded: impl Fn(&Wanted) -> bool,
         unwanted: &AtomicBool,
     ) -> Result<()> {
@@ -103,7 +134,8 @@ impl Checked {
             files.push(FileRecord {
                 path: wanted.path.clone(),
                 inside: wanted.inside.clone(),
-                left: wanted.version(),
+                // What a merge leaves holds the host's work too, so no later apply may take it for its own.
+left: self.sent(wanted),
                 replaced,
                 purpose: wanted.purpose,
             });
@@ -112,8 +144,10 @@ impl Checked {
             return Ok(());
         }
         let folder = self.folder.as_os_str().as_encoded_bytes().into();
-        entry_file
-            .write(&Entry { folder, files, commits }, is_durable)
+        let merged = self.files.iter().filter(|(wanted, _)| self.unmerged.contains_key(&wanted.path));
+        let merged = merged.filter_map(|(wanted, _)| Some((wanted.path.clone(), wanted.version()?))).collect();
+        let entry = Entry { folder, files, commits, merges: Merges { merged, texts: Vec::new() } };
+        entry_file.write(entry, diff, is_durable)
             .inspect_err(|_| _ = entry_file.remove())
     }
 
@@ -156,13 +190,7 @@ impl Checked {
         folders: Vec<(RelPath, u32, Option<Mtime>)>,
         entry_file: Option<&EntryFile>,
     ) -> Result<()> {
-        let steps: Vec<_> =
-            self.differing().map(|(wanted, found)| self.step(wanted, found)).collect();
-        if steps.is_empty() && folders.is_empty() {
-            return Ok(());
-        }
-        let folder = self.folder.clone().into();
-        let plan = apply::Apply { folder, steps, folders, folder_mode: 0o777 & !umask() };
+        let Some(plan) = self.plan(folders, 0o777 & !umask()) else { return Ok(()) };
         let answer = run_role(state, "apply", &plan, Some(bundle)).await;
         let answer = answer.map_err(|error| error.with_hint("do the same again to finish it"))?;
         answer.inspect_err(|_| _ = entry_file.map(EntryFile::remove))
@@ -178,15 +206,13 @@ impl Checked {
             };
             new.same_as.take_if(|first| *first >= wanted.path || !has_same(first));
         }
-        Step { path: wanted.path.clone(), found: found.stat.as_ref().map(Identity::from), new }
+        Step { path: wanted.path.clone(), found: found.info.as_ref().map(Identity::from), new }
     }
 }
 
 impl Found {
     /// The status of the file or link that was found. `None` for a folder.
-    fn leaf(&self) -> Option<&Stat> {
-        self.stat.as_ref().filter(|stat| Kind::from(*stat) != Kind::Folder)
-    }
+    fn leaf(&self) -> Option<&Info> { self.info.as_ref().filter(|info| info.kind != Kind::Folder) }
 }
 
 fn replacing_mode(old: u32, new: &NewFile, has_changed_kind: bool) -> u32 {

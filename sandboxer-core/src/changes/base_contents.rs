@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::version::{Version, Versioner};
 use crate::{Error, ErrorCode, Result};
 
+/// Set in the offset of a blob that lies in [`BaseContents::synced`].
+pub const SYNCED: u64 = 1 << 62;
 const CHUNK: u64 = 256 << 10;
 
 /// The offset and the CRC-32 of each blob that is not empty, in the order of the offsets.
@@ -38,13 +40,16 @@ pub struct BaseContents {
     pub file: File,
     /// Empty for a base that was written without them.
     pub checksums: Checksums,
+    /// The contents that syncs have brought since.
+    pub synced: Option<Box<Self>>,
 }
 
 impl BaseContents {
     /// Fails with `state_corrupt` if `blob` was stored with another checksum.
     pub fn verify(&self, blob: Blob, checksum: u32) -> Result<()> {
-        if self.checksums.get(blob).is_some_and(|stored| stored != checksum) {
-            return Err(unreadable(&self.path, damaged()));
+        let (holder, offset) = self.locate(blob.offset);
+        if holder.checksums.get(Blob { offset, ..blob }).is_some_and(|stored| stored != checksum) {
+            return Err(unreadable(&holder.path, damaged()));
         }
         Ok(())
     }
@@ -72,11 +77,21 @@ impl BaseContents {
     }
 
     pub fn read_unverified(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.file.read_exact_at(buffer, offset)
+        let (holder, offset) = self.locate(offset);
+        holder.file.read_exact_at(buffer, offset)
+    }
+
+    /// The bundle that `offset` is in, and the offset there.
+    fn locate(&self, offset: u64) -> (&Self, u64) {
+        match &self.synced {
+            Some(synced) if offset & SYNCED != 0 => (synced, offset & !SYNCED),
+            _ => (self, offset),
+        }
     }
 
     fn scan(&self, blob: Blob, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<u32> {
-        let mut reader = blob.reader(&self.file);
+        let (holder, offset) = self.locate(blob.offset);
+let mut reader = Blob { offset, ..blob }.reader(&holder.file);
         let mut chunk = vec![0; blob.length.min(CHUNK) as usize];
         let mut crc = Crc::new();
         while let length @ 1.. = reader.read(&mut chunk)? {

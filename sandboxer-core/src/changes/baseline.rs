@@ -23,6 +23,7 @@ use super::version::Known;
 use super::view::{Fetched, Place, View};
 use super::{RelPath, to_path};
 use crate::Result;
+use super::synced::Synced;
 
 /// Ends an index that has [`Checksums`] after its [`Extras`], and then the CRC-32 of all three.
 const CHECKSUMMED: [u8; 8] = *b"sbxcrc32";
@@ -67,6 +68,7 @@ pub(crate) struct Baseline {
     pub(super) index: Index,
     pub(super) extras: Extras,
     pub(super) contents: Option<BaseContents>,
+    pub(super) synced: Synced,
 }
 
 impl Baseline {
@@ -74,10 +76,12 @@ impl Baseline {
         let read = || -> io::Result<_> {
             let file = File::open(path)?;
             let (index, extras, checksums) = decode_index(&bundle::index_bytes(&file)?)?;
-            let contents = BaseContents { path: path.into(), file, checksums };
-            Ok(Self { index, extras, contents: Some(contents) })
+            let contents = BaseContents { path: path.into(), file, checksums, synced: None };
+            Ok(Self { index, extras, contents: Some(contents), synced: Synced::default() })
         };
-        read().map_err(|error| unreadable(path, error))
+let mut base = read().map_err(|error| unreadable(path, error))?;
+base.load_synced()?;
+Ok(base)
     }
 
     /// Stores the tree at `place` as `path`, whole or not at all. `before_setup` is the base of the
@@ -152,7 +156,7 @@ impl Baseline {
         if let Some(before) = before_setup {
             let file = writer.file().and_then(File::try_clone).context(action)?;
             let contents =
-                BaseContents { path: path.into(), file, checksums: Checksums::default() };
+                BaseContents { path: path.into(), file, checksums: Checksums::default(), synced: None };
             extras.copied = before.where_it_differs(&index, &contents, &listing)?;
         }
         seal(writer, &index, extras, &listing, checksums).context(action)?;

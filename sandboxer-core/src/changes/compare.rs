@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use sandboxer_guest::tree::inventory::{Info, Kind, Stamp};
-use sandboxer_guest::tree::{MAX_OMITTED, ancestors};
+use sandboxer_guest::tree::{MAX_OMITTED, ancestors, Mtime};
 
 use super::baseline::{Baseline, Node};
 use super::diff::{Commits, Contents, Delta, Origin};
@@ -22,11 +22,13 @@ use super::left_out::walk::{Seen, walk};
 use super::version::Known;
 use super::view::{Fetched, Place, View};
 use super::{Diff, RelPath, to_path};
-use crate::Result;
+use crate::{Result, Error, ErrorCode};
 use crate::state::StateDir;
+use crate::workspace::Selection;
 
-/// Stamps at which files were found equal to the base, besides those that the base has.
-type Stamps = HashMap<RelPath, Stamp>;
+/// Stamps at which files were found equal to the base, besides those that the base has. Each holds only
+/// until a sync moves the base at its path.
+type Stamps = HashMap<RelPath, (Stamp, Option<Mtime>)>;
 
 const CANNOT_KEEP: &str = "cannot keep the diff";
 
@@ -40,6 +42,16 @@ pub(crate) struct Scope {
     /// A file that spares the next comparison with this base some reading. It may be lost.
     pub stamps: Option<PathBuf>,
     pub origin: Origin,
+    /// Set if the tree is the source repo. What a copy of that would leave out is left out, and so are the
+    /// objects of commits.
+    pub source: Option<Selection>,
+}
+
+impl Scope {
+    /// Whether the file that the tree has at `path` is compared.
+    pub fn includes(&self, path: &[u8]) -> bool {
+        self.origin.covers(path) && self.source.as_ref().is_none_or(|source| source.copies_as_it_is(to_path(path)))
+    }
 }
 
 /// `file` is empty, and is to hold the diff's contents.
@@ -69,11 +81,13 @@ pub(crate) fn compare(
     };
     let repositories = comparison.classify_paths(view)?;
     comparison.look_into_ignored(view)?;
+    comparison.narrow();
 
     let mut draft = Draft::new(file, base.contents.as_ref());
     let deltas = comparison.read(view, &mut draft)?;
     let mut commits = Vec::new();
-    for top in repositories {
+    // A commit holds other paths too.
+    for top in repositories.into_iter().filter(|_| scope.origin.paths.is_empty()) {
         commits.extend(comparison.commits(view, &mut draft, top)?);
     }
 
@@ -124,6 +138,7 @@ impl Comparison<'_> {
         let mut indexes = Indexes::new(outer.as_ref());
         let mut rules = Rules::new(&index.exclude, &extras.outer_rules);
         let seen = walk(view, &index.nodes, &mut rules, &mut indexes)?;
+        self.check_paths(&seen)?;
         let mut present = HashSet::with_capacity(seen.len());
         let mut unknown = HashSet::new();
         for (path, seen) in &seen {
@@ -133,8 +148,7 @@ impl Comparison<'_> {
                     self.note_hard_link(path, info);
                     let is_same = match index.nodes.get(path) {
                         Some(Node::Leaf(_, then)) => {
-                            let known = [then.as_ref(), self.equal.get(path)];
-                            info.stamp.is_some() && known.contains(&info.stamp.as_ref())
+                            info.stamp.is_some_and(|stamp| *then == Some(stamp) || self.equal.get(path) == Some(&(stamp, self.base.synced_at(path))))
                         }
                         // A rule that is gone does not make a change of a file that it had covered.
                         _ => {
@@ -171,6 +185,31 @@ impl Comparison<'_> {
             }
         }
         Ok(rules.into_repositories())
+    }
+
+    /// Fails if the diff is narrowed to a path that neither the tree nor the base has: that is a slip.
+    fn check_paths(&self, seen: &[(RelPath, Seen)]) -> Result<()> {
+        for wanted in &self.scope.origin.paths {
+            let matches = |(path, seen): &(RelPath, Seen)| {
+                path == wanted || matches!(seen, Seen::Ignored(_)) && ancestors(wanted).any(|it| it == path)
+            };
+            let was_applied = self.scope.applied.iter().any(|it| to_path(it).starts_with(to_path(wanted)));
+            if !self.base.index.nodes.contains_key(wanted) && !was_applied && !seen.iter().any(matches) {
+                let message = format!("neither the workspace nor its base has {:?}", to_path(wanted));
+                return Err(Error::new(ErrorCode::FileNotFound, message));
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the paths that the scope leaves out.
+    fn narrow(&mut self) {
+        let scope = self.scope;
+        self.candidates.retain(|path| scope.includes(path));
+        self.first_names.retain(|_, path| scope.includes(path));
+        self.gone.retain(|path| scope.origin.covers(path));
+        self.omitted.retain(|path| scope.includes(path));
+        self.ignored.retain(|(path, _)| scope.origin.covers(path));
     }
 
     /// The ignored paths, as `git status --ignored` lists them: a wholly ignored folder is one entry.
@@ -277,7 +316,8 @@ impl Comparison<'_> {
             let kind = info.map(|info| info.kind);
             let differs = draft.differs(old, kind);
             if let Some(stamp) = info.and_then(|info| info.stamp).filter(|_| !differs) {
-                has_new_stamps |= self.equal.insert(path.clone(), stamp) != Some(stamp);
+                let known = (stamp, base.synced_at(path));
+has_new_stamps |= self.equal.insert(path.clone(), known) != Some(known);
             }
             if !differs && !pinned(path) {
                 return draft.skip_unchanged(old).context(|| CANNOT_KEEP);
@@ -326,6 +366,9 @@ impl Comparison<'_> {
         if refs.is_empty() {
             return Ok(None);
         }
+        if self.scope.source.is_some() {
+ return Ok(Some(Commits { top, refs, objects: Vec::new() }));
+}
         let source = self.scope.origin.source.as_deref();
         let (paths, names): (Vec<_>, Vec<_>) =
             branches::new_objects(view, &top, source)?.into_iter().unzip();

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::git::branches::{Branch, Refs};
 use super::git::patch;
-use super::version::Known;
+use super::version::{Known, Version};
 use super::{RelPath, to_path};
 use crate::model::lossy;
 use crate::state::{Ancestor, StateDir};
@@ -131,6 +131,19 @@ pub(crate) struct Origin {
     pub source: Option<PathBuf>,
     /// Whether it starts from a snapshot, and so is only a part of the work.
     pub is_partial: bool,
+    /// The files and folders that it is narrowed to, if it is.
+    pub paths: Vec<RelPath>,
+    /// When a sync last moved the base, at each path that an apply to the source had written.
+    pub synced: BTreeMap<RelPath, Mtime>,
+    /// The sandbox's name.
+    pub name: Option<String>,
+}
+
+impl Origin {
+    /// Whether the diff looks at `path`.
+    pub fn covers(&self, path: &[u8]) -> bool {
+        self.paths.is_empty() || self.paths.iter().any(|it| to_path(path).starts_with(to_path(it)))
+    }
 }
 
 impl Diff {
@@ -160,6 +173,17 @@ impl Diff {
     /// The delta of each of the changes.
     pub(crate) fn deltas(&self) -> impl Iterator<Item = &Delta> {
         self.held.contents.deltas.iter().filter(|delta| delta.is_change)
+    }
+
+    pub(crate) fn delta(&self, path: &[u8]) -> Option<&Delta> {
+        let deltas = &self.held.contents.deltas;
+        deltas.binary_search_by(|delta| delta.path[..].cmp(path)).ok().map(|index| &deltas[index])
+    }
+
+    /// The version of one side of a delta.
+    pub(crate) fn version_of(&self, blob: Option<Blob>) -> Result<Option<Version>> {
+        let version = blob.map(|blob| Version::of(blob, &self.held.bundle));
+        Ok(version.transpose().context(|| "cannot read the diff")?)
     }
 
     /// The patch, which `git apply` takes.

@@ -10,6 +10,7 @@ mod diff;
 mod draft;
 mod git;
 mod left_out;
+mod synced;
 #[cfg(test)]
 mod tests;
 mod version;
@@ -22,6 +23,7 @@ pub(crate) use diff::{Commits, Contents, Delta, Origin};
 pub use git::branches::Branch;
 pub(crate) use git::branches::Refs;
 pub(crate) use git::repository::Outer;
+pub(crate) use synced::synced_path;
 pub(crate) use version::{Known, Version, Versioner};
 pub(crate) use view::{Fetched, Place, View};
 
@@ -33,4 +35,9 @@ pub(crate) type RelPath = Vec<u8>;
 
 pub(crate) fn to_path(path: &[u8]) -> &std::path::Path {
     <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path).as_ref()
+}
+
+/// A time, as those of files are kept.
+pub(crate) fn to_mtime(at: jiff::Timestamp) -> sandboxer_guest::tree::Mtime {
+    sandboxer_guest::tree::Mtime { seconds: at.as_second(), nanos: at.subsec_nanosecond() as u32 }
 }
