@@ -3,7 +3,7 @@
 
 use sandboxer_guest::plan::egress;
 
-#[path = "../sandboxer-guest/src/program/gateway/http.rs"]
+#[path = "../sandboxer-guest/src/helpers/gateway/http.rs"]
 mod http;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

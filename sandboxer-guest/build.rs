@@ -13,10 +13,14 @@ use std::{env, fs};
 const DEPENDENCIES: &str = r#"
 bytes = "1.10"
 httparse = "1.10"
+ipnet = "2.10"
+lexopt = "0.3"
 libc = "0.2.172"
 postcard = { version = "1.1", default-features = false, features = ["use-std"] }
 rustix = { version = "1.1", features = ["event", "fs", "mount", "net", "pipe", "process", "pty", "rand", "stdio", "system", "termios", "thread", "time"] }
 serde = { version = "1", features = ["derive"] }
+serde_json = "1"
+strum = { version = "0.27", features = ["derive"] }
 tokio = { version = "1.49", features = ["io-util", "macros", "net", "rt", "sync", "time"] }
 "#;
 

@@ -13,6 +13,13 @@ fn the_rooms_of_core_point_one_way() {
     assert_eq!(wrong_way("sandboxer-core", CORE), [""; 0]);
 }
 
+const GUEST: &str = "error sys cgroup wire tree plan embedded role init helpers program";
+
+#[test]
+fn the_rooms_of_the_guest_point_one_way() {
+    assert_eq!(wrong_way("sandboxer-guest", GUEST), [""; 0]);
+}
+
 #[test]
 fn a_use_of_a_later_room_is_found() {
     let swapped = CORE.replace("sandbox broker", "broker sandbox");

@@ -34,7 +34,7 @@ pub struct Cgroup {
     pub dir: PathBuf,
     /// Where its hierarchy is mounted.
     pub mount: PathBuf,
-    /// Whether that is version 2's.
+    /// Whether the hierarchy is of version 2.
     pub unified: bool,
 }
 
@@ -54,7 +54,7 @@ impl Membership {
         }
     }
 
-    /// The cgroup that `controller` acts through. One that version 1 does not have is version 2's.
+    /// The cgroup of `controller`: in its version 1 hierarchy if it has one, or else in version 2.
     pub fn cgroup(&self, controller: &str) -> Option<Cgroup> {
         let has = |list: &str| list.split(',').any(|name| name == controller);
         let lines =
@@ -65,8 +65,11 @@ impl Membership {
         let unified = names.is_empty();
         self.mounts.lines().rev().find_map(|line| {
             let (place, source) = line.split_once(" - ")?;
-            let (mut place, mut source) = (place.split(' ').skip(3), source.split(' '));
-            let (root, mount) = (place.next()?, PathBuf::from(place.next()?));
+            // ID PARENT DEVICE ROOT MOUNT_POINT ... - TYPE SOURCE OPTIONS
+            let mut place = place.split(' ').skip(3);
+            let mut source = source.split(' ');
+            let root = place.next()?;
+            let mount = PathBuf::from(place.next()?);
             let fits = match source.next()? {
                 "cgroup2" => unified,
                 kind => kind == "cgroup" && !unified && has(source.nth(1)?),
@@ -110,7 +113,7 @@ impl Membership {
         }
     }
 
-    /// The file for [`oom_kills`].
+    /// The file that counts the cgroup's OOM kills, for [`oom_kills`].
     pub(crate) fn oom_counter(&self) -> Option<File> {
         let Cgroup { dir, unified, .. } = self.cgroup(MEMORY)?;
         File::open(dir.join(if unified { "memory.events" } else { "memory.oom_control" })).ok()

@@ -2,19 +2,20 @@
 //!
 //! This crate is a part of `sandboxer-core` and makes no promise of a stable API.
 //!
-//! - [`wire`], [`tree`], [`tunnel`] and [`cgroup`] are used by both ends of a connection.
-//! - [`launch`], [`subprocess`], [`egress`], [`plan`] and [`bundle`] are what the host asks of the roles that run
-//!   beside it, and [`remote`] of those on another machine.
-//! - [`program`] is the guest itself, which `build.rs` links statically and `embedded` carries.
+//! The host uses [`cgroup`], [`wire`], [`tree`] and [`plan`] too. The rest is the [`program`], which
+//! `build.rs` links statically and `embedded` carries. It runs as `init` in a sandbox, or as one of
+//! the `helpers` beside one; `role` holds what those share.
 
 pub mod cgroup;
 #[cfg(not(standalone))]
 pub mod embedded;
 pub mod error;
+mod helpers;
+mod init;
 pub mod plan;
 pub mod program;
+mod role;
 #[allow(unsafe_code)]
 mod sys;
 pub mod tree;
-
 pub mod wire;

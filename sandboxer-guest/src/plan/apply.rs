@@ -42,13 +42,13 @@ pub struct Step {
 pub struct NewFile {
     pub blob: Blob,
     pub mode: u32,
-    /// The present, unless given.
+    /// Its modification time. `None` for the time of writing.
     pub modified: Option<Mtime>,
     /// A path that has the same contents, or gets them in an earlier step, and is to be the same file.
     pub same_as: Option<Vec<u8>>,
 }
 
-/// Differs once a file has been written or replaced.
+/// A fingerprint of a file's metadata, which differs once the file has been written or replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     inode: u64,

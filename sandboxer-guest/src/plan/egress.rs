@@ -3,28 +3,44 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use ipnet::{Ipv4Net, Ipv6Net};
+
 const DEFAULT_PORTS: [u16; 2] = [80, 443];
 const MAX_NAME: usize = 253;
 
 /// The blocks of IPv4 that are not the open internet.
-const SPECIAL: [([u8; 4], u32); 15] = [
-    ([0, 0, 0, 0], 8),
-    ([10, 0, 0, 0], 8),
-    ([100, 64, 0, 0], 10),
-    ([127, 0, 0, 0], 8),
+const SPECIAL_V4: [Ipv4Net; 15] = [
+    v4([0, 0, 0, 0], 8),
+    v4([10, 0, 0, 0], 8),
+    v4([100, 64, 0, 0], 10),
+    v4([127, 0, 0, 0], 8),
     // Azure's virtual machines reach their host here.
-    ([168, 63, 129, 16], 32),
-    ([169, 254, 0, 0], 16),
-    ([172, 16, 0, 0], 12),
-    ([192, 0, 0, 0], 24),
-    ([192, 0, 2, 0], 24),
-    ([192, 88, 99, 0], 24),
-    ([192, 168, 0, 0], 16),
-    ([198, 18, 0, 0], 15),
-    ([198, 51, 100, 0], 24),
-    ([203, 0, 113, 0], 24),
-    ([224, 0, 0, 0], 3),
+    v4([168, 63, 129, 16], 32),
+    v4([169, 254, 0, 0], 16),
+    v4([172, 16, 0, 0], 12),
+    v4([192, 0, 0, 0], 24),
+    v4([192, 0, 2, 0], 24),
+    v4([192, 88, 99, 0], 24),
+    v4([192, 168, 0, 0], 16),
+    v4([198, 18, 0, 0], 15),
+    v4([198, 51, 100, 0], 24),
+    v4([203, 0, 113, 0], 24),
+    v4([224, 0, 0, 0], 3),
 ];
+const GLOBAL_V6: Ipv6Net = v6(0x2000, 0, 3);
+/// Within [`GLOBAL_V6`]: Teredo and other protocols, 6to4, and two blocks for documentation.
+const SPECIAL_V6: [Ipv6Net; 4] =
+    [v6(0x2001, 0, 23), v6(0x2002, 0, 16), v6(0x2001, 0xdb8, 32), v6(0x3fff, 0, 20)];
+/// An address in this block leads to the IPv4 address in its last 32 bits.
+const NAT64: Ipv6Net = v6(0x64, 0xff9b, 96);
+
+const fn v4([a, b, c, d]: [u8; 4], prefix: u8) -> Ipv4Net {
+    Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), prefix)
+}
+
+const fn v6(a: u16, b: u16, prefix: u8) -> Ipv6Net {
+    Ipv6Net::new_assert(Ipv6Addr::new(a, b, 0, 0, 0, 0, 0, 0), prefix)
+}
 
 /// A name in lower case with no dot at its end, or an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +62,7 @@ pub struct Destination {
 #[derive(Clone, Debug)]
 pub struct Rule {
     host: Host,
-    /// It stands for the names below its own, and not for that.
+    /// Whether it is `*.NAME`, which matches the names below `NAME` but not `NAME` itself.
     is_wildcard: bool,
     port: Option<u16>,
 }
@@ -84,12 +100,12 @@ impl Destination {
         Some(Self { host, port: port.or(default_port)? })
     }
 
-    /// The shortest entry that would allow it.
+    /// The shortest entry of `network.allow` that would allow this destination.
     pub fn as_rule(&self) -> String {
         if DEFAULT_PORTS.contains(&self.port) { self.host.to_string() } else { self.to_string() }
     }
 
-    /// Whether any of `rules` names it.
+    /// Whether any of `rules` names this destination.
     pub fn is_listed(&self, rules: &[Rule]) -> bool {
         rules.iter().any(|rule| {
             let is_host = match (&rule.host, &self.host) {
@@ -103,13 +119,13 @@ impl Destination {
         })
     }
 
-    /// The same port of an address that its name has led to.
+    /// This destination, with its name replaced by an `address` that the name resolved to.
     pub fn at(&self, address: IpAddr) -> Self {
         Self { host: Host::Address(address.to_canonical()), port: self.port }
     }
 
-    /// Whether a listed name may lead here.
-    pub fn is_fit(&self, rules: &[Rule]) -> bool {
+    /// Whether a listed name may resolve to this address: a public one, or one that is itself listed.
+    pub fn is_allowed_address(&self, rules: &[Rule]) -> bool {
         matches!(self.host, Host::Address(address) if is_public(address)) || self.is_listed(rules)
     }
 }
@@ -117,30 +133,21 @@ impl Destination {
 impl Rule {
     /// `NAME`, `*.NAME` or an address, and an optional `:PORT`.
     pub fn parse(text: &str) -> Option<Self> {
-        let (is_wildcard, authority) =
-            text.strip_prefix("*.").map_or((false, text), |rest| (true, rest));
-        let (host, port) = split(authority)?;
+        let is_wildcard = text.starts_with("*.");
+        let (host, port) = split(text.strip_prefix("*.").unwrap_or(text))?;
         (!is_wildcard || matches!(host, Host::Name(_))).then_some(Self { host, is_wildcard, port })
     }
 }
 
 fn is_public(address: IpAddr) -> bool {
     match address {
-        IpAddr::V4(address) => {
-            let is_in = |(start, bits): &([u8; 4], u32)| {
-                (address.to_bits() ^ u32::from_be_bytes(*start)) >> (32 - bits) == 0
-            };
-            !SPECIAL.iter().any(is_in)
+        IpAddr::V4(address) => !SPECIAL_V4.iter().any(|block| block.contains(&address)),
+        IpAddr::V6(address) if NAT64.contains(&address) => {
+            is_public(Ipv4Addr::from_bits(address.to_bits() as u32).into())
         }
-        IpAddr::V6(address) => match address.segments() {
-            // NAT64 leads to the IPv4 address at its end.
-            [0x64, 0xff9b, 0, 0, 0, 0, ..] => {
-                is_public(Ipv4Addr::from_bits(address.to_bits() as u32).into())
-            }
-            // Teredo and other protocols, documentation, and 6to4.
-            [0x2001, ..0x200 | 0xdb8, ..] | [0x2002, ..] | [0x3fff, ..0x1000, ..] => false,
-            [first, ..] => first >> 13 == 1,
-        },
+        IpAddr::V6(address) => {
+            GLOBAL_V6.contains(&address) && !SPECIAL_V6.iter().any(|block| block.contains(&address))
+        }
     }
 }
 
@@ -194,18 +201,17 @@ mod tests {
 
     #[test]
     fn a_name_may_lead_inward_only_to_a_listed_address() {
-        let (name, rules) = (
-            Destination::parse("example.com:443", None).unwrap(),
-            rules(&["example.com", "10.0.0.5"]),
-        );
-        let is_fit = |address: &str| name.at(address.parse().unwrap()).is_fit(&rules);
-        for address in "1.1.1.1 172.32.0.1 100.128.0.1 223.255.255.255 2606:4700::1 64:ff9b::101:101 10.0.0.5 ::ffff:10.0.0.5".split(' ') {
-            assert!(is_fit(address), "{address}");
+        let name = Destination::parse("example.com:443", None).unwrap();
+        let rules = rules(&["example.com", "10.0.0.5"]);
+        let is_allowed_address =
+            |address: &str| name.at(address.parse().unwrap()).is_allowed_address(&rules);
+        for address in "1.1.1.1 172.32.0.1 100.128.0.1 223.255.255.255 2606:4700::1 2001:200::1 3fff:1000::1 64:ff9b::101:101 10.0.0.5 ::ffff:10.0.0.5".split(' ') {
+            assert!(is_allowed_address(address), "{address}");
         }
         let inward = "0.0.0.0 127.0.0.2 10.0.0.6 172.31.255.255 192.168.1.1 169.254.169.254 100.100.100.200 168.63.129.16 224.0.0.1 \
-            255.255.255.255 :: ::1 ::127.0.0.1 ::ffff:127.0.0.1 64:ff9b::7f00:1 64:ff9b:1::1 2002:7f00:1:: 2001::1 fe80::1 fd00:ec2::254 ff02::1";
+            255.255.255.255 :: ::1 ::127.0.0.1 ::ffff:127.0.0.1 64:ff9b::7f00:1 64:ff9b:1::1 2002:7f00:1:: 2001::1 2001:1ff::1 2001:db8::1 3fff:fff::1 4000::1 fe80::1 fd00:ec2::254 ff02::1";
         for address in inward.split_whitespace() {
-            assert!(!is_fit(address), "{address}");
+            assert!(!is_allowed_address(address), "{address}");
         }
     }
 }

@@ -25,7 +25,7 @@ pub const SOCKET: &str = "guest.sock";
 /// The file, in the sandbox's folder, in which a guest leaves its [`Ending`](crate::wire::Ending).
 pub const EXIT_REASON: &str = "epitaph";
 
-/// What that file holds while a shim has no connection to a guest that may still run.
+/// What [`EXIT_REASON`] holds while a shim has no connection to a guest that may still run.
 pub const DISCONNECTED: &str = "disconnected";
 
 /// The audit log, in the sandbox's folder. The host writes most of it, and a gateway the rest.
@@ -47,14 +47,15 @@ pub struct Launch {
     pub isolation: Isolation,
     /// The guest's whole environment.
     pub env: Vec<(String, OsString)>,
-    /// The launcher's parent. Unless the sandbox is detached, it ends with this process.
+    /// The process that the sandbox ends with, unless it is detached. For the role `launch` it must be
+    /// the launcher's parent; for `launch-for` it may be any.
     pub creator: u32,
     /// The folder for the [`SOCKET`] and the [`EXIT_REASON`]. Without one, the guest has only its first
     /// connection.
     pub dir: Option<OsString>,
     /// The folders of cgroups to join.
     pub cgroups: Vec<OsString>,
-    /// Whether its memory is limited, by one of those or by whatever started the launcher.
+    /// Whether its memory is limited, by one of `cgroups` or by whatever started the launcher.
     pub limits_memory: bool,
     /// How many processes and threads its commands may have. It takes a user namespace.
     pub max_processes: Option<u32>,
@@ -104,9 +105,9 @@ pub struct Layout {
 /// Something at an absolute path inside.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Mount {
-    /// The path. Its parents are made as needed.
+    /// The path inside. Its parents are made as needed.
     pub target: OsString,
-    /// What is there.
+    /// What appears at the path.
     pub content: Content,
 }
 

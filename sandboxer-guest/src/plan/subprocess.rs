@@ -3,12 +3,11 @@
 //!
 //! The host may ignore `SIGCHLD`, and so never learn an exit status; it may be killed, and so not
 //! hold a deadline; and it may have signals, descriptors and a terminal that the program must not
-//! inherit.
+//! inherit. The command line is `subprocess MODE LIMIT_SECONDS PROGRAM ARG...`.
 
-/// The arguments are the role, one of these two words, a limit in seconds, and the program's argv.
-/// With this one, the program is killed once nobody reads its stderr.
+/// The mode in which the program is killed once nobody reads its stderr.
 pub const CANCELLABLE: &str = "cancellable";
-/// With this one, it finishes even then.
+/// The mode in which the program finishes even if the host has gone.
 pub const UNCANCELLABLE: &str = "uncancellable";
 
 /// Comes on stderr after all that the program wrote. Then follow an exit code (128 + N for a

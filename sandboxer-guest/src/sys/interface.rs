@@ -7,7 +7,7 @@ use rustix::net::{AddressFamily, SocketType};
 
 use super::check;
 
-/// Gives the flags that the kernel has left in the request.
+/// Gets or sets an interface's flags. The kernel takes these requests on a socket of any family.
 fn flags_request(
     request: libc::c_ulong,
     name: &str,
@@ -28,21 +28,17 @@ fn flags_request(
 }
 
 pub fn set_interface(name: &str, is_up: bool) -> io::Result<()> {
-    flags_request(
-        libc::SIOCSIFFLAGS,
-        name,
-        if is_up { libc::IFF_UP | libc::IFF_RUNNING } else { 0 },
-    )
-    .map(drop)
+    let flags = if is_up { libc::IFF_UP | libc::IFF_RUNNING } else { 0 };
+    flags_request(libc::SIOCSIFFLAGS, name, flags).map(drop)
 }
 
-/// The names of those that are up, but for the loopback.
+/// The names of the interfaces that are up, but for the loopback.
 pub fn live_interfaces() -> io::Result<Vec<String>> {
-    let (table, mut live) = (std::fs::read_to_string("/proc/net/dev")?, Vec::new());
+    let table = std::fs::read_to_string("/proc/net/dev")?;
+    let mut live = Vec::new();
     for name in table.lines().filter_map(|line| Some(line.split_once(':')?.0.trim())) {
-        if flags_request(libc::SIOCGIFFLAGS, name, 0)? & (libc::IFF_UP | libc::IFF_LOOPBACK)
-            == libc::IFF_UP
-        {
+        let flags = flags_request(libc::SIOCGIFFLAGS, name, 0)?;
+        if flags & (libc::IFF_UP | libc::IFF_LOOPBACK) == libc::IFF_UP {
             live.push(name.into());
         }
     }

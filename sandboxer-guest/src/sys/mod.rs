@@ -48,7 +48,8 @@ pub fn inherit(fd: RawFd) -> io::Result<OwnedFd> {
 
 /// Closes what the parent leaked: all but stdio, and but what [`inherit`] has taken.
 pub fn close_leaked_descriptors() -> io::Result<()> {
-    let names = crate::tree::names(std::fs::File::open("/proc/self/fd")?)?;
+    let entries = std::fs::read_dir("/proc/self/fd")?;
+    let names: Vec<_> = entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
     for fd in names.iter().filter_map(|name| name.to_str()?.parse().ok()).filter(|fd| *fd > 2) {
         // SAFETY: reading a flag touches no memory.
         if unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0 {

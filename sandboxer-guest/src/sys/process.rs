@@ -16,9 +16,9 @@ pub enum Forked {
     Child,
 }
 
-/// Forks the launcher.
+/// Forks this process, which must have no other thread.
 pub fn fork() -> io::Result<Forked> {
-    // SAFETY: the launcher never starts a thread, so the child inherits no lock that is held.
+    // SAFETY: each role that forks does so before it starts a thread, so no lock is held.
     let pid = check(unsafe { libc::fork() })?;
     Ok(Pid::from_raw(pid).map_or(Forked::Child, Forked::Parent))
 }

@@ -10,7 +10,7 @@ const SO_PEERPIDFD: libc::c_int = 77;
 
 const LANDLOCK_CREATE_RULESET_VERSION: libc::c_uint = 1;
 const LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET: u64 = 1;
-/// That of Linux 6.12.
+/// The Landlock ABI of Linux 6.12.
 const LANDLOCK_ABI_WITH_SCOPES: libc::c_long = 6;
 
 /// A pidfd of the process that connected, on Linux 6.5 and later.
@@ -27,8 +27,8 @@ pub fn peer_pidfd(socket: BorrowedFd) -> Option<OwnedFd> {
 /// The user and the group of the process at the other end. It may have no pid in our namespace, which
 /// rustix has no type for.
 pub fn peer_ids(socket: &impl AsRawFd) -> Option<(u32, u32)> {
-    let (mut peer, mut size) =
-        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
     let (socket, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
     // SAFETY: the kernel writes at most `size` bytes to `value`, which has that many.
     check(unsafe {
@@ -53,7 +53,7 @@ pub fn can_scope_abstract_sockets() -> bool {
     abi >= LANDLOCK_ABI_WITH_SCOPES
 }
 
-/// Does so for this thread, and all that it starts.
+/// Keeps this thread, and all that it starts, from the abstract sockets of other processes.
 pub fn scope_abstract_sockets() -> io::Result<()> {
     // No rule on files, none on TCP, and one scope.
     let attributes = [0, 0, LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET];

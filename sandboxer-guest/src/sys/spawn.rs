@@ -22,7 +22,7 @@ pub struct Program<'a> {
     pub argv: Vec<CString>,
     pub env: Vec<CString>,
     pub cwd: CString,
-    /// None of these may be 0, 1 or 2.
+    /// None of these may be 0, 1 or 2, which the child's `dup2` overwrites.
     pub stdio: [BorrowedFd<'a>; 3],
     /// Whether stdin is a terminal that is to control its session.
     pub has_terminal: bool,
@@ -96,7 +96,7 @@ extern "C" fn run(child: *mut c_void) -> c_int {
     let child = unsafe { &mut *child.cast::<Child>() };
     child.failure = Some(if let Err(errno) = prepare(child.program) {
         (Step::Prepare, errno)
-    } else if let Some(Err(errno)) = child.program.credentials.map(take_on) {
+    } else if let Some(Err(errno)) = child.program.credentials.map(set_credentials) {
         (Step::Become, errno)
     } else if let Err(errno) = rustix::process::chdir(&*child.program.cwd) {
         (Step::Chdir, errno)
@@ -116,18 +116,21 @@ fn prepare(program: &Program) -> rustix::io::Result<()> {
     }
     let [stdin, stdout, stderr] = program.stdio;
     if program.has_terminal {
+        // Only the leader of a session with no terminal may take one, so this follows `setsid`.
         rustix::process::ioctl_tiocsctty(stdin)?;
     }
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
     rustix::stdio::dup2_stderr(stderr)?;
+    // Both the mask and an ignored signal would survive the `exec`.
     ignore_unblockable_signal(false);
     block_all_signals(false);
     Ok(())
 }
 
-/// These are the raw calls. Libc's would signal every thread of the guest to do the same.
-fn take_on(Credentials { uid, gid, groups }: &Credentials) -> rustix::io::Result<()> {
+/// Uses the raw calls: libc's would signal every thread of the guest to do the same. The user id
+/// comes last, since leaving root gives up the right to change groups.
+fn set_credentials(Credentials { uid, gid, groups }: &Credentials) -> rustix::io::Result<()> {
     rustix::thread::set_thread_groups(groups)?;
     rustix::thread::set_thread_res_gid(*gid, *gid, *gid)?;
     rustix::thread::set_thread_res_uid(*uid, *uid, *uid)

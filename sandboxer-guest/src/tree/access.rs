@@ -60,7 +60,7 @@ pub(super) struct Unlocked {
 }
 
 impl Unlocked {
-    /// `None` if there is no need, or if it is another user's. `flags` may hold `NOFOLLOW`.
+    /// Unlocks `name`. `None` if there is no need, or it is another user's. `flags` may hold `NOFOLLOW`.
     pub fn new(parent: BorrowedFd, name: &Path, flags: OFlags) -> Result<Option<Self>> {
         // `fchmodat` would follow a link put there meanwhile, and `fchmod` refuses `O_PATH`.
         let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
@@ -82,7 +82,7 @@ impl Unlocked {
         Ok(Some(Self { handle, inode }))
     }
 
-    /// For an entry of a folder, given what `lstat` has said of it.
+    /// Unlocks an entry of a folder if `force` allows, given what `lstat` has said of it.
     pub fn entry(
         parent: impl AsFd,
         name: &Path,

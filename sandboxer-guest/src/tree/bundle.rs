@@ -13,15 +13,15 @@ use serde::{Deserialize, Serialize};
 use super::inventory::Kind;
 use super::is_hole;
 
-/// Its last byte is the version of the format. The index of a later version goes on where that of
-/// the one before ends.
+/// The end of every bundle. Its last byte is the version of the format. The index of a later version
+/// goes on where that of the one before ends.
 pub const MAGIC: &[u8; 8] = b"sbxbndl\x02";
 
 const BUFFER: usize = 256 << 10;
 
-/// More than the limits on paths allow. A bundle may have come from another machine.
+/// The largest index, above what the limits on paths allow. A bundle may come from another machine.
 pub const MAX_INDEX: u64 = 2 << 30;
-/// Anything shorter is gathered in the buffer.
+/// A shorter write is gathered in the buffer.
 const MIN_WRITE: usize = 64 << 10;
 
 /// A file's contents, or a link's target, in a bundle.
@@ -34,12 +34,12 @@ pub struct Blob {
 }
 
 impl Blob {
-    /// Reads it from `bundle`, whose position is left alone.
+    /// Reads the blob from `bundle`, whose position is left alone.
     pub fn reader(self, bundle: &File) -> impl Read {
         Section { bundle, offset: self.offset }.take(self.length)
     }
 
-    /// Fills an empty file with it, and leaves holes for long runs of zeros.
+    /// Fills an empty file with the blob, and leaves holes for long runs of zeros.
     pub fn write_to(self, bundle: &File, file: &File) -> io::Result<()> {
         let mut reader = self.reader(bundle);
         let mut chunk = vec![0; MIN_WRITE.min(self.length as usize)];
@@ -53,10 +53,11 @@ impl Blob {
         file.set_len(offset)
     }
 
-    /// All of it.
+    /// Reads the whole blob into memory.
     pub fn read(self, bundle: &File) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.reader(bundle).read_to_end(&mut bytes).map(|_| bytes)
+        self.reader(bundle).read_to_end(&mut bytes)?;
+        Ok(bytes)
     }
 }
 
@@ -114,7 +115,8 @@ impl Writer {
 
     /// Adds a blob of another bundle.
     pub fn copy(&mut self, blob: Blob, from: &File) -> io::Result<Blob> {
-        let (offset, mut reader) = (self.end(), blob.reader(from));
+        let offset = self.end();
+        let mut reader = blob.reader(from);
         let mut chunk = vec![0; BUFFER.min(blob.length as usize)];
         while let length @ 1.. = reader.read(&mut chunk)? {
             self.append(&chunk[..length])?;
@@ -140,7 +142,7 @@ impl Writer {
         Ok(&self.file)
     }
 
-    /// Completes it.
+    /// Completes the bundle with its index.
     pub fn seal(mut self, index: &impl Serialize) -> io::Result<File> {
         let offset = self.end();
         postcard::to_io(index, &mut self.buffer).map_err(io::Error::other)?;
@@ -169,10 +171,10 @@ pub fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
     postcard::to_stdvec(value).map_err(io::Error::other)
 }
 
-/// That index, not yet decoded.
+/// The index of a complete bundle, not yet decoded.
 pub fn index_bytes(bundle: &File) -> io::Result<Vec<u8>> {
-    let (mut trailer, end) =
-        ([0; 16], bundle.metadata()?.len().checked_sub(16).ok_or_else(damaged)?);
+    let mut trailer = [0; 16];
+    let end = bundle.metadata()?.len().checked_sub(16).ok_or_else(damaged)?;
     bundle.read_exact_at(&mut trailer, end)?;
     let (offset, magic) = trailer.split_first_chunk().ok_or_else(damaged)?;
     if magic[..7] != MAGIC[..7] {

@@ -14,23 +14,23 @@ use super::{Force, MAX_DEPTH, is_one_name, open_folder};
 /// Keeps the way to the last folder open, so that paths in sorted order cost little.
 pub struct Cursor {
     root: OwnedFd,
-    way: Vec<(Vec<u8>, OwnedFd, Option<Unlocked>)>,
+    chain: Vec<(Vec<u8>, OwnedFd, Option<Unlocked>)>,
     force: Force,
     _unlocked: Option<Unlocked>,
 }
 
 impl Cursor {
-    /// `root` itself may be a link.
+    /// A cursor at `root`, which itself may be a link.
     pub fn new(root: &Path) -> Result<Self> {
         open_folder(CWD, root.join(".")).map(Self::at)
     }
 
-    /// From a folder that is open.
+    /// A cursor at an open folder.
     pub fn at(root: OwnedFd) -> Self {
-        Self { root, way: Vec::new(), force: Force::No, _unlocked: None }
+        Self { root, chain: Vec::new(), force: Force::No, _unlocked: None }
     }
 
-    /// One that also enters this user's folders whose mode keeps even their owner out.
+    /// A cursor that also enters this user's folders whose mode keeps even their owner out.
     pub fn forcing(root: &Path) -> Result<Self> {
         // A `.` at the end would take the right to search the folder.
         let root: PathBuf = root.components().collect();
@@ -42,13 +42,13 @@ impl Cursor {
     pub fn folder(&mut self, path: &[u8]) -> Result<BorrowedFd<'_>> {
         let mut depth = 0;
         for name in path.split(|byte| *byte == b'/').filter(|_| !path.is_empty()) {
-            if self.way.get(depth).is_none_or(|(known, ..)| known != name) {
+            if self.chain.get(depth).is_none_or(|(known, ..)| known != name) {
                 if !is_one_name(OsStr::from_bytes(name)) || depth == MAX_DEPTH {
                     return Err(Errno::INVAL);
                 }
-                self.way.truncate(depth);
+                self.chain.truncate(depth);
                 let (folder, unlocked) = self.open(depth, OsStr::from_bytes(name).as_ref())?;
-                self.way.push((name.into(), folder, unlocked));
+                self.chain.push((name.into(), folder, unlocked));
             }
             depth += 1;
         }
@@ -73,9 +73,9 @@ impl Cursor {
         }
     }
 
-    /// For after a folder has been moved or removed.
+    /// Closes the folders that are kept open. Call it after one has been moved or removed.
     pub fn forget(&mut self) {
-        self.way.clear();
+        self.chain.clear();
     }
 
     fn open(&self, depth: usize, name: &Path) -> Result<(OwnedFd, Option<Unlocked>)> {
@@ -94,7 +94,7 @@ impl Cursor {
     }
 
     fn level(&self, depth: usize) -> BorrowedFd<'_> {
-        depth.checked_sub(1).map_or(self.root.as_fd(), |index| self.way[index].1.as_fd())
+        depth.checked_sub(1).map_or(self.root.as_fd(), |index| self.chain[index].1.as_fd())
     }
 }
 

@@ -18,19 +18,12 @@ use super::{Cursor, Force, Mtime, Relay, Sink, names};
 use crate::error::{Context, Fault};
 use crate::wire::{MAX_CHUNK, Message};
 
-/// Two pieces of contents fit in a frame.
+pub use crate::wire::Query;
+
+/// The most data in one piece, such that two pieces fit in a frame.
 const MAX_DATA: usize = MAX_CHUNK / 2 - 1024;
 
-/// Paths are relative to the tree. For each in turn come its pieces, and then a [`Piece::End`].
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Query {
-    /// A `Found` for each entry of each folder.
-    List(Vec<Vec<u8>>),
-    /// For each file or link, a `Found` with no name, and then `Data`.
-    Fetch(Vec<Vec<u8>>),
-}
-
-/// A part of the answer to a [`Query`].
+/// A part of the answer to a [`Query`]. For each path in turn come its pieces, and then an `End`.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Piece<'a> {
@@ -113,7 +106,8 @@ impl From<&Stat> for Kind {
     }
 }
 
-/// Differs after any change to a file. Unlike the time of modification, nobody can set it back.
+/// A fingerprint that differs after any change to a file. It holds the `ctime`, which, unlike the
+/// time of modification, nobody can set back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     inode: u64,
@@ -132,6 +126,7 @@ impl Stamp {
         let nanos =
             |seconds: i64, nanos: i64| seconds.saturating_mul(1_000_000_000).saturating_add(nanos);
         let changed_nanos = nanos(stat.st_ctime as _, stat.st_ctime_nsec as _);
+        // Whole seconds suggest a filesystem with coarse times, and FAT's are two seconds apart.
         let tick = if stat.st_ctime_nsec == 0 { 2_000_000_000 } else { 0 };
         let is_settled = changed_nanos.saturating_add(tick) < nanos(now.tv_sec, now.tv_nsec as _);
         is_settled.then_some(Self {
@@ -166,10 +161,8 @@ pub fn answer(root: &Path, query: &Query, force: Force, take: &mut Take) -> Resu
             Err((Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP), _)) => Reach::Missing,
             Err((Some(Errno::ACCESS | Errno::PERM), _)) => Reach::Denied,
             Err((_, error)) => {
-                return Err(Fault::os(
-                    format_args!("cannot read {:?}", OsStr::from_bytes(path)),
-                    error,
-                ));
+                let path = OsStr::from_bytes(path);
+                return Err(Fault::os(format_args!("cannot read {path:?}"), error));
             }
         };
         take(Piece::End(reach))?;
@@ -177,7 +170,7 @@ pub fn answer(root: &Path, query: &Query, force: Force, take: &mut Take) -> Resu
     Ok(())
 }
 
-/// The inner error is that of `take`.
+/// The outcome for one path. The outer error is the filesystem's, and the inner that of `take`.
 type Looked = io::Result<Result<(), Fault>>;
 
 fn list(folder: BorrowedFd, now: Timespec, take: &mut Take) -> Looked {
@@ -219,8 +212,9 @@ fn fetch(
         opened => opened?.ok_or(Errno::NOENT)?,
     };
     buffer.resize(MAX_DATA, 0);
-    // One that grows meanwhile is cut at the size that it had.
-    let (mut taken, mut file) = (take(found(stat)), file.take(stat.st_size as u64));
+    // A file that grows meanwhile is cut at the size that it had.
+    let mut file = file.take(stat.st_size as u64);
+    let mut taken = take(found(stat));
     while taken.is_ok() {
         match file.read(buffer)? {
             0 => break,
@@ -230,7 +224,7 @@ fn fetch(
     Ok(taken)
 }
 
-/// The guest's side: frames of whole pieces, and then `Done`.
+/// Sends the answer to `query`, from the guest: frames of whole pieces, and then `Done`.
 pub fn send(root: &Path, query: &Query, relay: &mut Relay) -> Result<(), Fault> {
     let mut frame = Vec::new();
     answer(root, query, Force::Yes, &mut |piece| {
@@ -241,7 +235,7 @@ pub fn send(root: &Path, query: &Query, relay: &mut Relay) -> Result<(), Fault> 
     relay.send(&Message::Done)
 }
 
-/// The host's side.
+/// Takes in, on the host, what [`send`] sent.
 pub fn receive(relay: &Relay, take: &mut Take) -> Result<(), Fault> {
     while let Some(frame) = relay.recv_data()? {
         let mut rest = &frame[..];

@@ -26,12 +26,12 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use rustix::fd::AsFd;
-use rustix::fs::{Dir, Mode, OFlags, Stat, Timespec, Timestamps};
-use serde::{Deserialize, Serialize};
+use rustix::fs::{Dir, Mode, OFlags};
 
 use crate::error::{Context, Fault, FaultKind};
 use crate::wire::MAX_CHUNK;
 
+pub use crate::wire::{Entry, Mtime};
 pub use access::Force;
 pub use cursor::{Cursor, ancestors, join, split};
 pub use mounts::mounts_in;
@@ -52,79 +52,6 @@ const MAX_NAME: usize = 255;
 /// A run of zeros this long is left as a hole, so that a sparse file does not fill the disk.
 const MIN_HOLE: usize = 64 << 10;
 
-/// One step through a tree. The name of the first is ignored: the destination gives it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub enum Entry {
-    /// Enters a folder, until the matching `Up`.
-    Dir {
-        name: OsString,
-        mode: u32,
-        mtime: Mtime,
-    },
-    Up,
-    /// Followed by its contents.
-    File {
-        name: OsString,
-        mode: u32,
-        mtime: Mtime,
-    },
-    Link {
-        name: OsString,
-        target: OsString,
-        mtime: Mtime,
-    },
-    /// What is named and left out: a pipe, a socket or a device; see also [`Pack::lenient`].
-    Special {
-        name: OsString,
-    },
-    /// Another name of the earlier file at `first`, which is relative to the root.
-    HardLink {
-        name: OsString,
-        first: OsString,
-    },
-}
-
-impl Entry {
-    /// Its name in the folder that is open.
-    pub fn name(&self) -> Option<&OsStr> {
-        match self {
-            Self::Dir { name, .. }
-            | Self::File { name, .. }
-            | Self::Link { name, .. }
-            | Self::HardLink { name, .. }
-            | Self::Special { name } => Some(name),
-            Self::Up => None,
-        }
-    }
-}
-
-/// A modification time, since the Unix epoch.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-#[allow(missing_docs)]
-pub struct Mtime {
-    pub seconds: i64,
-    pub nanos: u32,
-}
-
-impl Mtime {
-    /// For `utimensat`. The time of access stays as it is.
-    pub fn timestamps(self) -> Timestamps {
-        Timestamps {
-            last_access: Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_OMIT },
-            last_modification: Timespec { tv_sec: self.seconds, tv_nsec: self.nanos.into() },
-        }
-    }
-}
-
-impl From<&Stat> for Mtime {
-    fn from(stat: &Stat) -> Self {
-        Self { seconds: stat.st_mtime as _, nanos: stat.st_mtime_nsec as _ }
-    }
-}
-
 /// Where a tree comes from.
 pub trait Source {
     /// The next entry.
@@ -144,12 +71,14 @@ impl Poured {
     /// Gives `sink` some bytes.
     pub fn data(data: Bytes, sink: &mut dyn Sink) -> Result<Self, Fault> {
         let length = data.len() as u64;
-        sink.write(data).map(|()| Self::Data(length))
+        sink.write(data)?;
+        Ok(Self::Data(length))
     }
 
     /// Gives `sink` a hole.
     pub fn hole(length: u64, sink: &mut dyn Sink) -> Result<Self, Fault> {
-        sink.hole(length).map(|()| Self::Hole(length))
+        sink.hole(length)?;
+        Ok(Self::Hole(length))
     }
 }
 
@@ -198,7 +127,8 @@ pub fn transfer(
     mut observe: impl FnMut(&Tally) -> Result<(), Fault>,
 ) -> Result<Tally, Fault> {
     let mut tally = Tally::default();
-    let (mut folder, mut depth) = (PathBuf::new(), 0);
+    let mut folder = PathBuf::new();
+    let mut depth = 0;
     loop {
         let entry = source.entry()?;
         let sound = match depth {
@@ -254,7 +184,7 @@ pub fn transfer(
 
 const TEMPORARY: &str = ".sandboxer-";
 
-/// For what is still being written.
+/// A fresh hidden name for a file or folder that is still being written.
 fn temporary_name() -> rustix::io::Result<OsString> {
     Ok(format!("{TEMPORARY}{:016x}", crate::sys::random()?).into())
 }

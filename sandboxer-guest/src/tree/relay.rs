@@ -18,19 +18,19 @@ pub struct Relay<'a> {
 }
 
 impl<'a> Relay<'a> {
-    /// Gives up if one step takes the peer longer than `patience`.
+    /// Gives up if one step takes the peer longer than `deadline`.
     pub fn new(stream: &'a Stream, deadline: Option<Duration>) -> Self {
         Self { stream, runtime: Handle::current(), deadline, is_interruptible: false }
     }
 
-    /// Each step then fails once the peer has interrupted or closed the stream, whatever is unread.
+    /// Makes each step fail once the peer has interrupted or closed the stream, whatever is unread.
     pub fn interruptible(self) -> Self {
         Self { is_interruptible: true, ..self }
     }
 
     /// Sends a message.
     pub fn send(&self, message: &Message) -> Result<(), Fault> {
-        self.wait(self.stream.send(message)).map_err(|fault| self.last_words(fault))
+        self.wait(self.stream.send(message)).map_err(|fault| self.peer_fault(fault))
     }
 
     /// See [`Stream::recv_data`].
@@ -59,7 +59,7 @@ impl<'a> Relay<'a> {
     }
 
     /// A peer that closes the stream on a sender has usually said why.
-    fn last_words(&self, fault: Fault) -> Fault {
+    fn peer_fault(&self, fault: Fault) -> Fault {
         if self.stream.is_unwanted() { self.recv_done().err().unwrap_or(fault) } else { fault }
     }
 }
@@ -88,7 +88,7 @@ impl Sink for Relay<'_> {
     }
 
     fn write(&mut self, data: Bytes) -> Result<(), Fault> {
-        self.wait(self.stream.send_data(data)).map_err(|fault| self.last_words(fault))
+        self.wait(self.stream.send_data(data)).map_err(|fault| self.peer_fault(fault))
     }
 
     fn hole(&mut self, length: u64) -> Result<(), Fault> {

@@ -37,13 +37,13 @@ impl Replacement {
         Ok(Self { folder: folder.into(), name })
     }
 
-    /// The folder that is to get them.
+    /// The folder that is to get the new contents.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// The old contents are removed, not moved aside: overlayfs cannot move a folder of a lower layer.
-    /// The relative paths in `foreign` stay.
+    /// Swaps the new contents in. The relative paths in `foreign` stay. The rest is removed, not moved
+    /// aside: overlayfs cannot move a folder of a lower layer.
     pub fn commit(self, mut foreign: Vec<Vec<u8>>) -> Result<(), Fault> {
         foreign.push(self.name.as_bytes().into());
         swap(&self.folder, &self.folder.join(&self.name), None, &foreign)

@@ -9,7 +9,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode};
 use rustix::io::{Errno, Result};
 
 use super::remove::{enter, remove};
-use super::{Force, names};
+use super::{Force, names, open_folder};
 
 /// Gives `folder` the contents and the mode of `incoming`, which is removed. What it held is moved to
 /// the new folder `aside`, or else removed. The relative paths in `foreign` stay as they are, with the
@@ -54,7 +54,7 @@ fn swap_at(
             swap_at((folder.as_fd(), &name), inner_incoming, inner_aside, &inner)?;
             stayed.push(name);
         } else if let Some(aside) = &aside {
-            move_entry(folder.as_fd(), aside.as_fd(), &name)?;
+            move_entry((folder.as_fd(), &name), (aside.as_fd(), &name))?;
         } else {
             remove(folder.as_fd(), &name, Force::Yes)?;
         }
@@ -64,7 +64,7 @@ fn swap_at(
     }
     let Some((incoming, new_mode)) = incoming else { return Ok(()) };
     for name in names(&incoming)?.iter().filter(|name| !stayed.contains(name)) {
-        move_entry(incoming.as_fd(), folder.as_fd(), name)?;
+        move_entry((incoming.as_fd(), name), (folder.as_fd(), name))?;
     }
     // Commands could not start in a folder that keeps its owner out.
     match rustix::fs::fchmod(&folder, new_mode | Mode::RWXU) {
@@ -91,12 +91,28 @@ fn folder_mode((parent, name): Place) -> Result<Option<Mode>> {
     Ok(FileType::from_raw_mode(mode).is_dir().then(|| Mode::from_raw_mode(mode)))
 }
 
-fn move_entry(from: BorrowedFd, to: BorrowedFd, name: &OsStr) -> Result<()> {
-    // A folder can change parents only while it is writable.
-    let Some(mode) = folder_mode((from, name))?.filter(|mode| !mode.contains(Mode::WUSR)) else {
-        return rustix::fs::renameat(from, name, to, name);
+fn move_entry(from: Place, to: Place) -> Result<()> {
+    let rename = || rustix::fs::renameat(from.0, from.1, to.0, to.1);
+    // A folder can change parents only while it is writable, since its `..` changes.
+    let Some(mode) = folder_mode(from)?.filter(|mode| !mode.contains(Mode::WUSR)) else {
+        return rename();
     };
-    let (folder, _) = open((from, name))?;
-    rustix::fs::renameat(from, name, to, name)?;
+    let (folder, _) = open(from)?;
+    rename()?;
     rustix::fs::fchmod(folder, mode)
+}
+
+/// Moves `from` to `to`. Where both are folders, the one at `to` stays and gets the other's entries.
+pub(super) fn merge(from: Place, to: Place, max_depth: usize) -> Result<()> {
+    match move_entry(from, to) {
+        // `rename` replaces only an empty folder. Filesystems differ in which of these they say.
+        Err(Errno::NOTEMPTY | Errno::EXIST) if max_depth > 0 => {}
+        moved => return moved,
+    }
+    let (source, _) = open(from)?;
+    let target = open_folder(to.0, to.1)?;
+    for name in names(&source)? {
+        merge((source.as_fd(), &name), (target.as_fd(), &name), max_depth - 1)?;
+    }
+    rustix::fs::unlinkat(from.0, from.1, AtFlags::REMOVEDIR)
 }

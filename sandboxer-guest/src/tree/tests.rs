@@ -90,6 +90,20 @@ fn a_merge_that_is_cut_short_changes_nothing() {
 }
 
 #[test]
+fn two_transfers_to_one_new_folder_are_merged() {
+    let root = tempfile::tempdir().unwrap();
+    let destination = root.path().join("in");
+    let mut slow = Unpack::new(&destination).unwrap().merging_late();
+    for entry in [dir(""), dir("both"), link("slow", root.path()), Entry::Up] {
+        slow.entry(entry).unwrap();
+    }
+    play(&destination, vec![dir(""), dir("both"), file("quick"), Entry::Up, Entry::Up]).unwrap();
+    slow.entry(Entry::Up).unwrap();
+    assert_eq!(listing(&destination.join("both")), ["quick", "slow"]);
+    assert_eq!(listing(root.path()), ["in"]);
+}
+
+#[test]
 fn a_hard_link_names_only_a_file_of_its_own_tree() {
     let root = tempfile::tempdir().unwrap();
     let destination = root.path().join("in");

@@ -16,9 +16,10 @@ use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 use super::pack::open_file;
+use super::swap::merge;
 use super::{
-    Cursor, Entry, Force, Mtime, Sink, ancestors, is_hole, join, open_folder, remove, split,
-    temporary_name,
+    Cursor, Entry, Force, MAX_DEPTH, Mtime, Sink, ancestors, is_hole, join, open_folder, remove,
+    split, temporary_name,
 };
 use crate::error::{Context, Fault, FaultKind};
 
@@ -44,6 +45,7 @@ pub struct Unpack {
     staged: BTreeMap<RelPath, OsString>,
     /// Folders that get their mode last, innermost first, since it would keep a hard link from them.
     locked: Vec<(RelPath, u32)>,
+    merges_late: bool,
 }
 
 struct Node {
@@ -79,12 +81,19 @@ impl Unpack {
             cursor: None,
             staged: BTreeMap::new(),
             locked: Vec::new(),
+            merges_late: false,
         })
     }
 
     /// Gives everything that is made to another user.
     pub fn owned_by(mut self, uid: u32, gid: u32) -> Self {
         self.owner = Some((Uid::from_raw(uid), Gid::from_raw(gid)));
+        self
+    }
+
+    /// Also merges into a folder that another writer has made since this transfer began.
+    pub fn merging_late(mut self) -> Self {
+        self.merges_late = true;
         self
     }
 
@@ -162,7 +171,8 @@ impl Unpack {
         match rustix::fs::linkat(folder, name, &parent.file, place.name(), AtFlags::empty()) {
             // Another mount, a filesystem that has no hard links, or a file that has all it may.
             Err(Errno::XDEV | Errno::PERM | Errno::NOTSUP | Errno::MLINK) => {}
-            linked => return linked.map_err(Into::into).and_then(|()| self.leave()),
+            Err(errno) => return Err(errno.into()),
+            Ok(()) => return self.leave(),
         }
         let opened = open_file(folder, name.as_ref(), OFlags::NOFOLLOW)?;
         let (mut original, stat) = opened.ok_or(Errno::NOENT)?;
@@ -211,6 +221,7 @@ impl Unpack {
                 rustix::fs::fchown(&file, Some(uid), Some(gid))?;
             }
             rustix::fs::fchmod(&file, Mode::from_raw_mode(mode & KEPT_BITS))?;
+            // The time comes last: each entry that is made in a folder moves it.
             rustix::fs::futimens(&file, &mtime.timestamps())?;
         }
         self.leave()
@@ -224,8 +235,15 @@ impl Unpack {
         }
         while let Some((path, temporary)) = self.staged.pop_first() {
             self.path.clone_from(&path);
+            let merges_late = self.merges_late;
             let (folder, name) = self.locate(&path)?;
-            if let Err(errno) = rustix::fs::renameat(folder, &temporary, folder, name) {
+            let renamed = match rustix::fs::renameat(folder, &temporary, folder, name) {
+                Err(Errno::NOTEMPTY | Errno::EXIST) if merges_late => {
+                    merge((folder, &temporary), (folder, name), MAX_DEPTH)
+                }
+                renamed => renamed,
+            };
+            if let Err(errno) = renamed {
                 self.staged.insert(path, temporary);
                 return Err(errno.into());
             }

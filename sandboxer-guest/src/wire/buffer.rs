@@ -11,7 +11,7 @@ use super::MAX_CHUNK;
 const LARGE: usize = MAX_CHUNK / 4;
 const MAX_SPARE: usize = 4;
 
-/// Nobody waits for this lock, which a forked child may have inherited closed.
+/// Nobody waits for this lock, which a forked child may have inherited locked.
 static SPARE: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
 /// An empty buffer with room for `length` bytes or more.
@@ -23,7 +23,7 @@ pub fn take(length: usize) -> Vec<u8> {
     spare.unwrap_or_else(|| Vec::with_capacity(MAX_CHUNK))
 }
 
-/// Its contents. A large buffer comes back when they are dropped.
+/// Turns `buffer` into `Bytes`. A large buffer returns to the pool when those are dropped.
 pub fn lend(buffer: Vec<u8>) -> Bytes {
     if buffer.capacity() == MAX_CHUNK { Bytes::from_owner(Lent(buffer)) } else { buffer.into() }
 }

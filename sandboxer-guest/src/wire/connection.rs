@@ -127,7 +127,7 @@ impl Driver {
         let write = async {
             let mut batch = Vec::new();
             let mut writable = true;
-            // After a failed write the reader goes on: the peer's last words may be unread.
+            // After a failed write the reader goes on: the peer may have said why it left.
             while outgoing.recv_many(&mut batch, 64).await > 0 {
                 let frames = batch.iter().map(|(frame, _)| frame);
                 writable = writable && Frame::write_all(&mut writer, frames).await.is_ok();
@@ -190,7 +190,7 @@ impl Client {
         self.link.streams.lock().is_err()
     }
 
-    /// Waits until it has.
+    /// Waits until the connection has ended.
     pub async fn closed(&self) {
         self.link.outbox.closed().await;
     }

@@ -9,11 +9,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{ProcessAction, ProcessInfo, Spawn};
+use super::{Entry, Mtime, ProcessAction, ProcessInfo, Query, Spawn};
 use crate::cgroup::Limits;
 use crate::error::Fault;
-use crate::tree::inventory::Query;
-use crate::tree::{Entry, Mtime};
 
 /// How long a guest keeps a pause for a host that says nothing.
 pub const PAUSE_LEASE: Duration = Duration::from_secs(15);
@@ -34,7 +32,7 @@ pub enum Request {
     Stop,
     /// Host: `Data` for stdin, then `Done`. Guest: `Queued` and `Started` if it had to wait for the
     /// slot; `Data` and `Stderr`, with `Paused` and `Resumed` around each pause; `Exited`. An
-    /// interrupt or a close kills the command's family.
+    /// interrupt or a close kills the command's process tree.
     Exec(Exec),
     /// See [`FileAction`].
     File(FileCall),
@@ -53,7 +51,7 @@ pub enum Request {
     /// Makes a member a driver, with the account that they had before a restart, if they had one.
     /// Guest: `Account`.
     Grant(String, Option<String>),
-    /// Ends that, and what they started. Guest: `Done`.
+    /// Takes back a grant, and ends what the member started. Guest: `Done`.
     Revoke(String),
     /// A request of a member's, who must be a driver. Unless it names an account, it acts as theirs.
     As(String, Box<Request>),
@@ -105,7 +103,7 @@ pub enum FileAction {
     Download,
     /// Gives the tree to the workload's account, which is looked up afresh. Guest: `Done`.
     HandOver,
-    /// The same, to root.
+    /// Gives the tree to root. Guest: `Done`.
     TakeOver,
     /// As `Download`, but what may not be read is named and left out. Mounts are left out too, unless
     /// this is the working directory.
@@ -161,7 +159,7 @@ pub struct Claim {
     pub workload_user: Option<WorkloadUser>,
 }
 
-/// Whose a system is. Each account is `NAME`, `UID`, `NAME:GROUP` or `UID:GID`.
+/// The accounts of a sandbox whose guest is root. Each account is `NAME`, `UID`, `NAME:GROUP` or `UID:GID`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkloadUser {
     /// The account that the image names, for which its `HOME` is meant.
@@ -309,7 +307,8 @@ pub enum FileKind {
 }
 
 /// Why a guest ended by itself. It leaves the word in its exit reason file, if it was given one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Ending {
     /// Its time ran out.
     Expired,
@@ -324,18 +323,11 @@ pub enum Ending {
 impl Ending {
     /// The word in the exit reason.
     pub fn word(self) -> &'static str {
-        match self {
-            Self::Expired => "expired",
-            Self::CreatorExited => "creator_exited",
-            Self::Abandoned => "abandoned",
-            Self::Stopped => "stopped",
-        }
+        self.into()
     }
 
     /// The reverse of [`word`](Self::word).
     pub fn from_word(word: &[u8]) -> Option<Self> {
-        [Self::Expired, Self::CreatorExited, Self::Abandoned, Self::Stopped]
-            .into_iter()
-            .find(|ending| ending.word().as_bytes() == word)
+        str::from_utf8(word).ok()?.parse().ok()
     }
 }

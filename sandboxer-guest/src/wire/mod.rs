@@ -9,6 +9,7 @@
 pub(crate) mod buffer;
 mod connection;
 
+mod entry;
 mod frame;
 mod greeting;
 mod message;
@@ -20,6 +21,7 @@ pub mod tunnel;
 
 pub use connection::{Client, Server, widen};
 
+pub use entry::{Entry, Mtime, Query};
 pub use frame::{MAX_CHUNK, MAX_REQUEST};
 pub use message::{
     Claim, Ending, Exec, Exit, FileAction, FileCall, FileInfo, FileKind, FolderInfo, Folders, Item,

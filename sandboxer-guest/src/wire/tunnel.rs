@@ -24,7 +24,8 @@ const LINGER: Duration = Duration::from_secs(5);
 pub async fn join(stream: &Stream, mut socket: TcpStream) -> Result<(), Fault> {
     let _ = socket.set_nodelay(true);
     let _ = rustix::net::sockopt::set_socket_keepalive(&socket, true);
-    let ((reader, mut writer), input_ended) = (socket.split(), SetOnce::new());
+    let (reader, mut writer) = socket.split();
+    let input_ended = SetOnce::new();
     let inward = async {
         while let Some(data) = stream.recv_data().await? {
             tokio::select! {
@@ -33,7 +34,8 @@ pub async fn join(stream: &Stream, mut socket: TcpStream) -> Result<(), Fault> {
                 fault = long_after(stream.closed()) => return Err(fault),
             }
         }
-        let _ = (writer.shutdown().await, input_ended.set(()));
+        let _ = writer.shutdown().await;
+        let _ = input_ended.set(());
         Ok::<(), Fault>(())
     };
     let outward = async {
@@ -67,6 +69,7 @@ pub async fn join(stream: &Stream, mut socket: TcpStream) -> Result<(), Fault> {
         Ok(((), true)) => {}
         // Closing with input unread would reset it, and could cost the peer the end of its answer.
         Ok(((), false)) => drop(tokio::time::timeout(LINGER, discard(&mut socket)).await),
+        // With a linger time of zero, the close sends a reset.
         Err(_) => _ = rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO)),
     }
     carried.map(drop)

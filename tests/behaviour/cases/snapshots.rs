@@ -15,6 +15,7 @@ cases! {
     a_label_is_unique_until_it_is_replaced,
     a_restore_skips_setup_and_takes_the_profile,
     a_rollback_restores_the_files_and_ends_the_processes,
+    a_guest_killed_in_a_rollback_passes_on_no_hidden_folder: Layers,
     a_bound_folder_is_never_rolled_back: BindWorkspace,
     a_fork_goes_its_own_way,
     layers_share_one_frozen_base: Layers,
@@ -143,6 +144,31 @@ async fn a_rollback_restores_the_files_and_ends_the_processes(t: &Fixture) -> Re
     Ok(())
 }
 
+async fn a_guest_killed_in_a_rollback_passes_on_no_hidden_folder(t: &Fixture) -> Result<()> {
+    let repo = t.folder("repo", "head -c 8000000 /dev/urandom >large").await?;
+    let sandbox = t.create().repo(&repo).set("workspace.mode", "layered").await?;
+    let snapshot = sandbox.snapshot().kind(SnapKind::Workspace).await?;
+    let folder = t.folder_of(&sandbox);
+    let record: Value = serde_json::from_slice(&std::fs::read(folder.join("record.json"))?)?;
+    let guest = record["handle"]["pid"].to_string();
+    let killed = std::sync::OnceLock::new();
+    let kill_once_staging = move |_: sandboxer_core::Progress| {
+        let script = r#"find "$0" -name '.sandboxer-*' | grep -q . && kill -KILL "$1""#;
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", script]).arg(&folder).arg(&guest);
+        if killed.get().is_none() && shell.output().unwrap().status.success() {
+            killed.set(()).unwrap();
+        }
+    };
+    assert!(sandbox.rollback(&snapshot).on_progress(kill_once_staging).await.is_err());
+
+    sandbox.download(".", t.path("download")).await?;
+    assert_eq!(std::fs::read_dir(t.path("download"))?.count(), 1);
+    let saved = sandbox.snapshot().kind(SnapKind::Workspace).await?;
+    assert_eq!(sh(&t.create().snapshot(&saved).await?, "ls -A").await?, "large\n");
+    Ok(())
+}
+ 
 async fn a_bound_folder_is_never_rolled_back(t: &Fixture) -> Result<()> {
     let repo = t.folder("repo", "touch first").await?;
     let sandbox = t.create().repo(&repo).set("workspace.mode", "bind").await?;

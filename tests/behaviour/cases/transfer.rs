@@ -12,6 +12,7 @@ cases! {
     a_tree_is_identical_after_a_round_trip,
     a_file_goes_to_exactly_the_path_named,
     a_tree_is_merged_into_a_folder_that_exists,
+    two_uploads_to_one_new_folder_are_merged,
     special_files_are_left_out_by_name,
     a_link_from_inside_never_redirects_a_later_download,
     a_transfer_that_fails_leaves_nothing,
@@ -76,6 +77,19 @@ async fn a_tree_is_merged_into_a_folder_that_exists(t: &Fixture) -> Result<()> {
     Ok(())
 }
 
+async fn two_uploads_to_one_new_folder_are_merged(t: &Fixture) -> Result<()> {
+    let one = t.folder("one", "mkdir both; head -c 3000000 /dev/urandom >both/one").await?;
+    let two = t.folder("two", "mkdir both; head -c 3000000 /dev/urandom >both/two").await?;
+    let sandbox = t.create().await?;
+    for _ in 0..10 {
+        let upload = async |tree: &Path| sandbox.upload(tree, "new").await;
+        tokio::try_join!(upload(&one), upload(&two))?;
+        let listed = sh(&sandbox, "ls -A . new new/both; rm -r new").await?;
+        assert_eq!(listed, ".:\nnew\n\nnew:\nboth\n\nnew/both:\none\ntwo\n");
+    }
+    Ok(())
+}
+ 
 async fn special_files_are_left_out_by_name(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     sh(&sandbox, "mkdir d; mkfifo d/p; touch d/z").await?;

@@ -1,0 +1,62 @@
+//! Isolation with nothing but the kernel.
+
+use rustix::io::Errno;
+use rustix::thread::{CapabilitySet, UnshareFlags};
+
+use super::{Guest, host_paths, ids, in_child, rootfs};
+use crate::error::{Context, Fault};
+use crate::plan::launch::{GUEST_PATH, HOSTNAME, Layout, WORKLOAD_ID};
+use crate::sys;
+
+pub fn start(layout: &Layout, shm_size: Option<u64>, guest: &Guest) -> Result<(), Fault> {
+    // Root's power to enter any folder, and to id-map a mount, ends at the user namespace.
+    let privileged = layout.host_id.is_some() && ids::can_mount();
+    let trees = privileged.then(|| host_paths::open_all(layout)).transpose()?;
+
+    match layout.host_id {
+        Some(host_id) => ids::enter_with_map(&format!("{WORKLOAD_ID} {host_id} 1"))?,
+        None => ids::enter_as_caller()?,
+    }
+    // These belong to the user namespace just entered, whose capabilities make them possible.
+    let mut namespaces = UnshareFlags::NEWNS
+        | UnshareFlags::NEWPID
+        | UnshareFlags::NEWIPC
+        | UnshareFlags::NEWUTS
+        | UnshareFlags::NEWCGROUP;
+    namespaces.set(UnshareFlags::NEWNET, !layout.share_network);
+    sys::unshare(namespaces).context(|| "cannot create namespaces")?;
+    host_paths::make_private()?;
+    let trees = match trees {
+        Some(trees) => trees,
+        None => host_paths::open_all(layout)?,
+    };
+
+    // `unshare` leaves this process in its old pid namespace. Its first child is PID 1 of the new one,
+    // and only from in there can that namespace's `/proc` be mounted.
+    in_child(|| {
+        // No id maps to root in here, so this keeps the capabilities until `exec` takes them.
+        ids::assume(WORKLOAD_ID)?;
+        rustix::system::sethostname(HOSTNAME.as_bytes()).context(|| "cannot set the host name")?;
+        if !layout.share_network {
+            sys::set_interface("lo", true).context(|| "cannot bring up the loopback")?;
+        }
+        rootfs::build(layout, shm_size, trees)?;
+        // Seccomp refuses nested user namespaces too. A container may have made this file read-only.
+        let _ = std::fs::write("/proc/sys/user/max_user_namespaces", "0");
+        empty_bounding_set().context(|| "cannot drop capabilities")?;
+        Err(guest.exec(GUEST_PATH.as_ref()))
+    })
+    .map(drop)
+}
+
+fn empty_bounding_set() -> rustix::io::Result<()> {
+    for bit in 0..u64::BITS {
+        let capability = CapabilitySet::from_bits_retain(1 << bit);
+        match rustix::thread::remove_capability_from_bounding_set(capability) {
+            // Past the last capability that this kernel knows.
+            Err(Errno::INVAL) if bit > 0 => break,
+            result => result?,
+        }
+    }
+    Ok(())
+}

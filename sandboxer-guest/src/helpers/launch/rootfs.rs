@@ -1,0 +1,101 @@
+//! Building a [`Layout`] in a fresh mount namespace, and leaving the host's filesystem behind.
+
+use std::ffi::{CStr, CString};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::mount::{MountFlags, UnmountFlags};
+
+use super::host_paths::Tree;
+use crate::error::{Context, Fault};
+use crate::plan::launch::{Content, Layout, Mount};
+
+const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+
+const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// Builds the root and enters it. `trees` is what `host_paths::open_all` gave for `layout`.
+pub fn build(layout: &Layout, shm_size: Option<u64>, trees: Vec<Tree>) -> Result<(), Fault> {
+    // A user namespace cannot make device nodes, so the host's are taken while they are in sight.
+    let devices = DEVICES.map(|path| Tree::clone_of(path.as_ref()));
+    pivot()?;
+
+    // With the host's tree gone, no link on the way to a target can lead out.
+    make_dev(devices, shm_size)?;
+    let mut trees = trees.into_iter();
+    for mount in &layout.mounts {
+        place(mount, &mut trees).context(|| format!("cannot set up {:?}", mount.target))?;
+    }
+    rustix::mount::mount_remount("/", PLAIN | MountFlags::BIND | MountFlags::RDONLY, c"")
+        .context(|| "cannot make the root read-only")
+}
+
+fn pivot() -> Result<(), Fault> {
+    // Any folder would do to start in; every host has this one.
+    mount(c"tmpfs", "/dev", PLAIN, c"mode=755").context(|| "cannot mount a root")?;
+    rustix::process::chdir("/dev").context(|| "cannot enter the new root")?;
+    // The kernel allows a new `/proc` only while one that hides nothing is in the namespace.
+    mount(c"proc", "proc", PLAIN | MountFlags::NOEXEC, c"").context(|| "cannot mount /proc")?;
+    // With the same folder twice, the old root ends up mounted over the new, and is detached there.
+    rustix::process::pivot_root(".", ".")
+        .and_then(|()| rustix::mount::unmount(".", UnmountFlags::DETACH))
+        .and_then(|()| rustix::process::chdir("/"))
+        .context(|| "cannot switch to the new root")
+}
+
+fn make_dev(
+    devices: [Result<Tree, Fault>; DEVICES.len()],
+    shm_size: Option<u64>,
+) -> Result<(), Fault> {
+    let action = || "cannot set up /dev";
+    let terminals = c"newinstance,ptmxmode=0666,mode=620,max=1024";
+    mount(c"devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)
+        .context(action)?;
+    let size = shm_size.map(|bytes| format!(",size={bytes}")).unwrap_or_default();
+    let options = CString::new(format!("mode=1777{size}")).context(action)?;
+    mount(c"tmpfs", "/dev/shm", PLAIN, &options).context(action)?;
+    for (path, device) in DEVICES.iter().zip(devices) {
+        device?.attach(path.as_ref()).context(action)?;
+    }
+    DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).context(action)
+}
+
+fn place(
+    Mount { target, content }: &Mount,
+    trees: &mut impl Iterator<Item = Tree>,
+) -> io::Result<()> {
+    if let Some(parent) = Path::new(target).parent().filter(|parent| !parent.exists()) {
+        fs::create_dir_all(parent)?;
+    }
+    match content {
+        Content::Again(source) => {
+            Ok(Tree::clone_of(source).map_err(io::Error::other)?.attach(target)?)
+        }
+        Content::Host(..) | Content::Layers(_) => {
+            Ok(trees.next().ok_or(io::ErrorKind::NotFound)?.attach(target)?)
+        }
+        Content::Link(destination) => symlink(destination, target),
+        Content::Text(text) => fs::write(target, text),
+        Content::Mask => mount(c"tmpfs", target, PLAIN | MountFlags::RDONLY, c"mode=555"),
+    }
+}
+
+fn mount(
+    kind: &CStr,
+    target: impl AsRef<Path>,
+    flags: MountFlags,
+    options: &CStr,
+) -> io::Result<()> {
+    fs::create_dir_all(&target)?;
+    Ok(rustix::mount::mount(kind, target.as_ref(), kind, flags, options)?)
+}

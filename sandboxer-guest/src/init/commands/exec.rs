@@ -1,0 +1,297 @@
+//! One command, from its request to its result.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::pipe::PipeFlags;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe::Sender;
+use tokio::sync::oneshot;
+
+use super::environment::Environment;
+use super::output::Output;
+use super::slots::Slots;
+use super::start::Command;
+use super::tail::Tail;
+use super::terminal::Terminal;
+use crate::error::{Context, Fault};
+use crate::init::accounts::Account;
+use crate::init::accounts::members::Member;
+use crate::init::limits::memory::Memory;
+use crate::init::limits::monitor::Monitor;
+use crate::init::processes::pause::Gate;
+use crate::init::processes::process_tree::{Marks, ProcessTree};
+use crate::init::processes::reaper::Reaper;
+use crate::wire::{Claim, Exec, Exit, Message, Reached, Size, Stream};
+
+const FOR_TERMINALS: [(&str, &str); 1] = [("TERM", "xterm-256color")];
+
+/// Git refuses to work in a repository that another account owns.
+const FOR_MEMBERS: [(&str, &str); 3] = [
+    ("GIT_CONFIG_COUNT", "1"),
+    ("GIT_CONFIG_KEY_0", "safe.directory"),
+    ("GIT_CONFIG_VALUE_0", "*"),
+];
+
+/// What all commands of a sandbox share.
+pub struct Commands {
+    workdir: PathBuf,
+    env: Environment,
+    profile_env: Vec<(OsString, OsString)>,
+    pub memory: Memory,
+    pub monitor: Monitor,
+    max_processes: Option<u64>,
+    slots: Slots,
+    pub gate: Gate,
+    pub marks: Marks,
+    reaper: Rc<Reaper>,
+    null: File,
+}
+
+/// A command that has started.
+pub struct Running {
+    pub process_tree: ProcessTree,
+    pub watch: Watch,
+    pub stdin: Option<Sender>,
+    pub stdout: Output,
+    pub stderr: Option<Output>,
+    pub terminal: Option<Terminal>,
+}
+
+/// What it takes to tell when and why a command ends.
+pub struct Watch {
+    exit: oneshot::Receiver<Exit>,
+    timeout: Option<Duration>,
+    started: Instant,
+    /// The start by the workload's clock, which leaves out pauses.
+    started_at: Duration,
+    oom_kills: Option<u64>,
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Ended {
+    pub exit: Exit,
+    pub duration: Duration,
+    pub reached: Reached,
+}
+
+impl From<Ended> for Message {
+    fn from(Ended { exit, duration, reached }: Ended) -> Self {
+        Self::Exited { exit, duration, reached }
+    }
+}
+
+/// Whom a command runs as, and who asked for it.
+pub struct Actor {
+    pub account: Option<Arc<Account>>,
+    pub member: Option<Rc<Member>>,
+}
+
+impl Commands {
+    pub fn new(
+        claim: &Claim,
+        reaper: Rc<Reaper>,
+        memory: Memory,
+        max_processes: Option<u64>,
+    ) -> io::Result<Self> {
+        let env = Environment::inherited();
+        Ok(Self {
+            workdir: claim.workdir.clone().into(),
+            profile_env: env.expand(&claim.env),
+            env,
+            memory: memory.configured_by(claim),
+            monitor: Monitor::new(claim),
+            max_processes,
+            slots: Slots::new(claim.slots, claim.wait_for_slot),
+            gate: Gate::default(),
+            marks: Marks::new()?,
+            reaper,
+            null: File::open("/dev/null")?,
+        })
+    }
+
+    pub fn workdir(&self) -> &Path {
+        &self.workdir
+    }
+
+    pub async fn run(&self, exec: Exec, actor: Actor, stream: &Arc<Stream>) -> Result<(), Fault> {
+        let Some((slot, pass)) = self.slots.take(&self.gate, stream).await? else {
+            let ended = Ended {
+                exit: Exit::Cancelled,
+                duration: Duration::ZERO,
+                reached: Reached::default(),
+            };
+            return stream.send(&ended.into()).await;
+        };
+        let Running { process_tree, watch, stdin, mut stdout, mut stderr, .. } =
+            self.start(exec, actor, None)?;
+        drop(pass);
+
+        // Neither a full window nor a full pipe can hold up the end: they are waited on apart.
+        let tail = Tail::new(1 + usize::from(stderr.is_some()));
+        let supervise = async {
+            let ended = tokio::select! {
+                biased;
+                ended = self.supervise(&process_tree, watch, stream.unwanted()) => ended,
+                // Stdin stays open past the kill, so that input which was cut short never looks complete.
+                never = feed(stdin, stream) => never,
+            };
+            drop(slot);
+            tokio::select! {
+                biased;
+                () = tail.settle(&process_tree, &self.gate.clock) => {}
+                () = stream.unwanted() => {}
+            }
+            tail.end();
+            ended
+        };
+        let (out, err, ended) = tokio::join!(
+            // The pipes first: they have mostly closed by the exit, which then sets no timer.
+            biased;
+            stdout.forward(&tail, async |chunk| stream.send_data(chunk).await),
+            async {
+                let Some(stderr) = &mut stderr else { return Ok(()) };
+                stderr.forward(&tail, async |chunk| stream.send_stderr(chunk).await).await
+            },
+            async {
+                tokio::select! {
+                    biased;
+                    ended = supervise => ended,
+                    never = self.gate.clock.report_pauses(stream) => never,
+                }
+            },
+        );
+        if let Some(stderr) = stderr {
+            stderr.drain();
+        }
+        stdout.drain();
+        out?;
+        err?;
+        stream.send(&ended.into()).await
+    }
+
+    /// Waits until a command has exited, or has been ended by its timeout or by `cancel`.
+    pub async fn supervise(
+        &self,
+        process_tree: &ProcessTree,
+        watch: Watch,
+        cancel: impl Future<Output = ()>,
+    ) -> Ended {
+        let clock = &self.gate.clock;
+        let exit = tokio::select! {
+            biased;
+            Ok(exit) = watch.exit => self.memory.explain(exit, watch.started, watch.oom_kills),
+            () = cancel => Exit::Cancelled,
+            () = clock.sleep(watch.timeout.unwrap_or(Duration::MAX)) => Exit::TimedOut,
+        };
+        let duration = clock.now().saturating_sub(watch.started_at);
+        // Before its processes are ended, which frees what they took.
+        let reached = match exit {
+            Exit::Code(0) | Exit::Cancelled => Reached::default(),
+            _ => self.monitor.reached_since(watch.started),
+        };
+        if matches!(exit, Exit::Cancelled | Exit::TimedOut) {
+            process_tree.terminate(&self.marks, clock).await;
+        }
+        let exit = if self.monitor.has_ended(process_tree) { Exit::OutOfDisk } else { exit };
+        Ended { exit, duration, reached }
+    }
+
+    /// Starts a command. With `pty`, all three of its streams are a new terminal.
+    pub fn start(
+        &self,
+        exec: Exec,
+        Actor { account, member }: Actor,
+        pty: Option<Size>,
+    ) -> Result<Running, Fault> {
+        if let Some(member) = &member {
+            member.must_be_granted()?;
+        }
+        let terminal = pty.map(Terminal::open).transpose().context(|| "cannot open a terminal")?;
+        let (stdin, stdout, stderr, theirs) = match &terminal {
+            Some(terminal) => on_terminal(terminal),
+            None => on_pipes(&exec),
+        }
+        .context(|| "cannot make a pipe")?;
+        let or_else = |index: usize, other| theirs[index].as_ref().map_or(other, AsFd::as_fd);
+        let their_stdin = or_else(0, self.null.as_fd());
+        let their_stdout = or_else(1, their_stdin);
+        let stdio = [their_stdin, their_stdout, or_else(2, their_stdout)];
+
+        let cwd = exec.cwd.map_or_else(|| self.workdir.clone(), |cwd| self.workdir.join(cwd));
+        let variables = |pairs: &[(&str, &str)]| {
+            pairs.iter().map(|(name, value)| (name.into(), value.into())).collect::<Vec<_>>()
+        };
+        let mut env = self.env.clone();
+        if terminal.is_some() {
+            env = env.with(variables(&FOR_TERMINALS));
+        }
+        if let Some(account) = &account {
+            env = env.with(account.variables());
+            if member.is_some() {
+                env = env.with(variables(&FOR_MEMBERS));
+            }
+            theirs.iter().flatten().for_each(|end| account.chown(end));
+        }
+        let env = env.with(self.profile_env.iter().cloned()).with(exec.env);
+        let command =
+            Command { argv: exec.argv, cwd, env, account, max_processes: self.max_processes };
+        let mark = self.marks.next();
+        let program = command.program(stdio, terminal.is_some(), mark)?;
+        let started = Instant::now();
+        let started_at = self.gate.clock.now();
+        let oom_kills = self.memory.kills();
+        let spawned = self.memory.expendable(program, |program| self.reaper.spawn(program));
+        let (leader, exit) = spawned.map_err(|error| command.explain(error))?;
+        if let Some(member) = member {
+            member.marks.borrow_mut().insert(mark);
+        }
+        self.monitor.note_start();
+        let watch = Watch { exit, timeout: exec.timeout, started, started_at, oom_kills };
+        let process_tree = ProcessTree { leader, mark };
+        Ok(Running { process_tree, watch, stdin, stdout, stderr, terminal })
+    }
+}
+
+/// Our ends of stdin, stdout and stderr, and the command's. One of those that is missing is the same
+/// as the one before it.
+type Ends = (Option<Sender>, Output, Option<Output>, [Option<OwnedFd>; 3]);
+
+fn on_pipes(exec: &Exec) -> io::Result<Ends> {
+    let (stdin, their_stdin) = exec.stdin.then(input_pipe).transpose()?.unzip();
+    let (stdout, their_stdout) = Output::pipe()?;
+    let (stderr, their_stderr) = (!exec.merge_stderr).then(Output::pipe).transpose()?.unzip();
+    Ok((stdin, stdout, stderr, [their_stdin, Some(their_stdout), their_stderr]))
+}
+
+fn on_terminal(terminal: &Terminal) -> io::Result<Ends> {
+    let (keyboard, screen) = terminal.ends()?;
+    let theirs = [Some(terminal.slave.try_clone()?), None, None];
+    Ok((Some(keyboard), Output::of_terminal(screen), None, theirs))
+}
+
+fn input_pipe() -> io::Result<(Sender, OwnedFd)> {
+    let (theirs, ours) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+    Ok((Sender::from_owned_fd(ours)?, theirs))
+}
+
+/// Passes on stdin, and never returns. A command that does not read it all is no error.
+async fn feed<T>(stdin: Option<Sender>, stream: &Stream) -> T {
+    if let Some(mut stdin) = stdin {
+        loop {
+            match stream.recv_data().await {
+                Ok(Some(data)) if stdin.write_all(&data).await.is_ok() => {}
+                Ok(_) => break,
+                Err(_) => std::future::pending().await,
+            }
+        }
+    }
+    std::future::pending().await
+}

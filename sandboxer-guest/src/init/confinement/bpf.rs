@@ -1,0 +1,99 @@
+//! Assembling a seccomp program. Filter libraries give one verdict for all matches, and cannot
+//! compare a call's number with a bound.
+
+use libc::{BPF_JA, BPF_JEQ, BPF_JGT, BPF_JSET, c_int, c_long, sock_filter};
+
+/// A test of one argument. Those on numbers look at the low 32 bits alone, as the kernel does for
+/// an `int`: a comparison of all 64 could be dodged with junk in the high ones.
+#[derive(Clone, Copy)]
+pub enum Test<'a> {
+    AnyBit(u32),
+    OneOf(&'a [u32]),
+    NoneOf(&'a [u32]),
+    Null,
+    NotNull,
+}
+
+/// Offsets in `struct seccomp_data`, on a little-endian machine.
+const NUMBER: u32 = 0;
+const ARCH: u32 = 4;
+const ARGUMENTS: u32 = 16;
+
+/// A seccomp program under construction. Between rules, the accumulator holds the call's number.
+pub struct Filter(Vec<sock_filter>);
+
+impl Filter {
+    /// Allows the calls of `arch` up to `newest`.
+    pub fn new(arch: u32, newest: u32) -> Self {
+        Self(vec![
+            // Another ABI has other numbers, so none of the rules would mean anything.
+            load(ARCH),
+            jump(BPF_JEQ, arch, 1, 0),
+            verdict(libc::SECCOMP_RET_KILL_PROCESS),
+            load(NUMBER),
+            jump(BPF_JGT, newest, 0, 1),
+            error(libc::ENOSYS),
+        ])
+    }
+
+    /// Fails `call` with `errno` if all of `tests` hold.
+    pub fn refuse(&mut self, call: c_long, tests: &[(u32, Test)], errno: c_int) {
+        let mut body = vec![error(errno)];
+        for (argument, test) in tests.iter().rev() {
+            let leave = jump(BPF_JA, body.len() as u32, 0, 0);
+            body = [test.skip_one_if_true(ARGUMENTS + 8 * argument), vec![leave], body].concat();
+        }
+        body.extend((!tests.is_empty()).then_some(load(NUMBER)));
+        self.0.push(jump(BPF_JEQ, call as u32, 0, body.len()));
+        self.0.extend(body);
+    }
+
+    pub fn finish(mut self) -> Vec<sock_filter> {
+        self.0.push(verdict(libc::SECCOMP_RET_ALLOW));
+        self.0
+    }
+}
+
+impl Test<'_> {
+    /// Code that skips the instruction after it if the argument at `offset` passes.
+    fn skip_one_if_true(self, offset: u32) -> Vec<sock_filter> {
+        let mut code = vec![load(offset)];
+        match self {
+            Self::AnyBit(bits) => code.push(jump(BPF_JSET, bits, 1, 0)),
+            Self::OneOf(values) | Self::NoneOf(values) => {
+                // A match skips the other values and one more instruction.
+                let skips = (1..=values.len()).rev();
+                code.extend(
+                    values.iter().zip(skips).map(|(value, skip)| jump(BPF_JEQ, *value, skip, 0)),
+                );
+                code.extend(matches!(self, Self::NoneOf(_)).then_some(jump(BPF_JA, 1, 0, 0)));
+            }
+            Self::Null => {
+                code.extend([jump(BPF_JEQ, 0, 0, 2), load(offset + 4), jump(BPF_JEQ, 0, 1, 0)])
+            }
+            Self::NotNull => {
+                code.extend([jump(BPF_JEQ, 0, 0, 3), load(offset + 4), jump(BPF_JEQ, 0, 0, 1)])
+            }
+        }
+        code
+    }
+}
+
+const fn load(offset: u32) -> sock_filter {
+    let code = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16;
+    sock_filter { code, jt: 0, jf: 0, k: offset }
+}
+
+/// Skips `if_true` or `if_false` instructions.
+const fn jump(comparison: u32, value: u32, if_true: usize, if_false: usize) -> sock_filter {
+    let code = (libc::BPF_JMP | comparison | libc::BPF_K) as u16;
+    sock_filter { code, jt: if_true as u8, jf: if_false as u8, k: value }
+}
+
+const fn verdict(action: u32) -> sock_filter {
+    sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: action }
+}
+
+const fn error(errno: c_int) -> sock_filter {
+    verdict(libc::SECCOMP_RET_ERRNO | errno as u32)
+}

@@ -1,0 +1,6 @@
+//! The workload's files: calls on one path, whole folders, and who owns them.
+
+pub mod calls;
+pub mod folders;
+pub mod ownership;
+pub mod pending;

@@ -1,0 +1,116 @@
+//! The guest proper: PID 1 of the sandbox, which serves the host's requests.
+//!
+//! One thread runs commands and connections. File calls run on a small pool, and a watchdog thread
+//! ends the sandbox on time whatever the others are doing.
+
+mod accounts;
+mod claimed;
+mod commands;
+mod confinement;
+mod files;
+mod limits;
+mod options;
+mod ports;
+mod processes;
+mod requests;
+mod watchdog;
+mod workers;
+
+use std::io;
+use std::rc::Rc;
+
+use confinement::seccomp;
+use limits::memory::Memory;
+use requests::Guest;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit};
+use tokio::task::spawn_local;
+use watchdog::Watchdog;
+
+use crate::error::{Context, Fault};
+use crate::role::{Args, block_on, connections};
+use crate::sys;
+use crate::wire::Ending;
+
+pub use options::Options;
+
+const GREETING_LIMIT: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
+
+/// The role `with-folders DIR... serve FLAG...`, which makes the folders first. An image need not
+/// have the folder of a `VOLUME`, since the engine would mount one there.
+pub fn run_with_folders(mut args: Args) -> Result<(), Fault> {
+    for folder in args.by_ref().take_while(|arg| arg != "serve") {
+        // A workload may have put a file there, which must not keep its work out of reach.
+        let _ = std::fs::create_dir_all(folder);
+    }
+    run(Options::parse(args)?)
+}
+
+/// The role `serve`.
+pub fn run(mut options: Options) -> Result<(), Fault> {
+    sys::close_leaked_descriptors().context(|| "cannot close inherited descriptors")?;
+    if options.expected && !is_greeted() {
+        return Err(Fault::lost("no host is attached: only sandboxer can start this container"));
+    }
+    let memory = Memory::new(options.oom_counter.take());
+    protect_self().context(|| "cannot protect the guest")?;
+    let listener = match &options.listen {
+        Some(path) => Some(connections::listen(path)?),
+        None => options.listen_fd.take().map(Into::into),
+    };
+    let creator = options.creator.as_ref().and_then(|pidfd| pidfd.try_clone().ok());
+    // The watchdog comes before the filter, which names its thread.
+    let (watchdog, thread) = Watchdog::start(&mut options).context(|| "cannot start")?;
+    if options.confine {
+        confine(&options, thread).context(|| "cannot confine the guest")?;
+    }
+    let serving = block_on(async {
+        let guest = Rc::new(Guest::new(watchdog, memory, &options)?);
+        let handler = guest.handler();
+        if let Some(first) = connections::take_stdio(options.stdio, options.report)? {
+            let handler = handler.clone();
+            let is_alone = listener.is_none();
+            spawn_local(async move {
+                first.serve(creator, handler).await;
+                if is_alone || !guest.is_claimed() {
+                    guest.watchdog.end(Ending::Abandoned);
+                }
+            });
+        }
+        connections::accept(listener, handler).await
+    });
+    serving?.context(|| "cannot start")
+}
+
+fn is_greeted() -> bool {
+    let stdin = rustix::stdio::stdin();
+    rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&GREETING_LIMIT)) != Ok(0)
+}
+
+/// The workload may have the guest's user id. What keeps it off the guest is that the kernel drops
+/// a `SIGKILL` or `SIGSTOP` sent to PID 1 from inside, all other signals are blocked, and nobody may
+/// trace, or reach through `/proc`, a process that is not dumpable.
+fn protect_self() -> io::Result<()> {
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    sys::reset_signals();
+    sys::block_all_signals(true);
+    sys::ignore_unblockable_signal(true);
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    // Where the guest is not PID 1, orphans must still come to it.
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    Ok(rustix::thread::set_name(c"sandboxer-guest")?)
+}
+
+fn confine(options: &Options, watchdog: Pid) -> io::Result<()> {
+    // Without a capability, the kernel takes a seccomp filter or a Landlock rule only after this.
+    rustix::thread::set_no_new_privs(true)?;
+    // A real-time process is outside `cpu.max`, and either kind would outrank the watchdog.
+    for resource in [Resource::Rtprio, Resource::Nice] {
+        rustix::process::setrlimit(resource, Rlimit { current: Some(0), maximum: Some(0) })?;
+    }
+    if options.scope_sockets {
+        sys::scope_abstract_sockets()?;
+    }
+    let threads = [rustix::process::getpid(), watchdog].map(|id| id.as_raw_pid() as u32);
+    sys::install_seccomp(&seccomp::filter(&threads, options.no_set_id))
+}

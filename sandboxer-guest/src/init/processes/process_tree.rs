@@ -1,0 +1,219 @@
+//! Finding and killing all that a command started, and nothing else.
+//!
+//! A process group misses a child that calls `setsid`, and parentage misses one whose parent has
+//! exited. A cgroup is not to be had in most sandboxes, and a subreaper for each command would die
+//! of the first `kill -9 -1`. So each command carries a mark: a unique, enormous hard limit on file
+//! locks. Linux has not enforced that limit since 2.4. It is inherited across `fork`, `exec`,
+//! `setsid` and `su`, and an unprivileged process can only lower it.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Resource, Signal, Uid};
+
+use super::clock::Clock;
+use super::procfs::{Process, Tasks, visit};
+use crate::sys;
+
+/// How long to wait for the killed to be gone. One that is stuck in the kernel goes later.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// How long a command has, after `SIGTERM`, to remove its locks and temporary files.
+const GRACE: Duration = Duration::from_secs(2);
+
+const MAX_CHASE: usize = 100;
+
+/// Hands out marks, each lower than the last.
+pub struct Marks(Cell<u64>);
+
+impl Marks {
+    pub fn new() -> rustix::io::Result<Self> {
+        // A limit can only be lowered. The random start keeps a guest that runs inside another
+        // sandbox off the marks of that one.
+        let ceiling = rustix::process::getrlimit(Resource::Locks).maximum.unwrap_or(1 << 62);
+        Ok(Self(Cell::new(ceiling - sys::random()? % (ceiling / 2 + 1))))
+    }
+
+    /// Whether a process has lowered its mark below all that were handed out. Any kill takes it.
+    fn is_lowered(&self, mark: u64) -> bool {
+        mark < self.0.get()
+    }
+
+    pub fn next(&self) -> u64 {
+        self.0.set(self.0.get().saturating_sub(1));
+        self.0.get()
+    }
+}
+
+/// A command and what it started.
+pub struct ProcessTree {
+    pub leader: Pid,
+    pub mark: u64,
+}
+
+impl ProcessTree {
+    /// Kills the tree's processes, and waits until they are gone.
+    pub async fn kill(&self, marks: &Marks) {
+        kill_all(|process| self.has(process, marks), || self.stop_the_newest()).await;
+    }
+
+    /// Sends the tree `SIGTERM`, kills what is left after the grace, and waits until all are gone.
+    pub async fn terminate(&self, marks: &Marks, clock: &Clock) {
+        ask_to_end(|process| self.has(process, marks), GRACE, clock).await;
+        self.kill(marks).await;
+    }
+
+    /// Whether any of its processes is at work, or may yet pass on what it reads from a pipe.
+    pub fn may_write(&self) -> bool {
+        let mut may_write = false;
+        visit(
+            |process| mark_of(process.pid) == Some(self.mark),
+            |process| may_write = may_write || process.is_busy() || process.is_filter(),
+        );
+        may_write
+    }
+
+    fn has(&self, process: &Process, marks: &Marks) -> bool {
+        let is_ours = |mark| mark == self.mark || marks.is_lowered(mark);
+        process.session == self.leader || mark_of(process.pid).is_some_and(is_ours)
+    }
+
+    /// A process that forks and exits, over and over, has moved on before a look at all of `/proc`
+    /// reaches it. It is always the newest, though.
+    fn stop_the_newest(&self) {
+        let mut previous = None;
+        for _ in 0..MAX_CHASE {
+            let newest = Tasks::read().newest;
+            let Some(pid) =
+                newest.filter(|pid| newest != previous && mark_of(*pid) == Some(self.mark))
+            else {
+                return;
+            };
+            let _ = rustix::process::kill_process(pid, Signal::STOP);
+            previous = newest;
+        }
+    }
+}
+
+/// Kills the processes whose mark `is_picked` or whose user is `uid`, and waits until they are gone.
+pub async fn kill_marked(marks: &Marks, is_picked: impl Fn(u64) -> bool, uid: Option<Uid>) {
+    let is_picked = |mark| is_picked(mark) || marks.is_lowered(mark);
+    let belongs = |process: &Process| {
+        mark_of(process.pid).is_some_and(is_picked) || uid.is_some() && process.uid() == uid
+    };
+    kill_all(belongs, || ()).await;
+}
+
+/// As [`ProcessTree::terminate`], for those that have one of `marks`.
+pub async fn terminate_marked(marks: &[u64], grace: Duration, clock: &Clock) {
+    let belongs = |process: &Process| mark_of(process.pid).is_some_and(|it| marks.contains(&it));
+    ask_to_end(belongs, grace, clock).await;
+    kill_all(belongs, || ()).await;
+}
+
+/// Sends `SIGTERM` to those that `belongs` picks, and waits until they are gone or `grace` is over.
+async fn ask_to_end(belongs: impl Fn(&Process) -> bool, grace: Duration, clock: &Clock) {
+    // They have to run in order to end, which a pause does not allow.
+    clock.running().await;
+    // All have the signal before any goes on, so none takes another's end for the end of its input.
+    let Stopped { processes, groups } = stop(&belongs, || ());
+    for signal in [Signal::TERM, Signal::CONT] {
+        for pid in &processes {
+            let _ = rustix::process::kill_process(*pid, signal);
+        }
+    }
+    for group in groups {
+        let _ = rustix::process::kill_process_group(group, Signal::CONT);
+    }
+
+    let end = clock.now() + grace;
+    let mut interval = Duration::from_millis(1);
+    let mut is_any_left = !processes.is_empty();
+    while is_any_left && clock.now() < end {
+        clock.sleep(interval).await;
+        interval = (2 * interval).min(Duration::from_millis(50));
+        is_any_left = false;
+        visit(&belongs, |_| is_any_left = true);
+    }
+}
+
+/// Kills every descendant of a guest that goes on, and waits until they are gone.
+pub async fn kill_workload() {
+    kill_all(|_| true, || ()).await;
+}
+
+async fn kill_all(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) {
+    let started = Instant::now();
+    // Until none is found: a fork that was under way when its process was stopped still ends.
+    while !kill(&belongs, &before_each_look).is_empty() && started.elapsed() < LINGER {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// Kills every descendant of a guest that is ending.
+pub fn kill_everyone() {
+    if rustix::process::getpid().is_init() {
+        // The kernel would at our exit, but a workload can hold a lock that our exit waits for.
+        let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
+        return;
+    }
+    kill(|_| true, || ());
+    let started = Instant::now();
+    while started.elapsed() < LINGER {
+        match rustix::process::wait(rustix::process::WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            Ok(None) => std::thread::sleep(Duration::from_millis(1)),
+            Err(_) => return,
+        }
+    }
+}
+
+/// Kills the guest's descendants that `belongs` picks, with their own descendants.
+fn kill(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> HashSet<Pid> {
+    let Stopped { processes, groups } = stop(belongs, before_each_look);
+    for group in groups {
+        let _ = rustix::process::kill_process_group(group, Signal::KILL);
+    }
+    for pid in &processes {
+        let _ = rustix::process::kill_process(*pid, Signal::KILL);
+    }
+    processes
+}
+
+struct Stopped {
+    processes: HashSet<Pid>,
+    groups: HashSet<Pid>,
+}
+
+/// Stops the processes that `belongs` picks, until a look finds no new one. That comes before any is
+/// ended: the dead make room for more forks, and leave children whose ancestry is lost. A signal to
+/// a group also reaches a child being born.
+fn stop(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> Stopped {
+    let mut found = HashSet::new();
+    let mut groups = HashSet::new();
+    let started = Instant::now();
+    loop {
+        let known = found.len();
+        before_each_look();
+        visit(&belongs, |process| {
+            if found.insert(process.pid) {
+                let _ = rustix::process::kill_process(process.pid, Signal::STOP);
+            }
+            // Group 1 is the guest's, and as an argument to `kill` it would mean everyone.
+            if !process.group.is_init() && groups.insert(process.group) {
+                let _ = rustix::process::kill_process_group(process.group, Signal::STOP);
+            }
+        });
+        if found.len() == known || started.elapsed() > LINGER {
+            return Stopped { processes: found, groups };
+        }
+    }
+}
+
+pub fn mark_of(pid: Pid) -> Option<u64> {
+    let limits = fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_pid())).ok()?;
+    let line = limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?;
+    line.split_ascii_whitespace().nth(1)?.parse().ok()
+}

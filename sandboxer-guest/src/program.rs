@@ -1,0 +1,35 @@
+//! The entry point. The first argument names a role; the host spells these names too.
+
+use crate::error::Fault;
+use crate::helpers::{apply, gateway, launch, remote, subprocess};
+use crate::init;
+use crate::role::{Args, finish, usage};
+
+/// Runs the role that the command line names, and exits.
+pub fn main() -> ! {
+    finish(run(Args::from_env()))
+}
+
+fn run(mut args: Args) -> Result<(), Fault> {
+    match args.parse::<String>()?.as_str() {
+        "serve" => init::run(init::Options::parse(args)?),
+        "with-folders" => init::run_with_folders(args),
+        "launch" => launch::run(launch::Creator::Parent),
+        "launch-for" => launch::run(launch::Creator::AnyProcess),
+        "subprocess" => subprocess::run(args),
+        "apply" => apply::run(args, apply::apply),
+        "swap" => apply::run(args, apply::swap),
+        "as" => apply::run_as(args),
+        "gateway" => gateway::run(args),
+        role @ ("supervise" | "is-supervised" | "start-shim" | "relay" | "stop" | "stop-all"
+        | "wipe") => remote::run(role, args),
+        "enclose" => remote::enclose::run(args.next()),
+        "pod-shim" => remote::pod::shim(args),
+        "pod-answer" => remote::pod::answer(),
+        "pod-visit" => remote::pod::visit(),
+        "pod-guest" => remote::pod::guest(args),
+        // It only shows that the program can start.
+        "check" => Ok(()),
+        _ => Err(usage()),
+    }
+}
