@@ -75,11 +75,8 @@ impl Membership {
                 kind => kind == "cgroup" && !unified && has(source.nth(1)?),
             };
             let below = Path::new(path).strip_prefix(root).ok().filter(|_| fits)?;
-            Some(Cgroup {
-                dir: mount.components().chain(below.components()).collect(),
-                mount,
-                unified,
-            })
+            let dir = mount.components().chain(below.components()).collect();
+            Some(Cgroup { dir, mount, unified })
         })
     }
 

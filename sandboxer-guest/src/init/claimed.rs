@@ -66,10 +66,8 @@ impl Claimed {
     }
 
     pub fn shared(&self) -> Option<SharedWorkspace> {
-        Some(SharedWorkspace {
-            group: self.accounts.as_ref()?.group.get()?,
-            workdir: self.commands.workdir().into(),
-        })
+        let group = self.accounts.as_ref()?.group.get()?;
+        Some(SharedWorkspace { group, workdir: self.commands.workdir().into() })
     }
 
     /// The account named `user`, or else the workload's. `None` where all runs as the guest's own user.

@@ -63,7 +63,7 @@ impl Guest {
 
     async fn answer(self: Rc<Self>, request: Result<Request, Fault>, stream: Stream) {
         let stream = Arc::new(stream);
-        let answered = async { self.dispatch(request?, &stream).await };
+        let answered = async { self.route(request?, &stream).await };
         if let Err(fault) = answered.await {
             let _ = stream.send(&Message::Failed(fault)).await;
             // A worker may still hold the stream, so dropping it would not close it.
@@ -71,11 +71,7 @@ impl Guest {
         }
     }
 
-    async fn dispatch(
-        self: &Rc<Self>,
-        request: Request,
-        stream: &Arc<Stream>,
-    ) -> Result<(), Fault> {
+    async fn route(self: &Rc<Self>, request: Request, stream: &Arc<Stream>) -> Result<(), Fault> {
         match (request, self.claimed.get()) {
             (Request::Stop, _) => self.watchdog.end(Ending::Stopped),
             (Request::Probe, _) => {
@@ -206,11 +202,7 @@ impl Guest {
         stream: &Arc<Stream>,
     ) -> Result<(), Fault> {
         let _pass = if call.action.writes() {
-            Some(tokio::select! {
-                biased;
-                () = stream.unwanted() => return Err(Fault::cancelled()),
-                pass = claimed.commands.gate.read() => pass,
-            })
+            Some(claimed.commands.gate.pass(stream).await?)
         } else {
             None
         };

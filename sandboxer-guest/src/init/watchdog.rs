@@ -109,12 +109,8 @@ impl Watchdog {
 
     fn wait(&self, mut creator: Option<OwnedFd>, terminate: Option<OwnedFd>) -> Ending {
         loop {
-            let sources = [
-                Some(&self.expiry.0),
-                Some(&self.start_check.0),
-                creator.as_ref(),
-                terminate.as_ref(),
-            ];
+            let (expiry, start_check) = (&self.expiry.0, &self.start_check.0);
+            let sources = [Some(expiry), Some(start_check), creator.as_ref(), terminate.as_ref()];
             let [_, _, creator_exited, terminated] = readable(sources);
             if self.expiry.fired() {
                 return Ending::Expired;

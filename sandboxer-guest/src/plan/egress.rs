@@ -192,10 +192,8 @@ mod tests {
     fn what_could_be_read_two_ways_is_malformed() {
         let texts = "|*|*.|a..b|a b|a/b|u@a|a:0|a:65536|a:+1|a:|::1|[a]|[::1%1]|127.1|0x7f000001|0177.0.0.1|2130706433|é.org|a\"|*.10.0.0.1|a.*.b";
         for text in texts.split('|') {
-            assert!(
-                Rule::parse(text).is_none() && Destination::parse(text, Some(80)).is_none(),
-                "{text:?}"
-            );
+            assert!(Rule::parse(text).is_none(), "{text:?}");
+            assert!(Destination::parse(text, Some(80)).is_none(), "{text:?}");
         }
     }
 

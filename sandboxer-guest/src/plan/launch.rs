@@ -153,9 +153,8 @@ pub enum Access {
 impl Layout {
     /// Whether the workload writes anywhere as another user than itself.
     pub fn borrows_an_owner(&self) -> bool {
-        self.mounts
-            .iter()
-            .any(|mount| matches!(mount.content, Content::Host(_, Access::WriteAsOwner)))
+        let mut contents = self.mounts.iter().map(|mount| &mount.content);
+        contents.any(|content| matches!(content, Content::Host(_, Access::WriteAsOwner)))
     }
 }
 

@@ -9,6 +9,7 @@ use std::ffi::OsString;
 use std::str::FromStr;
 
 use lexopt::ValueExt;
+use rustix::process::{Pid, WaitOptions};
 use tokio::task::LocalSet;
 
 use crate::error::{Context, Fault, FaultKind};
@@ -73,6 +74,20 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Fault> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context(|| "cannot start")?;
     Ok(LocalSet::new().block_on(&runtime, work))
+}
+
+/// Runs `work` in a forked child, which never returns from here.
+pub fn in_child(work: impl FnOnce() -> Result<(), Fault>) -> Result<Pid, Fault> {
+    match sys::fork().context(|| "cannot start a process")? {
+        Some(child) => Ok(child),
+        None => finish(work()),
+    }
+}
+
+/// Waits for `child` to end, and says whether it succeeded.
+pub fn wait_for(child: Pid) -> bool {
+    let status = rustix::process::waitpid(Some(child), WaitOptions::empty());
+    matches!(status, Ok(Some((_, status))) if status.exit_status() == Some(0))
 }
 
 /// Ends this process, which may be a forked one, with any fault on stderr.

@@ -1,5 +1,6 @@
 //! The interfaces of this network namespace.
 
+use std::ffi::{c_int, c_ulong};
 use std::io;
 use std::os::fd::AsRawFd;
 
@@ -8,17 +9,12 @@ use rustix::net::{AddressFamily, SocketType};
 use super::check;
 
 /// Gets or sets an interface's flags. The kernel takes these requests on a socket of any family.
-fn flags_request(
-    request: libc::c_ulong,
-    name: &str,
-    flags: libc::c_int,
-) -> io::Result<libc::c_int> {
+fn flags_request(request: c_ulong, name: &str, flags: c_int) -> io::Result<c_int> {
     let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
     let mut ifr_name = [0; libc::IFNAMSIZ];
-    ifr_name
-        .iter_mut()
-        .zip(name.bytes().take(libc::IFNAMSIZ - 1))
-        .for_each(|(to, byte)| *to = byte as _);
+    for (to, byte) in ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
+        *to = byte as _;
+    }
     let mut ifreq =
         libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: flags as _ } };
     // SAFETY: both requests that are made here read or write one `ifreq`.

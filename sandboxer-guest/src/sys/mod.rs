@@ -11,9 +11,11 @@ mod spawn;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
+use rustix::fs::{Mode, OFlags};
+
 pub use interface::{live_interfaces, set_interface};
 pub use mount::{MountAttributes, set_mount_attributes};
-pub use process::{Forked, command, exit_now, fork, install_seccomp, unshare};
+pub use process::{command, exit_now, fork, install_seccomp, unshare};
 pub use resolver::resolve_without_modules;
 pub use signal::{block_all_signals, ignore_unblockable_signal, reset_signals, signal_fd};
 pub use socket::{can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets};
@@ -34,6 +36,11 @@ pub fn random() -> rustix::io::Result<u64> {
 /// A path that leads to what `fd` has open.
 pub fn path_of(fd: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", fd.as_raw_fd())
+}
+
+/// A descriptor that only names a folder, and so needs no permission to read it.
+pub fn folder_handle(path: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
 }
 
 /// Takes a descriptor that the command line names, and keeps it from further programs.

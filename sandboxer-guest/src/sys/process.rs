@@ -10,17 +10,11 @@ use rustix::thread::UnshareFlags;
 
 use super::check;
 
-/// Which side of a [`fork`] this is.
-pub enum Forked {
-    Parent(Pid),
-    Child,
-}
-
-/// Forks this process, which must have no other thread.
-pub fn fork() -> io::Result<Forked> {
+/// Forks this process, which must have no other thread. The parent gets the child's pid.
+pub fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: each role that forks does so before it starts a thread, so no lock is held.
     let pid = check(unsafe { libc::fork() })?;
-    Ok(Pid::from_raw(pid).map_or(Forked::Child, Forked::Parent))
+    Ok(Pid::from_raw(pid))
 }
 
 /// A command that does not inherit this process's blocked signals.

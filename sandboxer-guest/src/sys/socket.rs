@@ -41,15 +41,10 @@ pub fn peer_ids(socket: &impl AsRawFd) -> Option<(u32, u32)> {
 /// Whether this kernel can keep a sandbox that shares the host's network namespace from the host's
 /// abstract Unix sockets, which belong to that namespace.
 pub fn can_scope_abstract_sockets() -> bool {
+    let flags = LANDLOCK_CREATE_RULESET_VERSION;
     // SAFETY: asking for the version reads no memory.
-    let abi = unsafe {
-        libc::syscall(
-            libc::SYS_landlock_create_ruleset,
-            null::<()>(),
-            0usize,
-            LANDLOCK_CREATE_RULESET_VERSION,
-        )
-    };
+    let abi =
+        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, null::<()>(), 0usize, flags) };
     abi >= LANDLOCK_ABI_WITH_SCOPES
 }
 

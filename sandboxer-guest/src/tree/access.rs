@@ -83,16 +83,11 @@ impl Unlocked {
     }
 
     /// Unlocks an entry of a folder if `force` allows, given what `lstat` has said of it.
-    pub fn entry(
-        parent: impl AsFd,
-        name: &Path,
-        stat: &Stat,
-        force: Force,
-    ) -> Result<Option<Self>> {
+    pub fn entry(dir: impl AsFd, name: &Path, stat: &Stat, force: Force) -> Result<Option<Self>> {
         if force == Force::No || !is_locked(stat) {
             return Ok(None);
         }
-        Self::new(parent.as_fd(), name, OFlags::NOFOLLOW)
+        Self::new(dir.as_fd(), name, OFlags::NOFOLLOW)
     }
 }
 

@@ -129,11 +129,8 @@ impl Stamp {
         // Whole seconds suggest a filesystem with coarse times, and FAT's are two seconds apart.
         let tick = if stat.st_ctime_nsec == 0 { 2_000_000_000 } else { 0 };
         let is_settled = changed_nanos.saturating_add(tick) < nanos(now.tv_sec, now.tv_nsec as _);
-        is_settled.then_some(Self {
-            inode: stat.st_ino as _,
-            changed_nanos,
-            size: stat.st_size as _,
-        })
+        let stamp = Self { inode: stat.st_ino as _, changed_nanos, size: stat.st_size as _ };
+        is_settled.then_some(stamp)
     }
 }
 

@@ -25,7 +25,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use rustix::fd::AsFd;
+use rustix::fd::{AsFd, OwnedFd};
 use rustix::fs::{Dir, Mode, OFlags};
 
 use crate::error::{Context, Fault, FaultKind};
@@ -37,7 +37,7 @@ pub use cursor::{Cursor, ancestors, join, split};
 pub use mounts::mounts_in;
 pub use pack::{Pack, open_regular};
 pub use relay::Relay;
-pub use remove::remove;
+pub use remove::{remove, remove_leaf};
 pub use replace::Replacement;
 pub use swap::swap;
 pub use unpack::Unpack;
@@ -225,10 +225,7 @@ pub fn names(folder: impl AsFd) -> rustix::io::Result<Vec<OsString>> {
 }
 
 /// Opens a folder to read, unless it is a link.
-pub fn open_folder(
-    parent: impl AsFd,
-    name: impl AsRef<Path>,
-) -> rustix::io::Result<std::os::fd::OwnedFd> {
+pub fn open_folder(parent: impl AsFd, name: impl AsRef<Path>) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     rustix::fs::openat(parent, name.as_ref(), flags, Mode::empty())
 }

@@ -3,15 +3,16 @@
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, fstat};
 use rustix::io::{Errno, Result};
 
+use super::access::inode;
 use super::{Force, names, open_folder};
 
 /// A folder above the one that is open.
 struct Level {
     /// Checked on the way back up, in case the folder below it was moved meanwhile.
-    identity: (u64, u64),
+    inode: (u64, u64),
     entered: OsString,
     left: Vec<OsString>,
 }
@@ -32,11 +33,11 @@ pub fn remove(parent: BorrowedFd, name: &OsStr, force: Force) -> Result<()> {
             };
             let inner = enter(folder.as_fd(), &name, force)?;
             let left = std::mem::replace(&mut left, names(&inner)?);
-            above.push(Level { identity: identity(&folder)?, entered: name, left });
+            above.push(Level { inode: inode(&fstat(&folder)?), entered: name, left });
             folder = inner;
         } else if let Some(level) = above.pop() {
             folder = open_folder(&folder, "..")?;
-            if identity(&folder)? != level.identity {
+            if inode(&fstat(&folder)?) != level.inode {
                 return Err(Errno::STALE);
             }
             rustix::fs::unlinkat(&folder, &level.entered, AtFlags::REMOVEDIR)?;
@@ -48,7 +49,7 @@ pub fn remove(parent: BorrowedFd, name: &OsStr, force: Force) -> Result<()> {
 }
 
 /// Removes anything but a folder that has entries, and says whether it did.
-fn remove_leaf(parent: BorrowedFd, name: &OsStr) -> Result<bool> {
+pub fn remove_leaf(parent: BorrowedFd, name: &OsStr) -> Result<bool> {
     let removed = match rustix::fs::unlinkat(parent, name, AtFlags::empty()) {
         Err(Errno::ISDIR) => rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR),
         removed => removed,
@@ -71,12 +72,8 @@ pub(super) fn enter(parent: BorrowedFd, name: &OsStr, force: Force) -> Result<Ow
         }
         folder => folder,
     }?;
-    if force == Force::Yes && rustix::fs::fstat(&folder)?.st_mode & 0o700 != 0o700 {
+    if force == Force::Yes && fstat(&folder)?.st_mode & 0o700 != 0o700 {
         rustix::fs::fchmod(&folder, Mode::RWXU)?;
     }
     Ok(folder)
-}
-
-fn identity(folder: &OwnedFd) -> Result<(u64, u64)> {
-    rustix::fs::fstat(folder).map(|stat| (stat.st_dev as _, stat.st_ino as _))
 }

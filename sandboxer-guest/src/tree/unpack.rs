@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 use super::pack::open_file;
@@ -66,8 +66,7 @@ impl Unpack {
             (Some(parent), Some(name)) => (Path::new(".").join(parent), name),
             _ => (path.to_owned(), OsStr::new(".")),
         };
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let open = || Ok(rustix::fs::openat(CWD, &parent, flags, Mode::empty())?);
+        let open = || Ok(crate::sys::folder_handle(&parent)?);
         let folder = open().or_else(|error: io::Error| match error.kind() {
             io::ErrorKind::NotFound => std::fs::create_dir_all(&parent).and_then(|()| open()),
             _ => Err(error),

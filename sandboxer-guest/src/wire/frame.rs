@@ -91,10 +91,8 @@ impl Frame {
         frames: impl Iterator<Item = &'a Self>,
     ) -> io::Result<()> {
         let parts: Vec<_> = frames.map(|frame| (frame.header(), &frame.payload)).collect();
-        let mut slices: Vec<_> = parts
-            .iter()
-            .flat_map(|(head, body)| [IoSlice::new(head), IoSlice::new(body)])
-            .collect();
+        let slices = parts.iter().flat_map(|(head, body)| [IoSlice::new(head), IoSlice::new(body)]);
+        let mut slices: Vec<_> = slices.collect();
         let mut rest = &mut slices[..];
         while !rest.is_empty() {
             match writer.write_vectored(rest).await? {

@@ -119,15 +119,10 @@ pub enum FileAction {
 impl FileAction {
     /// Whether it has to wait while the sandbox is paused.
     pub fn writes(&self) -> bool {
+        use FileAction::*;
         matches!(
             self,
-            Self::Write { .. }
-                | Self::Remove { .. }
-                | Self::Upload
-                | Self::Restore
-                | Self::SetModes(_)
-                | Self::HandOver
-                | Self::TakeOver
+            Write { .. } | Remove { .. } | Upload | Restore | SetModes(_) | HandOver | TakeOver
         )
     }
 }

@@ -168,7 +168,7 @@ async fn a_guest_killed_in_a_rollback_passes_on_no_hidden_folder(t: &Fixture) ->
     assert_eq!(sh(&t.create().snapshot(&saved).await?, "ls -A").await?, "large\n");
     Ok(())
 }
- 
+
 async fn a_bound_folder_is_never_rolled_back(t: &Fixture) -> Result<()> {
     let repo = t.folder("repo", "touch first").await?;
     let sandbox = t.create().repo(&repo).set("workspace.mode", "bind").await?;

@@ -89,7 +89,7 @@ async fn two_uploads_to_one_new_folder_are_merged(t: &Fixture) -> Result<()> {
     }
     Ok(())
 }
- 
+
 async fn special_files_are_left_out_by_name(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     sh(&sandbox, "mkdir d; mkfifo d/p; touch d/z").await?;

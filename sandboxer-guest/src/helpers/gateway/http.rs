@@ -42,10 +42,8 @@ pub fn parse(bytes: &[u8]) -> Result<Option<Head>, Refusal> {
         Ok(httparse::Status::Complete(length)) => length,
         Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => return Ok(None),
         Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => {
-            return Err(Refusal(
-                431,
-                format!("a request's head may have {MAX_HEAD} bytes and {MAX_HEADERS} headers"),
-            ));
+            let limit = format!("{MAX_HEAD} bytes and {MAX_HEADERS} headers");
+            return Err(Refusal(431, format!("a request's head may have {limit}")));
         }
         Err(_) => return Err(malformed("this is an HTTP proxy, and that was no HTTP request")),
     };
@@ -107,8 +105,6 @@ fn what_is_not_plainly_a_request_is_refused() {
         assert_eq!(status(&format!("{line} HTTP/1.1\r\n\r\n")), 400, "{line}");
     }
     assert_eq!(status(&format!("GET http://a.org/{}", "a".repeat(MAX_HEAD))), 431);
-    assert_eq!(
-        status(&format!("GET http://a.org/ HTTP/1.1\r\n{}\r\n", "A: b\r\n".repeat(101))),
-        431
-    );
+    let headers = "A: b\r\n".repeat(101);
+    assert_eq!(status(&format!("GET http://a.org/ HTTP/1.1\r\n{headers}\r\n")), 431);
 }

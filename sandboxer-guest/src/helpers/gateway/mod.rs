@@ -22,7 +22,7 @@ use crate::plan::egress::Rule;
 use crate::plan::launch::{READY, SOCKET};
 use crate::role::connections::dev_null;
 use crate::role::{Args, block_on, finish, usage};
-use crate::sys::{self, Forked};
+use crate::sys;
 use crate::wire::{Client, Item, Message, Request, Stream, tunnel};
 
 struct Gateway {
@@ -44,7 +44,7 @@ pub fn run(mut args: Args) -> Result<(), Fault> {
     let gateway = Rc::new(Gateway { proxy_port, proxy: Proxy { rules, log }, host_ports });
 
     let (mut ready_reader, mut ready_writer) = io::pipe().context(|| "cannot start")?;
-    if let Forked::Parent(_) = sys::fork().context(|| "cannot start")? {
+    if sys::fork().context(|| "cannot start")?.is_some() {
         drop(ready_writer);
         return ready_reader
             .read_exact(&mut [0])

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -73,10 +73,9 @@ impl Proxy {
             |error| Refusal(502, Fault::os(format_args!("cannot reach {wanted}"), error).message);
         let found: Vec<SocketAddr> = match &wanted.host {
             Host::Address(address) => vec![(*address, wanted.port).into()],
-            Host::Name(name) => tokio::net::lookup_host((name.as_str(), wanted.port))
-                .await
-                .map_err(failed)?
-                .collect(),
+            Host::Name(name) => {
+                lookup_host((&**name, wanted.port)).await.map_err(failed)?.collect()
+            }
         };
         let mut allowed = found.clone();
         allowed.retain(|address| wanted.at(address.ip()).is_allowed_address(&self.rules));
@@ -84,10 +83,8 @@ impl Proxy {
             && let Some(first) = found.first()
         {
             let inward = wanted.at(first.ip());
-            return Err(Refusal(
-                FORBIDDEN,
-                format!("{wanted} leads to {}, which is not public; {}", inward.host, fix(&inward)),
-            ));
+            let why = format!("{wanted} leads to {}, which is not public", inward.host);
+            return Err(Refusal(FORBIDDEN, format!("{why}; {}", fix(&inward))));
         }
         connect_to_any(allowed).await.map_err(failed)
     }

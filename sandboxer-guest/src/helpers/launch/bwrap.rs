@@ -11,9 +11,10 @@ use rustix::fs::MemfdFlags;
 use rustix::mount::MountFlags;
 use rustix::thread::UnshareFlags;
 
-use super::{Guest, host_paths, ids, in_child, keep_on_exec};
+use super::{Guest, host_paths, ids, keep_on_exec};
 use crate::error::{Context, Fault};
 use crate::plan::launch::{Access, Content, GUEST_PATH, HOSTNAME, Layers, Layout, WORKLOAD_ID};
+use crate::role::in_child;
 use crate::sys;
 
 /// Where root stages mounts for bubblewrap, on a tmpfs that only the launcher's namespace has.

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags as Flag, MoveMountFlags, OpenTreeFlags,
 };
@@ -34,8 +34,7 @@ fn overlay(Layers { lower, upper, work }: &Layers) -> rustix::io::Result<Tree> {
     // By descriptor, since an option is at most 255 bytes long and gives `:` and `,` a meaning.
     let mut folders = Vec::new();
     for (option, path) in [("lowerdir", lower), ("upperdir", upper), ("workdir", work)] {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder = rustix::fs::open(path, flags, Mode::empty())?;
+        let folder = sys::folder_handle(path)?;
         rustix::mount::fsconfig_set_string(&config, option, sys::path_of(&folder))?;
         folders.push(folder);
     }

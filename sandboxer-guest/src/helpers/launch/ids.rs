@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 
-use rustix::process::{Gid, Pid, Uid, WaitOptions};
+use rustix::process::{Gid, Uid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
-use super::in_child;
 use crate::error::{Context, Fault, FaultKind};
 use crate::plan::launch::WORKLOAD_ID;
+use crate::role::{in_child, wait_for};
 use crate::sys;
 
 /// Whether this process may mount without first making a user namespace.
@@ -42,7 +42,7 @@ pub fn enter_with_map(map: &str) -> Result<(), Fault> {
     })?;
     unshare_user()?;
     announce.map(|mut pipe| pipe.write_all(&[0]));
-    if !succeeded(mapper) {
+    if !wait_for(mapper) {
         return Err(Fault::new(FaultKind::Io, "cannot leave root behind"));
     }
     Ok(())
@@ -68,7 +68,7 @@ pub fn owner_map(uid: u32, gid: u32, host_id: u32) -> Result<OwnedFd, Fault> {
     };
     let namespace = open();
     let _ = near.shutdown(std::net::Shutdown::Both);
-    succeeded(holder);
+    wait_for(holder);
     namespace.map(OwnedFd::from)
 }
 
@@ -89,9 +89,4 @@ fn write_maps(process: &str, users: &str, groups: &str) -> Result<(), Fault> {
     fs::write(format!("/proc/{process}/uid_map"), users)
         .and_then(|()| fs::write(format!("/proc/{process}/gid_map"), groups))
         .context(|| "cannot map ids in the user namespace")
-}
-
-fn succeeded(child: Pid) -> bool {
-    let status = rustix::process::waitpid(Some(child), WaitOptions::empty());
-    matches!(status, Ok(Some((_, status))) if status.exit_status() == Some(0))
 }

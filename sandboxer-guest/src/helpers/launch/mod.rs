@@ -23,8 +23,8 @@ use crate::cgroup::Membership;
 use crate::error::{Context, Fault};
 use crate::plan::launch::{Isolation, Launch, Layout};
 use crate::role::endpoints::Endpoints;
-use crate::role::{detach_from_caller, finish};
-use crate::sys::{self, Forked};
+use crate::role::{detach_from_caller, in_child};
+use crate::sys;
 
 /// How the launcher is related to [`Launch::creator`].
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -84,14 +84,6 @@ fn watch(creator: u32, relation: Creator) -> io::Result<OwnedFd> {
         return Err(rustix::io::Errno::SRCH.into());
     }
     Ok(pidfd)
-}
-
-/// Runs `work` in a forked child, which never returns from here.
-fn in_child(work: impl FnOnce() -> Result<(), Fault>) -> Result<Pid, Fault> {
-    match sys::fork().context(|| "cannot start a process")? {
-        Forked::Parent(child) => Ok(child),
-        Forked::Child => finish(work()),
-    }
 }
 
 /// The guest's command line, and what it inherits.

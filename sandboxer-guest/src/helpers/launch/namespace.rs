@@ -3,9 +3,10 @@
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
-use super::{Guest, host_paths, ids, in_child, rootfs};
+use super::{Guest, host_paths, ids, rootfs};
 use crate::error::{Context, Fault};
 use crate::plan::launch::{GUEST_PATH, HOSTNAME, Layout, WORKLOAD_ID};
+use crate::role::in_child;
 use crate::sys;
 
 pub fn start(layout: &Layout, shm_size: Option<u64>, guest: &Guest) -> Result<(), Fault> {

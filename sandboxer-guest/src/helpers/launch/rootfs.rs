@@ -31,7 +31,7 @@ pub fn build(layout: &Layout, shm_size: Option<u64>, trees: Vec<Tree>) -> Result
     pivot()?;
 
     // With the host's tree gone, no link on the way to a target can lead out.
-    make_dev(devices, shm_size)?;
+    make_dev(devices.into(), shm_size)?;
     let mut trees = trees.into_iter();
     for mount in &layout.mounts {
         place(mount, &mut trees).context(|| format!("cannot set up {:?}", mount.target))?;
@@ -53,10 +53,7 @@ fn pivot() -> Result<(), Fault> {
         .context(|| "cannot switch to the new root")
 }
 
-fn make_dev(
-    devices: [Result<Tree, Fault>; DEVICES.len()],
-    shm_size: Option<u64>,
-) -> Result<(), Fault> {
+fn make_dev(devices: Vec<Result<Tree, Fault>>, shm_size: Option<u64>) -> Result<(), Fault> {
     let action = || "cannot set up /dev";
     let terminals = c"newinstance,ptmxmode=0666,mode=620,max=1024";
     mount(c"devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)
@@ -70,10 +67,8 @@ fn make_dev(
     DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).context(action)
 }
 
-fn place(
-    Mount { target, content }: &Mount,
-    trees: &mut impl Iterator<Item = Tree>,
-) -> io::Result<()> {
+fn place(wanted: &Mount, trees: &mut impl Iterator<Item = Tree>) -> io::Result<()> {
+    let Mount { target, content } = wanted;
     if let Some(parent) = Path::new(target).parent().filter(|parent| !parent.exists()) {
         fs::create_dir_all(parent)?;
     }
@@ -90,12 +85,7 @@ fn place(
     }
 }
 
-fn mount(
-    kind: &CStr,
-    target: impl AsRef<Path>,
-    flags: MountFlags,
-    options: &CStr,
-) -> io::Result<()> {
+fn mount(kind: &CStr, target: impl AsRef<Path>, flags: MountFlags, data: &CStr) -> io::Result<()> {
     fs::create_dir_all(&target)?;
-    Ok(rustix::mount::mount(kind, target.as_ref(), kind, flags, options)?)
+    Ok(rustix::mount::mount(kind, target.as_ref(), kind, flags, data)?)
 }

@@ -12,15 +12,13 @@ use rustix::thread::UnshareFlags;
 use crate::error::{Context, Fault};
 use crate::plan::WORKDIR;
 use crate::plan::remote::INIT_PID;
-use crate::role::finish;
-use crate::sys::{self, Forked};
+use crate::role::in_child;
+use crate::sys;
 
 pub fn run(workspace: Option<OsString>) -> Result<(), Fault> {
     let namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWPID;
     sys::unshare(namespaces).context(|| "cannot create namespaces in the machine")?;
-    let Forked::Parent(guest) = sys::fork().context(|| "cannot start")? else {
-        finish(become_the_guest(workspace).context(|| "cannot start the guest"))
-    };
+    let guest = in_child(|| become_the_guest(workspace).context(|| "cannot start the guest"))?;
     let _ = std::fs::write(INIT_PID, guest.as_raw_pid().to_string());
     rustix::process::waitpid(Some(guest), WaitOptions::empty()).context(|| "cannot wait")?;
     let _ = std::fs::remove_file(INIT_PID);

@@ -16,8 +16,7 @@ use crate::error::{Context, Fault};
 use crate::plan::launch::{READY, SOCKET, ShimPlan};
 use crate::plan::remote::{AGAIN, GONE};
 use crate::role::endpoints::Endpoints;
-use crate::role::{Args, block_on, finish, usage};
-use crate::sys::{self, Forked};
+use crate::role::{Args, block_on, finish, in_child, usage};
 use crate::tree::{self, Force};
 use crate::wire::{Client, Request};
 
@@ -49,12 +48,12 @@ fn read_plan<T: DeserializeOwned>() -> Result<T, Fault> {
 /// Returns once a child that does `work` has sent [`READY`] on its stderr, or with what it said instead.
 fn daemonize<T>(plan: T, work: fn(&T) -> Result<(), Fault>) -> Result<(), Fault> {
     let (mut ready_reader, ready_writer) = io::pipe().context(|| "cannot start")?;
-    if let Forked::Child = sys::fork().context(|| "cannot start")? {
-        let moved =
-            rustix::stdio::dup2_stderr(ready_writer).and_then(|()| rustix::process::setsid());
-        finish(moved.context(|| "cannot start").and_then(|_| work(&plan)));
-    }
-    drop(ready_writer);
+    // The closure takes the writing end, and so closes the parent's.
+    in_child(|| {
+        rustix::stdio::dup2_stderr(ready_writer).context(|| "cannot start")?;
+        rustix::process::setsid().context(|| "cannot start")?;
+        work(&plan)
+    })?;
     let mut said = Vec::new();
     ready_reader.read_to_end(&mut said).context(|| "cannot start")?;
     if said.last() == Some(&READY) {

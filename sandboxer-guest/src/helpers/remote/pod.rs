@@ -22,8 +22,8 @@ use crate::init;
 use crate::plan::launch::{SHIM_START_LIMIT, ShimPlan};
 use crate::plan::remote::{POD_LINK, POD_SHIM};
 use crate::role::endpoints::Endpoints;
-use crate::role::{Args, connections, finish};
-use crate::sys::{self, Forked};
+use crate::role::{Args, connections, in_child, wait_for};
+use crate::sys;
 
 const SELF: &str = "/proc/self/exe";
 
@@ -45,21 +45,12 @@ fn socket(name: &str) -> String {
 pub fn shim(mut args: Args) -> Result<(), Fault> {
     let retention = Duration::from_secs(args.parse()?);
     // One socket for all phases, so that no caller finds nobody there.
-    let listener = Endpoints::open_in(POD_SHIM.as_ref())?.listener;
-    let plan = ShimPlan {
-        attach: vec![SELF.into(), "pod-answer".into()],
-        halt: Vec::new(),
-        reconnects: false,
-    };
+    let mut listener = Endpoints::open_in(POD_SHIM.as_ref())?.listener;
+    let attach = vec![SELF.into(), "pod-answer".into()];
+    let plan = ShimPlan { attach, halt: Vec::new(), reconnects: false };
+    let mut endpoints = || Endpoints { listener: listener.take(), ..Endpoints::default() };
     for _ in args {
-        match sys::fork().context(|| "cannot start")? {
-            Forked::Child => {
-                finish(shim::run(&plan, &[], Endpoints { listener, ..Endpoints::default() }))
-            }
-            Forked::Parent(phase) => {
-                _ = rustix::process::waitpid(Some(phase), WaitOptions::empty())
-            }
-        }
+        wait_for(in_child(|| shim::run(&plan, &[], endpoints()))?);
     }
     // From now on a relay finds that the sandbox has ended.
     drop(listener);
@@ -80,10 +71,10 @@ pub fn visit() -> Result<(), Fault> {
 
 /// Joins stdio to the first guest that dials, and to no other. No workload runs at that time.
 pub fn answer() -> Result<(), Fault> {
-    let (guest, _) = connections::listen(socket(ANSWER).as_ref())?
-        .accept()
-        .context(|| "cannot accept the guest")?;
+    let listener = connections::listen(socket(ANSWER).as_ref())?;
+    let (guest, _) = listener.accept().context(|| "cannot accept the guest")?;
     fs::remove_file(socket(ANSWER)).context(|| "cannot remove the guest's socket")?;
+    drop(listener);
     super::join_stdio(guest)
 }
 
@@ -118,16 +109,11 @@ fn keep_files(retention: Duration) -> Result<(), Fault> {
     while let Some(left) = retention.checked_sub(started.elapsed()) {
         let Ok(visitor) = dial(ANSWER, left, VISITOR_CHECK) else { break };
         // The child inherits the seccomp filter of the last phase.
-        match sys::fork().context(|| "cannot start")? {
-            Forked::Child => finish(
-                move_to_stdio(visitor)
-                    .and_then(|()| init::run(init::Options { stdio: true, ..Default::default() })),
-            ),
-            Forked::Parent(guest) => {
-                drop(visitor);
-                let _ = rustix::process::waitpid(Some(guest), WaitOptions::empty());
-            }
-        }
+        let guest = in_child(|| {
+            move_to_stdio(visitor)?;
+            init::run(init::Options { stdio: true, ..Default::default() })
+        })?;
+        wait_for(guest);
     }
     Ok(())
 }

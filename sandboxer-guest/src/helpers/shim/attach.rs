@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -23,6 +24,8 @@ const HALT_LIMIT: Duration = Duration::from_secs(30);
 
 const MAX_STDERR: u64 = 8 << 10;
 
+type Env = [(String, OsString)];
+
 pub struct Attachment {
     attach: Child,
     halt: Option<Command>,
@@ -30,12 +33,15 @@ pub struct Attachment {
 
 impl Attachment {
     /// Fails with the program's own words if no guest answers.
-    pub async fn start(
-        plan: &ShimPlan,
-        env: &[(String, OsString)],
-    ) -> Result<(Self, Client), Fault> {
+    pub async fn start(plan: &ShimPlan, env: &Env) -> Result<(Self, Client), Fault> {
         let action = || format!("cannot run {:?}", plan.attach.first());
-        let (mut attachment, reader, writer, stderr) = Self::spawn(plan, env).context(action)?;
+        let mut attachment = Self::spawn(plan, env).context(action)?;
+        let child = &mut attachment.attach;
+        let reader =
+            take_pipe(&mut child.stdout).and_then(Receiver::from_owned_fd).context(action)?;
+        let writer = take_pipe(&mut child.stdin).and_then(Sender::from_owned_fd).context(action)?;
+        let stderr =
+            take_pipe(&mut child.stderr).and_then(Receiver::from_owned_fd).context(action)?;
         let diagnostics = spawn_local(async move {
             let mut start = stderr.take(MAX_STDERR);
             let mut said = Vec::new();
@@ -56,10 +62,7 @@ impl Attachment {
         })
     }
 
-    fn spawn(
-        plan: &ShimPlan,
-        env: &[(String, OsString)],
-    ) -> io::Result<(Self, Receiver, Sender, Receiver)> {
+    fn spawn(plan: &ShimPlan, env: &Env) -> io::Result<Self> {
         let command = |argv, stdio: fn() -> Stdio| {
             let mut command = sys::command(argv)?;
             command.env_clear().envs(env.iter().cloned());
@@ -67,18 +70,7 @@ impl Attachment {
             io::Result::Ok(command)
         };
         let halt = command(&plan.halt, Stdio::null).ok();
-        let mut attach = command(&plan.attach, Stdio::piped)?.spawn()?;
-        let (Some(stdin), Some(stdout), Some(stderr)) =
-            (attach.stdin.take(), attach.stdout.take(), attach.stderr.take())
-        else {
-            return Err(io::ErrorKind::BrokenPipe.into());
-        };
-        Ok((
-            Self { attach, halt },
-            Receiver::from_owned_fd(stdout.into())?,
-            Sender::from_owned_fd(stdin.into())?,
-            Receiver::from_owned_fd(stderr.into())?,
-        ))
+        Ok(Self { attach: command(&plan.attach, Stdio::piped)?.spawn()?, halt })
     }
 
     /// Returns once the guest has exited, or all has been done to end it.
@@ -103,6 +95,10 @@ impl Attachment {
         let _ = self.attach.kill();
         let _ = self.attach.wait();
     }
+}
+
+fn take_pipe(pipe: &mut Option<impl Into<OwnedFd>>) -> io::Result<OwnedFd> {
+    Ok(pipe.take().ok_or(io::ErrorKind::BrokenPipe)?.into())
 }
 
 async fn succeeds_within(child: &mut Child, limit: Duration) -> bool {

@@ -52,13 +52,9 @@ impl Members {
 
     pub fn grant(&self, name: String, account: Option<Arc<Account>>) {
         if self.get(&name).is_err() {
-            let member = Member {
-                name: name.clone(),
-                account,
-                marks: RefCell::default(),
-                revoked: SetOnce::new(),
-            };
-            self.0.borrow_mut().insert(name, Rc::new(member));
+            let member =
+                Member { name, account, marks: Default::default(), revoked: SetOnce::new() };
+            self.0.borrow_mut().insert(member.name.clone(), Rc::new(member));
         }
     }
 

@@ -108,11 +108,8 @@ pub fn add_member(member: &str, group: Gid, others: &[Arc<Account>]) -> Result<A
 /// A name from `stem`, and an id, that no user and no group has, and that `is_taken` does not know.
 fn unused(stem: &str, is_taken: impl Fn(&str) -> bool) -> (String, u32) {
     let tables = [PASSWD, GROUP].map(Table::read);
-    let keys: HashSet<_> = tables
-        .iter()
-        .flat_map(Table::rows)
-        .flat_map(|row| [row.field(0).into(), row.id.to_string()])
-        .collect();
+    let rows = tables.iter().flat_map(Table::rows);
+    let keys: HashSet<_> = rows.flat_map(|row| [row.field(0).into(), row.id.to_string()]).collect();
     let is_free = |key: &String| !keys.contains(key) && !is_taken(key);
     let mut names = [stem.into()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
     let name = names

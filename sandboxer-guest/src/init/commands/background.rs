@@ -53,11 +53,7 @@ impl Background {
         actor: Actor,
         stream: &Stream,
     ) -> Result<(), Fault> {
-        let pass = tokio::select! {
-            biased;
-            () = stream.unwanted() => return Err(Fault::cancelled()),
-            pass = commands.gate.read() => pass,
-        };
+        let pass = commands.gate.pass(stream).await?;
         let running = self.jobs.borrow().values().filter(|job| job.is_running()).count();
         if running >= self.max_running as usize {
             let message =

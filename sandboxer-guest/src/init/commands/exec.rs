@@ -123,11 +123,8 @@ impl Commands {
 
     pub async fn run(&self, exec: Exec, actor: Actor, stream: &Arc<Stream>) -> Result<(), Fault> {
         let Some((slot, pass)) = self.slots.take(&self.gate, stream).await? else {
-            let ended = Ended {
-                exit: Exit::Cancelled,
-                duration: Duration::ZERO,
-                reached: Reached::default(),
-            };
+            let reached = Reached::default();
+            let ended = Ended { exit: Exit::Cancelled, duration: Duration::ZERO, reached };
             return stream.send(&ended.into()).await;
         };
         let Running { process_tree, watch, stdin, mut stdout, mut stderr, .. } =
@@ -205,12 +202,8 @@ impl Commands {
     }
 
     /// Starts a command. With `pty`, all three of its streams are a new terminal.
-    pub fn start(
-        &self,
-        exec: Exec,
-        Actor { account, member }: Actor,
-        pty: Option<Size>,
-    ) -> Result<Running, Fault> {
+    pub fn start(&self, exec: Exec, actor: Actor, pty: Option<Size>) -> Result<Running, Fault> {
+        let Actor { account, member } = actor;
         if let Some(member) = &member {
             member.must_be_granted()?;
         }

@@ -35,10 +35,8 @@ impl Terminal {
 
     /// The master side, to write input and to read output.
     pub fn ends(&self) -> io::Result<(Sender, Receiver)> {
-        Ok((
-            Sender::from_owned_fd_unchecked(self.master.try_clone()?)?,
-            Receiver::from_owned_fd_unchecked(self.master.try_clone()?)?,
-        ))
+        let input = Sender::from_owned_fd_unchecked(self.master.try_clone()?)?;
+        Ok((input, Receiver::from_owned_fd_unchecked(self.master.try_clone()?)?))
     }
 
     pub fn resize(&self, Size { rows, cols }: Size) -> io::Result<()> {

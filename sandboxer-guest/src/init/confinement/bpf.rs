@@ -63,9 +63,9 @@ impl Test<'_> {
             Self::OneOf(values) | Self::NoneOf(values) => {
                 // A match skips the other values and one more instruction.
                 let skips = (1..=values.len()).rev();
-                code.extend(
-                    values.iter().zip(skips).map(|(value, skip)| jump(BPF_JEQ, *value, skip, 0)),
-                );
+                for (value, skip) in values.iter().zip(skips) {
+                    code.push(jump(BPF_JEQ, *value, skip, 0));
+                }
                 code.extend(matches!(self, Self::NoneOf(_)).then_some(jump(BPF_JA, 1, 0, 0)));
             }
             Self::Null => {

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::folders;
@@ -105,12 +105,7 @@ fn read(path: &Path, max_bytes: u64, relay: &mut Relay) -> Result<(), Fault> {
     Err(Fault::new(FaultKind::TooLarge, format!("{path:?} is larger than {max_bytes} bytes")))
 }
 
-fn write(
-    path: &Path,
-    mode: Option<u32>,
-    default_mode: u32,
-    relay: &mut Relay,
-) -> Result<(), Fault> {
+fn write(path: &Path, mode: Option<u32>, new_mode: u32, relay: &mut Relay) -> Result<(), Fault> {
     let action = || format!("cannot write {path:?}");
     if path.as_os_str().as_bytes().ends_with(b"/") {
         return Err(Fault::os(action(), Errno::ISDIR));
@@ -133,7 +128,7 @@ fn write(
             file = file.owned_by(old.uid(), old.gid());
         }
     }
-    let mode = mode.or(old.map(|old| old.mode())).unwrap_or(default_mode);
+    let mode = mode.or(old.map(|old| old.mode())).unwrap_or(new_mode);
     file.entry(Entry::File { name: OsString::new(), mode, mtime: NOW })?;
     while relay.pour(&mut file)?.is_some() {}
     file.end_file()
@@ -168,21 +163,16 @@ fn remove(path: &Path, recursive: bool) -> Result<(), Fault> {
         return Err(Fault::new(FaultKind::Invalid, message));
     };
     let name = OsStr::from_bytes(name);
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let parent = rustix::fs::openat(CWD, parent, flags, Mode::empty()).context(action)?;
+    let parent = crate::sys::folder_handle(parent).context(action)?;
     if recursive {
         return tree::remove(parent.as_fd(), name, Force::No).context(action);
     }
-    match rustix::fs::unlinkat(&parent, name, AtFlags::empty()) {
-        Err(Errno::ISDIR) => match rustix::fs::unlinkat(&parent, name, AtFlags::REMOVEDIR) {
-            Err(Errno::NOTEMPTY) => Err(Fault::new(
-                FaultKind::IsADirectory,
-                format!("{}: the folder is not empty, and the call is not recursive", action()),
-            )),
-            removed => removed.context(action),
-        },
-        removed => removed.context(action),
+    if !tree::remove_leaf(parent.as_fd(), name).context(action)? {
+        let message =
+            format!("{}: the folder is not empty, and the call is not recursive", action());
+        return Err(Fault::new(FaultKind::IsADirectory, message));
     }
+    Ok(())
 }
 
 fn list(path: &Path, relay: &Relay) -> Result<(), Fault> {
@@ -205,11 +195,6 @@ fn info(name: OsString, stat: &Stat) -> FileInfo {
         FileType::Symlink => FileKind::Symlink,
         _ => FileKind::Other,
     };
-    FileInfo {
-        name,
-        kind,
-        size: stat.st_size as u64,
-        mode: stat.st_mode & 0o7777,
-        mtime: stat.into(),
-    }
+    let mode = stat.st_mode & 0o7777;
+    FileInfo { name, kind, size: stat.st_size as u64, mode, mtime: stat.into() }
 }

@@ -10,8 +10,6 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::{Mode, OFlags};
-
 use crate::init::processes::process_tree::mark_of;
 use crate::init::processes::procfs::{self, Process};
 
@@ -56,12 +54,9 @@ impl Disk {
         let mut disks = Vec::new();
         let mut devices = Vec::new();
         for path in [workdir, Path::new("/tmp")] {
-            let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-            let Ok(folder) = rustix::fs::open(path, flags, Mode::empty()) else { continue };
-            let (Ok(stat), Ok(system)) = (rustix::fs::fstat(&folder), rustix::fs::fstatfs(&folder))
-            else {
-                continue;
-            };
+            let Ok(folder) = crate::sys::folder_handle(path) else { continue };
+            let Ok(stat) = rustix::fs::fstat(&folder) else { continue };
+            let Ok(system) = rustix::fs::fstatfs(&folder) else { continue };
             if system.f_blocks == 0 || devices.contains(&stat.st_dev) {
                 continue;
             }
@@ -96,9 +91,7 @@ impl Disk {
         let mut writers = Vec::new();
         let mut baseline = self.baseline.borrow_mut();
         match &*baseline {
-            _ if free > self.floor.saturating_mul(2) => {
-                *baseline = None;
-            }
+            _ if free > self.floor.saturating_mul(2) => *baseline = None,
             Some(before) if free < self.threshold(before.free) => {
                 let written = self.written();
                 let share = NEGLIGIBLE.max((before.free - free) / 32);
@@ -118,10 +111,8 @@ impl Disk {
             baseline.as_ref().map_or(self.floor.saturating_mul(2), |it| self.threshold(it.free));
         let soonest = Duration::from_secs_f64(free.saturating_sub(line) as f64 / MAX_WRITE_RATE);
         let is_falling = free < self.last_free.replace(free);
-        Verdict {
-            writers,
-            next_check: if is_falling { soonest } else { soonest.max(STEADY_INTERVAL) },
-        }
+        let next_check = if is_falling { soonest } else { soonest.max(STEADY_INTERVAL) };
+        Verdict { writers, next_check }
     }
 
     /// How far space may fall from `free`: to the floor, but always by a quarter, so that small work
@@ -138,14 +129,11 @@ impl Disk {
     /// The bytes written, by mark. The kernel adds a child's count to its parent's when it is reaped.
     fn written(&self) -> HashMap<u64, u64> {
         let mut written = HashMap::<u64, u64>::new();
-        procfs::visit(
-            |_| true,
-            |process| {
-                if let Some(mark) = mark_of(process.pid) {
-                    *written.entry(mark).or_default() += self.written_by(process).unwrap_or(0);
-                }
-            },
-        );
+        procfs::visit_all(|process| {
+            if let Some(mark) = mark_of(process.pid) {
+                *written.entry(mark).or_default() += self.written_by(process).unwrap_or(0);
+            }
+        });
         written
     }
 

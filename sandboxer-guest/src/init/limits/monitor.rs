@@ -142,7 +142,7 @@ fn is_near(most: u64, tasks: Tasks) -> bool {
     }
     // The guest's own threads count too, and so did a command that has just exited.
     let mut count = 4;
-    procfs::visit(|_| true, |process| count += process.threads);
+    procfs::visit_all(|process| count += process.threads);
     count >= near
 }
 

@@ -8,7 +8,7 @@ use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::clock::Clock;
 use super::process_tree;
-use super::procfs::{self, Process};
+use super::procfs;
 use crate::error::{Fault, FaultKind};
 use crate::wire::{Item, Message, PAUSE_LEASE, Stream};
 
@@ -28,6 +28,15 @@ pub type Pass<'a> = RwLockReadGuard<'a, ()>;
 impl Gate {
     pub async fn read(&self) -> Pass<'_> {
         self.lock.read().await
+    }
+
+    /// Waits for a pass, unless the host gives up on `stream` first.
+    pub async fn pass(&self, stream: &Stream) -> Result<Pass<'_>, Fault> {
+        tokio::select! {
+            biased;
+            () = stream.unwanted() => Err(Fault::cancelled()),
+            pass = self.read() => Ok(pass),
+        }
     }
 
     /// Waits for every pass to be given back, and gives no other meanwhile.
@@ -93,21 +102,18 @@ impl<'a> Paused<'a> {
         loop {
             let mut moving = HashSet::new();
             let is_hurried = started.elapsed() > STOP_LIMIT / 2;
-            procfs::visit(
-                |_| true,
-                |process: &Process| {
-                    // A process that was stopped already, such as a shell's job, is to stay so.
-                    if process.is_still() {
-                        return;
-                    }
-                    moving.insert(process.pid);
-                    // Parents first: a shell that is still in `wait` would see its job stop.
-                    if is_hurried || !moving.contains(&process.parent) {
-                        let _ = kill_process(process.pid, Signal::STOP);
-                        paused.stopped.extend(known.insert(process.pid).then_some(process.pid));
-                    }
-                },
-            );
+            procfs::visit_all(|process| {
+                // A process that was stopped already, such as a shell's job, is to stay so.
+                if process.is_still() {
+                    return;
+                }
+                moving.insert(process.pid);
+                // Parents first: a shell that is still in `wait` would see its job stop.
+                if is_hurried || !moving.contains(&process.parent) {
+                    let _ = kill_process(process.pid, Signal::STOP);
+                    paused.stopped.extend(known.insert(process.pid).then_some(process.pid));
+                }
+            });
             if moving.is_empty() || started.elapsed() > STOP_LIMIT {
                 return Ok(paused);
             }

@@ -8,6 +8,10 @@ use std::{fs, io};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
+pub fn visit_all(member: impl FnMut(&Process)) {
+    visit(|_| true, member)
+}
+
 /// Shows `member` the descendants that `belongs` picks, with their own descendants, parents first.
 pub fn visit(belongs: impl Fn(&Process) -> bool, mut member: impl FnMut(&Process)) {
     let mut children = HashMap::<Pid, Vec<Process>>::new();
