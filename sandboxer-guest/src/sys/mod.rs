@@ -11,9 +11,11 @@ mod spawn;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
+use rustix::fs::{Mode, OFlags};
+
 pub use interface::{live_interfaces, set_interface};
 pub use mount::{MountAttributes, set_mount_attributes};
-pub use process::{Forked, command, exit_now, fork, install_seccomp, unshare};
+pub use process::{command, exit_now, fork, install_seccomp, unshare};
 pub use resolver::resolve_without_modules;
 pub use signal::{block_all_signals, ignore_unblockable_signal, reset_signals, signal_fd};
 pub use socket::{can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets};
@@ -36,6 +38,11 @@ pub fn path_of(fd: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
+/// A descriptor that only names a folder, and so needs no permission to read it.
+pub fn folder_handle(path: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+}
+
 /// Takes a descriptor that the command line names, and keeps it from further programs.
 ///
 /// Call it at start-up, before anything else is opened, and once for each number.
@@ -48,7 +55,8 @@ pub fn inherit(fd: RawFd) -> io::Result<OwnedFd> {
 
 /// Closes what the parent leaked: all but stdio, and but what [`inherit`] has taken.
 pub fn close_leaked_descriptors() -> io::Result<()> {
-    let names = crate::tree::names(std::fs::File::open("/proc/self/fd")?)?;
+    let entries = std::fs::read_dir("/proc/self/fd")?;
+    let names: Vec<_> = entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
     for fd in names.iter().filter_map(|name| name.to_str()?.parse().ok()).filter(|fd| *fd > 2) {
         // SAFETY: reading a flag touches no memory.
         if unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0 {
