@@ -30,6 +30,13 @@ fn every_backend_has_the_same_file_names() {
     }
 }
 
+const CLI: &str = "api terminal commands http";
+
+#[test]
+fn the_rooms_of_the_cli_point_one_way() {
+    assert_eq!(wrong_way("sandboxer-cli", CLI), [""; 0]);
+}
+
 /// Each use of a room by one that comes before it in `order`.
 fn wrong_way(package: &str, order: &str) -> Vec<String> {
     let order: Vec<_> = order.split_whitespace().collect();

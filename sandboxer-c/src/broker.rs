@@ -1,13 +1,14 @@
 use std::ffi::c_int;
 use std::path::PathBuf;
 
-use sandboxer_core::{Broker, Doctor, Gc, List, Result, State};
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::{Broker, Result};
 use serde::Deserialize;
 
 use crate::buffer::sandboxer_buffer;
 use crate::error::sandboxer_error;
 use crate::guard::{block_on, guard, offer, produce};
-use crate::options::{self, Amount, Nothing};
+use crate::options::{self, Nothing};
 use crate::pointer::{Text, required};
 
 /// The operator's view of a state directory. It needs no identity.
@@ -35,13 +36,6 @@ pub extern "C" fn sandboxer_broker_new(
     })
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ListOptions {
-    state: Option<State>,
-    project: Option<String>,
-}
-
 /// Gives the status of each sandbox, oldest first, as a JSON list. Options: "state", "project".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_broker_list(
@@ -51,9 +45,8 @@ pub extern "C" fn sandboxer_broker_list(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(statuses, error, || {
-        let ListOptions { state, project } = options::parse(&options)?;
-        let list = state.into_iter().fold(inner(broker)?.list(), List::state);
-        sandboxer_buffer::json(block_on(project.into_iter().fold(list, List::project))?)
+        let list = inner(broker)?.list().with_options(options::parse(&options)?);
+        sandboxer_buffer::json(block_on(list)?)
     })
 }
 
@@ -95,12 +88,6 @@ pub extern "C" fn sandboxer_broker_audit(
     })
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct DoctorOptions {
-    backend: Option<String>,
-}
-
 /// Tries each backend for real, and gives a JSON list with "backend", "ok" and any "error".
 /// Options: "backend", to try only that one.
 #[unsafe(no_mangle)]
@@ -111,19 +98,9 @@ pub extern "C" fn sandboxer_broker_doctor(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(diagnoses, error, || {
-        let DoctorOptions { backend } = options::parse(&options)?;
-        sandboxer_buffer::json(block_on(
-            backend.into_iter().fold(inner(broker)?.doctor(), Doctor::backend),
-        )?)
+        let doctor = inner(broker)?.doctor().with_options(options::parse(&options)?);
+        sandboxer_buffer::json(block_on(doctor)?)
     })
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct GcOptions {
-    older_than: Option<Amount>,
-    dry_run: bool,
-    all: bool,
 }
 
 /// Removes the sandboxes that ended long ago, and what crashes left; but not those whose changes were
@@ -137,11 +114,8 @@ pub extern "C" fn sandboxer_broker_gc(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(report, error, || {
-        let GcOptions { older_than, dry_run, all } = options::parse(&options)?;
-        let gc = inner(broker)?.gc().dry_run(dry_run).all(all);
-        sandboxer_buffer::json(block_on(
-            older_than.map(Amount::duration).transpose()?.into_iter().fold(gc, Gc::older_than),
-        )?)
+        let gc = inner(broker)?.gc().with_options(options::parse(&options)?);
+        sandboxer_buffer::json(block_on(gc)?)
     })
 }
 

@@ -1,7 +1,7 @@
 use std::ffi::c_int;
 
-use sandboxer_core::{Compare, Diff, Result};
-use serde::Deserialize;
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::{Diff, Result};
 
 use crate::broker::{self, sandboxer_broker};
 use crate::buffer::sandboxer_buffer;
@@ -19,13 +19,6 @@ fn diff(changes: Option<&sandboxer_changes>) -> Result<&Diff> {
     Ok(&required("changes", changes)?.0)
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct DiffOptions {
-    since: Option<String>,
-    ignored: bool,
-}
-
 /// Gives what has changed in the workspace through every fork and snapshot, also after the expiry.
 /// Options: "since", a snapshot to compare with instead; "ignored". `cancel` may be NULL.
 #[unsafe(no_mangle)]
@@ -37,12 +30,8 @@ pub extern "C" fn sandboxer_diff(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(changes, error, || {
-        let DiffOptions { since, ignored } = options::parse(&options)?;
-        until(
-            cancel,
-            since.into_iter().fold(inner(sandbox)?.diff().ignored(ignored), Compare::since),
-        )
-        .map(sandboxer_changes)
+        let compare = inner(sandbox)?.diff().with_options(options::parse(&options)?);
+        until(cancel, compare).map(sandboxer_changes)
     })
 }
 
@@ -66,12 +55,6 @@ pub extern "C" fn sandboxer_changes_patch(
     produce(patch, error, || diff(changes)?.patch().map(sandboxer_buffer::new))
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct ApplyOptions {
-    dry_run: bool,
-}
-
 /// Makes a folder of the host match the sandbox, wholly or not at all, and brings its branches:
 /// "conflict" if the host has its own changes to one of those paths. `folder` may be NULL, for
 /// the repo that the sandbox was created on. Options: "dry_run".
@@ -85,7 +68,8 @@ pub extern "C" fn sandboxer_changes_apply(
     sandboxer_changes_apply_report(changes, folder, options, None, error)
 }
 
-/// The same, and gives JSON with "folder", "changes", "refs" and "omitted". `report` may be NULL.
+/// `sandboxer_changes_apply` with a report: JSON with "folder", "changes", "refs" and "omitted".
+/// `report` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_changes_apply_report(
     changes: Option<&sandboxer_changes>,
@@ -95,10 +79,9 @@ pub extern "C" fn sandboxer_changes_apply_report(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(report, error, || {
-        let ApplyOptions { dry_run } = options::parse(&options)?;
         let diff = diff(changes)?;
         let apply = folder.optional().map_or_else(|| diff.apply_to_source(), |it| diff.apply(it));
-        sandboxer_buffer::json(block_on(apply.dry_run(dry_run))?)
+        sandboxer_buffer::json(block_on(apply.with_options(options::parse(&options)?))?)
     })
 }
 

@@ -1,16 +1,14 @@
-use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
-use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use sandboxer_core::{Exec, ExecResult};
-use serde::Deserialize;
+use sandboxer_core::ExecResult;
+use sandboxer_core::embed::WithOptions;
 
 use crate::buffer::{sandboxer_buffer, sandboxer_buffer_data};
 use crate::cancel::{sandboxer_cancel, triggered};
 use crate::error::sandboxer_error;
 use crate::guard::{block_on, produce};
-use crate::options::{self, Amount};
+use crate::options;
 use crate::pointer::{Text, slice};
 use crate::sandbox::{inner, sandboxer_sandbox};
 
@@ -38,18 +36,6 @@ impl From<ExecResult> for sandboxer_result {
     fn from(inner: ExecResult) -> Self {
         Self { inner, json: OnceLock::new() }
     }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Options {
-    cwd: Option<PathBuf>,
-    env: BTreeMap<String, String>,
-    timeout: Option<Amount>,
-    max_output: Option<Amount>,
-    merge_stderr: bool,
-    user: Option<String>,
-    credential_routes: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -92,27 +78,7 @@ pub unsafe extern "C" fn sandboxer_exec(
         let stdin = unsafe { slice("stdin_data", stdin_data.cast::<u8>(), stdin_len) }?;
         let argv =
             argv.iter().map(|arg| arg.bytes("an item of argv")).collect::<Result<Vec<_>, _>>()?;
-        let options: Options = options::parse(&options)?;
-
-        let mut exec = inner(sandbox)?
-            .exec(argv)
-            .merge_stderr(options.merge_stderr)
-            .credential_routes(options.credential_routes);
-        exec = options.cwd.into_iter().fold(exec, Exec::cwd);
-        exec = options.env.into_iter().fold(exec, |exec, (name, value)| exec.env(name, value));
-        exec = options
-            .timeout
-            .map(Amount::duration)
-            .transpose()?
-            .into_iter()
-            .fold(exec, Exec::timeout);
-        exec = options
-            .max_output
-            .map(Amount::size)
-            .transpose()?
-            .into_iter()
-            .fold(exec, Exec::max_output);
-        exec = options.user.into_iter().fold(exec, Exec::user);
+        let mut exec = inner(sandbox)?.exec(argv).with_options(options::parse(&options)?);
         if !stdin_data.is_null() {
             exec = exec.stdin_from(stdin);
         }

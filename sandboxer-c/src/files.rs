@@ -1,22 +1,14 @@
 use std::ffi::{c_int, c_void};
 
-use sandboxer_core::{ReadFile, Result, Transfer, WriteFile};
-use serde::Deserialize;
+use sandboxer_core::embed::WithOptions;
 
 use crate::buffer::sandboxer_buffer;
 use crate::cancel::{sandboxer_cancel, until};
 use crate::error::sandboxer_error;
 use crate::guard::{block_on, guard, offer, produce};
-use crate::options::{self, Amount, Nothing};
+use crate::options::{self, Nothing};
 use crate::pointer::{Text, slice};
 use crate::sandbox::{inner, sandboxer_sandbox};
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ReadOptions {
-    max_bytes: Option<Amount>,
-    user: Option<String>,
-}
 
 /// Gives a file's contents. Options: "max_bytes", "user".
 ///
@@ -30,21 +22,9 @@ pub extern "C" fn sandboxer_read_file(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(contents, error, || {
-        let ReadOptions { max_bytes, user } = options::parse(&options)?;
-        let read =
-            user.into_iter().fold(inner(sandbox)?.read_file(path.bytes("path")?), ReadFile::user);
-        block_on(
-            max_bytes.map(Amount::size).transpose()?.into_iter().fold(read, ReadFile::max_bytes),
-        )
-        .map(sandboxer_buffer::new)
+        let read = inner(sandbox)?.read_file(path.bytes("path")?);
+        block_on(read.with_options(options::parse(&options)?)).map(sandboxer_buffer::new)
     })
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct WriteOptions {
-    mode: Option<u32>,
-    user: Option<String>,
 }
 
 /// Writes a whole file, or nothing, and makes its parents. Options: "mode" (a number), "user".
@@ -60,18 +40,9 @@ pub unsafe extern "C" fn sandboxer_write_file(
     guard(error, || {
         // SAFETY: the header asks for `len` bytes.
         let data = unsafe { slice("data", data.cast::<u8>(), len) }?;
-        let WriteOptions { mode, user } = options::parse(&options)?;
-        let write = user
-            .into_iter()
-            .fold(inner(sandbox)?.write_file(path.bytes("path")?, data), WriteFile::user);
-        block_on(mode.into_iter().fold(write, WriteFile::mode))
+        let write = inner(sandbox)?.write_file(path.bytes("path")?, data);
+        block_on(write.with_options(options::parse(&options)?))
     })
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct RemoveOptions {
-    recursive: bool,
 }
 
 /// Removes a file, a link or a folder. Options: "recursive".
@@ -83,8 +54,8 @@ pub extern "C" fn sandboxer_remove(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     guard(error, || {
-        let RemoveOptions { recursive } = options::parse(&options)?;
-        block_on(inner(sandbox)?.remove(path.bytes("path")?).recursive(recursive))
+        let remove = inner(sandbox)?.remove(path.bytes("path")?);
+        block_on(remove.with_options(options::parse(&options)?))
     })
 }
 
@@ -133,19 +104,14 @@ pub extern "C" fn sandboxer_upload(
 ) -> c_int {
     offer(report, error, || {
         let Nothing {} = options::parse(&options)?;
-        transfer(inner(sandbox)?.upload(host_path.bytes("host_path")?, path.bytes("path")?), cancel)
+        let upload = inner(sandbox)?.upload(host_path.bytes("host_path")?, path.bytes("path")?);
+        sandboxer_buffer::json(until(cancel, upload)?)
     })
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct DownloadOptions {
-    overwrite: bool,
-    max_bytes: Option<Amount>,
-}
-
-/// The reverse of `sandboxer_upload`, which also works after the expiry. A tree that would replace the
-/// host's own changes is a "conflict". Options: "overwrite", "max_bytes".
+/// Copies a file or a tree from inside to exactly `host_path`, also after the expiry. A tree that
+/// would replace the host's own changes is a "conflict". Options: "overwrite", "max_bytes".
+/// `cancel` and `report` are as for `sandboxer_upload`.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_download(
     sandbox: Option<&sandboxer_sandbox>,
@@ -157,19 +123,7 @@ pub extern "C" fn sandboxer_download(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(report, error, || {
-        let DownloadOptions { overwrite, max_bytes } = options::parse(&options)?;
         let download = inner(sandbox)?.download(path.bytes("path")?, host_path.bytes("host_path")?);
-        transfer(
-            max_bytes
-                .map(Amount::size)
-                .transpose()?
-                .into_iter()
-                .fold(download.overwrite(overwrite), Transfer::max_bytes),
-            cancel,
-        )
+        sandboxer_buffer::json(until(cancel, download.with_options(options::parse(&options)?))?)
     })
-}
-
-fn transfer(transfer: Transfer, cancel: Option<&sandboxer_cancel>) -> Result<sandboxer_buffer> {
-    sandboxer_buffer::json(until(cancel, transfer)?)
 }

@@ -1,7 +1,7 @@
 use std::ffi::c_int;
 
 use sandboxer_core::Forward;
-use serde::Deserialize;
+use sandboxer_core::embed::WithOptions;
 
 use crate::error::sandboxer_error;
 use crate::guard::{block_on, guard, produce};
@@ -11,13 +11,6 @@ use crate::sandbox::{inner, sandboxer_sandbox};
 
 /// A port on the host's 127.0.0.1 that leads to one inside.
 pub struct sandboxer_port_forward(Forward);
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Options {
-    host_port: u16,
-    shared: bool,
-}
 
 /// Shows a port of the sandbox's loopback on the host's, until `forward` is freed or the sandbox ends.
 /// Options: "host_port", by default a free one; "shared", to let other users of the host connect.
@@ -30,8 +23,7 @@ pub extern "C" fn sandboxer_forward(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(forward, error, || {
-        let Options { host_port, shared } = options::parse(&options)?;
-        let open = inner(sandbox)?.forward(port).host_port(host_port).shared(shared);
+        let open = inner(sandbox)?.forward(port).with_options(options::parse(&options)?);
         block_on(open).map(sandboxer_port_forward)
     })
 }
@@ -48,7 +40,9 @@ pub extern "C" fn sandboxer_port_forward_host_port(
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_port_forward_free(forward: Option<Box<sandboxer_port_forward>>) {
     guard(None, || {
-        forward.into_iter().for_each(|forward| forward.0.close());
+        if let Some(forward) = forward {
+            forward.0.close();
+        }
         Ok(())
     });
 }

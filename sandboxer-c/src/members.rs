@@ -1,6 +1,6 @@
 use std::ffi::c_int;
 
-use serde::Deserialize;
+use sandboxer_core::embed::WithOptions;
 
 use crate::buffer::sandboxer_buffer;
 use crate::error::sandboxer_error;
@@ -8,12 +8,6 @@ use crate::guard::{block_on, guard, offer, produce};
 use crate::options;
 use crate::pointer::Text;
 use crate::sandbox::{inner, sandboxer_sandbox};
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct GrantOptions {
-    sudo: bool,
-}
 
 /// Makes a member a driver. Options: "sudo". `granted` may be NULL; it is JSON, with "name", "sudo" and
 /// "user".
@@ -26,8 +20,8 @@ pub extern "C" fn sandboxer_grant(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(granted, error, || {
-        let GrantOptions { sudo } = options::parse(&options)?;
-        sandboxer_buffer::json(block_on(inner(sandbox)?.grant(member.utf8("member")?).sudo(sudo))?)
+        let grant = inner(sandbox)?.grant(member.utf8("member")?);
+        sandboxer_buffer::json(block_on(grant.with_options(options::parse(&options)?))?)
     })
 }
 

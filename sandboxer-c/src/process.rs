@@ -1,16 +1,14 @@
-use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::path::PathBuf;
 
-use sandboxer_core::{OutputStream, Process, Read, Result, Spawn, Wait};
-use serde::Deserialize;
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::{Process, Result};
 
 use crate::buffer::sandboxer_buffer;
 use crate::cancel::{sandboxer_cancel, until};
 use crate::error::sandboxer_error;
 use crate::exec::sandboxer_result;
 use crate::guard::{block_on, guard, produce};
-use crate::options::{self, Amount};
+use crate::options;
 use crate::pointer::{Text, required, slice};
 use crate::sandbox::{self, sandboxer_sandbox};
 
@@ -28,18 +26,6 @@ impl From<Process> for sandboxer_process {
 
 pub(crate) fn inner(process: Option<&sandboxer_process>) -> Result<&Process> {
     Ok(&required("process", process)?.inner)
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct SpawnOptions {
-    cwd: Option<PathBuf>,
-    env: BTreeMap<String, String>,
-    timeout: Option<Amount>,
-    merge_stderr: bool,
-    user: Option<String>,
-    credential_routes: Vec<String>,
-    pty: Option<(u16, u16)>,
 }
 
 /// Starts a program in the background, where it goes on with no caller.
@@ -60,22 +46,8 @@ pub unsafe extern "C" fn sandboxer_spawn(
         let argv = unsafe { slice("argv", argv.cast::<Text>(), argc) }?;
         let argv =
             argv.iter().map(|arg| arg.bytes("an item of argv")).collect::<Result<Vec<_>>>()?;
-        let options: SpawnOptions = options::parse(&options)?;
-        let mut spawn = sandbox::inner(sandbox)?
-            .spawn(argv)
-            .merge_stderr(options.merge_stderr)
-            .credential_routes(options.credential_routes);
-        spawn = options.cwd.into_iter().fold(spawn, Spawn::cwd);
-        spawn = options.env.into_iter().fold(spawn, |spawn, (name, value)| spawn.env(name, value));
-        spawn = options
-            .timeout
-            .map(Amount::duration)
-            .transpose()?
-            .into_iter()
-            .fold(spawn, Spawn::timeout);
-        spawn = options.user.into_iter().fold(spawn, Spawn::user);
-        block_on(options.pty.into_iter().fold(spawn, |spawn, (rows, cols)| spawn.pty(rows, cols)))
-            .map(Into::into)
+        let spawn = sandbox::inner(sandbox)?.spawn(argv).with_options(options::parse(&options)?);
+        block_on(spawn).map(Into::into)
     })
 }
 
@@ -88,12 +60,8 @@ pub extern "C" fn sandboxer_processes(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(processes, error, || {
-        sandboxer_buffer::json(
-            block_on(sandbox::inner(sandbox)?.processes())?
-                .iter()
-                .map(Process::info)
-                .collect::<Vec<_>>(),
-        )
+        let processes = block_on(sandbox::inner(sandbox)?.processes())?;
+        sandboxer_buffer::json(processes.iter().map(Process::info).collect::<Vec<_>>())
     })
 }
 
@@ -116,7 +84,7 @@ pub extern "C" fn sandboxer_process_id(process: Option<&sandboxer_process>) -> *
     process.map_or(std::ptr::null(), |process| process.id.as_ptr())
 }
 
-/// Writes to its stdin or its terminal, and waits while that is full. `cancel` may be NULL.
+/// Writes to the process's stdin or terminal, and waits while that is full. `cancel` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sandboxer_process_write(
     process: Option<&sandboxer_process>,
@@ -132,7 +100,7 @@ pub unsafe extern "C" fn sandboxer_process_write(
     })
 }
 
-/// Ends its input. On a terminal, this types the key for that.
+/// Closes the process's stdin. On a terminal, this types the end-of-file key.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_process_close_stdin(
     process: Option<&sandboxer_process>,
@@ -141,7 +109,7 @@ pub extern "C" fn sandboxer_process_close_stdin(
     guard(error, || block_on(inner(process)?.close_stdin()))
 }
 
-/// Changes the size of its terminal.
+/// Changes the size of the process's terminal.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_process_resize(
     process: Option<&sandboxer_process>,
@@ -152,7 +120,7 @@ pub extern "C" fn sandboxer_process_resize(
     guard(error, || block_on(inner(process)?.resize(rows, cols)))
 }
 
-/// Signal 9 kills it with all that it started. Any other goes to its process group.
+/// Signal 9 kills the process with all that it started. Any other goes to its process group.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_process_kill(
     process: Option<&sandboxer_process>,
@@ -160,13 +128,6 @@ pub extern "C" fn sandboxer_process_kill(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     guard(error, || block_on(inner(process)?.kill(signal)))
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ReadOptions {
-    stream: Option<OutputStream>,
-    timeout: Option<Amount>,
 }
 
 /// Gives this handle's next output, which is empty at the end. Options: "stream" ("stdout" or
@@ -182,24 +143,15 @@ pub extern "C" fn sandboxer_process_read(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(data, error, || {
-        let ReadOptions { stream, timeout } = options::parse(&options)?;
-        let read = stream.into_iter().fold(inner(process)?.read(), Read::stream);
-        let chunk = until(
-            cancel,
-            timeout.map(Amount::duration).transpose()?.into_iter().fold(read, Read::timeout),
-        )?;
-        lost.into_iter().for_each(|lost| *lost = chunk.lost);
+        let chunk = until(cancel, inner(process)?.read().with_options(options::parse(&options)?))?;
+        if let Some(lost) = lost {
+            *lost = chunk.lost;
+        }
         Ok(sandboxer_buffer::new(chunk.data))
     })
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct WaitOptions {
-    timeout: Option<Amount>,
-}
-
-/// Gives its result, once it has ended. Options: "timeout", after which it fails with "wait_timeout"
+/// Waits for the process's result. Options: "timeout", after which it fails with "wait_timeout"
 /// and kills nothing; 0 only polls. `cancel` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_process_wait(
@@ -210,10 +162,8 @@ pub extern "C" fn sandboxer_process_wait(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(result, error, || {
-        let timeout =
-            options::parse::<WaitOptions>(&options)?.timeout.map(Amount::duration).transpose()?;
-        until(cancel, timeout.into_iter().fold(inner(process)?.wait(), Wait::timeout))
-            .map(Into::into)
+        let wait = inner(process)?.wait().with_options(options::parse(&options)?);
+        until(cancel, wait).map(Into::into)
     })
 }
 

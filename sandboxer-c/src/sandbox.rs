@@ -1,14 +1,15 @@
 use std::ffi::{CString, c_char, c_int};
 use std::path::PathBuf;
 
-use sandboxer_core::{Create, Identity, Sandbox, build_reachability_report};
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::{Identity, Sandbox, build_reachability_report, parse_duration};
 use serde::Deserialize;
 
 use crate::buffer::sandboxer_buffer;
 use crate::cancel::{sandboxer_cancel, triggered};
 use crate::error::sandboxer_error;
 use crate::guard::{block_on, guard, offer, produce};
-use crate::options::{self, Amount};
+use crate::options;
 use crate::pointer::{Text, required};
 
 /// A handle on a sandbox, with the identity that its requests give.
@@ -27,22 +28,6 @@ pub(crate) fn inner(sandbox: Option<&sandboxer_sandbox>) -> sandboxer_core::Resu
     Ok(&required("sandbox", sandbox)?.inner)
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct CreateOptions {
-    profile: Option<PathBuf>,
-    repo: Option<PathBuf>,
-    snapshot: Option<String>,
-    backend: Option<String>,
-    image: Option<String>,
-    ttl: Option<Amount>,
-    overrides: Option<serde_json::Value>,
-    identity: Option<Identity>,
-    detach: bool,
-    allow_unisolated: bool,
-    state_dir: Option<PathBuf>,
-}
-
 /// Creates a sandbox. `cancel` may be NULL; a create that it cancels is undone, and is "cancelled".
 ///
 /// Options: "profile", "repo", "snapshot", "backend", "image", "ttl", "overrides" (keys of a profile),
@@ -56,19 +41,7 @@ pub extern "C" fn sandboxer_create(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(sandbox, error, || {
-        let options: CreateOptions = options::parse(&options)?;
-        let mut create = options::broker(options.state_dir)?
-            .create()
-            .identity(options.identity.unwrap_or_default());
-        create = create.detach(options.detach).allow_unisolated(options.allow_unisolated);
-        create = options.profile.into_iter().fold(create, Create::profile);
-        create = options.repo.into_iter().fold(create, Create::repo);
-        create = options.snapshot.into_iter().fold(create, Create::snapshot);
-        create = options.overrides.into_iter().fold(create, Create::overrides);
-        create = options.backend.into_iter().fold(create, Create::backend);
-        create = options.image.into_iter().fold(create, Create::image);
-        create =
-            options.ttl.map(Amount::duration).transpose()?.into_iter().fold(create, Create::ttl);
+        let create = Sandbox::create().with_options(options::parse(&options)?);
         block_on(create.cancel_on(triggered(cancel))).map(Into::into)
     })
 }
@@ -102,7 +75,7 @@ pub extern "C" fn sandboxer_id(sandbox: Option<&sandboxer_sandbox>) -> *const c_
     sandbox.map_or(std::ptr::null(), |sandbox| sandbox.id.as_ptr())
 }
 
-/// Gives its status, as JSON.
+/// Gives the sandbox's status, as JSON.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_status(
     sandbox: Option<&sandboxer_sandbox>,
@@ -112,7 +85,7 @@ pub extern "C" fn sandboxer_status(
     produce(status, error, || sandboxer_buffer::json(block_on(inner(sandbox)?.status())?))
 }
 
-/// Gives the part of its status that says how to reach it, as JSON.
+/// Gives the part of the sandbox's status that says how to reach it, as JSON.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_build_reachability_report(
     sandbox: Option<&sandboxer_sandbox>,
@@ -124,7 +97,7 @@ pub extern "C" fn sandboxer_build_reachability_report(
     })
 }
 
-/// Moves its expiry to `seconds` from now. `status` may be NULL.
+/// Moves the sandbox's expiry to `seconds` from now. `status` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_set_ttl(
     sandbox: Option<&sandboxer_sandbox>,
@@ -133,13 +106,12 @@ pub extern "C" fn sandboxer_set_ttl(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(status, error, || {
-        sandboxer_buffer::json(block_on(
-            inner(sandbox)?.set_ttl(Amount::Fraction(seconds).duration()?),
-        )?)
+        let ttl = parse_duration(&format!("{seconds:.9}"))?;
+        sandboxer_buffer::json(block_on(inner(sandbox)?.set_ttl(ttl))?)
     })
 }
 
-/// Kills what runs in it and removes its files. It can be repeated. The handle is still to be freed.
+/// Kills what runs in the sandbox and removes its files. It can be repeated, and frees no handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_destroy(
     sandbox: Option<&sandboxer_sandbox>,

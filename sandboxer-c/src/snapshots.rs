@@ -1,24 +1,15 @@
 use std::ffi::c_int;
 
-use sandboxer_core::{Fork, Identity, Import, SnapKind, TakeSnapshot};
-use serde::Deserialize;
+use sandboxer_core::embed::WithOptions;
 
 use crate::broker::{self, sandboxer_broker};
 use crate::buffer::sandboxer_buffer;
 use crate::cancel::{sandboxer_cancel, triggered, until};
 use crate::error::sandboxer_error;
 use crate::guard::{block_on, guard, offer, produce};
-use crate::options::{self, Amount, Nothing};
+use crate::options::{self, Nothing};
 use crate::pointer::Text;
 use crate::sandbox::{inner, sandboxer_sandbox};
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct SnapshotOptions {
-    label: Option<String>,
-    kind: Option<SnapKind>,
-    replace: bool,
-}
 
 /// Takes a snapshot, also after the expiry. Options: "label", "kind", "replace". `cancel` and
 /// `snapshot` may be NULL; that is JSON, with "snapshot_id", "label", "project", "automatic", "kind",
@@ -32,11 +23,8 @@ pub extern "C" fn sandboxer_snapshot(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(snapshot, error, || {
-        let SnapshotOptions { label, kind, replace } = options::parse(&options)?;
-        let take = label
-            .into_iter()
-            .fold(inner(sandbox)?.snapshot().replace(replace), TakeSnapshot::label);
-        sandboxer_buffer::json(until(cancel, kind.into_iter().fold(take, TakeSnapshot::kind))?)
+        let take = inner(sandbox)?.snapshot().with_options(options::parse(&options)?);
+        sandboxer_buffer::json(until(cancel, take)?)
     })
 }
 
@@ -53,8 +41,8 @@ pub extern "C" fn sandboxer_rollback(
     sandboxer_rollback_report(sandbox, snapshot, options, cancel, None, error)
 }
 
-/// The same, and gives the snapshot of what was replaced, with which it can be undone. `replaced` may be
-/// NULL.
+/// `sandboxer_rollback`, which also gives a snapshot of what was replaced. A rollback to that
+/// snapshot undoes this one. `replaced` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_rollback_report(
     sandbox: Option<&sandboxer_sandbox>,
@@ -70,13 +58,6 @@ pub extern "C" fn sandboxer_rollback_report(
     })
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct ForkOptions {
-    identity: Option<Identity>,
-    detach: bool,
-}
-
 /// Creates a sandbox with the files that this one has now. Options: "identity" (by default the
 /// same), "detach". `cancel` may be NULL.
 #[unsafe(no_mangle)]
@@ -88,8 +69,7 @@ pub extern "C" fn sandboxer_fork(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(forked, error, || {
-        let ForkOptions { identity, detach } = options::parse(&options)?;
-        let fork = identity.into_iter().fold(inner(sandbox)?.fork().detach(detach), Fork::identity);
+        let fork = inner(sandbox)?.fork().with_options(options::parse(&options)?);
         block_on(fork.cancel_on(triggered(cancel))).map(Into::into)
     })
 }
@@ -108,12 +88,6 @@ pub extern "C" fn sandboxer_broker_snapshots(
     })
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct ExportOptions {
-    with_secrets: bool,
-}
-
 /// Writes a snapshot to a file, whole or not at all, and without its credentials. Options:
 /// "with_secrets". `cancel` may be NULL.
 #[unsafe(no_mangle)]
@@ -128,7 +102,8 @@ pub extern "C" fn sandboxer_broker_export_snapshot(
     sandboxer_broker_export_snapshot_report(broker, snapshot, path, options, cancel, None, error)
 }
 
-/// The same, and gives the snapshot, whose "withheld" names the credentials. `exported` may be NULL.
+/// `sandboxer_broker_export_snapshot`, which also gives the snapshot. Its "withheld" names the
+/// credentials that were left out. `exported` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_broker_export_snapshot_report(
     broker: Option<&sandboxer_broker>,
@@ -140,20 +115,10 @@ pub extern "C" fn sandboxer_broker_export_snapshot_report(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(exported, error, || {
-        let ExportOptions { with_secrets } = options::parse(&options)?;
         let export =
             broker::inner(broker)?.export_snapshot(snapshot.utf8("snapshot")?, path.bytes("path")?);
-        sandboxer_buffer::json(until(cancel, export.with_secrets(with_secrets))?)
+        sandboxer_buffer::json(until(cancel, export.with_options(options::parse(&options)?))?)
     })
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct ImportOptions {
-    project: Option<String>,
-    label: Option<String>,
-    replace: bool,
-    max_bytes: Option<Amount>,
 }
 
 /// Adds the snapshot in a file. Options: "label", "project", "replace", "max_bytes". `cancel` and
@@ -168,12 +133,8 @@ pub extern "C" fn sandboxer_broker_import_snapshot(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(snapshot, error, || {
-        let ImportOptions { project, label, replace, max_bytes } = options::parse(&options)?;
-        let import = broker::inner(broker)?.import_snapshot(path.bytes("path")?).replace(replace);
-        let import = project.into_iter().fold(import, Import::project);
-        let import =
-            max_bytes.map(Amount::size).transpose()?.into_iter().fold(import, Import::max_bytes);
-        sandboxer_buffer::json(until(cancel, label.into_iter().fold(import, Import::label))?)
+        let import = broker::inner(broker)?.import_snapshot(path.bytes("path")?);
+        sandboxer_buffer::json(until(cancel, import.with_options(options::parse(&options)?))?)
     })
 }
 

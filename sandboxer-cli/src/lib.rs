@@ -1,25 +1,56 @@
 //! The `sandboxer` command, as a function, so that other packages can ship it.
 
-mod args;
-mod output;
-mod patch;
-mod progress;
-mod service;
-mod signals;
-mod table;
+mod api;
+mod commands;
+mod http;
 mod terminal;
-mod verbs;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
-use args::Cli;
-use clap::{CommandFactory, Parser};
-use output::Output;
+use clap::{CommandFactory, Parser, Subcommand};
+use commands::Context;
 use sandboxer_core::{Broker, Error};
+use terminal::output::{self, Output};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::prelude::*;
-use verbs::Context;
+
+const EXAMPLES: &str = "\
+Examples:
+  sandboxer run --repo . -- python3 -m unittest     create, run, destroy
+  sandboxer create --repo . --ttl 1h                keep one for an hour
+  sandboxer exec sbx-... -- sh -c 'make | tail'     run something in it
+  sandboxer diff sbx-...                            see what has changed in it
+  sandboxer doctor                                  see what works on this host
+
+Set SANDBOXER_LOG=debug for a trace on stderr.";
+
+/// Stateful, isolated places for AI agents to run commands
+#[derive(Parser)]
+#[command(name = "sandboxer", bin_name = "sandboxer", version, after_help = EXAMPLES, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    verb: Verb,
+
+    /// Print JSON, also on a terminal
+    #[arg(long, global = true, help_heading = "Global options")]
+    json: bool,
+
+    /// Where state is kept [default: $SANDBOXER_STATE_DIR, or $XDG_STATE_HOME/sandboxer]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Global options")]
+    state_dir: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    #[command(flatten)]
+    Command(Box<commands::Verb>),
+    /// Own sandboxes for harnesses, which reach them over HTTP on a Unix socket
+    Serve(http::ServeArgs),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
 
 /// Runs a command line, whose first item is the program's name, and returns the exit code.
 ///
@@ -32,26 +63,41 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Err(error) => return usage(&error, &args),
     };
     log_if_asked();
-    let runs_a_command = cli.verb.runs_a_command();
-    let output = Output::new(cli.json, cli.verb.has_own_output());
+    let runs_a_command = matches!(&cli.verb, Verb::Command(verb) if verb.runs_a_command());
+    let has_own_output = matches!(&cli.verb, Verb::Command(verb) if verb.has_own_output());
+    let output = Output::new(cli.json, has_own_output);
     let failed = |error: Error| {
         output.error(&error);
-        if runs_a_command { verbs::CANNOT_RUN } else { 1 }
+        if runs_a_command { commands::CANNOT_RUN } else { 1 }
     };
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => return failed(error.into()),
     };
-    let code = runtime.block_on(async {
-        let broker =
-            cli.state_dir.iter().fold(Broker::builder(), |broker, dir| broker.state_dir(dir));
-        verbs::dispatch(cli.verb, &Context { broker: broker.build()?, output }).await
-    });
+    let code = runtime.block_on(run(cli, output));
     if runs_a_command {
-        // A read of our stdin may never return.
+        // A read of our stdin, or a write to our stdout, may never return.
         runtime.shutdown_background();
     }
     code.unwrap_or_else(failed)
+}
+
+async fn run(cli: Cli, output: Output) -> Result<u8, Error> {
+    let mut builder = Broker::builder();
+    if let Some(path) = cli.state_dir {
+        builder = builder.state_dir(path);
+    }
+    let cx = Context { broker: builder.build()?, output };
+    match cli.verb {
+        Verb::Command(verb) => return verb.run(&cx).await,
+        Verb::Serve(args) => http::run(&cx, args).await?,
+        Verb::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sandboxer", &mut script);
+            output::print(script)?;
+        }
+    }
+    Ok(0)
 }
 
 /// Wrong usage exits with 2, except where a 2 could be taken for the command's own.
@@ -60,7 +106,7 @@ fn usage(error: &clap::Error, args: &[OsString]) -> u8 {
     let matches = Cli::command().ignore_errors(true).try_get_matches_from(args);
     match matches.as_ref().ok().and_then(|matches| matches.subcommand_name()) {
         _ if !error.use_stderr() => 0,
-        Some("run" | "exec" | "shell" | "attach") => verbs::CANNOT_RUN,
+        Some("run" | "exec" | "shell" | "attach") => commands::CANNOT_RUN,
         _ => 2,
     }
 }
@@ -74,4 +120,9 @@ fn log_if_asked() {
             .with_span_events(FmtSpan::CLOSE);
         let _ = tracing_subscriber::registry().with(format.with_filter(filter)).try_init();
     }
+}
+
+#[test]
+fn the_definition_is_consistent() {
+    Cli::command().debug_assert();
 }

@@ -1,11 +1,12 @@
-//! What the Python and C bindings share. It is no part of the public API, and may change at any time.
+//! What sandboxer's own bindings and CLI share. It is no part of the public API, and may change at any time.
 
 use std::sync::OnceLock;
 
 use sandboxer_guest::error::Context;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::Result;
+use crate::model::options::*;
+use crate::{Result, SnapKind};
 
 pub use bytes::Bytes;
 
@@ -14,6 +15,88 @@ pub use crate::model::{failure, output_text};
 pub use crate::sandbox::chunks_to;
 pub use crate::task::{PerProcess, blocking};
 
+/// A request's builder, which takes all its options as one struct.
+pub trait WithOptions {
+    /// The struct from [`crate::options`].
+    type Options;
+
+    /// Sets the options. Call it before any single setter, whose value it may replace.
+    #[must_use]
+    fn with_options(self, options: Self::Options) -> Self;
+}
+
+/// For the builders that hold the struct itself.
+macro_rules! held {
+    ($($builder:ident: $options:ty,)*) => {$(
+        impl WithOptions for crate::$builder<'_> {
+            type Options = $options;
+
+            fn with_options(mut self, options: $options) -> Self {
+                self.options = options;
+                self
+            }
+        }
+    )*};
+}
+
+held! {
+    Exec: ExecOptions,
+    Spawn: SpawnOptions,
+    ReadFile: ReadFileOptions,
+    WriteFile: WriteFileOptions,
+    Remove: RemoveOptions,
+    Transfer: TransferOptions,
+    Compare: DiffOptions,
+}
+
+/// For the builders that have a setter named as each field: first the optional fields, in the order
+/// in which they are set, then the flags. A field that is not listed does not compile.
+macro_rules! through_setters {
+    ($($builder:ty: $options:ident [$($optional:ident),*] [$($flag:ident),*],)*) => {$(
+        impl WithOptions for $builder {
+            type Options = $options;
+
+            fn with_options(mut self, $options { $($optional,)* $($flag,)* }: $options) -> Self {
+                $(if let Some(value) = $optional {
+                    self = self.$optional(value);
+                })*
+                $(self = self.$flag($flag);)*
+                self
+            }
+        }
+    )*};
+}
+
+through_setters! {
+    crate::Create<'_>: CreateOptions
+        [profile, repo, snapshot, overrides, backend, image, ttl, identity, state_dir]
+        [detach, allow_unisolated],
+    crate::Fork<'_>: ForkOptions [identity] [detach],
+    crate::TakeSnapshot<'_>: SnapshotOptions [label, kind] [replace],
+    crate::Export<'_>: ExportOptions [] [with_secrets],
+    crate::Import<'_>: ImportOptions [label, project, max_bytes] [replace],
+    crate::Apply<'_>: ApplyOptions [] [dry_run],
+    crate::Read<'_>: ReadOptions [stream, timeout] [],
+    crate::Wait<'_>: WaitOptions [timeout] [],
+    crate::OpenForward<'_>: ForwardOptions [host_port] [shared],
+    crate::Grant<'_>: GrantOptions [] [sudo],
+    crate::List<'_>: ListOptions [state, project] [],
+    crate::Doctor<'_>: DoctorOptions [backend] [],
+    crate::Gc<'_>: GcOptions [older_than] [dry_run, all],
+}
+
+options! {
+    /// How to take a snapshot. `model` cannot declare this, since `SnapKind` is of a later room.
+    SnapshotOptions {
+        /// A name for the snapshot.
+        pub label: Option<String>,
+        /// What the snapshot holds.
+        pub kind: Option<SnapKind>,
+        /// Takes the label from any snapshot that has it.
+        pub replace: bool,
+    }
+}
+
 /// The work is waiting, and copying bytes between sockets. More threads would only sit idle.
 const MAX_WORKERS: usize = 4;
 
@@ -21,8 +104,8 @@ const MAX_WORKERS: usize = 4;
 /// never shut down: nothing waits for its threads when the process exits.
 pub fn runtime() -> Result<&'static Runtime> {
     static RUNTIME: PerProcess<OnceLock<Runtime>> = PerProcess::new();
-    let slot = RUNTIME.get_or_init(OnceLock::new);
-    if let Some(runtime) = slot.get() {
+    let cell = RUNTIME.get_or_init(OnceLock::new);
+    if let Some(runtime) = cell.get() {
         return Ok(runtime);
     }
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
@@ -31,7 +114,7 @@ pub fn runtime() -> Result<&'static Runtime> {
         .thread_name("sandboxer")
         .enable_all()
         .build();
-    if let Err(spare) = slot.set(built.context(|| "cannot start sandboxer's threads")?) {
+    if let Err(spare) = cell.set(built.context(|| "cannot start sandboxer's threads")?) {
         spare.shutdown_background();
     }
     runtime()

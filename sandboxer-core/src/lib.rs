@@ -59,15 +59,17 @@ pub use changes::LineCounts;
 pub use changes::{Branch, Change, ChangeKind, Diff};
 /// The type of every point in time here.
 pub use jiff::Timestamp;
+#[doc(hidden)]
+pub use model::options;
 pub use model::{
     Enforced, Error, ErrorCode, ExecResult, Execution, ExecutionMode, Identity, Member, Outcome,
-    Progress, Reachability, ReachabilityReport, Result, SandboxId, State, Status,
+    OutputStream, Progress, Reachability, ReachabilityReport, Result, SandboxId, State, Status,
     build_reachability_report, parse_duration, parse_size,
 };
 pub use sandbox::{
-    Chunk, Compare, Exec, FileInfo, FileKind, Forward, Grant, ListDir, OpenForward, OutputStream,
-    Process, ProcessInfo, Read, ReadFile, Remove, Rollback, Sandbox, Spawn, Stat, TakeSnapshot,
-    Transfer, TransferReport, Wait, WriteFile,
+    Chunk, Compare, Exec, FileInfo, FileKind, Forward, Grant, ListDir, OpenForward, Process,
+    ProcessInfo, Read, ReadFile, Remove, Rollback, Sandbox, Spawn, Stat, TakeSnapshot, Transfer,
+    TransferReport, Wait, WriteFile,
 };
 /// For overrides, and the other places that take any JSON.
 pub use serde_json;

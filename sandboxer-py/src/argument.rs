@@ -3,14 +3,11 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyByteArray, PyBytes, PyDelta, PyFloat, PyInt, PyMemoryView, PyString};
-use sandboxer_core::{Identity, parse_duration, parse_size};
-
-use crate::outcome::raise;
+use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
+use sandboxer_core::Identity;
 
 pub type Any<'py> = Bound<'py, PyAny>;
 
@@ -62,52 +59,13 @@ pub fn reference(name: &str, value: &Any) -> PyResult<PathBuf> {
     Ok(word(name, &value.py().import("os")?.call_method1("fsencode", (value,))?)?.into())
 }
 
-/// Iterating over one string would give its letters.
-pub fn words(name: &str, value: &Any) -> PyResult<Vec<OsString>> {
-    let items = value
-        .try_iter()
-        .ok()
-        .filter(|_| !value.is_instance_of::<PyString>() && !value.is_instance_of::<PyBytes>());
-    let expected = if name == "argv" { r#"a list such as ["sh", "-c", text]"# } else { "a list" };
-    let items = items.ok_or_else(|| wrong_type(name, expected, value))?;
-    items.map(|item| word(&format!("each item of {name}"), &item?)).collect()
-}
-
-pub fn variables(value: &Any) -> PyResult<Vec<(OsString, OsString)>> {
-    let items = value.call_method0("items").map_err(|_| wrong_type("env", "a mapping", value))?;
-    let pair = |item: PyResult<Any>| {
-        let (name, value): (Any, Any) = item?.extract()?;
-        Ok((word("each name in env", &name)?, word("each value in env", &value)?))
-    };
-    items.try_iter()?.map(pair).collect()
-}
-
-/// A number as the text that the library reads, so that it refuses the same values everywhere.
-fn number_or_text(value: &Any) -> PyResult<Option<String>> {
-    Ok(match value {
-        _ if value.is_instance_of::<PyBool>() => None,
-        _ if value.is_instance_of::<PyFloat>() => Some(format!("{:.9}", value.extract::<f64>()?)),
-        _ if value.is_instance_of::<PyInt>() => Some(value.extract::<i128>()?.to_string()),
-        _ => value.extract().ok(),
-    })
-}
-
-pub fn duration(name: &str, value: &Any) -> PyResult<Duration> {
-    let is_delta = value.is_instance_of::<PyDelta>();
-    let text = if is_delta {
-        number_or_text(&value.call_method0("total_seconds")?)
-    } else {
-        number_or_text(value)
-    }?;
-    let text =
-        text.ok_or_else(|| wrong_type(name, "seconds, a timedelta or text such as '90s'", value))?;
-    parse_duration(&text).map_err(|error| raise(value.py(), &error))
-}
-
-pub fn size(name: &str, value: &Any) -> PyResult<u64> {
-    let text = number_or_text(value)?
-        .ok_or_else(|| wrong_type(name, "bytes or text such as '1MiB'", value))?;
-    parse_size(&text).map_err(|error| raise(value.py(), &error))
+pub fn argv(value: &Any) -> PyResult<Vec<OsString>> {
+    // Iterating over one string would give its letters.
+    let is_string = value.is_instance_of::<PyString>() || value.is_instance_of::<PyBytes>();
+    match value.try_iter() {
+        Ok(items) if !is_string => items.map(|item| word("each item of argv", &item?)).collect(),
+        _ => Err(wrong_type("argv", r#"a list such as ["sh", "-c", text]"#, value)),
+    }
 }
 
 /// An id, a label, or a `Snapshot`.
@@ -116,15 +74,13 @@ pub fn snapshot(value: &Any) -> PyResult<String> {
     name.extract().map_err(|_| wrong_type("snapshot", "an id, a label or a Snapshot", value))
 }
 
-pub fn identity(value: Option<Any>) -> PyResult<Identity> {
+pub fn identity(value: Any) -> PyResult<Identity> {
+    let part =
+        |name| value.getattr(name).map_err(|_| wrong_type("identity", "an Identity", &value));
     let mut identity = Identity::default();
-    if let Some(value) = value {
-        let part =
-            |name| value.getattr(name).map_err(|_| wrong_type("identity", "an Identity", &value));
-        (identity.actor, identity.project) =
-            (part("actor")?.extract()?, part("project")?.extract()?);
-        (identity.session_id, identity.run_id) =
-            (part("session_id")?.extract()?, part("run_id")?.extract()?);
-    }
+    identity.actor = part("actor")?.extract()?;
+    identity.project = part("project")?.extract()?;
+    identity.session_id = part("session_id")?.extract()?;
+    identity.run_id = part("run_id")?.extract()?;
     Ok(identity)
 }

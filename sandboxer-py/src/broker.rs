@@ -4,10 +4,13 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use sandboxer_core::{Create, Doctor, Import, State};
+use pyo3::types::PyString;
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::options::CreateOptions;
 
 use crate::argument::{self, Any};
 use crate::call::Call;
+use crate::options::{self, Keywords};
 use crate::outcome::{Outcome, raise};
 use crate::sandbox::Sandbox;
 
@@ -41,54 +44,34 @@ impl Broker {
     }
 
     #[allow(clippy::too_many_arguments)]
+    #[pyo3(signature = (profile, repo, snapshot, overrides, identity, **options))]
     fn create(
         &self,
         py: Python,
         profile: Option<Any>,
         repo: Option<Any>,
         snapshot: Option<Any>,
-        backend: Option<String>,
-        image: Option<String>,
-        ttl: Option<Any>,
         overrides: Option<&str>,
         identity: Option<Any>,
-        detach: bool,
-        allow_unisolated: bool,
+        options: Keywords,
     ) -> PyResult<Call> {
-        let mut create = self
-            .0
-            .create()
-            .identity(argument::identity(identity)?)
-            .detach(detach)
-            .allow_unisolated(allow_unisolated);
-        if let Some(profile) = profile {
-            // A `Path` is a path even if it looks like a name.
-            let is_text = profile.is_instance_of::<pyo3::types::PyString>();
-            create =
-                create.profile(if is_text { argument::reference } else { argument::host_path }(
-                    "profile", &profile,
-                )?);
-        }
-        if let Some(repo) = repo {
-            create = create.repo(argument::host_path("repo", &repo)?);
-        }
-        create = snapshot
-            .as_ref()
-            .map(argument::snapshot)
-            .transpose()?
-            .into_iter()
-            .fold(create, Create::snapshot);
-        if let Some(json) = overrides {
-            create = create.overrides(
-                serde_json::from_str(json)
-                    .map_err(|error| PyValueError::new_err(error.to_string()))?,
-            );
-        }
-        if let Some(ttl) = ttl {
-            create = create.ttl(argument::duration("ttl", &ttl)?);
-        }
-        create = backend.into_iter().fold(create, Create::backend);
-        create = image.into_iter().fold(create, Create::image);
+        // A `Path` is a path even if it looks like a name.
+        let profile = match profile {
+            Some(text) if text.is_instance_of::<PyString>() => {
+                Some(argument::reference("profile", &text)?)
+            }
+            Some(path) => Some(argument::host_path("profile", &path)?),
+            None => None,
+        };
+        let overrides = overrides.map(serde_json::from_str).transpose();
+        let create = self.0.create().with_options(CreateOptions {
+            profile,
+            repo: repo.map(|repo| argument::host_path("repo", &repo)).transpose()?,
+            snapshot: snapshot.as_ref().map(argument::snapshot).transpose()?,
+            overrides: overrides.map_err(|error| PyValueError::new_err(error.to_string()))?,
+            identity: identity.map(argument::identity).transpose()?,
+            ..options::parse(py, options)?
+        });
 
         Call::start(py, |link| async move {
             Sandbox::hand_over(create.cancel_on(link.cancelled()).await?, &link).await
@@ -96,20 +79,15 @@ impl Broker {
     }
 
     fn attach(&self, py: Python, sandbox_id: &str, identity: Option<Any>) -> PyResult<Sandbox> {
-        self.0
-            .attach(sandbox_id, argument::identity(identity)?)
-            .map(Sandbox)
-            .map_err(|error| raise(py, &error))
+        let identity = identity.map(argument::identity).transpose()?.unwrap_or_default();
+        self.0.attach(sandbox_id, identity).map(Sandbox).map_err(|error| raise(py, &error))
     }
 
-    fn list(&self, py: Python, state: Option<String>, project: Option<String>) -> PyResult<Call> {
+    #[pyo3(signature = (**options))]
+    fn list(&self, py: Python, options: Keywords) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
         self.call(py, |broker| async move {
-            let state = state.map(|state| state.parse::<State>()).transpose()?;
-            let list = state.into_iter().fold(broker.list(), |list, state| list.state(state));
-            Ok(Outcome::record(
-                "Status",
-                &project.into_iter().fold(list, |list, project| list.project(project)).await?,
-            ))
+            Ok(Outcome::record("Status", &broker.list().with_options(options).await?))
         })
     }
 
@@ -135,41 +113,32 @@ impl Broker {
         })
     }
 
+    #[pyo3(signature = (snapshot, path, **options))]
     fn export_snapshot(
         &self,
         py: Python,
         snapshot: Any,
         path: Any,
-        with_secrets: bool,
+        options: Keywords,
     ) -> PyResult<Call> {
-        let (broker, snapshot, path) =
-            (self.0.clone(), argument::snapshot(&snapshot)?, argument::host_path("path", &path)?);
+        let broker = self.0.clone();
+        let snapshot = argument::snapshot(&snapshot)?;
+        let path = argument::host_path("path", &path)?;
+        let options = options::parse(py, options)?;
         Call::run(py, async move {
-            let export = broker.export_snapshot(snapshot, path).with_secrets(with_secrets);
+            let export = broker.export_snapshot(snapshot, path).with_options(options);
             Ok(Outcome::record("Snapshot", &export.await?))
         })
     }
 
-    fn import_snapshot(
-        &self,
-        py: Python,
-        path: Any,
-        label: Option<String>,
-        project: Option<String>,
-        replace: bool,
-        max_bytes: Option<Any>,
-    ) -> PyResult<Call> {
-        let (broker, path) = (self.0.clone(), argument::host_path("path", &path)?);
-        let max_bytes = max_bytes.map(|size| argument::size("max_bytes", &size)).transpose()?;
+    #[pyo3(signature = (path, **options))]
+    fn import_snapshot(&self, py: Python, path: Any, options: Keywords) -> PyResult<Call> {
+        let broker = self.0.clone();
+        let path = argument::host_path("path", &path)?;
+        let options = options::parse(py, options)?;
         Call::run(py, async move {
-            let import = label
-                .into_iter()
-                .fold(broker.import_snapshot(path).replace(replace), Import::label);
-            let import = project.into_iter().fold(import, Import::project);
-            Ok(Outcome::record(
-                "Snapshot",
-                &max_bytes.into_iter().fold(import, Import::max_bytes).await?,
-            ))
+            let import = broker.import_snapshot(path).with_options(options);
+            Ok(Outcome::record("Snapshot", &import.await?))
         })
     }
 
@@ -181,12 +150,11 @@ impl Broker {
         )
     }
 
-    fn doctor(&self, py: Python, backend: Option<String>) -> PyResult<Call> {
+    #[pyo3(signature = (**options))]
+    fn doctor(&self, py: Python, options: Keywords) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
         self.call(py, |broker| async move {
-            Ok(Outcome::record(
-                "Diagnosis",
-                &backend.into_iter().fold(broker.doctor(), Doctor::backend).await?,
-            ))
+            Ok(Outcome::record("Diagnosis", &broker.doctor().with_options(options).await?))
         })
     }
 
@@ -199,14 +167,11 @@ impl Broker {
         )
     }
 
-    fn gc(&self, py: Python, older_than: Option<Any>, dry_run: bool, all: bool) -> PyResult<Call> {
-        let older_than =
-            older_than.map(|age| argument::duration("older_than", &age)).transpose()?;
+    #[pyo3(signature = (**options))]
+    fn gc(&self, py: Python, options: Keywords) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
         self.call(py, |broker| async move {
-            let gc = older_than
-                .into_iter()
-                .fold(broker.gc().dry_run(dry_run).all(all), |gc, age| gc.older_than(age));
-            Ok(Outcome::record("GcReport", &gc.await?))
+            Ok(Outcome::record("GcReport", &broker.gc().with_options(options).await?))
         })
     }
 }

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use sandboxer_core::embed::WithOptions;
 
 use crate::argument::{self, Any};
 use crate::call::Call;
+use crate::options::{self, Keywords};
 use crate::outcome::{Outcome, raise};
 
 #[pyclass(frozen, module = "sandboxer._native")]
@@ -47,12 +49,14 @@ impl Diff {
         Call::run(py, sandboxer_core::embed::blocking(move |_| diff.patch().map(Outcome::bytes)))
     }
 
-    fn apply(&self, py: Python, folder: Option<Any>, dry_run: bool) -> PyResult<Call> {
+    #[pyo3(signature = (folder, **options))]
+    fn apply(&self, py: Python, folder: Option<Any>, options: Keywords) -> PyResult<Call> {
         let diff = self.0.clone();
+        let options = options::parse(py, options)?;
         let folder = folder.map(|folder| argument::host_path("dir", &folder)).transpose()?;
         Call::run(py, async move {
             let apply = folder.map_or_else(|| diff.apply_to_source(), |folder| diff.apply(folder));
-            Ok(Outcome::record("ApplyReport", &apply.dry_run(dry_run).await?))
+            Ok(Outcome::record("ApplyReport", &apply.with_options(options).await?))
         })
     }
 }

@@ -11,6 +11,7 @@ mod call;
 mod diff;
 mod frames;
 mod log;
+mod options;
 mod outcome;
 mod process;
 mod sandbox;

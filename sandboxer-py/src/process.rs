@@ -3,10 +3,13 @@
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use sandboxer_core::{OutputStream, Read, Wait, frames};
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::options::ReadOptions;
+use sandboxer_core::{OutputStream, frames};
 
 use crate::argument::{self, Any};
 use crate::call::{Call, deliver, unless_cancelled};
+use crate::options::{self, Keywords};
 use crate::outcome::Outcome;
 
 #[pyclass(frozen, module = "sandboxer._native")]
@@ -45,13 +48,13 @@ impl Process {
         Call::start(py, |_| async move { process.kill(signal).await.map(Outcome::none) })
     }
 
-    fn read(&self, py: Python, stream: String, timeout: Option<Any>) -> PyResult<Call> {
-        let (process, timeout) =
-            (self.0.clone(), timeout.map(|it| argument::duration("timeout", &it)).transpose()?);
+    #[pyo3(signature = (**options))]
+    fn read(&self, py: Python, options: Keywords) -> PyResult<Call> {
+        let process = self.0.clone();
+        let options: ReadOptions = options::parse(py, options)?;
+        let stream = options.stream.unwrap_or(OutputStream::Stdout);
         Call::start(py, |link| async move {
-            let stream: OutputStream = stream.parse()?;
-            let read = timeout.into_iter().fold(process.read().stream(stream), Read::timeout);
-            let chunk = unless_cancelled(&link, read).await?;
+            let chunk = unless_cancelled(&link, process.read().with_options(options)).await?;
             let length = chunk.lost + chunk.data.len() as u64;
             let outcome =
                 Outcome::new(move |py| (PyBytes::new(py, &chunk.data), chunk.lost).into_py_any(py));
@@ -59,10 +62,11 @@ impl Process {
         })
     }
 
-    fn wait(&self, py: Python, timeout: Option<Any>) -> PyResult<Call> {
-        let timeout = timeout.map(|it| argument::duration("timeout", &it)).transpose()?;
+    #[pyo3(signature = (**options))]
+    fn wait(&self, py: Python, options: Keywords) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
         self.call(py, |process| async move {
-            timeout.into_iter().fold(process.wait(), Wait::timeout).await.map(Outcome::exec_result)
+            process.wait().with_options(options).await.map(Outcome::exec_result)
         })
     }
 

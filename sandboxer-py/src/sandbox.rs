@@ -2,13 +2,14 @@
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use sandboxer_core::{
-    Compare, Exec, Fork, ReadFile, Spawn, TakeSnapshot, Transfer, WriteFile, frames,
-};
+use sandboxer_core::embed::{WithOptions, chunks_to};
+use sandboxer_core::frames;
+use sandboxer_core::options::{DiffOptions, ForkOptions, Seconds};
 
 use crate::argument::{self, Any};
 use crate::call::{Call, Link, deliver};
 use crate::diff::Diff;
+use crate::options::{self, Keywords};
 use crate::outcome::{Outcome, raise};
 use crate::process::{Forward, Process};
 
@@ -55,7 +56,8 @@ impl Sandbox {
 
     /// This and `destroy` go on if Python gives up, so that neither is left half done.
     fn set_ttl(&self, py: Python, duration: Any) -> PyResult<Call> {
-        let (sandbox, ttl) = (self.0.clone(), argument::duration("duration", &duration)?);
+        let sandbox = self.0.clone();
+        let Seconds(ttl) = options::one("duration", duration)?;
         Call::start(
             py,
             |_| async move { Ok(Outcome::record("Status", &sandbox.set_ttl(ttl).await?)) },
@@ -67,78 +69,39 @@ impl Sandbox {
         Call::start(py, |_| async move { sandbox.destroy().await.map(Outcome::none) })
     }
 
-    #[allow(clippy::too_many_arguments)]
+    /// `streamed` says, for stdout and for stderr, whether Python has a callback.
+    #[pyo3(signature = (argv, stdin, streamed, **options))]
     fn exec(
         &self,
         py: Python,
         argv: Any,
-        cwd: Option<Any>,
-        env: Option<Any>,
         stdin: Option<Any>,
-        timeout: Option<Any>,
-        max_output: Option<Any>,
-        merge_stderr: bool,
-        user: Option<String>,
-        credential_routes: Any,
-        streamed: (bool, bool),
+        streamed: [bool; 2],
+        options: Keywords,
     ) -> PyResult<Call> {
-        let (sandbox, argv) = (self.0.clone(), argument::words("argv", &argv)?);
-        let cwd = cwd.map(|cwd| argument::word("cwd", &cwd)).transpose()?;
-        let env = env.as_ref().map(argument::variables).transpose()?;
+        let sandbox = self.0.clone();
+        let argv = argument::argv(&argv)?;
         let stdin = stdin.map(|stdin| argument::data("stdin", &stdin)).transpose()?;
-        let timeout = timeout.map(|timeout| argument::duration("timeout", &timeout)).transpose()?;
-        let max_output = max_output.map(|size| argument::size("max_output", &size)).transpose()?;
-        let routes = argument::words("credential_routes", &credential_routes)?;
-
+        let options = options::parse(py, options)?;
         Call::start(py, |link| async move {
-            let routes = routes.iter().map(|route| route.to_string_lossy());
-            let mut exec = sandbox.exec(argv).merge_stderr(merge_stderr).credential_routes(routes);
-            exec = cwd.into_iter().fold(exec, Exec::cwd);
-            exec =
-                env.into_iter().flatten().fold(exec, |exec, (name, value)| exec.env(name, value));
-            exec = stdin.into_iter().fold(exec, Exec::stdin);
-            exec = timeout.into_iter().fold(exec, Exec::timeout);
-            exec = max_output.into_iter().fold(exec, Exec::max_output);
-            exec = user.into_iter().fold(exec, Exec::user);
-            for (stream, _) in [streamed.0, streamed.1].into_iter().enumerate().filter(|it| it.1) {
-                exec = sandboxer_core::embed::chunks_to(exec, stream, &*link);
+            let mut exec = sandbox.exec(argv).with_options(options);
+            if let Some(stdin) = stdin {
+                exec = exec.stdin(stdin);
+            }
+            for stream in (0..2).filter(|stream| streamed[*stream]) {
+                exec = chunks_to(exec, stream, &*link);
             }
             exec.cancel_on(link.cancelled()).await.map(Outcome::exec_result)
         })
     }
 
-    #[allow(clippy::too_many_arguments)]
-    fn spawn(
-        &self,
-        py: Python,
-        argv: Any,
-        cwd: Option<Any>,
-        env: Option<Any>,
-        timeout: Option<Any>,
-        merge_stderr: bool,
-        user: Option<String>,
-        credential_routes: Any,
-        pty: Option<[u16; 2]>,
-    ) -> PyResult<Call> {
-        let (sandbox, argv) = (self.0.clone(), argument::words("argv", &argv)?);
-        let cwd = cwd.map(|cwd| argument::word("cwd", &cwd)).transpose()?;
-        let env = env.as_ref().map(argument::variables).transpose()?;
-        let timeout = timeout.map(|timeout| argument::duration("timeout", &timeout)).transpose()?;
-        let routes = argument::words("credential_routes", &credential_routes)?;
-
+    #[pyo3(signature = (argv, **options))]
+    fn spawn(&self, py: Python, argv: Any, options: Keywords) -> PyResult<Call> {
+        let sandbox = self.0.clone();
+        let argv = argument::argv(&argv)?;
+        let options = options::parse(py, options)?;
         Call::start(py, |link| async move {
-            let routes = routes.iter().map(|route| route.to_string_lossy());
-            let mut spawn =
-                sandbox.spawn(argv).merge_stderr(merge_stderr).credential_routes(routes);
-            spawn = cwd.into_iter().fold(spawn, Spawn::cwd);
-            spawn = env
-                .into_iter()
-                .flatten()
-                .fold(spawn, |spawn, (name, value)| spawn.env(name, value));
-            spawn = timeout.into_iter().fold(spawn, Spawn::timeout);
-            spawn = user.into_iter().fold(spawn, Spawn::user);
-            let process =
-                pty.into_iter().fold(spawn, |spawn, [rows, cols]| spawn.pty(rows, cols)).await?;
+            let process = sandbox.spawn(argv).with_options(options).await?;
             link.finish(Ok(Outcome::of(Process(process.clone()))));
             if !link.is_taken().await {
                 process.kill(9).await?;
@@ -159,26 +122,23 @@ impl Sandbox {
         })
     }
 
-    fn forward(
-        &self,
-        py: Python,
-        port: u16,
-        host_port: Option<u16>,
-        shared: bool,
-    ) -> PyResult<Call> {
+    #[pyo3(signature = (port, **options))]
+    fn forward(&self, py: Python, port: u16, options: Keywords) -> PyResult<Call> {
         let sandbox = self.0.clone();
+        let options = options::parse(py, options)?;
         Call::start(py, |link| async move {
-            let forward =
-                sandbox.forward(port).host_port(host_port.unwrap_or(0)).shared(shared).await?;
+            let forward = sandbox.forward(port).with_options(options).await?;
             deliver(&link, Outcome::of(Forward(forward.clone())), || forward.close()).await
         })
     }
 
     /// This and `revoke` go on if Python gives up.
-    fn grant(&self, py: Python, member: String, sudo: bool) -> PyResult<Call> {
+    #[pyo3(signature = (member, **options))]
+    fn grant(&self, py: Python, member: String, options: Keywords) -> PyResult<Call> {
         let sandbox = self.0.clone();
+        let options = options::parse(py, options)?;
         Call::start(py, |_| async move {
-            Ok(Outcome::record("Member", &sandbox.grant(member).sudo(sudo).await?))
+            Ok(Outcome::record("Member", &sandbox.grant(member).with_options(options).await?))
         })
     }
 
@@ -208,18 +168,12 @@ impl Sandbox {
         self.call(py, |sandbox| async move { frames::acl(&sandbox).await.map(Outcome::of) })
     }
 
-    fn read_file(
-        &self,
-        py: Python,
-        path: Any,
-        max_bytes: Option<Any>,
-        user: Option<String>,
-    ) -> PyResult<Call> {
+    #[pyo3(signature = (path, **options))]
+    fn read_file(&self, py: Python, path: Any, options: Keywords) -> PyResult<Call> {
         let path = argument::word("path", &path)?;
-        let max_bytes = max_bytes.map(|size| argument::size("max_bytes", &size)).transpose()?;
+        let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
-            let read = max_bytes.into_iter().fold(sandbox.read_file(path), ReadFile::max_bytes);
-            user.into_iter().fold(read, ReadFile::user).await.map(Outcome::bytes)
+            sandbox.read_file(path).with_options(options).await.map(Outcome::bytes)
         })
     }
 
@@ -228,25 +182,22 @@ impl Sandbox {
         self.call(py, |sandbox| async move { sandbox.read_text(path).await.map(Outcome::of) })
     }
 
-    fn write_file(
-        &self,
-        py: Python,
-        path: Any,
-        data: Any,
-        mode: Option<u32>,
-        user: Option<String>,
-    ) -> PyResult<Call> {
-        let (path, data) = (argument::word("path", &path)?, argument::data("data", &data)?);
+    #[pyo3(signature = (path, data, **options))]
+    fn write_file(&self, py: Python, path: Any, data: Any, options: Keywords) -> PyResult<Call> {
+        let path = argument::word("path", &path)?;
+        let data = argument::data("data", &data)?;
+        let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
-            let write = mode.into_iter().fold(sandbox.write_file(path, data), WriteFile::mode);
-            user.into_iter().fold(write, WriteFile::user).await.map(Outcome::none)
+            sandbox.write_file(path, data).with_options(options).await.map(Outcome::none)
         })
     }
 
-    fn remove(&self, py: Python, path: Any, recursive: bool) -> PyResult<Call> {
+    #[pyo3(signature = (path, **options))]
+    fn remove(&self, py: Python, path: Any, options: Keywords) -> PyResult<Call> {
         let path = argument::word("path", &path)?;
+        let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
-            sandbox.remove(path).recursive(recursive).await.map(Outcome::none)
+            sandbox.remove(path).with_options(options).await.map(Outcome::none)
         })
     }
 
@@ -264,33 +215,20 @@ impl Sandbox {
         })
     }
 
-    fn diff(&self, py: Python, since: Option<Any>, ignored: bool) -> PyResult<Call> {
+    #[pyo3(signature = (since, **options))]
+    fn diff(&self, py: Python, since: Option<Any>, options: Keywords) -> PyResult<Call> {
         let since = since.as_ref().map(argument::snapshot).transpose()?;
+        let options = DiffOptions { since, ..options::parse(py, options)? };
         self.call(py, |sandbox| async move {
-            since
-                .into_iter()
-                .fold(sandbox.diff().ignored(ignored), Compare::since)
-                .await
-                .map(Diff::outcome)
+            sandbox.diff().with_options(options).await.map(Diff::outcome)
         })
     }
 
-    fn snapshot(
-        &self,
-        py: Python,
-        label: Option<String>,
-        kind: Option<String>,
-        replace: bool,
-    ) -> PyResult<Call> {
+    #[pyo3(signature = (**options))]
+    fn snapshot(&self, py: Python, options: Keywords) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
-            let take =
-                label.into_iter().fold(sandbox.snapshot().replace(replace), TakeSnapshot::label);
-            let take = kind
-                .map(|kind| kind.parse())
-                .transpose()?
-                .into_iter()
-                .fold(take, TakeSnapshot::kind);
-            Ok(Outcome::record("Snapshot", &take.await?))
+            Ok(Outcome::record("Snapshot", &sandbox.snapshot().with_options(options).await?))
         })
     }
 
@@ -301,38 +239,33 @@ impl Sandbox {
         })
     }
 
-    fn fork(&self, py: Python, identity: Option<Any>, detach: bool) -> PyResult<Call> {
-        let (sandbox, identity) =
-            (self.0.clone(), identity.map(|it| argument::identity(Some(it))).transpose()?);
+    #[pyo3(signature = (identity, **options))]
+    fn fork(&self, py: Python, identity: Option<Any>, options: Keywords) -> PyResult<Call> {
+        let sandbox = self.0.clone();
+        let identity = identity.map(argument::identity).transpose()?;
+        let options = ForkOptions { identity, ..options::parse(py, options)? };
         Call::start(py, |link| async move {
-            let fork = identity.into_iter().fold(sandbox.fork().detach(detach), Fork::identity);
+            let fork = sandbox.fork().with_options(options);
             Self::hand_over(fork.cancel_on(link.cancelled()).await?, &link).await
         })
     }
 
     fn upload(&self, py: Python, host_path: Any, path: Any) -> PyResult<Call> {
-        let (host_path, path) =
-            (argument::host_path("host_path", &host_path)?, argument::word("path", &path)?);
+        let host_path = argument::host_path("host_path", &host_path)?;
+        let path = argument::word("path", &path)?;
         self.call(py, |sandbox| async move {
             Ok(Outcome::record("TransferReport", &sandbox.upload(host_path, path).await?))
         })
     }
 
-    fn download(
-        &self,
-        py: Python,
-        path: Any,
-        host_path: Any,
-        overwrite: bool,
-        max_bytes: Option<Any>,
-    ) -> PyResult<Call> {
-        let (path, host_path) =
-            (argument::word("path", &path)?, argument::host_path("host_path", &host_path)?);
-        let max_bytes = max_bytes.map(|size| argument::size("max_bytes", &size)).transpose()?;
+    #[pyo3(signature = (path, host_path, **options))]
+    fn download(&self, py: Python, path: Any, host_path: Any, options: Keywords) -> PyResult<Call> {
+        let path = argument::word("path", &path)?;
+        let host_path = argument::host_path("host_path", &host_path)?;
+        let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
-            let download =
-                max_bytes.into_iter().fold(sandbox.download(path, host_path), Transfer::max_bytes);
-            Ok(Outcome::record("TransferReport", &download.overwrite(overwrite).await?))
+            let download = sandbox.download(path, host_path).with_options(options);
+            Ok(Outcome::record("TransferReport", &download.await?))
         })
     }
 }

@@ -9,6 +9,7 @@ mod limits;
 pub mod lossy;
 mod member;
 mod network;
+pub mod options;
 mod progress;
 mod result;
 mod status;
@@ -30,7 +31,7 @@ pub use network::NetworkMode;
 pub(crate) use progress::Listener;
 pub use progress::Progress;
 pub(crate) use result::Output;
-pub use result::{ExecResult, Outcome};
+pub use result::{ExecResult, Outcome, OutputStream};
 pub use status::{
     Enforced, Execution, ExecutionMode, Reachability, ReachabilityReport, State, Status,
     build_reachability_report,

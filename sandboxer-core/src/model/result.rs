@@ -14,6 +14,16 @@ use crate::{Error, ErrorCode, Result};
 const QUOTED_LINES: usize = 10;
 
 super::words! {
+    /// One of a process's two streams of output.
+    OutputStream {
+        /// Its stdout, or its terminal.
+        Stdout,
+        /// Its stderr.
+        Stderr,
+    }
+}
+
+super::words! {
     /// Why a command ended.
     Outcome {
         /// It exited, with any code.

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
@@ -23,10 +22,15 @@ pub fn serialize<S: Serializer>(value: &impl Written, to: S) -> Result<S::Ok, S:
 }
 
 pub fn deserialize<'de, T: Written, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
-    T::read(Value::deserialize(from)?).map_err(|error| match error.hint() {
-        Some(hint) => D::Error::custom(format_args!("{error}{HINT}{hint}")),
-        None => D::Error::custom(error),
-    })
+    T::read(Value::deserialize(from)?).map_err(to_serde)
+}
+
+/// `error` as one string, with any hint after [`HINT`].
+pub fn to_serde<E: serde::de::Error>(error: Error) -> E {
+    match error.hint() {
+        Some(hint) => E::custom(format_args!("{error}{HINT}{hint}")),
+        None => E::custom(error),
+    }
 }
 
 impl Written for String {
@@ -75,10 +79,10 @@ impl Written for u64 {
 
 /// Rust, unlike JSON, writes a float with no exponent.
 fn number_or_text(value: Value) -> Result<String> {
-    value
-        .as_f64()
-        .filter(|_| value.is_f64())
-        .map_or_else(|| String::read(value), |it| Ok(it.to_string()))
+    match value.as_f64() {
+        Some(number) if value.is_f64() => Ok(number.to_string()),
+        _ => String::read(value),
+    }
 }
 
 impl<T: Written> Written for Option<T> {

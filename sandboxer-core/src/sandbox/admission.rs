@@ -9,7 +9,7 @@ use crate::lifecycle::Guest;
 use crate::model::unsupported;
 use crate::profile::is_account;
 use crate::state::Record;
-use crate::{Error, ErrorCode, Member, Result, State};
+use crate::{AuditEntry, Error, ErrorCode, Member, Result, State};
 
 impl Sandbox {
     /// The record as it is on disk now, if the identity is right, any member is a driver, and the
@@ -142,8 +142,28 @@ impl Sandbox {
         self.local().channel.lock().await.take();
     }
 
+    /// Whether a destroy is under way, or has just finished. A destroy takes the lock, logs its start,
+    /// ends the guest, and only then writes the record, so the record alone would blame the guest.
+    fn is_being_destroyed(&self) -> bool {
+        let folder = &self.0.folder;
+        let is_running_destroy = |entry: &AuditEntry| {
+            entry.op == "destroy" && entry.member.is_none() && entry.outcome == "unfinished"
+        };
+        // Waiting for the lock could deadlock: the caller may be the one that holds it.
+        let is_locked = matches!(folder.try_lock(), Ok(None));
+        if is_locked && folder.audit().is_ok_and(|log| log.iter().any(is_running_destroy)) {
+            return true;
+        }
+        folder.read().is_ok_and(|record| record.state == State::Destroyed)
+    }
+
     pub(super) async fn must_be_running(&self) -> Result<()> {
-        let (id, record) = (self.id(), self.0.manager.observe(&self.0.folder).await?);
+        let id = self.id();
+        let mut record = self.0.manager.observe(&self.0.folder).await?;
+        if matches!(record.state, State::Ready | State::Stopped) && self.is_being_destroyed() {
+            record.state = State::Destroyed;
+            record.reason = None;
+        }
         let why = record.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
         let not_ready = |what: &str| Error::new(ErrorCode::NotReady, format!("{id} {what}{why}"));
         let read_files =

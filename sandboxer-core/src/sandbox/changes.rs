@@ -7,6 +7,7 @@ use super::base::base_of;
 use crate::apply::Journal;
 use crate::changes::{Origin, Place, Scope, compare};
 use crate::connection::Channel;
+use crate::model::options::DiffOptions;
 use crate::state::Record;
 use crate::task::blocking;
 use crate::{AuditEntry, Diff, Result};
@@ -15,8 +16,7 @@ use crate::{AuditEntry, Diff, Result};
 #[must_use = "nothing happens until it is awaited"]
 pub struct Compare<'a> {
     sandbox: &'a Sandbox,
-    since: Option<String>,
-    ignored: bool,
+    pub(crate) options: DiffOptions,
 }
 
 impl Sandbox {
@@ -24,24 +24,27 @@ impl Sandbox {
     /// or, after a fork or a snapshot, since the first of its ancestors did. Untracked files that git
     /// would ignore are only named. It also works on a sandbox that has expired or stopped.
     pub fn diff(&self) -> Compare<'_> {
-        Compare { sandbox: self, since: None, ignored: false }
+        Compare { sandbox: self, options: DiffOptions::default() }
     }
 }
 
 impl Compare<'_> {
-    /// Compares with this snapshot instead.
-    pub fn since(self, snapshot: impl AsRef<str>) -> Self {
-        Self { since: Some(snapshot.as_ref().into()), ..self }
+    /// Compares with this snapshot, and not with the workspace as it began.
+    pub fn since(mut self, snapshot: impl AsRef<str>) -> Self {
+        self.options.since = Some(snapshot.as_ref().into());
+        self
     }
 
-    /// Also holds the ignored files that are new or have changed, each as added.
-    pub fn ignored(self, ignored: bool) -> Self {
-        Self { ignored, ..self }
+    /// Also includes the ignored files that are new or have changed, each as added.
+    pub fn ignored(mut self, ignored: bool) -> Self {
+        self.options.ignored = ignored;
+        self
     }
 
     #[tracing::instrument(name = "diff", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<Diff> {
-        let entry = AuditEntry { snapshot: self.since.clone(), ..self.sandbox.entry("diff") };
+        let entry =
+            AuditEntry { snapshot: self.options.since.clone(), ..self.sandbox.entry("diff") };
         let pending = self.sandbox.0.folder.begin(entry)?;
         let compared = async {
             let (record, channel, _lease) = self.sandbox.channel_for_reading().await?;
@@ -54,20 +57,20 @@ impl Compare<'_> {
         let sandbox = self.sandbox;
         let manager = &sandbox.0.manager;
         let is_privileged = sandbox.is_privileged(record);
-        let (base, _slot) = match &self.since {
+        let (base, _storage) = match &self.options.since {
             None => (sandbox.base(record).await?, None),
             Some(name) => {
                 if !is_privileged {
                     // It would show the files of any sandbox's snapshot.
                     sandbox.must_be_owner("compare with a snapshot")?;
                 }
-                let slot = manager.names().find(name, &record.identity.project).await?;
-                (base_of(&slot, record).await?, Some(slot))
+                let storage = manager.names().find(name, &record.identity.project).await?;
+                (base_of(&storage, record).await?, Some(storage))
             }
         };
-        let is_partial = self.since.is_some();
+        let is_partial = self.options.since.is_some();
         let mut scope = Scope {
-            ignored: self.ignored,
+            ignored: self.options.ignored,
             stamps: (!is_partial).then(|| sandbox.0.folder.changes().join("stamps")),
             origin: Origin {
                 lineage: record.lineage(),

@@ -1,55 +1,50 @@
 //! What a caller asks to run, and the profile's say in it.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::ffi::{OsStr, OsString};
 
 use sandboxer_guest::wire::{self, MAX_REQUEST};
+use wildcard::WildcardBuilder;
 
+use super::files::MAX_PATH;
 use crate::connection::exec::Approved;
 use crate::model::MAX_DURATION;
+use crate::model::options::ExecOptions;
 use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT, is_route, is_variable_name};
 use crate::state::Record;
 use crate::{AuditEntry, Error, ErrorCode, Result};
 
 const ROUTES_VARIABLE: &str = "SANDBOXER_CREDENTIAL_ROUTES";
 
-#[derive(Default)]
+/// A command as the caller gave it, not yet checked.
 pub struct Command {
     pub argv: Vec<OsString>,
-    pub cwd: Option<PathBuf>,
-    pub env: Vec<(OsString, OsString)>,
-    pub timeout: Option<Duration>,
-    pub max_output: Option<u64>,
-    pub merge_stderr: bool,
-    pub user: Option<String>,
-    pub credential_routes: Vec<String>,
+    pub options: ExecOptions,
 }
 
-/// The methods of every builder that has a `command`.
+/// The setters that `Exec` and `Spawn` share.
 macro_rules! setters {
     () => {
-        /// Starts it in this folder. A relative path starts at the sandbox's `workdir`.
+        /// Starts the command in this folder. A relative path starts at the sandbox's `workdir`.
         pub fn cwd(mut self, path: impl AsRef<Path>) -> Self {
-            self.command.cwd = Some(path.as_ref().into());
+            self.options.cwd = Some(path.as_ref().into());
             self
         }
 
         /// Sets a variable, unless the profile's `deny_env` refuses its name.
         pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-            self.command.env.push((name.as_ref().into(), value.as_ref().into()));
+            self.options.env.push((name.as_ref().into(), value.as_ref().into()));
             self
         }
 
-        /// Sends its stderr into its stdout, in the order written.
+        /// Sends the command's stderr into its stdout, in the order written.
         pub fn merge_stderr(mut self, merge: bool) -> Self {
-            self.command.merge_stderr = merge;
+            self.options.merge_stderr = merge;
             self
         }
 
-        /// Runs it as this account, on a backend that has accounts.
+        /// Runs the command as this account, on a backend that has accounts.
         pub fn user(mut self, user: impl Into<String>) -> Self {
-            self.command.user = Some(user.into());
+            self.options.user = Some(user.into());
             self
         }
 
@@ -59,7 +54,7 @@ macro_rules! setters {
             mut self,
             routes: impl IntoIterator<Item = impl Into<String>>,
         ) -> Self {
-            self.command.credential_routes.extend(routes.into_iter().map(Into::into));
+            self.options.credential_routes.extend(routes.into_iter().map(Into::into));
             self
         }
     };
@@ -70,9 +65,11 @@ impl Command {
     /// Adds the command to `entry`. What is not a name or a route may be a secret put in the wrong
     /// place, and is not repeated here or in an error.
     pub fn describe(&self, entry: AuditEntry) -> AuditEntry {
-        let or_withheld =
-            |text: String, is_sound: bool| if is_sound { text } else { "(malformed)".into() };
-        let names = self.env.iter().map(|(name, _)| name);
+        let options = &self.options;
+        let or_withheld = |text: String, is_well_formed: bool| {
+            if is_well_formed { text } else { "(malformed)".into() }
+        };
+        let names = options.env.iter().map(|(name, _)| name);
         let mut room = MAX_REQUEST;
         let fitting = self.argv.iter().map_while(|arg| {
             room = room.checked_sub(arg.len() + 1)?;
@@ -80,73 +77,89 @@ impl Command {
         });
         AuditEntry {
             argv: fitting.collect(),
-            cwd: self.cwd.as_ref().map(AuditEntry::text),
+            cwd: options.cwd.as_ref().map(AuditEntry::text),
             env_names: names
                 .map(|name| {
                     or_withheld(AuditEntry::text(name), is_variable_name(name.as_encoded_bytes()))
                 })
                 .collect(),
-            credential_routes: self
+            credential_routes: options
                 .credential_routes
                 .iter()
                 .map(|route| or_withheld(route.clone(), is_route(route)))
                 .collect(),
-            user: self.user.clone(),
+            user: options.user.clone(),
             ..entry
         }
     }
 
-    pub fn approve(mut self, record: &Record, has_stdin: bool) -> Result<Approved> {
+    /// Checks the command against the profile, and fills in the profile's defaults.
+    pub fn approve(self, record: &Record, has_stdin: bool) -> Result<Approved> {
         self.check_form()?;
+        self.check_size()?;
         self.check_credentials(record)?;
-        if !self.credential_routes.is_empty() {
-            self.env.push((ROUTES_VARIABLE.into(), self.credential_routes.join(",").into()));
+        let Self { argv, mut options } = self;
+        if !options.credential_routes.is_empty() {
+            options.env.push((ROUTES_VARIABLE.into(), options.credential_routes.join(",").into()));
         }
         let policy = &record.profile.exec;
         let exec = wire::Exec {
-            argv: self.argv,
-            cwd: self.cwd.map(Into::into),
-            env: self.env,
+            argv,
+            cwd: options.cwd.map(Into::into),
+            env: options.env,
             stdin: has_stdin,
-            merge_stderr: self.merge_stderr,
-            user: self.user,
-            timeout: Some(self.timeout.unwrap_or(policy.timeout).min(MAX_DURATION)),
+            merge_stderr: options.merge_stderr,
+            user: options.user,
+            timeout: Some(options.timeout.unwrap_or(policy.timeout).min(MAX_DURATION)),
         };
         Ok(Approved {
             exec,
-            max_output: self.max_output.unwrap_or(policy.max_output) as usize,
-            is_cap_chosen: self.max_output.is_some() || policy.max_output != DEFAULT_MAX_OUTPUT,
+            max_output: options.max_output.unwrap_or(policy.max_output) as usize,
+            is_cap_chosen: options.max_output.is_some() || policy.max_output != DEFAULT_MAX_OUTPUT,
         })
     }
 
     fn check_form(&self) -> Result<()> {
-        let has_nul = |text: &std::ffi::OsStr| text.as_encoded_bytes().contains(&0);
-        let problem: String = if self.argv.first().is_none_or(|program| program.is_empty()) {
+        let Self { argv, options } = self;
+        let has_nul = |text: &OsStr| text.as_encoded_bytes().contains(&0);
+        let problem: String = if argv.first().is_none_or(|program| program.is_empty()) {
             "the argv is empty: it needs at least the name of a program".into()
-        } else if let Some(index) = self.argv.iter().position(|arg| has_nul(arg)) {
+        } else if let Some(index) = argv.iter().position(|arg| has_nul(arg)) {
             format!("argv[{index}] holds a NUL byte")
-        } else if self.cwd.as_ref().is_some_and(|cwd| has_nul(cwd.as_os_str())) {
+        } else if options.cwd.as_ref().is_some_and(|cwd| has_nul(cwd.as_os_str())) {
             "the cwd holds a NUL byte".into()
-        } else if !self.env.iter().all(|(name, _)| is_variable_name(name.as_encoded_bytes())) {
+        } else if !options.env.iter().all(|(name, _)| is_variable_name(name.as_encoded_bytes())) {
             "the name of a variable is empty, or holds a `=` or a NUL byte".into()
-        } else if let Some((name, _)) = self.env.iter().find(|(_, value)| has_nul(value)) {
+        } else if let Some((name, _)) = options.env.iter().find(|(_, value)| has_nul(value)) {
             format!("the value of {name:?} holds a NUL byte")
-        } else if self.timeout.is_some_and(|timeout| timeout.is_zero()) {
+        } else if options.timeout.is_some_and(|timeout| timeout.is_zero()) {
             "the timeout must be more than zero".into()
-        } else if self.max_output.is_some_and(|bytes| bytes > MAX_OUTPUT) {
-            return Err(Error::new(ErrorCode::TooLarge, "max_output is at most 1GiB")
-                .with_hint("stream the output"));
         } else {
             return Ok(());
         };
         Err(Error::invalid(problem))
     }
 
+    fn check_size(&self) -> Result<()> {
+        let too_large = |message: &str| Error::new(ErrorCode::TooLarge, message);
+        // The kernel takes no longer path. The guest's error would quote it, and not fit in a frame.
+        if self.argv[0].len() >= MAX_PATH {
+            return Err(too_large("the program's name is longer than 4095 bytes"));
+        }
+        if self.options.cwd.as_ref().is_some_and(|cwd| cwd.as_os_str().len() >= MAX_PATH) {
+            return Err(too_large("the cwd is longer than 4095 bytes"));
+        }
+        if self.options.max_output.is_some_and(|bytes| bytes > MAX_OUTPUT) {
+            return Err(too_large("max_output is at most 1GiB").with_hint("stream the output"));
+        }
+        Ok(())
+    }
+
     fn check_credentials(&self, record: &Record) -> Result<()> {
         let refuse = |message: String, hint: &str| {
             Err(Error::new(ErrorCode::CredentialRefused, message).with_hint(hint))
         };
-        for route in &self.credential_routes {
+        for route in &self.options.credential_routes {
             if !is_route(route) {
                 let message = "a credential route is not an id of the form [a-z0-9][a-z0-9._/-]*";
                 return refuse(message.into(), "a route names a credential, and never holds one");
@@ -159,7 +172,7 @@ impl Command {
                 return refuse(message, "add it to credentials.routes in the profile");
             }
         }
-        for (name, _) in &self.env {
+        for (name, _) in &self.options.env {
             if name == ROUTES_VARIABLE {
                 return refuse(
                     format!("a request may not set {ROUTES_VARIABLE}"),
@@ -181,18 +194,11 @@ impl Command {
     }
 }
 
-/// A pattern with `*` for any run of bytes, in either case.
+/// Whether `name` fits `pattern`, whatever the case. Only `*` is special: it is any run of bytes.
 fn matches(pattern: &[u8], name: &[u8]) -> bool {
-    let (pattern, name) = (pattern.to_ascii_uppercase(), name.to_ascii_uppercase());
-    let mut parts = pattern.split(|byte| *byte == b'*');
-    let Some(rest) = parts.next().and_then(|first| name.strip_prefix(first)) else { return false };
-    let Some(last) = parts.next_back() else { return rest.is_empty() };
-    let after = |rest: &'_ [u8], part: &[u8]| {
-        (0..=rest.len()).find(|at| rest[*at..].starts_with(part)).map(|at| at + part.len())
-    };
-    parts
-        .try_fold(rest, |rest, part| Some(&rest[after(rest, part)?..]))
-        .is_some_and(|rest| rest.ends_with(last))
+    let builder = WildcardBuilder::new(pattern).without_one_metasymbol().without_escape();
+    // With no escapes, every pattern is valid.
+    builder.case_insensitive(true).build().is_ok_and(|wildcard| wildcard.is_match(name))
 }
 
 #[test]
@@ -207,6 +213,8 @@ fn a_star_matches_any_run() {
         ("A*B*B", "AB", false),
         ("PATH", "PATH", true),
         ("PATH", "PATHS", false),
+        ("A?", "AB", false),
+        ("A\\*", "A\\B", true),
     ] {
         assert_eq!(matches(pattern.as_bytes(), name.as_bytes()), expected, "{pattern} {name}");
     }

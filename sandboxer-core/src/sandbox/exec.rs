@@ -1,6 +1,6 @@
 //! Running a command.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::future::ready;
 use std::io;
 use std::path::Path;
@@ -11,7 +11,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::Sandbox;
 use super::command::{Command, setters};
 use crate::connection::Channel;
-use crate::connection::exec::{self, Approved, Ends, Input, Sink};
+use crate::connection::exec::{self, Ends, Input, Sink};
+use crate::model::options::ExecOptions;
 use crate::state::{Folder, Record};
 use crate::{AuditEntry, Error, ErrorCode, ExecResult, Result};
 
@@ -19,7 +20,8 @@ use crate::{AuditEntry, Error, ErrorCode, ExecResult, Result};
 #[must_use = "nothing runs until it is awaited"]
 pub struct Exec<'a> {
     sandbox: &'a Sandbox,
-    command: Command,
+    argv: Vec<OsString>,
+    pub(crate) options: ExecOptions,
     ends: Ends<'a>,
 }
 
@@ -43,39 +45,35 @@ impl Sandbox {
     /// ```
     pub fn exec(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Exec<'_> {
         let argv = argv.into_iter().map(|arg| arg.as_ref().to_owned()).collect();
-        Exec {
-            sandbox: self,
-            command: Command { argv, ..Command::default() },
-            ends: Ends::default(),
-        }
+        Exec { sandbox: self, argv, options: ExecOptions::default(), ends: Ends::default() }
     }
 }
 
 impl<'a> Exec<'a> {
     setters!();
 
-    /// Gives it these bytes as stdin, which is otherwise `/dev/null`.
+    /// Gives the command these bytes as stdin, which is otherwise `/dev/null`.
     pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Self {
         self.ends.stdin = Some(Input::Bytes(bytes.into().into()));
         self
     }
 
-    /// Streams its stdin from `reader`. The exec does not wait for the reader's end.
+    /// Streams the command's stdin from `reader`. The exec does not wait for the reader's end.
     pub fn stdin_from(mut self, reader: impl AsyncRead + Send + 'a) -> Self {
         self.ends.stdin = Some(Input::Reader(Box::pin(reader)));
         self
     }
 
-    /// Kills it after this long, counted from its start and less any pause. The default is the profile's.
+    /// Kills the command once it has run this long, pauses not counted. The default is the profile's.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.command.timeout = Some(timeout);
+        self.options.timeout = Some(timeout);
         self
     }
 
     /// Keeps this many bytes of each stream, up to 1 GiB. What is streamed is never capped.
     /// With this, a cut does not fail [`ExecResult::check`].
     pub fn max_output(mut self, bytes: u64) -> Self {
-        self.command.max_output = Some(bytes);
+        self.options.max_output = Some(bytes);
         self
     }
 
@@ -88,7 +86,7 @@ impl<'a> Exec<'a> {
         self
     }
 
-    /// As [`on_stdout`](Self::on_stdout), for stderr.
+    /// Calls `callback` with stderr as it comes. See [`on_stdout`](Self::on_stdout).
     pub fn on_stderr(mut self, callback: impl FnMut(&[u8]) -> io::Result<()> + Send + 'a) -> Self {
         self.ends.sinks[1] = Some(Sink::Callback(Box::new(callback)));
         self
@@ -101,14 +99,14 @@ impl<'a> Exec<'a> {
         self
     }
 
-    /// As [`stdout_to`](Self::stdout_to), for stderr.
+    /// Writes stderr to `writer` as it comes. See [`stdout_to`](Self::stdout_to).
     pub fn stderr_to(mut self, writer: impl AsyncWrite + Send + 'a) -> Self {
         self.ends.sinks[1] = Some(Sink::Writer(Box::pin(writer)));
         self
     }
 
-    /// Kills it when `signal` completes. Unlike dropping the future, this gives a result, with the
-    /// output so far, once the command is gone.
+    /// Kills the command when `signal` completes. Unlike dropping the future, this gives a result,
+    /// with the output so far, once the command is gone.
     pub fn cancel_on(mut self, signal: impl Future<Output = ()> + Send + 'a) -> Self {
         self.ends.cancel = Some(Box::pin(signal));
         self
@@ -116,11 +114,12 @@ impl<'a> Exec<'a> {
 
     #[tracing::instrument(name = "exec", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<ExecResult> {
-        let Self { sandbox, command, ends } = self;
+        let Self { sandbox, argv, options, ends } = self;
+        let command = Command { argv, options };
         let pending = sandbox.0.folder.begin(command.describe(sandbox.entry("exec")))?;
         let result = async {
             let record = sandbox.admit().await?;
-            sandbox.may_name(&record, command.user.as_deref())?;
+            sandbox.may_name(&record, command.options.user.as_deref())?;
             let command = command.approve(&record, ends.stdin.is_some())?;
             let channel = sandbox.channel(&record).await?;
             let longest_wait = record.profile.max_ttl;
@@ -148,21 +147,18 @@ pub(crate) async fn run_setup(
     channel: &Channel,
     argv: &[String],
 ) -> Result<()> {
-    let command = Command {
-        argv: argv.iter().map(Into::into).collect(),
+    let options = ExecOptions {
         merge_stderr: true,
         user: record.superuser(),
-        ..Command::default()
+        // Only its last lines are ever shown.
+        max_output: Some(1 << 20),
+        ..ExecOptions::default()
     };
+    let command = Command { argv: argv.iter().map(Into::into).collect(), options };
     let pending =
         folder.begin(command.describe(AuditEntry::new("setup", Some(&record.identity))))?;
     let result = async {
-        // Only its last lines are ever shown.
-        let command = Approved {
-            is_cap_chosen: true,
-            max_output: 1 << 20,
-            ..command.approve(record, false)?
-        };
+        let command = command.approve(record, false)?;
         exec::run(channel, command, Ends::default(), Duration::ZERO, ready(false)).await
     };
     let failure = match pending.end_exec(result.await) {

@@ -14,12 +14,14 @@ use tracing::Instrument;
 use super::Sandbox;
 use crate::connection::{IDLE_TIMEOUT, within};
 use crate::model::lossy;
+use crate::model::options::{ReadFileOptions, RemoveOptions, WriteFileOptions};
 use crate::{AuditEntry, Error, ErrorCode, Result};
 
 /// The largest file that `read_file` returns unless it is told otherwise.
 const MAX_READ: u64 = 256 << 20;
 const MAX_ENTRIES: usize = 1_000_000;
-const MAX_PATH: usize = 4096;
+/// Linux's `PATH_MAX`, which counts the closing NUL.
+pub(super) const MAX_PATH: usize = 4096;
 
 crate::model::words! {
     /// What is at a path.
@@ -75,7 +77,7 @@ impl FileInfo {
     }
 }
 
-/// A call of the caller's, if it is fit to be sent.
+/// The request for one file call, once its path and mode have been checked.
 pub(super) fn file_request(
     path: &Path,
     action: FileAction,
@@ -97,7 +99,7 @@ pub(super) fn file_request(
 impl Sandbox {
     /// Reads a whole file. A relative path starts at `workdir`; an absolute one is the sandbox's own.
     pub fn read_file(&self, path: impl AsRef<Path>) -> ReadFile<'_> {
-        ReadFile { sandbox: self, path: path.as_ref().into(), max_bytes: MAX_READ, user: None }
+        ReadFile { sandbox: self, path: path.as_ref().into(), options: Default::default() }
     }
 
     /// Reads a whole file, which must be UTF-8.
@@ -116,14 +118,13 @@ impl Sandbox {
             sandbox: self,
             path: path.as_ref().into(),
             data: data.into().into(),
-            mode: None,
-            user: None,
+            options: Default::default(),
         }
     }
 
     /// Removes a file, a link or an empty folder.
     pub fn remove(&self, path: impl AsRef<Path>) -> Remove<'_> {
-        Remove { sandbox: self, path: path.as_ref().into(), recursive: false }
+        Remove { sandbox: self, path: path.as_ref().into(), options: Default::default() }
     }
 
     /// The entries of a folder, sorted by name; at most a million.
@@ -205,23 +206,25 @@ async fn send_contents(stream: &Stream, mut data: Bytes) -> Result<()> {
 pub struct ReadFile<'a> {
     sandbox: &'a Sandbox,
     path: PathBuf,
-    max_bytes: u64,
-    user: Option<String>,
+    pub(crate) options: ReadFileOptions,
 }
 
 impl ReadFile<'_> {
     /// Fails with `too_large` if the file is larger than this. The default is 256 MiB.
-    pub fn max_bytes(self, max_bytes: u64) -> Self {
-        Self { max_bytes, ..self }
+    pub fn max_bytes(mut self, max_bytes: u64) -> Self {
+        self.options.max_bytes = Some(max_bytes);
+        self
     }
 
     /// Reads as this account, on a backend that has accounts.
-    pub fn user(self, user: impl Into<String>) -> Self {
-        Self { user: Some(user.into()), ..self }
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.options.user = Some(user.into());
+        self
     }
 
     async fn send(self) -> Result<Vec<u8>> {
-        let Self { sandbox, path, max_bytes, user } = self;
+        let Self { sandbox, path, options: ReadFileOptions { max_bytes, user } } = self;
+        let max_bytes = max_bytes.unwrap_or(MAX_READ);
         let receive = |stream: Stream| async move {
             let mut contents = Vec::new();
             while let Some(chunk) = within(IDLE_TIMEOUT, stream.recv_data()).await? {
@@ -249,23 +252,24 @@ pub struct WriteFile<'a> {
     sandbox: &'a Sandbox,
     path: PathBuf,
     data: Bytes,
-    mode: Option<u32>,
-    user: Option<String>,
+    pub(crate) options: WriteFileOptions,
 }
 
 impl WriteFile<'_> {
     /// Gives the file these permission bits, at most `0o777`. A new file otherwise gets `0o644`.
-    pub fn mode(self, mode: u32) -> Self {
-        Self { mode: Some(mode), ..self }
+    pub fn mode(mut self, mode: u32) -> Self {
+        self.options.mode = Some(mode);
+        self
     }
 
     /// Writes as this account, on a backend that has accounts.
-    pub fn user(self, user: impl Into<String>) -> Self {
-        Self { user: Some(user.into()), ..self }
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.options.user = Some(user.into());
+        self
     }
 
     async fn send(self) -> Result<()> {
-        let Self { sandbox, path, data, mode, user } = self;
+        let Self { sandbox, path, data, options: WriteFileOptions { mode, user } } = self;
         let call = Call { path, action: FileAction::Write { mode }, user };
         sandbox.file_change("write_file", call, Some(data)).await
     }
@@ -278,17 +282,18 @@ crate::task::awaitable!(WriteFile => ());
 pub struct Remove<'a> {
     sandbox: &'a Sandbox,
     path: PathBuf,
-    recursive: bool,
+    pub(crate) options: RemoveOptions,
 }
 
 impl Remove<'_> {
     /// Removes a folder with all that is in it.
-    pub fn recursive(self, recursive: bool) -> Self {
-        Self { recursive, ..self }
+    pub fn recursive(mut self, recursive: bool) -> Self {
+        self.options.recursive = recursive;
+        self
     }
 
     async fn send(self) -> Result<()> {
-        let action = FileAction::Remove { recursive: self.recursive };
+        let action = FileAction::Remove { recursive: self.options.recursive };
         self.sandbox.file_change("remove", Call { path: self.path, action, user: None }, None).await
     }
 }

@@ -40,7 +40,7 @@ pub(crate) use folders::restore_the_rest;
 pub use forward::{Forward, OpenForward};
 pub use members::Grant;
 pub(crate) use process::size;
-pub use process::{Chunk, OutputStream, Process, ProcessInfo, Read, Wait};
+pub use process::{Chunk, Process, ProcessInfo, Read, Wait};
 pub use rollback::Rollback;
 pub use snapshots::TakeSnapshot;
 pub use spawn::Spawn;

@@ -17,20 +17,10 @@ use crate::model::MAX_DURATION;
 use crate::model::Output;
 use crate::profile::DEFAULT_MAX_OUTPUT;
 use crate::state::Record;
-use crate::{AuditEntry, Error, ErrorCode, ExecResult, Result};
+use crate::{AuditEntry, Error, ErrorCode, ExecResult, OutputStream, Result};
 
 const ID_PREFIX: &str = "proc-";
 const MAX_ARGV_BYTES: usize = 32 << 10;
-
-crate::model::words! {
-    /// One of a process's two streams of output.
-    OutputStream {
-        /// Its stdout, or its terminal.
-        Stdout,
-        /// Its stderr.
-        Stderr,
-    }
-}
 
 /// A background process, as of when its handle was made.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -1,6 +1,6 @@
 //! Starting a background process, and finding one again.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use super::command::{Command, setters};
 use super::process::{Process, number_of, size};
 use crate::connection::exec::Approved;
 use crate::connection::{IDLE_TIMEOUT, within};
+use crate::model::options::SpawnOptions;
 use crate::profile::DEFAULT_MAX_OUTPUT;
 use crate::state::Record;
 use crate::task::{Cancel, settle};
@@ -25,8 +26,8 @@ const MAX_LISTED: usize = 4096;
 #[must_use = "nothing runs until it is awaited"]
 pub struct Spawn<'a> {
     sandbox: &'a Sandbox,
-    command: Command,
-    pty: Option<(u16, u16)>,
+    argv: Vec<OsString>,
+    pub(crate) options: SpawnOptions,
     attached: bool,
 }
 
@@ -42,12 +43,7 @@ impl Sandbox {
     /// ```
     pub fn spawn(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Spawn<'_> {
         let argv = argv.into_iter().map(|arg| arg.as_ref().to_owned()).collect();
-        Spawn {
-            sandbox: self,
-            command: Command { argv, ..Command::default() },
-            pty: None,
-            attached: false,
-        }
+        Spawn { sandbox: self, argv, options: SpawnOptions::default(), attached: false }
     }
 
     /// The background processes, oldest first, with those that have lately ended.
@@ -100,8 +96,8 @@ impl Sandbox {
     }
 }
 
-/// How much the guest keeps of each stream. That comes out of the sandbox's memory, so under a limit
-/// on that the default is smaller.
+/// How much the guest keeps of each stream. The ring comes out of the sandbox's memory, so the
+/// default is smaller under a memory limit.
 fn ring_size(record: &Record) -> usize {
     let bytes = match (record.profile.exec.max_output, record.enforced.limits.memory) {
         (DEFAULT_MAX_OUTPUT, Some(memory)) => (memory / 256).max(1 << 20),
@@ -113,26 +109,30 @@ fn ring_size(record: &Record) -> usize {
 impl Spawn<'_> {
     setters!();
 
-    /// Kills it after this long. By default it may run until the sandbox ends.
+    /// Kills the process after this long. By default it may run until the sandbox ends.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.command.timeout = Some(timeout);
+        self.options.timeout = Some(timeout);
         self
     }
 
-    /// Gives it a terminal of this size, with job control. All its output is then stdout.
-    pub fn pty(self, rows: u16, cols: u16) -> Self {
-        Self { pty: Some((rows, cols)), ..self }
+    /// Gives the process a terminal of this size, with job control. All its output is then stdout.
+    pub fn pty(mut self, rows: u16, cols: u16) -> Self {
+        self.options.pty = Some((rows, cols));
+        self
     }
 
-    /// Ties it to the handle, as `ssh` ties a session. It then waits for that handle to read its
-    /// output, and loses none; it is killed when the handle or its process goes; and it is not shared.
+    /// Ties the process to the returned handle, as `ssh` ties a session. The process then waits for
+    /// that handle to read its output, so none is lost; is killed when the handle is dropped or the
+    /// caller exits; and is not shared.
     pub fn attached(self, attached: bool) -> Self {
         Self { attached, ..self }
     }
 
     #[tracing::instrument(name = "spawn", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<Process> {
-        let Self { sandbox, command, pty, attached } = self;
+        let Self { sandbox, argv, options, attached } = self;
+        let pty = options.pty;
+        let command = Command { argv, options: options.into() };
         let mut pending =
             sandbox.0.folder.begin_change(command.describe(sandbox.entry("spawn")))?;
         let sandbox = sandbox.clone();
@@ -155,8 +155,9 @@ async fn start(
     cancel: &Cancel,
 ) -> Result<Process> {
     let record = cancel.or(sandbox.admit()).await?;
-    sandbox.may_name(&record, command.user.as_deref())?;
-    let has_timeout = command.timeout.is_some();
+    sandbox.may_name(&record, command.options.user.as_deref())?;
+    // The profile's default timeout is for execs only.
+    let has_timeout = command.options.timeout.is_some();
     let Approved { mut exec, .. } = command.approve(&record, true)?;
     exec.timeout = exec.timeout.filter(|_| has_timeout);
     let pty = pty.map(size).transpose()?;

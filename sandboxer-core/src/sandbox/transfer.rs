@@ -12,6 +12,7 @@ use super::Sandbox;
 use super::files::{Call, file_request};
 use crate::apply::{Pull, refuse_sandbox_links};
 use crate::changes::RelPath;
+use crate::model::options::TransferOptions;
 use crate::model::{Listener, lossy};
 use crate::state::Record;
 use crate::task::Cancel;
@@ -27,15 +28,15 @@ const MAX_DOWNLOAD: u64 = 16 << 30;
 #[must_use = "nothing happens until it is awaited"]
 pub struct Transfer<'a> {
     sandbox: &'a Sandbox,
-    options: Options,
+    job: Job,
+    pub(crate) options: TransferOptions,
 }
 
-struct Options {
-    overwrite: bool,
-    inbound: bool,
+/// What is copied where, and who hears of the progress.
+struct Job {
+    is_upload: bool,
     path: PathBuf,
     host_path: PathBuf,
-    max_bytes: Option<u64>,
     listener: Listener,
 }
 
@@ -76,26 +77,24 @@ impl Sandbox {
     /// works on a sandbox that has expired or stopped.
     ///
     /// A file replaces any that is there. A tree that would replace the host's own changes is a `conflict`.
-    /// [`crate::Broker::undo`](crate::Broker::undo) puts back what was replaced.
+    /// [`Broker::undo`](crate::Broker::undo) puts back what was replaced.
     pub fn download(&self, path: impl AsRef<Path>, host_path: impl AsRef<Path>) -> Transfer<'_> {
         self.transfer(false, path.as_ref(), host_path.as_ref())
     }
 
-    fn transfer(&self, inbound: bool, path: &Path, host_path: &Path) -> Transfer<'_> {
-        let options = Options {
-            overwrite: false,
-            inbound,
+    fn transfer(&self, is_upload: bool, path: &Path, host_path: &Path) -> Transfer<'_> {
+        let job = Job {
+            is_upload,
             path: path.into(),
             host_path: host_path.into(),
-            max_bytes: None,
             listener: Listener::default(),
         };
-        Transfer { sandbox: self, options }
+        Transfer { sandbox: self, job, options: TransferOptions::default() }
     }
 }
 
 impl Transfer<'_> {
-    /// Fails with `too_large` once it has moved this much. A download's default is 16 GiB.
+    /// Fails with `too_large` once this many bytes have been copied. A download's default is 16 GiB.
     pub fn max_bytes(mut self, max_bytes: u64) -> Self {
         self.options.max_bytes = Some(max_bytes);
         self
@@ -109,34 +108,39 @@ impl Transfer<'_> {
 
     /// Reports the copy as it goes.
     pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        self.options.listener = Listener::new(callback);
+        self.job.listener = Listener::new(callback);
         self
     }
 
-    #[tracing::instrument(name = "transfer", skip_all, fields(sandbox = %self.sandbox.id(), self.options.inbound))]
+    #[tracing::instrument(name = "transfer", skip_all, fields(sandbox = %self.sandbox.id(), self.job.is_upload))]
     async fn send(self) -> Result<TransferReport> {
-        let Self { sandbox, mut options } = self;
-        let host_path = std::path::absolute(&options.host_path);
+        let Self { sandbox, mut job, options } = self;
+        let host_path = std::path::absolute(&job.host_path);
         let entry = AuditEntry {
-            path: Some(AuditEntry::text(&options.path)),
-            host_path: Some(AuditEntry::text(host_path.as_ref().unwrap_or(&options.host_path))),
-            ..sandbox.entry(if options.inbound { "upload" } else { "download" })
+            path: Some(AuditEntry::text(&job.path)),
+            host_path: Some(AuditEntry::text(host_path.as_ref().unwrap_or(&job.host_path))),
+            ..sandbox.entry(if job.is_upload { "upload" } else { "download" })
         };
         let moved = sandbox.change(entry, |sandbox, cancel| async move {
-            options.host_path =
-                host_path.context(|| format!("cannot use {:?} on the host", options.host_path))?;
-            if options.inbound {
-                upload(&sandbox, options, &cancel).await
+            job.host_path =
+                host_path.context(|| format!("cannot use {:?} on the host", job.host_path))?;
+            if job.is_upload {
+                upload(&sandbox, job, options, &cancel).await
             } else {
-                download(&sandbox, options, &cancel).await.map(TransferReport::of)
+                download(&sandbox, job, options, &cancel).await.map(TransferReport::of)
             }
         });
         moved.await
     }
 }
 
-async fn upload(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<TransferReport> {
-    let Options { path, host_path, max_bytes, listener, .. } = options;
+async fn upload(
+    sandbox: &Sandbox,
+    job: Job,
+    options: TransferOptions,
+    cancel: &Cancel,
+) -> Result<TransferReport> {
+    let Job { path, host_path, listener, .. } = job;
     refuse_sandbox_links(&host_path)?;
     let record = cancel.or(sandbox.admit()).await?;
     let mut files = Selection::new(&host_path, sandbox.0.manager.state().path());
@@ -146,7 +150,7 @@ async fn upload(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<
     let left_out = files.left_out();
     let call = Call { path, action: FileAction::Upload, user: None };
     let stream = Arc::new(cancel.or(sandbox.open(call)).await?);
-    let sent = workspace::upload(files, Arc::clone(&stream), listener, max_bytes);
+    let sent = workspace::upload(files, Arc::clone(&stream), listener, options.max_bytes);
     let tally = sandbox.explained(cancel.interrupting(&stream, sent).await).await?;
     Ok(TransferReport { withheld: left_out.credentials(), ..TransferReport::of(tally) })
 }
@@ -157,13 +161,19 @@ fn names_a_credential(folder: &Path) -> bool {
         && !folder.parent().is_some_and(|parent| workspace::is_credential(parent, true))
 }
 
-async fn download(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Result<Tally> {
-    let Options { path, host_path, overwrite, max_bytes, listener, .. } = options;
+async fn download(
+    sandbox: &Sandbox,
+    job: Job,
+    options: TransferOptions,
+    cancel: &Cancel,
+) -> Result<Tally> {
+    let Job { path, host_path, listener, .. } = job;
     let (record, channel, _lease) = cancel.or(sandbox.channel_for_reading()).await?;
     let request = file_request(&path, FileAction::Download, None)?;
-    let base = match Pull::is_over_a_folder(&host_path) {
-        true => cancel.or(sandbox.base(&record)).await?.file(),
-        false => None,
+    let base = if Pull::is_over_a_folder(&host_path) {
+        cancel.or(sandbox.base(&record)).await?.file()
+    } else {
+        None
     };
     let pull = Pull {
         state: sandbox.0.manager.state().clone(),
@@ -171,14 +181,14 @@ async fn download(sandbox: &Sandbox, options: Options, cancel: &Cancel) -> Resul
         base,
         inside: in_workspace(&record, &path),
         to: host_path,
-        overwrite,
-        max_bytes: max_bytes.unwrap_or(MAX_DOWNLOAD),
+        overwrite: options.overwrite,
+        max_bytes: options.max_bytes.unwrap_or(MAX_DOWNLOAD),
         listener,
     };
     sandbox.explained(pull.run(channel.request(request)?, cancel).await).await
 }
 
-/// `path`, relative to the workspace, if it plainly lies in that.
+/// `path`, relative to the workspace, if it lies there and has no `..`.
 fn in_workspace(record: &Record, path: &Path) -> Option<RelPath> {
     let whole = record.plan.workdir.join(path);
     let mut tops = [&record.plan.workdir].into_iter().chain(&record.source);

@@ -27,7 +27,7 @@ class Broker:
         self, *, state: str | None = None, project: str | None = None
     ) -> builtins.list[Status]:
         """The sandboxes, oldest first. One whose record cannot be read is listed as `failed`."""
-        return wait(self._inner.list(state, project))
+        return wait(self._inner.list(state=state, project=project))
 
     def get(self, id: str) -> Status:
         """One sandbox's status."""
@@ -43,7 +43,7 @@ class Broker:
 
     def doctor(self, backend: str | None = None) -> builtins.list[Diagnosis]:
         """Tries each backend, or one, and gives the cause and the fix for any that fails."""
-        return wait(self._inner.doctor(backend))
+        return wait(self._inner.doctor(backend=backend))
 
     def gc(
         self, *, older_than: Duration | None = None, dry_run: bool = False, all: bool = False
@@ -52,7 +52,7 @@ class Broker:
 
         Unless `all`, it spares a sandbox whose changes were never applied, pulled or snapshotted.
         """
-        return wait(self._inner.gc(older_than, dry_run, all))
+        return wait(self._inner.gc(older_than=older_than, dry_run=dry_run, all=all))
 
     def undo(self, dir: Text) -> ApplyReport:
         """Puts back what the last apply or pull in a folder replaced, and removes what it added.
@@ -75,7 +75,9 @@ class Broker:
 
         Unless `with_secrets`, credentials are left out, and the result's `withheld` names them.
         """
-        return wait_for_change(self._inner.export_snapshot(snapshot, path, with_secrets))
+        return wait_for_change(
+            self._inner.export_snapshot(snapshot, path, with_secrets=with_secrets)
+        )
 
     def import_snapshot(
         self,
@@ -90,9 +92,10 @@ class Broker:
 
         It runs nothing. One that expands past `max_bytes`, by default 64 GiB, is `too_large`.
         """
-        return wait_for_change(
-            self._inner.import_snapshot(path, label, project, replace, max_bytes)
+        call = self._inner.import_snapshot(
+            path, label=label, project=project, replace=replace, max_bytes=max_bytes
         )
+        return wait_for_change(call)
 
     def delete_snapshot(self, snapshot: Snapshot | str) -> None:
         """Deletes a snapshot. Sandboxes that were made from it are not affected."""

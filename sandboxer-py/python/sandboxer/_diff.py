@@ -53,7 +53,7 @@ class Diff:
         Raises:
             ConflictError: The host has its own changes to a path that it would write.
         """
-        return wait_for_change(self._inner.apply(dir, dry_run))
+        return wait_for_change(self._inner.apply(dir, dry_run=dry_run))
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which has no patch."""

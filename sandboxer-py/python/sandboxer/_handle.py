@@ -1,4 +1,4 @@
-"""What `Sandbox` and `AsyncSandbox` share: everything but the waiting."""
+"""What `Sandbox` and `AsyncSandbox` share: the state of a handle, and what never waits."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from . import _native
 from ._types import Text
@@ -16,6 +16,9 @@ from .errors import SandboxerWarning
 from .records import Identity
 
 _H = TypeVar("_H", bound="Handle")
+
+Creation: TypeAlias = "_native.Call[tuple[_native.Sandbox, list[str]]]"
+"""A call that gives a new sandbox and its warnings."""
 
 
 class Handle:
@@ -54,9 +57,6 @@ class Handle:
         native = broker.attach(sandbox_id, identity)
         return cls._wrap(native, broker.state_dir, identity, created=False)
 
-    def _wrap_fork(self: _H, native: _native.Sandbox, identity: Identity | None) -> _H:
-        return self._wrap(native, self._state_dir, identity or self._identity, created=True)
-
     @property
     def id(self) -> str:
         """The sandbox's id, with which any process can attach to it."""
@@ -91,9 +91,10 @@ class Handle:
         return f"<{type(self).__name__} {self.id}>"
 
 
-def warn(messages: list[str], stacklevel: int) -> None:
+def warn(messages: list[str]) -> None:
     for message in messages:
-        warnings.warn(message, SandboxerWarning, stacklevel=stacklevel + 1)
+        # Past this function, `_adopt`, and `create` or `fork`, to the line that called that.
+        warnings.warn(message, SandboxerWarning, stacklevel=4)
 
 
 def to_json(overrides: Mapping[str, Any] | None) -> str | None:

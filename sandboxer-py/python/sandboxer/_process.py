@@ -6,8 +6,8 @@ from collections.abc import Generator
 from typing import Any
 
 from . import _native
+from ._twins import Awaiting, Blocking, awaited
 from ._types import Data, Duration
-from ._waiting import await_, wait
 from .records import ExecResult, ProcessInfo
 
 
@@ -21,7 +21,8 @@ class Chunk(bytes):
     lost: int = 0
 
 
-def _chunk(data: bytes, lost: int) -> Chunk:
+def _chunk(read: tuple[bytes, int]) -> Chunk:
+    data, lost = read
     chunk = Chunk(data)
     chunk.lost = lost
     return chunk
@@ -31,22 +32,23 @@ class _ProcessHandle:
     __slots__ = ("_inner", "info")
 
     info: ProcessInfo
-    """What it was when this handle was made."""
+    """The process as it was when this handle was made."""
 
     def __init__(self, native: _native.Process) -> None:
         """Use a sandbox's `spawn` or `process`."""
-        self._inner, self.info = native, native.info()
+        self._inner = native
+        self.info = native.info()
 
     @property
     def id(self) -> str:
-        """With this, `Sandbox.process` finds it from any process."""
+        """The id by which `Sandbox.process` finds this process again."""
         return self.info.process_id
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} {self.info.argv}>"
 
 
-class Process(_ProcessHandle):
+class Process(_ProcessHandle, Blocking):
     """A background process, with this handle's own place in its output.
 
     Dropping the handle stops nothing.
@@ -55,20 +57,20 @@ class Process(_ProcessHandle):
     __slots__ = ()
 
     def write(self, data: Data) -> None:
-        """Writes to its stdin, or types into its terminal. It waits while that is full."""
-        wait(self._inner.write(data))
+        """Writes to the process's stdin or terminal, and waits while that is full."""
+        return self._wait(self._inner.write(data))
 
     def close_stdin(self) -> None:
-        """Ends its input. On a terminal, this types the key for that."""
-        wait(self._inner.close_stdin())
+        """Closes the process's stdin. On a terminal, this types the end-of-file key."""
+        return self._wait(self._inner.close_stdin())
 
     def resize(self, rows: int, cols: int) -> None:
-        """Changes the size of its terminal."""
-        wait(self._inner.resize(rows, cols))
+        """Changes the size of the process's terminal."""
+        return self._wait(self._inner.resize(rows, cols))
 
     def kill(self, signal: int = 9) -> None:
-        """Signal 9 kills it with all that it started. Any other goes to its process group."""
-        wait(self._inner.kill(signal))
+        """Signal 9 kills the process with all that it started. Any other goes to its group."""
+        return self._wait(self._inner.kill(signal))
 
     def read(self, stream: str = "stdout", *, timeout: Duration | None = None) -> Chunk:
         """The next bytes of `stdout` or `stderr`, once there are any; `b""` at the end.
@@ -78,53 +80,33 @@ class Process(_ProcessHandle):
         Raises:
             WaitTimeoutError: None came within `timeout`.
         """
-        return _chunk(*wait(self._inner.read(stream, timeout)))
+        return self._then(self._wait(self._inner.read(stream=stream, timeout=timeout)), _chunk)
 
     def wait(self, timeout: Duration | None = None) -> ExecResult:
-        """Its result, which has the ends of its output whatever has been read.
+        """Waits for the process's result, which has both ends of the output, read or not.
 
         Raises:
             WaitTimeoutError: It did not end within `timeout`, and goes on.
         """
-        return wait(self._inner.wait(timeout))
+        return self._wait(self._inner.wait(timeout=timeout))
 
     def poll(self) -> ExecResult | None:
-        """Its result, if it has ended."""
-        return wait(self._inner.poll())
+        """The process's result, if it has ended."""
+        return self._wait(self._inner.poll())
 
 
-class AsyncProcess(_ProcessHandle):
+class AsyncProcess(_ProcessHandle, Awaiting):
     """`Process`, with every method awaited. A `read` that is cancelled loses nothing."""
 
     __slots__ = ()
 
-    async def write(self, data: Data) -> None:
-        """See `Process.write`."""
-        await await_(self._inner.write(data))
-
-    async def close_stdin(self) -> None:
-        """See `Process.close_stdin`."""
-        await await_(self._inner.close_stdin())
-
-    async def resize(self, rows: int, cols: int) -> None:
-        """See `Process.resize`."""
-        await await_(self._inner.resize(rows, cols))
-
-    async def kill(self, signal: int = 9) -> None:
-        """See `Process.kill`."""
-        await await_(self._inner.kill(signal))
-
-    async def read(self, stream: str = "stdout", *, timeout: Duration | None = None) -> Chunk:
-        """See `Process.read`."""
-        return _chunk(*await await_(self._inner.read(stream, timeout)))
-
-    async def wait(self, timeout: Duration | None = None) -> ExecResult:
-        """See `Process.wait`."""
-        return await await_(self._inner.wait(timeout))
-
-    async def poll(self) -> ExecResult | None:
-        """See `Process.poll`."""
-        return await await_(self._inner.poll())
+    write = awaited(Process.write)
+    close_stdin = awaited(Process.close_stdin)
+    resize = awaited(Process.resize)
+    kill = awaited(Process.kill)
+    read = awaited(Process.read)
+    wait = awaited(Process.wait)
+    poll = awaited(Process.poll)
 
 
 class Done:

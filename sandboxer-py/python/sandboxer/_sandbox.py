@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from . import _native
 from ._diff import Diff
-from ._handle import Handle, to_json, warn
+from ._handle import Creation, Handle, to_json, warn
 from ._process import Forward, Process
+from ._twins import Blocking
 from ._types import Argv, Data, Duration, Env, Size, Text
-from ._waiting import wait, wait_for_change
 from .errors import SandboxNotFoundError
 from .records import ExecResult, FileInfo, Identity, Member, Snapshot, Status, TransferReport
 
 
-class Sandbox(Handle):
+class Sandbox(Handle, Blocking):
     """A handle on a sandbox, from `create` or `attach`.
 
     It can be shared by threads, used after a fork, and pickled for another process. Dropping it
@@ -51,8 +52,8 @@ class Sandbox(Handle):
             repo: The folder that the workspace is a copy of. Without one, it starts empty.
             snapshot: What it starts from instead. `setup` is skipped, and the default profile is
                 that of the snapshot's sandbox.
-            backend: Overrides the profile's.
-            image: Overrides the profile's.
+            backend: Overrides the profile's backend.
+            image: Overrides the profile's image.
             ttl: Overrides the profile's time to live.
             overrides: Any keys of the profile, as in `{"exec": {"timeout": 30}}`.
             identity: What the sandbox is bound to, and `attach` must repeat.
@@ -64,9 +65,19 @@ class Sandbox(Handle):
             SandboxerWarning: For each of the status's `warnings`.
         """
         broker = _native.Broker(state_dir)
-        settings = (profile, repo, snapshot, backend, image, ttl, to_json(overrides))
-        native = _made(broker.create(*settings, identity, detach, allow_unisolated))
-        return cls._wrap(native, broker.state_dir, identity, created=True)
+        call = broker.create(
+            profile,
+            repo,
+            snapshot,
+            to_json(overrides),
+            identity,
+            backend=backend,
+            image=image,
+            ttl=ttl,
+            detach=detach,
+            allow_unisolated=allow_unisolated,
+        )
+        return cls._adopt(call, broker.state_dir, identity)
 
     @classmethod
     def attach(
@@ -88,15 +99,15 @@ class Sandbox(Handle):
 
     def status(self) -> Status:
         """The sandbox's status, as of now."""
-        return wait(self._inner.status())
+        return self._wait(self._inner.status())
 
     def set_ttl(self, duration: Duration) -> Status:
         """Moves the expiry to `duration` from now, within the profile's `max_ttl`."""
-        return wait_for_change(self._inner.set_ttl(duration))
+        return self._wait_for_change(self._inner.set_ttl(duration))
 
     def destroy(self) -> None:
         """Kills what runs in the sandbox and removes its files. It can be repeated."""
-        wait(self._inner.destroy())
+        return self._wait(self._inner.destroy())
 
     def exec(
         self,
@@ -128,12 +139,23 @@ class Sandbox(Handle):
             merge_stderr: Sends its stderr into its stdout.
             user: The account to run as, on a backend that has accounts.
             credential_routes: Ids from the profile's catalog, to be checked and audited.
-            on_stdout: Called in this thread with all of stdout, as it comes.
-            on_stderr: The same for stderr.
+            on_stdout: Called in the waiting thread or task with all of stdout, as it comes.
+            on_stderr: Called likewise with all of stderr.
         """
-        options = (cwd, env, stdin, timeout, max_output, merge_stderr, user, credential_routes)
-        call = self._inner.exec(argv, *options, (on_stdout is not None, on_stderr is not None))
-        return wait(call, (on_stdout, on_stderr))
+        streamed = (on_stdout is not None, on_stderr is not None)
+        call = self._inner.exec(
+            argv,
+            stdin,
+            streamed,
+            cwd=cwd,
+            env=env,
+            timeout=timeout,
+            merge_stderr=merge_stderr,
+            user=user,
+            credential_routes=credential_routes,
+            max_output=max_output,
+        )
+        return self._wait(call, (on_stdout, on_stderr))
 
     def spawn(
         self,
@@ -152,67 +174,78 @@ class Sandbox(Handle):
         It takes no exec slot, and has no timeout unless given. `pty` is the rows and columns of a
         terminal for it. The other arguments are as for `exec`.
         """
-        options = (cwd, env, timeout, merge_stderr, user, credential_routes, pty)
-        return Process(wait_for_change(self._inner.spawn(argv, *options)))
+        call = self._inner.spawn(
+            argv,
+            cwd=cwd,
+            env=env,
+            timeout=timeout,
+            merge_stderr=merge_stderr,
+            user=user,
+            credential_routes=credential_routes,
+            pty=pty,
+        )
+        return self._then(self._wait_for_change(call), Process)
 
     def processes(self) -> list[Process]:
         """The background processes, oldest first, with those that have lately ended."""
-        return [Process(native) for native in wait(self._inner.processes())]
+        found = self._wait(self._inner.processes())
+        return self._then(found, lambda natives: [Process(native) for native in natives])
 
     def process(self, process_id: str) -> Process:
-        """A new handle on one, which reads from the oldest output that is still kept."""
-        return Process(wait(self._inner.process(process_id)))
+        """A new handle on a background process. It reads from the oldest output still kept."""
+        return self._then(self._wait(self._inner.process(process_id)), Process)
 
     def forward(self, port: int, *, host_port: int | None = None, shared: bool = False) -> Forward:
         """Shows a port of the sandbox's loopback on the host's 127.0.0.1, by default a free one.
 
         Other users of the host are refused, unless it is `shared`.
         """
-        return Forward(wait(self._inner.forward(port, host_port, shared)))
+        call = self._inner.forward(port, host_port=host_port, shared=shared)
+        return self._then(self._wait(call), Forward)
 
     def grant(self, member: str, *, sudo: bool = False) -> Member:
         """Makes a member a driver. With `sudo` they may name another `user`, root included."""
-        return wait_for_change(self._inner.grant(member, sudo))
+        return self._wait_for_change(self._inner.grant(member, sudo=sudo))
 
     def revoke(self, member: str) -> None:
         """Takes a grant back, and ends what that member started. It can be repeated."""
-        wait_for_change(self._inner.revoke(member))
+        return self._wait_for_change(self._inner.revoke(member))
 
     def members(self) -> list[Member]:
         """The drivers, in the order of their grants. The owner is not among them."""
-        return wait(self._inner.members())
+        return self._wait(self._inner.members())
 
     def read_file(
         self, path: Text, *, max_bytes: Size | None = None, user: str | None = None
     ) -> bytes:
         """A file's contents. One larger than `max_bytes`, by default 256 MiB, is `too_large`."""
-        return wait(self._inner.read_file(path, max_bytes, user))
+        return self._wait(self._inner.read_file(path, max_bytes=max_bytes, user=user))
 
     def read_text(self, path: Text) -> str:
         """A file's contents, which must be UTF-8. Line ends are left as they are."""
-        return wait(self._inner.read_text(path))
+        return self._wait(self._inner.read_text(path))
 
     def write_file(
         self, path: Text, data: Data, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Writes a whole file, or nothing. It makes the parents, and keeps an existing mode."""
-        wait_for_change(self._inner.write_file(path, data, mode, user))
+        return self._wait_for_change(self._inner.write_file(path, data, mode=mode, user=user))
 
     def remove(self, path: Text, *, recursive: bool = False) -> None:
         """Removes a file, a link or a folder, which must be empty unless `recursive`."""
-        wait_for_change(self._inner.remove(path, recursive))
+        return self._wait_for_change(self._inner.remove(path, recursive=recursive))
 
     def list_dir(self, path: Text = ".") -> list[FileInfo]:
         """The entries of a folder, sorted by name."""
-        return wait(self._inner.list_dir(path))
+        return self._wait(self._inner.list_dir(path))
 
     def stat(self, path: Text) -> FileInfo:
         """What is at `path`. A link is not followed."""
-        return wait(self._inner.stat(path))
+        return self._wait(self._inner.stat(path))
 
     def upload(self, host_path: Text, path: Text) -> TransferReport:
         """Copies a file or a tree of the host to exactly `path` inside."""
-        return wait_for_change(self._inner.upload(host_path, path))
+        return self._wait_for_change(self._inner.upload(host_path, path))
 
     def download(
         self, path: Text, host_path: Text, *, overwrite: bool = False, max_bytes: Size | None = None
@@ -222,7 +255,8 @@ class Sandbox(Handle):
         A file replaces any that is there. Unless `overwrite`, a tree that would replace the host's
         own changes is a `conflict`. More than `max_bytes`, by default 16 GiB, is `too_large`.
         """
-        return wait_for_change(self._inner.download(path, host_path, overwrite, max_bytes))
+        call = self._inner.download(path, host_path, overwrite=overwrite, max_bytes=max_bytes)
+        return self._wait_for_change(call)
 
     def diff(self, since: Snapshot | str | None = None, *, ignored: bool = False) -> Diff:
         """What has changed in the workspace, through every fork and snapshot, or `since` one.
@@ -230,41 +264,43 @@ class Sandbox(Handle):
         Untracked files that git would ignore are only named, unless `ignored`. It also works after
         the expiry.
         """
-        return Diff(wait(self._inner.diff(since, ignored)), self._state_dir)
+        compared = self._wait(self._inner.diff(since, ignored=ignored))
+        return self._then(compared, lambda found: Diff(found, self._state_dir))
 
     def snapshot(
         self, label: str | None = None, *, kind: str | None = None, replace: bool = False
     ) -> Snapshot:
-        """Saves its files as of one moment, even after the expiry. Its processes wait meanwhile.
+        """Saves the sandbox's files, even after the expiry. Its processes are paused meanwhile.
 
         Args:
             label: 1 to 64 of `A-Za-z0-9._-`, not starting with `.` or `-`.
             kind: The default is the backend's own where it has one, else `filesystem`.
             replace: Takes the label from any snapshot that has it, which stays under its id.
         """
-        return wait_for_change(self._inner.snapshot(label, kind, replace))
+        return self._wait_for_change(self._inner.snapshot(label=label, kind=kind, replace=replace))
 
     def rollback(self, snapshot: Snapshot | str) -> Snapshot:
-        """Returns its files to a snapshot, and ends every process.
+        """Returns the sandbox's files to a snapshot, and ends every process.
 
         The result is a snapshot of what was replaced. The sandbox keeps the last three of those.
         """
-        return wait_for_change(self._inner.rollback(snapshot))
+        return self._wait_for_change(self._inner.rollback(snapshot))
 
     def fork(self, *, identity: Identity | None = None, detach: bool = False) -> Sandbox:
         """A new sandbox with this one's files and profile, and by default its identity.
 
         Leaving a `with` block on it destroys it.
         """
-        return self._wrap_fork(_made(self._inner.fork(identity, detach)), identity)
+        call = self._inner.fork(identity, detach=detach)
+        return self._adopt(call, self._state_dir, identity or self._identity)
 
-
-def _made(call: _native.Call[tuple[_native.Sandbox, list[str]]]) -> _native.Sandbox:
-    """A new sandbox, unless one of its warnings is raised as an error."""
-    native, warnings = wait(call)
-    try:
-        warn(warnings, stacklevel=3)
-    except BaseException:
-        wait(native.destroy())
-        raise
-    return native
+    @classmethod
+    def _adopt(cls, call: Creation, state_dir: Path, identity: Identity | None) -> Sandbox:
+        """Waits for a new sandbox, and destroys it if one of its warnings is raised as an error."""
+        native, warnings = cls._wait(call)
+        try:
+            warn(warnings)
+        except BaseException:
+            cls._wait(native.destroy())
+            raise
+        return cls._wrap(native, state_dir, identity, created=True)

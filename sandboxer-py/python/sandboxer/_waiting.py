@@ -54,8 +54,8 @@ def wait(
                     callback(data)
     except BaseException as error:
         call.cancel()
-        patience = float("inf") if isinstance(error, Exception) else grace
-        deadline = time.monotonic() + patience
+        longest = float("inf") if isinstance(error, Exception) else grace
+        deadline = time.monotonic() + longest
         while not call.poll()[2] and time.monotonic() < deadline:
             news.poll(_TICK_MS)
         raise

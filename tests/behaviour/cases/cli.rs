@@ -9,6 +9,7 @@ cases! {
     stdin_is_passed_only_when_asked,
     a_reader_that_leaves_ends_the_command,
     an_interrupted_run_destroys_its_sandbox,
+    a_signal_ends_an_exec_whose_output_nobody_reads,
     verbs_print_json_to_a_pipe,
     verbs_print_tables_to_a_terminal,
     errors_and_wrong_usage_have_their_own_codes,
@@ -102,6 +103,26 @@ async fn an_interrupted_run_destroys_its_sandbox(t: &Fixture) -> Result<()> {
     rustix::process::kill_process(pid, rustix::process::Signal::TERM)?;
     assert_eq!(run.wait().await?.code(), Some(143));
     assert_eq!(t.broker.list().await?[0].state, State::Destroyed);
+    Ok(())
+}
+
+async fn a_signal_ends_an_exec_whose_output_nobody_reads(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    for flag in ["--merge-stderr", "--json"] {
+        let sleeper = Sleeper::new();
+        // This is more than a pipe holds, and less than the guest takes on without a reader.
+        let script = format!("head -c 100000 /dev/zero; {}", sleeper.command());
+        let mut exec = t
+            .cli("exec", &[sandbox.id().as_str(), flag, "sh", "-c", &script])
+            .stdout(std::process::Stdio::piped())
+            .spawn()?;
+        sleeper.starts().await?;
+        let pid = rustix::process::Pid::from_raw(exec.id().unwrap() as i32).unwrap();
+        rustix::process::kill_process(pid, rustix::process::Signal::TERM)?;
+        let status = tokio::time::timeout(secs(30.0), exec.wait()).await??;
+        assert_eq!(status.code(), Some(143), "{flag}");
+        sleeper.ends().await?;
+    }
     Ok(())
 }
 

@@ -91,6 +91,8 @@ async fn a_malformed_request_is_refused(t: &Fixture) -> Result<()> {
     for exec in [
         sandbox.exec(["true".into(), "x".repeat(200_000)]),
         sandbox.exec(["true".into(), "x".repeat(5 << 20)]),
+        sandbox.exec(["x".repeat(1 << 20)]),
+        sandbox.exec(["true"]).cwd("x".repeat(1 << 20)),
         sandbox.exec(["true"]).max_output(u64::MAX),
     ] {
         fails(exec.await, ErrorCode::TooLarge);

@@ -12,6 +12,7 @@ cases! {
     work_can_be_downloaded_after_the_expiry: Reopen,
     a_sandbox_that_was_killed_never_answers,
     destroy_removes_everything_and_can_be_repeated,
+    a_call_that_races_a_destroy_is_told_of_the_destroy,
     gc_spares_what_runs_and_what_ended_lately,
     setup_runs_once_before_ready,
     a_failing_setup_leaves_only_its_record,
@@ -152,6 +153,23 @@ async fn destroy_removes_everything_and_can_be_repeated(t: &Fixture) -> Result<(
         t.shell("ls -A").current_dir(t.folder_of(&sandbox)).succeed().await?,
         "audit.jsonl\nrecord.json\n"
     );
+    Ok(())
+}
+
+async fn a_call_that_races_a_destroy_is_told_of_the_destroy(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    // Removing these keeps the destroy busy after the guest has gone.
+    sh(&sandbox, "seq 2000 | xargs touch").await?;
+    let first_failure = async {
+        loop {
+            if let Err(error) = sandbox.stat(".").await {
+                return error;
+            }
+        }
+    };
+    let (error, destroyed) = tokio::join!(first_failure, t.broker.destroy(sandbox.id()));
+    destroyed?;
+    assert!(error.message().ends_with("was destroyed"), "{error}");
     Ok(())
 }
 

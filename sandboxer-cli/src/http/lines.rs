@@ -12,8 +12,8 @@ use serde::Serialize;
 use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::sync::mpsc::{Receiver, Sender};
 
-use super::bodies::show;
 use super::refusal::Refusal;
+use crate::api::show;
 
 pub const MEDIA_TYPE: &str = "application/x-ndjson";
 const CHUNK: usize = 64 << 10;

@@ -7,7 +7,7 @@ use console::style;
 use sandboxer_core::{Error, Result};
 use serde::Serialize;
 
-use crate::table;
+use crate::terminal::table;
 
 /// How many withheld credentials a note names. The JSON has them all.
 const NAMED_CREDENTIALS: usize = 8;

@@ -3,22 +3,75 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
+use clap::{Args, Subcommand, ValueHint};
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::options::DiffOptions;
 use sandboxer_core::{ApplyReport, Branch, Change, Diff, Result};
 
 use super::Context;
-use crate::args::DiffArgs;
-use crate::output::{self, is_broken_pipe};
-use crate::patch::{self, Painter};
+use super::target::Target;
+use crate::terminal::output::{self, is_broken_pipe};
+use crate::terminal::patch::{self, Painter};
 
 const NAMED_OMISSIONS: usize = 5;
 
-async fn compare(cx: &Context, DiffArgs { target, since, ignored }: DiffArgs) -> Result<Diff> {
-    let sandbox = cx.attach(target)?;
-    let mut compare = sandbox.diff().ignored(ignored);
-    if let Some(snapshot) = since {
-        compare = compare.since(snapshot);
+#[derive(Subcommand)]
+pub enum Verb {
+    /// Print what has changed in the workspace, as a patch for `git apply`
+    Diff {
+        #[command(flatten)]
+        diff: DiffArgs,
+        /// Only say how much has changed in each file
+        #[arg(long, conflicts_with = "json")]
+        stat: bool,
+    },
+    /// Make a folder of the host match the workspace, and bring its commits
+    Apply {
+        #[command(flatten)]
+        diff: DiffArgs,
+        /// The folder [default: the repo that the sandbox was created on]
+        #[arg(value_hint = ValueHint::DirPath)]
+        dir: Option<PathBuf>,
+        /// Only check, and say what would be done
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Put back what the last apply or pull in a folder replaced
+    Undo {
+        /// The folder
+        #[arg(value_hint = ValueHint::DirPath)]
+        dir: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct DiffArgs {
+    #[command(flatten)]
+    pub target: Target,
+    /// Compare with this snapshot, and not with the workspace as it began
+    #[arg(long, value_name = "SNAPSHOT")]
+    pub since: Option<String>,
+    /// Also take the files that git would ignore
+    #[arg(long)]
+    pub ignored: bool,
+}
+
+impl Verb {
+    /// Returns the exit code.
+    pub async fn run(self, cx: &Context) -> Result<u8> {
+        match self {
+            Self::Diff { diff: args, stat } => {
+                diff(cx, args, stat).await?;
+                Ok(0)
+            }
+            Self::Apply { diff, dir, dry_run } => apply(cx, diff, dir, dry_run).await,
+            Self::Undo { dir } => undo(cx, &dir).await,
+        }
     }
-    compare.await
+}
+
+async fn compare(cx: &Context, DiffArgs { target, since, ignored }: DiffArgs) -> Result<Diff> {
+    cx.attach(target)?.diff().with_options(DiffOptions { since, ignored }).await
 }
 
 fn warn_of(omitted: &[PathBuf]) {
@@ -41,7 +94,7 @@ fn warn_of(omitted: &[PathBuf]) {
     }
 }
 
-pub async fn diff(cx: &Context, args: DiffArgs, stat: bool) -> Result<()> {
+async fn diff(cx: &Context, args: DiffArgs, stat: bool) -> Result<()> {
     let diff = compare(cx, args).await?;
     warn_of(&diff.omitted);
     for Branch { name, commit, repository, .. } in diff.branches.iter().filter(|_| !cx.output.json)
@@ -72,12 +125,7 @@ pub async fn diff(cx: &Context, args: DiffArgs, stat: bool) -> Result<()> {
     }
 }
 
-pub async fn apply(
-    cx: &Context,
-    args: DiffArgs,
-    folder: Option<PathBuf>,
-    dry_run: bool,
-) -> Result<u8> {
+async fn apply(cx: &Context, args: DiffArgs, folder: Option<PathBuf>, dry_run: bool) -> Result<u8> {
     let apply = async {
         let diff = compare(cx, args).await?;
         let apply = folder.map_or_else(|| diff.apply_to_source(), |folder| diff.apply(folder));
@@ -87,7 +135,7 @@ pub async fn apply(
     super::long(|_| apply, |report| show(cx, &report, heading)).await
 }
 
-pub async fn undo(cx: &Context, folder: &Path) -> Result<u8> {
+async fn undo(cx: &Context, folder: &Path) -> Result<u8> {
     super::long(|_| cx.broker.undo(folder), |report| show(cx, &report, "UNDONE")).await
 }
 
@@ -99,7 +147,7 @@ fn show(cx: &Context, report: &ApplyReport, heading: &str) -> Result<()> {
         let rows: Vec<_> = report.changes.iter().map(row).chain(refs).collect();
         let table = match rows.is_empty() {
             true => format!("nothing to change in {:?}\n", report.folder),
-            false => crate::table::rows([heading, "PATH"], rows),
+            false => crate::terminal::table::rows([heading, "PATH"], rows),
         };
         let kept =
             report.kept.iter().map(|kept| format!("what it replaced is in {kept:?} for a week\n"));

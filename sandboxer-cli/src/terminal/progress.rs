@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, HumanCount, ProgressBar};
 use sandboxer_core::Progress;
 
-use crate::table;
+use crate::terminal::table;
 
 /// How long work goes unreported, and how often it is reported from then on: on a terminal, where
 /// one line is redrawn, and in a log, where each report stays.

@@ -1,4 +1,4 @@
-//! Ctrl-C and its kin, for the verbs that have something to undo.
+//! SIGINT, SIGTERM and SIGHUP, for the verbs that have something to undo.
 
 use std::io;
 
@@ -13,13 +13,17 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// From here on they no longer end the process.
+    /// From here on these signals no longer end the process.
     pub fn catch() -> io::Result<Self> {
         let [interrupt, terminate, hangup] = KINDS.map(signal);
         Ok(Self { sources: [interrupt?, terminate?, hangup?], caught: None })
     }
 
+    /// Completes once one of the signals has arrived, now or earlier.
     pub async fn arrival(&mut self) {
+        if self.caught.is_some() {
+            return;
+        }
         let [interrupt, terminate, hangup] = &mut self.sources;
         self.caught = Some(tokio::select! {
             _ = interrupt.recv() => KINDS[0],

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use console::{Style, style};
 use sandboxer_core::{Change, LineCounts};
 
-use crate::table;
+use crate::terminal::table;
 
 const MAX_BAR: u64 = 40;
 

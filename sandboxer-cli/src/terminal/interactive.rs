@@ -8,7 +8,7 @@ use sandboxer_core::{ExecResult, Process, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::signals::Signals;
+use crate::terminal::signals::Signals;
 
 const DEFAULT_SIZE: (u16, u16) = (24, 80);
 
@@ -118,7 +118,7 @@ async fn copy(
     loop {
         let chunk = process.read().stream(stream).await?;
         if chunk.lost > 0 && process.info().pty.is_none() {
-            crate::output::warn(format_args!(
+            crate::terminal::output::warn(format_args!(
                 "{} bytes of {stream} are no longer kept",
                 chunk.lost
             ));

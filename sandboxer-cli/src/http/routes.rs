@@ -4,16 +4,18 @@ use std::io::Cursor;
 
 use axum::http::Method;
 use axum::response::Response;
+use sandboxer_core::embed::{SnapshotOptions, WithOptions};
+use sandboxer_core::options::ReadFileOptions;
 use sandboxer_core::{
-    Error, ErrorCode, Exec, ExecResult, FileInfo, ReachabilityReport, Sandbox, Snapshot, Status,
+    Error, ErrorCode, ExecResult, FileInfo, ReachabilityReport, Snapshot, Status,
     build_reachability_report,
 };
 use schemars::SchemaGenerator;
 
-use super::bodies::*;
 use super::lines::{self, Line};
 use super::refusal::Refusal;
 use super::table::{self, Call, Reply, Table};
+use crate::api::*;
 
 const MAX_SNAPSHOTS: usize = 64;
 
@@ -64,7 +66,7 @@ async fn reachability(call: Call, (): ()) -> Result<ReachabilityReport> {
 }
 
 async fn set_ttl(call: Call, request: TtlRequest) -> Result<Status> {
-    Ok(call.attach(request.identity)?.set_ttl(request.ttl.parse()?).await?)
+    Ok(call.attach(request.identity)?.set_ttl(request.ttl.0).await?)
 }
 
 /// A result, or a stream of lines.
@@ -86,41 +88,23 @@ impl Reply for Executed {
 async fn exec(call: Call, mut request: ExecRequest) -> Result<Executed> {
     let sandbox = call.attach(std::mem::take(&mut request.identity))?;
     if !request.stream {
-        return Ok(Executed(table::json(&command(&sandbox, request)?.await?)));
+        return Ok(Executed(table::json(&request.into_exec(&sandbox)?.await?)));
     }
     let (sender, receiver) = tokio::sync::mpsc::channel(2);
-    request.max_output.get_or_insert(0);
+    request.options.max_output.get_or_insert(0);
     tokio::spawn(async move {
-        match command(&sandbox, request) {
+        match request.into_exec(&sandbox) {
             Ok(exec) => lines::write(exec, sender).await,
-            Err(refusal) => drop(sender.send(Line::Error(refusal)).await),
+            Err(error) => drop(sender.send(Line::Error(error.into())).await),
         }
     });
     Ok(Executed(lines::respond(receiver).await))
 }
 
-fn command(sandbox: &Sandbox, request: ExecRequest) -> Result<Exec<'_>> {
-    if request.max_output.is_some_and(|bytes| bytes > MAX_REPLY) {
-        return Err(Error::new(ErrorCode::InvalidRequest, "max_output is at most 32MiB here")
-            .with_hint("set `stream`")
-            .into());
-    }
-    let mut exec = sandbox
-        .exec(request.argv)
-        .credential_routes(request.credential_routes)
-        .merge_stderr(request.merge_stderr);
-    exec = request.env.into_iter().fold(exec, |exec, (name, value)| exec.env(name, value));
-    exec = request.cwd.into_iter().fold(exec, Exec::cwd);
-    exec = request.user.into_iter().fold(exec, Exec::user);
-    exec = request.max_output.into_iter().fold(exec, Exec::max_output);
-    exec = request.timeout.map(Seconds::parse).transpose()?.into_iter().fold(exec, Exec::timeout);
-    Ok(bytes("stdin", request.stdin, request.stdin_base64)?.into_iter().fold(exec, Exec::stdin))
-}
-
 async fn read(call: Call, request: ReadRequest) -> Result<Contents> {
     let sandbox = call.attach(request.identity)?;
-    let read = sandbox.read_file(request.path).max_bytes(MAX_REPLY);
-    let read = request.user.into_iter().fold(read, |read, user| read.user(user)).await;
+    let options = ReadFileOptions { max_bytes: Some(MAX_REPLY), user: request.user };
+    let read = sandbox.read_file(request.path).with_options(options).await;
     let (content, content_base64) = show(read.map_err(|error| match error.code() {
         ErrorCode::TooLarge => error.with_hint("stream it from a command such as `cat`"),
         _ => error,
@@ -133,11 +117,7 @@ async fn write(call: Call, request: WriteRequest) -> Result<Done> {
     let content = bytes("content", request.content, request.content_base64)?;
     let content = content
         .ok_or_else(|| Error::new(ErrorCode::InvalidRequest, "give content or content_base64"))?;
-    let write = request
-        .mode
-        .into_iter()
-        .fold(sandbox.write_file(request.path, content), |write, mode| write.mode(mode));
-    request.user.into_iter().fold(write, |write, user| write.user(user)).await?;
+    sandbox.write_file(request.path, content).with_options(request.options).await?;
     Ok(Done {})
 }
 
@@ -150,17 +130,17 @@ async fn stat(call: Call, request: PathRequest) -> Result<FileInfo> {
 }
 
 async fn remove(call: Call, request: RemoveRequest) -> Result<Done> {
-    call.attach(request.identity)?.remove(request.path).recursive(request.recursive).await?;
+    call.attach(request.identity)?.remove(request.path).with_options(request.options).await?;
     Ok(Done {})
 }
 
 async fn diff(call: Call, request: DiffRequest) -> Result<Changes> {
     let sandbox = call.attach(request.identity)?;
-    let compare = sandbox.diff().ignored(request.ignored);
-    let diff = match request.since {
-        Some(since) => compare.since(call.owner.snapshot(call.id()?, &since).await?).await?,
-        None => compare.await?,
-    };
+    if let Some(since) = &request.options.since {
+        // The token opens only this sandbox's snapshots.
+        call.owner.snapshot(call.id()?, since).await?;
+    }
+    let diff = sandbox.diff().with_options(request.options).await?;
     let written = tokio::task::spawn_blocking(move || {
         // Pages that are never written take no memory.
         let mut room = Cursor::new(vec![0; MAX_REPLY as usize].into_boxed_slice());
@@ -178,7 +158,7 @@ async fn diff(call: Call, request: DiffRequest) -> Result<Changes> {
     Ok(Changes { diff, patch, patch_base64 })
 }
 
-/// It has no label, since all who use the service would share those.
+/// A client cannot give a label, since all clients of the service would share the labels.
 async fn snapshot(call: Call, request: SnapshotRequest) -> Result<Snapshot> {
     let snapshots = call.owner.snapshots(call.id()?).await?;
     if snapshots.iter().filter(|snapshot| !snapshot.automatic).count() >= MAX_SNAPSHOTS {
@@ -188,7 +168,8 @@ async fn snapshot(call: Call, request: SnapshotRequest) -> Result<Snapshot> {
             .into());
     }
     let sandbox = call.attach(request.identity)?;
-    Ok(request.kind.into_iter().fold(sandbox.snapshot(), |take, kind| take.kind(kind)).await?)
+    let options = SnapshotOptions { kind: request.kind, ..SnapshotOptions::default() };
+    Ok(sandbox.snapshot().with_options(options).await?)
 }
 
 async fn snapshots(call: Call, (): ()) -> Result<Vec<Snapshot>> {
@@ -196,10 +177,8 @@ async fn snapshots(call: Call, (): ()) -> Result<Vec<Snapshot>> {
 }
 
 async fn delete_snapshot(call: Call, (): ()) -> Result<Done> {
-    call.owner
-        .broker
-        .delete_snapshot(call.owner.snapshot(call.id()?, &call.snapshot_id).await?)
-        .await?;
+    let snapshot = call.owner.snapshot(call.id()?, &call.snapshot_id).await?;
+    call.owner.broker.delete_snapshot(snapshot).await?;
     Ok(Done {})
 }
 

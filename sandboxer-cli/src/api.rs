@@ -1,29 +1,42 @@
-//! What requests and responses hold. The doc comments go into the OpenAPI document.
-
-use std::collections::BTreeMap;
-use std::time::Duration;
+//! Requests and replies as JSON. The doc comments go into the OpenAPI document.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use sandboxer_core::{Diff, Error, ErrorCode, Identity, Result, SnapKind, Status};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::options::{DiffOptions, ExecOptions, RemoveOptions, Seconds, WriteFileOptions};
+use sandboxer_core::{Diff, Error, ErrorCode, Exec, Identity, Result, Sandbox, SnapKind, Status};
+use schemars::{JsonSchema, Schema};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// The most that is returned of a file, a patch, or one stream of a command.
 pub const MAX_REPLY: u64 = 32 << 20;
 
 /// Declares a request that reaches inside a sandbox, and so repeats its identity.
+///
+/// A request `with` one of the library's structs of options takes all of its fields. Where a client
+/// may set only some, the request lists those itself.
 macro_rules! inside {
-    ($(#[$meta:meta])* $name:ident { $($fields:tt)* }) => {
-        $(#[$meta])*
+    ($(#[$meta:meta])* $name:ident $(with $options:ty)? { $($fields:tt)* }) => {
         #[derive(Deserialize, JsonSchema)]
+        $(#[$meta])*
         #[serde(deny_unknown_fields)]
         pub struct $name {
-            /// The one that the sandbox was created with.
+            /// The identity that the sandbox was created with.
             #[serde(default)]
             pub identity: Identity,
             $($fields)*
+            $(
+                #[serde(flatten, deserialize_with = "naming_the_field")]
+                pub options: $options,
+            )?
         }
     };
+}
+
+/// A flattened struct's errors otherwise do not say which field is wrong.
+fn naming_the_field<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    from: D,
+) -> Result<T, D::Error> {
+    serde_path_to_error::deserialize(from).map_err(serde::de::Error::custom)
 }
 
 /// A sandbox to create.
@@ -57,32 +70,20 @@ pub struct Inputs {
 pub struct Created {
     #[serde(flatten)]
     pub status: Status,
-    /// It is shown this once.
+    /// The bearer token for the sandbox, which is shown only this once.
     pub token: String,
 }
 
 inside! {
     /// A command to run.
-    ExecRequest {
+    #[schemars(transform = cap_max_output)]
+    ExecRequest with ExecOptions {
         /// The program and its arguments. No shell reads them.
         #[schemars(length(min = 1))]
         pub argv: Vec<String>,
-        pub cwd: Option<String>,
-        #[serde(default)]
-        pub env: BTreeMap<String, String>,
         pub stdin: Option<String>,
         /// In place of `stdin`, for any bytes.
         pub stdin_base64: Option<String>,
-        pub timeout: Option<Seconds>,
-        /// The bytes to keep of each stream.
-        #[schemars(range(max = MAX_REPLY))]
-        pub max_output: Option<u64>,
-        #[serde(default)]
-        pub merge_stderr: bool,
-        pub user: Option<String>,
-        /// Ids from the profile's catalog. They never hold a credential.
-        #[serde(default)]
-        pub credential_routes: Vec<String>,
         /// Answer with JSON lines: the output as it comes, and then the result, which keeps none of it
         /// unless `max_output` is given.
         #[serde(default)]
@@ -90,19 +91,22 @@ inside! {
     }
 }
 
-/// Seconds, or text such as `90s` or `1h30m`.
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected seconds, or text such as \"90s\"")]
-pub enum Seconds {
-    Number(f64),
-    Text(String),
+fn cap_max_output(request: &mut Schema) {
+    if let Some(max_output) = request.pointer_mut("/properties/max_output") {
+        max_output["maximum"] = MAX_REPLY.into();
+    }
 }
 
-impl Seconds {
-    pub fn parse(self) -> Result<Duration> {
-        sandboxer_core::parse_duration(&match self {
-            Self::Number(seconds) => seconds.to_string(),
-            Self::Text(text) => text,
+impl ExecRequest {
+    pub fn into_exec(self, sandbox: &Sandbox) -> Result<Exec<'_>> {
+        if self.options.max_output.is_some_and(|bytes| bytes > MAX_REPLY) {
+            let error = Error::new(ErrorCode::InvalidRequest, "max_output is at most 32MiB here");
+            return Err(error.with_hint("set `stream`"));
+        }
+        let exec = sandbox.exec(self.argv).with_options(self.options);
+        Ok(match bytes("stdin", self.stdin, self.stdin_base64)? {
+            Some(stdin) => exec.stdin(stdin),
+            None => exec,
         })
     }
 }
@@ -134,31 +138,23 @@ inside! {
 
 inside! {
     /// A file to write, whole or not at all.
-    WriteRequest {
+    WriteRequest with WriteFileOptions {
         pub path: String,
         pub content: Option<String>,
         /// In place of `content`, for any bytes.
         pub content_base64: Option<String>,
-        #[schemars(range(max = 0o777))]
-        pub mode: Option<u32>,
-        pub user: Option<String>,
     }
 }
 
 inside! {
     /// Something to remove.
-    RemoveRequest { pub path: String, #[serde(default)] pub recursive: bool, }
+    RemoveRequest with RemoveOptions {
+        pub path: String, }
 }
 
 inside! {
-    /// A comparison.
-    DiffRequest {
-        /// The id of a snapshot of this sandbox. The default is the repo as it was at the start.
-        pub since: Option<String>,
-        /// Whether files that git would ignore count.
-        #[serde(default)]
-        pub ignored: bool,
-    }
+    /// A comparison. `since` must be the id of a snapshot of this sandbox.
+    DiffRequest with DiffOptions {}
 }
 
 inside! {
@@ -208,7 +204,7 @@ pub struct Changes {
     pub patch_base64: Option<String>,
 }
 
-/// It is done.
+/// An empty reply: the request has succeeded.
 #[derive(Serialize, JsonSchema)]
 pub struct Done {}
 

@@ -21,7 +21,7 @@ impl Refusal {
         Self { status, ..self }
     }
 
-    /// For one more than the operator allows.
+    /// The refusal of a request that would pass one of the operator's limits.
     pub fn over(what: &str, limit: usize, flag: &str) -> Self {
         let message = format!("the service has as many {what} as it may: {limit}");
         let error = Error::new(ErrorCode::ResourceExhausted, message);
@@ -32,10 +32,11 @@ impl Refusal {
 impl From<Error> for Refusal {
     /// A token that a client put in the wrong place must not come back, and end up in its log.
     fn from(error: Error) -> Self {
-        let safe = Error::new(error.code(), tokens::redact(error.message()));
-        let error =
-            error.hint().into_iter().fold(safe, |safe, hint| safe.with_hint(tokens::redact(hint)));
-        Self { status: status(error.code()), error }
+        let mut safe = Error::new(error.code(), tokens::redact(error.message()));
+        if let Some(hint) = error.hint() {
+            safe = safe.with_hint(tokens::redact(hint));
+        }
+        Self { status: status(error.code()), error: safe }
     }
 }
 

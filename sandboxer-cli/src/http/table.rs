@@ -10,6 +10,7 @@ use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, get, on};
+use sandboxer_core::options::refusal;
 use sandboxer_core::{Error, ErrorCode, Identity, Result, Sandbox, SandboxId};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
@@ -80,10 +81,8 @@ impl Table {
             SchemaSettings::draft2020_12()
                 .with(|it| it.definitions_path = "/components/schemas".into())
         };
-        let (requests, responses) = (
-            settings().for_deserialize().into_generator(),
-            settings().for_serialize().into_generator(),
-        );
+        let requests = settings().for_deserialize().into_generator();
+        let responses = settings().for_serialize().into_generator();
         Self { router: Router::new(), paths: json!({}), requests, responses }
     }
 
@@ -131,7 +130,7 @@ impl Table {
     pub fn into_router(mut self, owner: Arc<Owner>) -> Router {
         let mut schemas = self.responses.take_definitions(true);
         schemas.extend(self.requests.take_definitions(true));
-        let itself = json!({ "description": "It.", "content": { JSON: { "schema": { "type": "object" } } } });
+        let itself = json!({ "description": "The document.", "content": { JSON: { "schema": { "type": "object" } } } });
         self.paths[DOCUMENT]["get"] =
             json!({ "summary": "This document", "responses": { "200": itself } });
         let document = json!({
@@ -199,6 +198,7 @@ async fn parse<T: DeserializeOwned>(body: Option<Body>) -> Result<T> {
             value
         }
     };
-    serde_path_to_error::deserialize(value)
-        .map_err(|error| invalid(format!("is wrong: {:.500}", error.to_string())))
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        refusal(&format!("the request's body is wrong: {:.500}", error.to_string()))
+    })
 }

@@ -5,14 +5,21 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use clap::ValueEnum;
 use sandboxer_core::{Error, ErrorCode, Result};
 use serde_json::json;
 
 use super::Context;
-use crate::args::Installable;
-use crate::table;
+use crate::terminal::table;
 
-/// Each manager, with what has it install packages without asking again.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Installable {
+    Podman,
+    Docker,
+    Bwrap,
+}
+
+/// Each package manager, with the arguments that install without asking again.
 const MANAGERS: [(&str, &[&str]); 3] = [
     ("apt-get", &["install", "--yes"]),
     ("dnf", &["install", "--assumeyes"]),
@@ -46,12 +53,12 @@ fn needs(backend: Installable) -> Needs {
 
 pub async fn run(cx: &Context, backend: Installable, yes: bool) -> Result<()> {
     let needs = needs(backend);
-    let (name, fault) = (needs.backend, async || {
-        cx.broker.doctor().backend(needs.backend).await?.remove(0).error.map_or(Ok(()), Err)
-    });
-    let command = match fault().await {
+    let name = needs.backend;
+    let check =
+        async || cx.broker.doctor().backend(name).await?.remove(0).error.map_or(Ok(()), Err);
+    let command = match check().await {
         Ok(()) => None,
-        // All is there, so its hint is the fix and a package is not.
+        // The programs are installed, so the fix is the error's hint and not a package.
         Err(error) if needs.programs.iter().all(|name| find(name).is_some()) => return Err(error),
         Err(_) => Some(command(&needs)?),
     };
@@ -71,7 +78,7 @@ pub async fn run(cx: &Context, backend: Installable, yes: bool) -> Result<()> {
                     "if it could not find a package, update the system's package lists first",
                 ));
         }
-        fault().await?;
+        check().await?;
     }
     let done = if command.is_some() { "is installed, and works" } else { "already works" };
     let report = json!({ "backend": name, "installed": command.is_some(), "command": command });
@@ -109,7 +116,7 @@ fn find(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&path).flat_map(places).find(|path| path.is_absolute() && path.is_file())
 }
 
-/// Only a person at a terminal can.
+/// Asks for consent, which only a person at a terminal can give.
 fn consents() -> io::Result<bool> {
     if !io::stdin().is_terminal() {
         return Ok(false);

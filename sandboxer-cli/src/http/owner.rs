@@ -6,16 +6,18 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use blake3::Hash;
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::options::CreateOptions;
 use sandboxer_core::{
     Broker, Error, ErrorCode, Identity, Result, Sandbox, SandboxId, Snapshot, State,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::bodies::{CreateRequest, Created};
+use super::ServeArgs;
 use super::refusal::Refusal;
 use super::tokens::{self, Tokens};
-use crate::args::ServeArgs;
-use crate::output;
+use crate::api::{CreateRequest, Created};
+use crate::terminal::output;
 
 pub struct Owner {
     pub broker: Broker,
@@ -29,10 +31,17 @@ pub struct Owner {
 
 struct Tenant {
     hash: Option<Hash>,
-    /// Held for as long as it may be live.
+    /// Counts against `--max-sandboxes` for as long as the sandbox may be live.
     place: Option<OwnedSemaphorePermit>,
     /// Kept for its connection, with the identity that it gives.
     handle: Option<(Identity, Sandbox)>,
+}
+
+impl Tenant {
+    fn release(&mut self) {
+        self.place = None;
+        self.handle = None;
+    }
 }
 
 fn short(profile: &str) -> &str {
@@ -115,9 +124,13 @@ impl Owner {
 
     pub async fn create(&self, request: CreateRequest) -> Result<Created, Refusal> {
         self.check_profile(&request.profile)?;
-        let create =
-            self.broker.create().profile(request.profile).identity(request.identity).detach(true);
-        let create = request.inputs.repo.into_iter().fold(create, |create, repo| create.repo(repo));
+        let create = self.broker.create().with_options(CreateOptions {
+            profile: Some(request.profile.into()),
+            repo: request.inputs.repo.map(Into::into),
+            identity: Some(request.identity),
+            detach: true,
+            ..CreateOptions::default()
+        });
         self.admit(create.repo_within(&self.roots)).await
     }
 
@@ -135,7 +148,10 @@ impl Owner {
         let sandbox = make.await?;
         let (token, hash) = match self.tokens.issue(sandbox.id()) {
             Ok(issued) => issued,
-            Err(error) => return sandbox.destroy().await.and(Err(error)).map_err(Into::into),
+            Err(error) => {
+                sandbox.destroy().await?;
+                return Err(error.into());
+            }
         };
         let tenant = Tenant { hash: Some(hash), place: Some(place), handle: None };
         self.tenants().insert(sandbox.id().clone(), tenant);
@@ -144,14 +160,13 @@ impl Owner {
 
     pub async fn destroy(&self, id: &SandboxId) -> Result<()> {
         self.broker.destroy(id).await?;
-        self.tenants()
-            .get_mut(id)
-            .into_iter()
-            .for_each(|tenant| (tenant.place, tenant.handle) = (None, None));
+        if let Some(tenant) = self.tenants().get_mut(id) {
+            tenant.release();
+        }
         Ok(())
     }
 
-    /// Those that were taken of this sandbox. Its token opens no others.
+    /// The snapshots that were taken of this sandbox. Its token opens no others.
     pub async fn snapshots(&self, id: &SandboxId) -> Result<Vec<Snapshot>> {
         Ok(self.broker.snapshots().await?.into_iter().filter(|it| it.sandbox_id == *id).collect())
     }
@@ -175,7 +190,7 @@ impl Owner {
                 Ok(State::Ready) => {
                     tenant.place = Arc::clone(&self.places).try_acquire_owned().ok()
                 }
-                Ok(_) => (tenant.place, tenant.handle) = (None, None),
+                Ok(_) => tenant.release(),
                 Err(error) if error.code() == ErrorCode::SandboxNotFound => {
                     tenants.remove(&id);
                     self.tokens.remove(&id);

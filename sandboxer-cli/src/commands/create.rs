@@ -1,0 +1,89 @@
+//! `create`, and the first step of `run`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, ValueHint};
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::options::CreateOptions;
+use sandboxer_core::{Identity, Result, Sandbox, Status};
+
+use super::Context;
+use super::values::{duration, repo_input, setting};
+use crate::terminal::output;
+use crate::terminal::progress::Meter;
+use crate::terminal::signals::Signals;
+
+#[derive(Args)]
+pub struct SandboxArgs {
+    /// The folder to copy into the workspace
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::DirPath, conflicts_with = "input")]
+    pub repo: Option<PathBuf>,
+    /// The long form of --repo
+    #[arg(long, value_name = "repo=PATH", value_parser = OsStringValueParser::new().try_map(repo_input))]
+    pub input: Option<PathBuf>,
+    /// Start from this snapshot, by id or label, and by default with its profile
+    #[arg(long, conflicts_with_all = ["repo", "input"])]
+    pub snapshot: Option<String>,
+    /// A profile's name, or the path of one [default: agent-dev]
+    #[arg(long)]
+    pub profile: Option<PathBuf>,
+    /// Override the profile's backend; `sandboxer doctor` lists them
+    #[arg(long)]
+    pub backend: Option<String>,
+    /// Override the profile's image
+    #[arg(long)]
+    pub image: Option<String>,
+    /// Override the profile's time to live
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub ttl: Option<Duration>,
+    /// Override any key of the profile, such as network.mode=open
+    #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
+    pub set: Vec<(String, String)>,
+    /// Consent to a backend that has no isolation
+    #[arg(long)]
+    pub allow_unisolated: bool,
+}
+
+pub async fn detached(cx: &Context, args: SandboxArgs, identity: Identity) -> Result<u8> {
+    let mut signals = Signals::catch()?;
+    match create(cx, args, identity, true, &mut signals).await {
+        Ok((_, status)) => cx.output.show_record(&status).map(|()| 0),
+        Err(error) => signals.exit_code().ok_or(error),
+    }
+}
+
+pub async fn create(
+    cx: &Context,
+    args: SandboxArgs,
+    identity: Identity,
+    detach: bool,
+    signals: &mut Signals,
+) -> Result<(Sandbox, Status)> {
+    let mut create = cx.broker.create();
+    // These come first, so that `--backend`, `--image` and `--ttl` win over them.
+    for (key, value) in args.set {
+        create = create.set(key, value);
+    }
+    let create = create.with_options(CreateOptions {
+        profile: args.profile,
+        repo: args.repo.or(args.input),
+        snapshot: args.snapshot,
+        backend: args.backend,
+        image: args.image,
+        ttl: args.ttl,
+        identity: Some(identity),
+        detach,
+        allow_unisolated: args.allow_unisolated,
+        ..CreateOptions::default()
+    });
+
+    let meter = Meter::new();
+    let sandbox = create.on_progress(meter.listener()).cancel_on(signals.arrival()).await?;
+    drop(meter);
+    let status = sandbox.status().await?;
+    status.warnings.iter().for_each(output::warn);
+    output::withheld(&status.withheld, "workspace.include brings those that it lists");
+    Ok((sandbox, status))
+}

@@ -1,0 +1,108 @@
+//! The verbs, in groups. Each group's module has its arguments, whose doc comments are the help, and
+//! for each verb one call of the library and a way to show the result.
+
+mod changes;
+mod create;
+mod host;
+mod install;
+mod live;
+mod members;
+mod operate;
+mod run;
+mod snapshots;
+mod target;
+mod transfer;
+pub mod values;
+
+use clap::Subcommand;
+pub use run::CANNOT_RUN;
+use sandboxer_core::{Broker, ErrorCode, Result, Sandbox, cancellable};
+use target::Target;
+
+use crate::terminal::output::Output;
+use crate::terminal::progress::Meter;
+use crate::terminal::signals::Signals;
+
+#[derive(Subcommand)]
+pub enum Verb {
+    #[command(flatten)]
+    Run(run::Verb),
+    #[command(flatten)]
+    Live(live::Verb),
+    #[command(flatten)]
+    Members(members::Verb),
+    #[command(flatten)]
+    Operate(operate::Verb),
+    #[command(flatten)]
+    Transfer(transfer::Verb),
+    #[command(flatten)]
+    Changes(changes::Verb),
+    #[command(flatten)]
+    Snapshots(snapshots::Verb),
+    #[command(flatten)]
+    Host(host::Verb),
+}
+
+impl Verb {
+    /// Whether stdout and the exit code are a command's, and not ours.
+    pub fn runs_a_command(&self) -> bool {
+        use run::Verb::{Exec, Run, Shell};
+        matches!(
+            self,
+            Self::Run(Run { .. } | Exec { .. } | Shell { .. })
+                | Self::Live(live::Verb::Attach { .. })
+        )
+    }
+
+    /// Whether a pipe is there for something other than JSON.
+    pub fn has_own_output(&self) -> bool {
+        self.runs_a_command() || matches!(self, Self::Changes(changes::Verb::Diff { .. }))
+    }
+
+    /// Returns the exit code.
+    pub async fn run(self, cx: &Context) -> Result<u8> {
+        match self {
+            Self::Run(verb) => verb.run(cx).await,
+            Self::Live(verb) => verb.run(cx).await,
+            Self::Members(verb) => verb.run(cx).await,
+            Self::Operate(verb) => verb.run(cx).await,
+            Self::Transfer(verb) => verb.run(cx).await,
+            Self::Changes(verb) => verb.run(cx).await,
+            Self::Snapshots(verb) => verb.run(cx).await,
+            Self::Host(verb) => verb.run(cx).await,
+        }
+    }
+}
+
+/// What every verb works with.
+pub struct Context {
+    pub broker: Broker,
+    pub output: Output,
+}
+
+impl Context {
+    fn attach(&self, target: Target) -> Result<Sandbox> {
+        let sandbox = self.broker.attach(target.id, target.identity.into())?;
+        match target.member {
+            Some(member) => sandbox.as_member(member),
+            None => Ok(sandbox),
+        }
+    }
+}
+
+/// Does work that shows its progress and that a signal cancels, shows the result, and returns the
+/// exit code.
+async fn long<T, F: IntoFuture<Output = Result<T>>>(
+    work: impl FnOnce(&Meter) -> F,
+    show: impl FnOnce(T) -> Result<()>,
+) -> Result<u8> {
+    let mut signals = Signals::catch()?;
+    let meter = Meter::new();
+    let result = cancellable(work(&meter), signals.arrival()).await;
+    drop(meter);
+    match (result, signals.exit_code()) {
+        (Err(error), Some(code)) if error.code() == ErrorCode::Cancelled => Ok(code),
+        // A change that was made in spite of a signal is reported as made.
+        (result, _) => show(result?).map(|()| 0),
+    }
+}
