@@ -102,10 +102,8 @@ pub extern "C" fn sandboxer_frames_parse(
     data.iter_mut().for_each(|data| **data = std::ptr::null_mut());
     produce(fields, error, || {
         let frame = frames::parse(frame.utf8("frame")?)?;
-        let (fields, bytes) = (
-            sandboxer_buffer::json(&frame)?,
-            frame.map(frames::Frame::into_data).unwrap_or_default(),
-        );
+        let fields = sandboxer_buffer::json(&frame)?;
+        let bytes = frame.map(frames::Frame::into_data).unwrap_or_default();
         if let Some(data) = data {
             *data = Box::into_raw(Box::new(sandboxer_buffer::new(bytes)));
         }

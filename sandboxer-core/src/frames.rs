@@ -70,7 +70,7 @@ pub enum Frame {
 }
 
 impl Frame {
-    /// The bytes that it carries, if it is of a kind that does.
+    /// The bytes of a `data` or an `input` frame. Empty for any other.
     pub fn into_data(self) -> Vec<u8> {
         if let Self::Data { data, .. } | Self::Input { data } = self { data } else { Vec::new() }
     }
@@ -119,15 +119,15 @@ pub async fn acl(sandbox: &Sandbox) -> Result<String> {
 
 /// A `data` frame, of up to [`MAX_DATA`] bytes.
 pub fn data(bytes: &[u8]) -> Result<String> {
-    carrying("data", bytes)
+    with_payload("data", bytes)
 }
 
 /// An `input` frame, of up to [`MAX_DATA`] bytes.
 pub fn input(bytes: &[u8]) -> Result<String> {
-    carrying("input", bytes)
+    with_payload("input", bytes)
 }
 
-fn carrying(kind: &str, bytes: &[u8]) -> Result<String> {
+fn with_payload(kind: &str, bytes: &[u8]) -> Result<String> {
     check_length(bytes)?;
     Ok(json!({ "_sbx": kind, "b64": BASE64_STANDARD.encode(bytes) }).to_string())
 }
@@ -176,8 +176,8 @@ pub async fn next_data(
     Ok((!chunk.data.is_empty()).then(|| frame.to_string()))
 }
 
-/// `None` for what is not a frame, such as chat, and for a frame of a kind that is not known here.
-/// One that starts as a frame and is malformed is `invalid_request`, or `too_large`.
+/// Reads a frame. `None` for other text, such as chat, and for a frame of an unknown kind.
+/// Text that starts as a frame and is malformed is `invalid_request`, or `too_large`.
 pub fn parse(text: &str) -> Result<Option<Frame>> {
     let markers = [("_sbx", &["status", "data", "input", "resize"][..]), ("_perm", &["acl"])];
     let first_key = text.strip_prefix("{\"").and_then(|rest| rest.split('"').next());

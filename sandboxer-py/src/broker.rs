@@ -53,7 +53,7 @@ impl Broker {
         snapshot: Option<Any>,
         overrides: Option<&str>,
         identity: Option<Any>,
-        options: Keywords,
+        options: Option<&Keywords>,
     ) -> PyResult<Call> {
         // A `Path` is a path even if it looks like a name.
         let profile = match profile {
@@ -84,7 +84,7 @@ impl Broker {
     }
 
     #[pyo3(signature = (**options))]
-    fn list(&self, py: Python, options: Keywords) -> PyResult<Call> {
+    fn list(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
         let options = options::parse(py, options)?;
         self.call(py, |broker| async move {
             Ok(Outcome::record("Status", &broker.list().with_options(options).await?))
@@ -119,7 +119,7 @@ impl Broker {
         py: Python,
         snapshot: Any,
         path: Any,
-        options: Keywords,
+        options: Option<&Keywords>,
     ) -> PyResult<Call> {
         let broker = self.0.clone();
         let snapshot = argument::snapshot(&snapshot)?;
@@ -132,7 +132,7 @@ impl Broker {
     }
 
     #[pyo3(signature = (path, **options))]
-    fn import_snapshot(&self, py: Python, path: Any, options: Keywords) -> PyResult<Call> {
+    fn import_snapshot(&self, py: Python, path: Any, options: Option<&Keywords>) -> PyResult<Call> {
         let broker = self.0.clone();
         let path = argument::host_path("path", &path)?;
         let options = options::parse(py, options)?;
@@ -151,7 +151,7 @@ impl Broker {
     }
 
     #[pyo3(signature = (**options))]
-    fn doctor(&self, py: Python, options: Keywords) -> PyResult<Call> {
+    fn doctor(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
         let options = options::parse(py, options)?;
         self.call(py, |broker| async move {
             Ok(Outcome::record("Diagnosis", &broker.doctor().with_options(options).await?))
@@ -168,7 +168,7 @@ impl Broker {
     }
 
     #[pyo3(signature = (**options))]
-    fn gc(&self, py: Python, options: Keywords) -> PyResult<Call> {
+    fn gc(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
         let options = options::parse(py, options)?;
         self.call(py, |broker| async move {
             Ok(Outcome::record("GcReport", &broker.gc().with_options(options).await?))

@@ -50,7 +50,7 @@ impl Diff {
     }
 
     #[pyo3(signature = (folder, **options))]
-    fn apply(&self, py: Python, folder: Option<Any>, options: Keywords) -> PyResult<Call> {
+    fn apply(&self, py: Python, folder: Option<Any>, options: Option<&Keywords>) -> PyResult<Call> {
         let diff = self.0.clone();
         let options = options::parse(py, options)?;
         let folder = folder.map(|folder| argument::host_path("dir", &folder)).transpose()?;

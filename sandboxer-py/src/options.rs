@@ -15,10 +15,10 @@ use crate::argument::{self, Any};
 use crate::outcome::raise;
 
 /// The `**options` of a method.
-pub type Keywords<'a, 'py> = Option<&'a Bound<'py, PyDict>>;
+pub type Keywords<'py> = Bound<'py, PyDict>;
 
 /// A keyword that is `None` is left at its default.
-pub fn parse<T: DeserializeOwned>(py: Python, keywords: Keywords) -> PyResult<T> {
+pub fn parse<T: DeserializeOwned>(py: Python, keywords: Option<&Keywords>) -> PyResult<T> {
     let given = keywords.into_iter().flatten().filter(|(_, value)| !value.is_none());
     let fields = MapDeserializer::new(given.map(|(name, value)| (Object(name), Object(value))));
     serde_path_to_error::deserialize(fields).map_err(|error| {

@@ -49,7 +49,7 @@ impl Process {
     }
 
     #[pyo3(signature = (**options))]
-    fn read(&self, py: Python, options: Keywords) -> PyResult<Call> {
+    fn read(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
         let process = self.0.clone();
         let options: ReadOptions = options::parse(py, options)?;
         let stream = options.stream.unwrap_or(OutputStream::Stdout);
@@ -63,7 +63,7 @@ impl Process {
     }
 
     #[pyo3(signature = (**options))]
-    fn wait(&self, py: Python, options: Keywords) -> PyResult<Call> {
+    fn wait(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
         let options = options::parse(py, options)?;
         self.call(py, |process| async move {
             process.wait().with_options(options).await.map(Outcome::exec_result)

@@ -77,7 +77,7 @@ impl Sandbox {
         argv: Any,
         stdin: Option<Any>,
         streamed: [bool; 2],
-        options: Keywords,
+        options: Option<&Keywords>,
     ) -> PyResult<Call> {
         let sandbox = self.0.clone();
         let argv = argument::argv(&argv)?;
@@ -96,7 +96,7 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (argv, **options))]
-    fn spawn(&self, py: Python, argv: Any, options: Keywords) -> PyResult<Call> {
+    fn spawn(&self, py: Python, argv: Any, options: Option<&Keywords>) -> PyResult<Call> {
         let sandbox = self.0.clone();
         let argv = argument::argv(&argv)?;
         let options = options::parse(py, options)?;
@@ -123,7 +123,7 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (port, **options))]
-    fn forward(&self, py: Python, port: u16, options: Keywords) -> PyResult<Call> {
+    fn forward(&self, py: Python, port: u16, options: Option<&Keywords>) -> PyResult<Call> {
         let sandbox = self.0.clone();
         let options = options::parse(py, options)?;
         Call::start(py, |link| async move {
@@ -134,7 +134,7 @@ impl Sandbox {
 
     /// This and `revoke` go on if Python gives up.
     #[pyo3(signature = (member, **options))]
-    fn grant(&self, py: Python, member: String, options: Keywords) -> PyResult<Call> {
+    fn grant(&self, py: Python, member: String, options: Option<&Keywords>) -> PyResult<Call> {
         let sandbox = self.0.clone();
         let options = options::parse(py, options)?;
         Call::start(py, |_| async move {
@@ -169,7 +169,7 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (path, **options))]
-    fn read_file(&self, py: Python, path: Any, options: Keywords) -> PyResult<Call> {
+    fn read_file(&self, py: Python, path: Any, options: Option<&Keywords>) -> PyResult<Call> {
         let path = argument::word("path", &path)?;
         let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
@@ -183,7 +183,13 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (path, data, **options))]
-    fn write_file(&self, py: Python, path: Any, data: Any, options: Keywords) -> PyResult<Call> {
+    fn write_file(
+        &self,
+        py: Python,
+        path: Any,
+        data: Any,
+        options: Option<&Keywords>,
+    ) -> PyResult<Call> {
         let path = argument::word("path", &path)?;
         let data = argument::data("data", &data)?;
         let options = options::parse(py, options)?;
@@ -193,7 +199,7 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (path, **options))]
-    fn remove(&self, py: Python, path: Any, options: Keywords) -> PyResult<Call> {
+    fn remove(&self, py: Python, path: Any, options: Option<&Keywords>) -> PyResult<Call> {
         let path = argument::word("path", &path)?;
         let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
@@ -216,7 +222,7 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (since, **options))]
-    fn diff(&self, py: Python, since: Option<Any>, options: Keywords) -> PyResult<Call> {
+    fn diff(&self, py: Python, since: Option<Any>, options: Option<&Keywords>) -> PyResult<Call> {
         let since = since.as_ref().map(argument::snapshot).transpose()?;
         let options = DiffOptions { since, ..options::parse(py, options)? };
         self.call(py, |sandbox| async move {
@@ -225,7 +231,7 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (**options))]
-    fn snapshot(&self, py: Python, options: Keywords) -> PyResult<Call> {
+    fn snapshot(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
         let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
             Ok(Outcome::record("Snapshot", &sandbox.snapshot().with_options(options).await?))
@@ -240,7 +246,12 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (identity, **options))]
-    fn fork(&self, py: Python, identity: Option<Any>, options: Keywords) -> PyResult<Call> {
+    fn fork(
+        &self,
+        py: Python,
+        identity: Option<Any>,
+        options: Option<&Keywords>,
+    ) -> PyResult<Call> {
         let sandbox = self.0.clone();
         let identity = identity.map(argument::identity).transpose()?;
         let options = ForkOptions { identity, ..options::parse(py, options)? };
@@ -259,7 +270,13 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (path, host_path, **options))]
-    fn download(&self, py: Python, path: Any, host_path: Any, options: Keywords) -> PyResult<Call> {
+    fn download(
+        &self,
+        py: Python,
+        path: Any,
+        host_path: Any,
+        options: Option<&Keywords>,
+    ) -> PyResult<Call> {
         let path = argument::word("path", &path)?;
         let host_path = argument::host_path("host_path", &host_path)?;
         let options = options::parse(py, options)?;

@@ -85,6 +85,20 @@ def test_the_brokers_refusals_come_through_and_nothing_runs(serve, broker):
     assert code(box.call("/exec", **run)) == (410, "expired")
 
 
+def test_a_client_sets_only_the_options_that_are_offered(serve):
+    box = serve().create()
+    for route, body, named in [
+        ("/exec", {"argv": ["true"], "pty": [24, 80]}, "pty"),
+        ("/exec", {"argv": ["true"], "merge_stderr": 1}, "merge_stderr"),
+        ("/exec", {"argv": ["true"], "max_output": "33MiB"}, "max_output"),
+        ("/files/read", {"path": "a", "max_bytes": 1 << 30}, "max_bytes"),
+        ("/snapshots", {"label": "mine"}, "label"),
+    ]:
+        answer = box.call(route, **body)
+        assert code(answer) == (400, "invalid_request")
+        assert named in json.dumps(answer)
+
+
 def test_a_token_opens_one_sandbox_and_is_never_stored_or_shown(serve, tmp_path):
     service = serve()
     box, other = service.create(), service.create()

@@ -3,15 +3,14 @@
 use std::ffi::OsString;
 use std::io::IsTerminal;
 
-use clap::{Args, Subcommand, ValueHint};
+use clap::{Subcommand, ValueHint};
 use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::{ForwardOptions, SpawnOptions};
 use sandboxer_core::{ErrorCode, Process, ProcessInfo, Result, Sandbox};
 use serde_json::json;
 
 use super::Context;
-use super::run::{CANNOT_RUN, conclude};
-use super::run::{EXIT_CODES, StartArgs};
+use super::run::{CANNOT_RUN, EXIT_CODES, StartArgs, conclude};
 use super::target::Target;
 use crate::terminal::signals::Signals;
 use crate::terminal::{interactive, table};

@@ -22,8 +22,9 @@ const MAX_HEADERS: usize = 64 << 10;
 /// How long requests that are under way get when the service is asked to stop.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// So many connections over the limit are told why, each for so long. Any more are just closed.
-const TURNED_AWAY: (usize, Duration) = (64, Duration::from_secs(2));
+/// This many connections over the limit are told why. Any more are just closed.
+const MAX_REFUSED: usize = 64;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A request's future is dropped when its client leaves, which cancels the work.
 pub async fn serve(socket: Socket, router: Router, limit: usize, stop: impl Future<Output = ()>) {
@@ -32,8 +33,9 @@ pub async fn serve(socket: Socket, router: Router, limit: usize, stop: impl Futu
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT).max_buf_size(MAX_HEADERS);
-    let (mut open, mut refused, graceful) =
-        (JoinSet::new(), JoinSet::new(), GracefulShutdown::new());
+    let mut open = JoinSet::new();
+    let mut refused = JoinSet::new();
+    let graceful = GracefulShutdown::new();
     let mut stop = pin!(stop);
     loop {
         let accepted = tokio::select! {
@@ -53,8 +55,8 @@ pub async fn serve(socket: Socket, router: Router, limit: usize, stop: impl Futu
         };
         if open.len() < limit {
             open.spawn(graceful.watch(answer(&http, &router)));
-        } else if refused.len() < TURNED_AWAY.0 {
-            refused.spawn(timeout(TURNED_AWAY.1, answer(http.clone().keep_alive(false), &full)));
+        } else if refused.len() < MAX_REFUSED {
+            refused.spawn(timeout(REFUSAL_TIMEOUT, answer(http.clone().keep_alive(false), &full)));
         }
     }
     drop(socket);

@@ -68,7 +68,7 @@ fn period(text: &str) -> Result<Duration, String> {
 
 pub async fn run(cx: &Context, args: ServeArgs) -> Result<()> {
     let mut signals = Signals::catch()?;
-    make_room_for(2 * (args.max_connections + args.max_sandboxes) + 256);
+    raise_descriptor_limit(2 * (args.max_connections + args.max_sandboxes) + 256);
     let owner = Arc::new(Owner::new(cx.broker.clone(), &args)?);
     let socket = socket::Socket::bind(&args.socket, args.group.as_deref()).await?;
     let shown = args.socket.display().to_string();
@@ -88,7 +88,7 @@ pub async fn run(cx: &Context, args: ServeArgs) -> Result<()> {
     }
 }
 
-fn make_room_for(descriptors: usize) {
+fn raise_descriptor_limit(descriptors: usize) {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current =
         limit.current.map(|now| now.max(descriptors as u64).min(limit.maximum.unwrap_or(u64::MAX)));

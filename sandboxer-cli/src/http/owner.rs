@@ -25,21 +25,21 @@ pub struct Owner {
     profiles: Vec<String>,
     tokens: Tokens,
     tenants: Mutex<HashMap<SandboxId, Tenant>>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     max_sandboxes: usize,
 }
 
 struct Tenant {
     hash: Option<Hash>,
     /// Counts against `--max-sandboxes` for as long as the sandbox may be live.
-    place: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
     /// Kept for its connection, with the identity that it gives.
     handle: Option<(Identity, Sandbox)>,
 }
 
 impl Tenant {
     fn release(&mut self) {
-        self.place = None;
+        self.permit = None;
         self.handle = None;
     }
 }
@@ -64,12 +64,12 @@ impl Owner {
             profiles: args.allow_profile.clone(),
             tokens: Tokens::open(broker.state_dir())?,
             tenants: Mutex::default(),
-            places: Arc::new(Semaphore::new(args.max_sandboxes)),
+            permits: Arc::new(Semaphore::new(args.max_sandboxes)),
             max_sandboxes: args.max_sandboxes,
             broker,
         };
         owner.profiles.iter().try_for_each(|name| owner.check_profile(name))?;
-        let tenant = |(id, hash)| (id, Tenant { hash, place: None, handle: None });
+        let tenant = |(id, hash)| (id, Tenant { hash, permit: None, handle: None });
         owner.tenants().extend(owner.tokens.all()?.into_iter().map(tenant));
         Ok(owner)
     }
@@ -134,16 +134,16 @@ impl Owner {
         self.admit(create.repo_within(&self.roots)).await
     }
 
-    /// Makes a sandbox, if there is a place for it, and gives it a token.
+    /// Makes a sandbox, if the limit allows one more, and gives it a token.
     pub async fn admit(
         &self,
         make: impl IntoFuture<Output = Result<Sandbox>>,
     ) -> Result<Created, Refusal> {
-        if self.places.available_permits() == 0 {
+        if self.permits.available_permits() == 0 {
             self.review().await;
         }
-        let place = Arc::clone(&self.places).try_acquire_owned();
-        let place = place
+        let permit = Arc::clone(&self.permits).try_acquire_owned();
+        let permit = permit
             .map_err(|_| Refusal::over("live sandboxes", self.max_sandboxes, "--max-sandboxes"))?;
         let sandbox = make.await?;
         let (token, hash) = match self.tokens.issue(sandbox.id()) {
@@ -153,7 +153,7 @@ impl Owner {
                 return Err(error.into());
             }
         };
-        let tenant = Tenant { hash: Some(hash), place: Some(place), handle: None };
+        let tenant = Tenant { hash: Some(hash), permit: Some(permit), handle: None };
         self.tenants().insert(sandbox.id().clone(), tenant);
         Ok(Created { status: sandbox.status().await?, token })
     }
@@ -178,7 +178,7 @@ impl Owner {
         })
     }
 
-    /// Gives a place to each sandbox that is live, and to no other. Forgets those that are gone.
+    /// Gives a permit to each sandbox that is live, and to no other. Forgets those that are gone.
     async fn review(&self) {
         let ids: Vec<_> = self.tenants().keys().cloned().collect();
         for id in ids {
@@ -186,9 +186,9 @@ impl Owner {
             let mut tenants = self.tenants();
             let Some(tenant) = tenants.get_mut(&id) else { continue };
             match state {
-                Ok(State::Ready) if tenant.place.is_some() => {}
+                Ok(State::Ready) if tenant.permit.is_some() => {}
                 Ok(State::Ready) => {
-                    tenant.place = Arc::clone(&self.places).try_acquire_owned().ok()
+                    tenant.permit = Arc::clone(&self.permits).try_acquire_owned().ok()
                 }
                 Ok(_) => tenant.release(),
                 Err(error) if error.code() == ErrorCode::SandboxNotFound => {

@@ -9,7 +9,7 @@ use rustix::fs::Mode;
 use sandboxer_core::{Error, ErrorCode, Result};
 use tokio::net::{UnixListener, UnixStream};
 
-/// Its file goes when this is dropped.
+/// The socket's file is removed when this is dropped.
 pub struct Socket {
     pub listener: UnixListener,
     path: PathBuf,
@@ -32,6 +32,7 @@ impl Socket {
             fs::remove_file(path).map_err(failed)?;
         }
 
+        // `bind` takes no mode, and a later `chmod` would leave the socket open for a moment.
         let umask = rustix::process::umask(Mode::from_raw_mode(0o177));
         let listener = UnixListener::bind(path);
         rustix::process::umask(umask);

@@ -63,7 +63,7 @@ impl Tokens {
     }
 }
 
-/// In constant time, which is how hashes of this type are compared.
+/// Compares in constant time, as `blake3::Hash` always does.
 pub fn matches(token: &[u8], hash: &Hash) -> bool {
     blake3::hash(token) == *hash
 }

@@ -58,8 +58,8 @@ pub async fn join(
     is_ours: bool,
     signals: &mut Signals,
 ) -> Result<Option<ExecResult>> {
-    let (mut resized, mut quit) =
-        (signal(SignalKind::window_change())?, signal(SignalKind::quit())?);
+    let mut resized = signal(SignalKind::window_change())?;
+    let mut quit = signal(SignalKind::quit())?;
     let has_terminal = process.info().pty.is_some();
     let mut raw = has_terminal.then(Raw::enter).flatten();
     let is_raw = raw.is_some();
@@ -104,9 +104,9 @@ pub async fn join(
         () = signals.arrival() => None,
         _ = quit.recv() => None,
     };
-    raw.iter_mut().for_each(|raw| {
-        raw.was_cut_short = result.as_ref().is_none_or(|it| it.exit_code.is_none())
-    });
+    if let Some(raw) = &mut raw {
+        raw.was_cut_short = result.as_ref().is_none_or(|it| it.exit_code.is_none());
+    }
     Ok(result)
 }
 

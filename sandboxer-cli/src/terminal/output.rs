@@ -25,10 +25,10 @@ impl Output {
 
     /// Prints `value` as JSON, or as what `for_people` makes.
     pub fn show(&self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
-        match self.json {
-            true => print(serde_json::to_string_pretty(value).map_err(io::Error::from)? + "\n"),
-            false => print(for_people()),
+        if !self.json {
+            return print(for_people());
         }
+        print(serde_json::to_string_pretty(value).map_err(io::Error::from)? + "\n")
     }
 
     /// Prints one record as JSON, or as a table of its fields.

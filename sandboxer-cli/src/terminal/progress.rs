@@ -56,8 +56,8 @@ impl Meter {
 
 impl Display {
     fn is_due(&self) -> bool {
-        let (mut next, now) =
-            (self.next.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let mut next = self.next.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
         let is_due = now >= *next;
         if is_due {
             *next = now + self.interval;

@@ -1,4 +1,4 @@
-//! The kept part of a stream of output: its first half and its last half, with a mark between.
+//! The kept part of a stream of output: its first half and its last half, with a marker between.
 
 use std::collections::VecDeque;
 
@@ -10,14 +10,16 @@ const HELD: usize = sandboxer_guest::wire::MAX_CHUNK * 3 / 4;
 pub struct Capture {
     cap: usize,
     head: Vec<u8>,
-    /// The tail is these, and then `loose`. The first of them may reach back further than it need.
+    /// The tail is these chunks, and then `loose`. The first chunk may start before the tail does.
     chunks: VecDeque<Bytes>,
+    /// The bytes in `chunks`.
     chunked: usize,
     loose: Vec<u8>,
     total: u64,
 }
 
-pub struct Shim {
+/// What a finished [`Capture`] has kept.
+pub struct Kept {
     pub bytes: Vec<u8>,
     /// How many bytes the stream had.
     pub total: u64,
@@ -69,14 +71,14 @@ impl Capture {
     }
 
     /// What was kept, with any cut marked.
-    pub fn finish(self) -> Shim {
+    pub fn finish(self) -> Kept {
         let (mut bytes, total) = self.ends();
         let is_cut = total > bytes.len() as u64;
         // A caller that keeps nothing has no two ends to take for one.
         if is_cut && !bytes.is_empty() {
             mark_cut(&mut bytes, total);
         }
-        Shim { bytes, total, is_cut }
+        Kept { bytes, total, is_cut }
     }
 
     /// Both ends, joined, and how many bytes there were.
@@ -96,7 +98,7 @@ fn cut_of(kept: usize) -> usize {
     kept.div_ceil(2)
 }
 
-/// Puts the mark between the two ends. The halves of characters on its sides are left out.
+/// Puts the marker between the two ends, and drops any character that the cut has split.
 fn mark_cut(ends: &mut Vec<u8>, total: u64) {
     let cut = cut_of(ends.len());
     let last = &ends[cut.saturating_sub(3)..cut];

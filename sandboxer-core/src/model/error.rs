@@ -12,7 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 const MAX_GUEST_MESSAGE: usize = 8 << 10;
 
 super::words! {
-    /// What kind of [`Error`] it is. After a refusal, the first eight, nothing has run.
+    /// The kind of an [`Error`]. The first eight are refusals, after which nothing has run.
     ErrorCode {
         /// The request's identity is not the sandbox's.
         IdentityMismatch,
@@ -83,7 +83,7 @@ super::words! {
         ResourceExhausted,
         /// A file in the state directory, or that of a snapshot, is damaged.
         StateCorrupt,
-        /// Such a file was written by a later release.
+        /// A file in the state directory, or that of a snapshot, was written by a later release.
         StateTooNew,
         /// The caller cancelled the call.
         Cancelled,
@@ -151,13 +151,13 @@ impl Error {
         Fault::os(action, error).into()
     }
 
-    /// As the cause of `what`.
+    /// This error, with its message reworded as the cause of `what`.
     pub(crate) fn because(self, what: &str) -> Self {
         let code = self.code();
         self.reword(code, |cause| format!("{what}: {cause}"))
     }
 
-    /// The same cause and fix under another code, or in other words.
+    /// This error with another code and message. Its hint and source stay.
     pub(crate) fn reword(self, code: ErrorCode, message: impl FnOnce(&str) -> String) -> Self {
         Self { code, message: message(&self.message), ..self }
     }

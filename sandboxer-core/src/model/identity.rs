@@ -22,7 +22,7 @@ const MAX_BYTES: usize = 256;
 pub struct Identity {
     /// Who acts; `user` by default.
     pub actor: String,
-    /// On what; `default` by default.
+    /// The project that the work is for; `default` by default.
     pub project: String,
     /// The harness's session.
     pub session_id: Option<String>,

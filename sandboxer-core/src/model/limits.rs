@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 use super::value;
 use crate::{Error, ErrorCode, Result};
 
-/// The most that is asked of a host, however large.
-const MOST_PIDS: u64 = 32_768;
+/// The largest default for `limits.pids`, however large the host.
+const MAX_DEFAULT_PIDS: u64 = 32_768;
 /// The default on another host: a quarter of the least `kernel.pid_max` that Linux starts with.
 pub(crate) const REMOTE_PIDS: u32 = 8192;
-const MOST_FREE_DISK: u64 = 2 << 30;
+/// The largest default for `limits.min_free_disk`.
+const MAX_DEFAULT_FREE_DISK: u64 = 2 << 30;
 
 super::words! {
     /// A bound that a command can run into.
@@ -49,7 +50,7 @@ pub(crate) fn default_pids() -> u32 {
     let own = rustix::process::getrlimit(rustix::process::Resource::Nproc).current;
     let bounds = [sysctl("pid_max"), sysctl("threads-max"), own].into_iter().flatten();
     // Where that is too little for a build, the user's own limit is what it runs into.
-    (bounds.min().unwrap_or(u64::MAX) / 4).clamp(1024, MOST_PIDS) as u32
+    (bounds.min().unwrap_or(u64::MAX) / 4).clamp(1024, MAX_DEFAULT_PIDS) as u32
 }
 
 /// Limits on the whole sandbox.
@@ -105,7 +106,7 @@ impl Limits {
     pub(crate) fn as_found(&self, found: cgroup::Limits, disk: Option<u64>) -> Self {
         // Under a quota, that size is the quota's, and filling it harms nobody else.
         let shared_disk = disk.filter(|_| self.disk.is_none());
-        let default_floor = shared_disk.map(|size| (size / 10).min(MOST_FREE_DISK));
+        let default_floor = shared_disk.map(|size| (size / 10).min(MAX_DEFAULT_FREE_DISK));
         Self {
             memory: self.memory.and(found.memory),
             cpus: self.cpus.and(found.millicpus).map(|millis| millis as f64 / 1000.0),
@@ -117,7 +118,7 @@ impl Limits {
         }
     }
 
-    /// Refuses if any is missing from `held`, or looser there.
+    /// Refuses if any of these limits is missing from `held`, or looser there.
     pub(crate) fn must_hold(&self, held: &Self) -> Result<()> {
         let (asked, found) = (self.for_kernel(), held.for_kernel());
         let pairs = [

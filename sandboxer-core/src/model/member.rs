@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 pub struct Member {
     /// Any text of 1 to 256 bytes.
     pub name: String,
-    /// Whether they may name another `user`.
+    /// Whether the member may name another `user`.
     pub sudo: bool,
-    /// Their own account, where the backend has accounts.
+    /// The member's own account, where the backend has accounts.
     pub user: Option<String>,
 }

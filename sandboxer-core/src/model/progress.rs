@@ -1,4 +1,4 @@
-//! News of long work.
+//! Progress reports from long calls.
 
 use std::sync::Arc;
 
@@ -17,15 +17,15 @@ pub enum Progress<'a> {
     /// An image is being fetched.
     #[non_exhaustive]
     Pulling {
-        /// Its name.
+        /// The image's name.
         image: &'a str,
-        /// The engine's latest line about it.
+        /// The engine's latest line about the pull.
         status: &'a str,
     },
     /// An engine is doing something long, and does not say how far it is.
     #[non_exhaustive]
     Engine {
-        /// What that is, such as `saving the image`.
+        /// The step, such as `saving the image`.
         step: &'a str,
     },
     /// A command of the profile's `setup` is starting.

@@ -16,9 +16,9 @@ const QUOTED_LINES: usize = 10;
 super::words! {
     /// One of a process's two streams of output.
     OutputStream {
-        /// Its stdout, or its terminal.
+        /// Standard output, or the process's terminal.
         Stdout,
-        /// Its stderr.
+        /// Standard error.
         Stderr,
     }
 }
@@ -26,19 +26,19 @@ super::words! {
 super::words! {
     /// Why a command ended.
     Outcome {
-        /// It exited, with any code.
+        /// The command exited, with any code.
         Exited,
-        /// A signal killed it.
+        /// A signal killed the command.
         Signaled,
-        /// It ran past its timeout, and was killed with all that it had started.
+        /// The command ran past its timeout, and was killed with all that it had started.
         TimedOut,
-        /// The kernel killed it for lack of memory; or killed a child, and it exited with 137.
+        /// For lack of memory the kernel killed the command, or a child, after which it exited with 137.
         OutOfMemory,
-        /// The caller cancelled it, and it was killed with all that it had started.
+        /// The caller cancelled the command, which was killed with all that it had started.
         Cancelled,
-        /// The sandbox's time ran out while it ran.
+        /// The sandbox's time ran out while the command ran.
         Expired,
-        /// It wrote on below `limits.min_free_disk`, and was killed with all that it had started.
+        /// The command wrote past `limits.min_free_disk`, and was killed with all that it had started.
         OutOfDisk,
     }
 }
@@ -50,26 +50,26 @@ super::words! {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ExecResult {
-    /// Why it ended.
+    /// Why the command ended.
     pub outcome: Outcome,
-    /// Its exit code, if it exited.
+    /// The exit code, if the command exited.
     pub exit_code: Option<i32>,
-    /// The signal, if it was signaled.
+    /// The signal that killed the command, if one did.
     pub signal: Option<i32>,
     /// What was kept of stdout: all of it, or the first and the last half of `max_output`, with the
     /// line `[... N bytes truncated ...]` between them.
     pub stdout: Vec<u8>,
     /// What was kept of stderr.
     pub stderr: Vec<u8>,
-    /// How many bytes it wrote to stdout.
+    /// How many bytes the command wrote to stdout.
     pub stdout_total: u64,
-    /// How many bytes it wrote to stderr.
+    /// How many bytes the command wrote to stderr.
     pub stderr_total: u64,
-    /// Whether any bytes of either were not kept.
+    /// Whether any bytes of stdout or stderr were not kept.
     pub truncated: bool,
-    /// How long it ran, not counting the time for which a snapshot had paused it.
+    /// How long the command ran, not counting any pause for a snapshot.
     pub duration: Duration,
-    /// The bounds that it ran into. But for the one on output, they are told only of a command that
+    /// The limits that the command ran into. Except for `max_output`, they are reported only if it
     /// failed.
     pub limits_reached: Vec<Limit>,
 }
@@ -108,7 +108,7 @@ impl ExecResult {
         result
     }
 
-    /// One with neither an exit code nor a signal.
+    /// A result with neither an exit code nor a signal.
     pub(crate) fn of_outcome(outcome: Outcome, duration: Duration, output: Output) -> Self {
         let [stdout, stderr] = output.streams.map(Capture::finish);
         let truncated = stdout.is_cut || stderr.is_cut;
@@ -127,13 +127,13 @@ impl ExecResult {
         }
     }
 
-    /// Whether it exited with 0.
+    /// Whether the command exited with 0.
     pub fn ok(&self) -> bool {
         self.exit_code == Some(0)
     }
 
-    /// Itself if it is [`ok`](Self::ok), and its output is whole or cut to a `max_output` that the
-    /// caller chose. Otherwise `command_failed`, quoting the end of the output.
+    /// Returns the result if it is [`ok`](Self::ok) and its output is whole, or cut to a `max_output`
+    /// that the caller chose. Otherwise fails with `command_failed`, quoting the end of the output.
     pub fn check(self) -> Result<Self> {
         if self.ok() && !self.limits_reached.contains(&Limit::MaxOutput) {
             return Ok(self);
@@ -151,7 +151,7 @@ impl ExecResult {
         capture::text(&self.stderr, self.stderr_total)
     }
 
-    /// The rest of a sentence about the command.
+    /// How the command failed, worded to follow "the command".
     pub(crate) fn failure(&self) -> String {
         let said = if self.stderr.is_empty() { self.stdout_text() } else { self.stderr_text() };
         failure(self.outcome, self.exit_code, self.signal, &self.limits_reached, &said)
@@ -207,7 +207,7 @@ struct Json {
     truncated: bool,
     /// In seconds.
     duration: f64,
-    /// The bounds that it ran into, if any.
+    /// The limits that the command ran into, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     limits_reached: Option<Vec<Limit>>,
 }
@@ -218,22 +218,20 @@ impl Serialize for ExecResult {
         let exact = |text: &str, bytes: &[u8]| {
             (text.as_bytes() != bytes).then(|| BASE64_STANDARD.encode(bytes))
         };
-        let (stdout, stderr) = (self.stdout_text(), self.stderr_text());
-        let (stdout_base64, stderr_base64) =
-            (exact(&stdout, &self.stdout), exact(&stderr, &self.stderr));
-        let duration = self.duration.as_secs_f64();
+        let stdout = self.stdout_text();
+        let stderr = self.stderr_text();
         Json {
             outcome,
             exit_code,
             signal,
+            stdout_base64: exact(&stdout, &self.stdout),
             stdout,
-            stdout_base64,
+            stderr_base64: exact(&stderr, &self.stderr),
             stderr,
-            stderr_base64,
             stdout_total,
             stderr_total,
             truncated,
-            duration,
+            duration: self.duration.as_secs_f64(),
             limits_reached: Some(self.limits_reached.clone()).filter(|limits| !limits.is_empty()),
         }
         .serialize(serializer)

@@ -11,17 +11,17 @@ use crate::{Identity, SandboxId};
 super::words! {
     /// Where a sandbox is in its life.
     State {
-        /// It is being created.
+        /// The sandbox is being created.
         Provisioning,
-        /// It takes requests.
+        /// The sandbox takes requests.
         Ready,
-        /// Its time ran out. Its files can still be downloaded.
+        /// The sandbox's time ran out. Its files can still be downloaded.
         Expired,
-        /// It ended for another reason. Its files can still be downloaded.
+        /// The sandbox ended for another reason. Its files can still be downloaded.
         Stopped,
-        /// It never became ready, or its record cannot be read.
+        /// The sandbox never became ready, or its record cannot be read.
         Failed,
-        /// Only its record and audit log are left.
+        /// Only the sandbox's record and audit log are left.
         Destroyed,
     }
 }
@@ -31,38 +31,38 @@ super::words! {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Status {
-    /// Its id.
+    /// The sandbox's id.
     pub sandbox_id: SandboxId,
-    /// Its state.
+    /// The sandbox's state.
     pub state: State,
-    /// Why it is in that state, such as `creator_exited` or `host_restarted`.
+    /// Why the sandbox is in that state, such as `creator_exited` or `host_restarted`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// The name of its profile.
+    /// The name of the sandbox's profile.
     pub profile: String,
-    /// The backend that runs it.
+    /// The backend that runs the sandbox.
     pub backend: String,
-    /// What requests must repeat.
+    /// The identity that requests must repeat.
     pub identity: Identity,
-    /// When its creation began, to the second.
+    /// When the sandbox's creation began, to the second.
     #[cfg_attr(feature = "schema", schemars(with = "String", extend("format" = "date-time")))]
     pub created_at: Timestamp,
-    /// When it stops by itself, to the second. It has none until it is ready.
+    /// When the sandbox stops by itself, to the second. `None` until it is ready.
     #[cfg_attr(feature = "schema", schemars(with = "Option<String>", extend("format" = "date-time")))]
     pub expires_at: Option<Timestamp>,
     /// Where commands start, inside.
     pub workdir: PathBuf,
-    /// Where it is.
+    /// Where the sandbox is.
     pub reachability: Reachability,
-    /// How commands get to it.
+    /// How commands get to the sandbox.
     pub execution: Execution,
-    /// What really holds in it.
+    /// The isolation and the limits that are really in force.
     pub enforced: Enforced,
     /// What will not work inside, each with its fix.
     pub warnings: Vec<String>,
     /// The credentials that were left out of the copy of the repo, relative to it.
     pub withheld: Vec<String>,
-    /// The machine that it runs on, if that is another one which shares this state directory.
+    /// The sandbox's machine, if that is another one which shares this state directory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
 }
@@ -78,13 +78,13 @@ pub struct Reachability {
     /// The workspace on this host: evidence, not a way in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace_dir: Option<PathBuf>,
-    /// The engine that runs it.
+    /// The engine that runs the sandbox.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
-    /// Its name in that engine.
+    /// The sandbox's name in that engine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// The SSH destination of the machine that it is on.
+    /// The SSH destination of the sandbox's machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ssh: Option<String>,
     /// The workspace on that machine.
@@ -117,11 +117,11 @@ super::words! {
 pub struct Execution {
     /// The way in.
     pub mode: ExecutionMode,
-    /// Whether the broker runs commands in it.
+    /// Whether the broker runs commands in the sandbox.
     pub owner_exec: bool,
 }
 
-/// What really holds in a sandbox. The default claims nothing.
+/// The isolation and the limits that are really in force in a sandbox. The default claims nothing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
@@ -130,9 +130,9 @@ pub struct Enforced {
     pub isolation: String,
     /// The network that the workload has.
     pub network: NetworkMode,
-    /// Whether its system calls are filtered.
+    /// Whether the workload's system calls are filtered.
     pub seccomp: bool,
-    /// Whether it is unable to kill, trace or impersonate the guest.
+    /// Whether the workload is unable to kill, trace or impersonate the guest.
     pub guest_protected: bool,
     /// The limits in force: the profile's, and those that hold where it names none.
     pub limits: Limits,
@@ -155,13 +155,13 @@ impl Default for Enforced {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct ReachabilityReport {
-    /// Its id.
+    /// The sandbox's id.
     pub sandbox_id: SandboxId,
-    /// Its state.
+    /// The sandbox's state.
     pub state: State,
-    /// Where it is.
+    /// Where the sandbox is.
     pub reachability: Reachability,
-    /// How commands get to it.
+    /// How commands get to the sandbox.
     pub execution: Execution,
 }
 

@@ -9,7 +9,7 @@ pub(crate) const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
 
 const SECOND: u128 = 1_000_000_000;
 
-/// Each unit's spellings and its worth, largest first. The first spelling is the one we write.
+/// Each unit's spellings and its value, largest first. The first spelling is the one we write.
 type Units = [(&'static [&'static str], u128)];
 
 const TIME: &Units = &[
@@ -65,7 +65,7 @@ pub fn parse_size(text: &str) -> Result<u64> {
 /// Takes a number and its unit off the front of `rest`. `bare` is the unit of a number with none.
 fn term(rest: &mut &str, units: &Units, bare: Option<u128>) -> Option<u128> {
     let number = take_while(rest, |c| c.is_ascii_digit() || c == '.');
-    let worth = match take_while(rest, char::is_alphabetic) {
+    let scale = match take_while(rest, char::is_alphabetic) {
         "" if rest.is_empty() => bare?,
         unit => {
             units
@@ -76,7 +76,7 @@ fn term(rest: &mut &str, units: &Units, bare: Option<u128>) -> Option<u128> {
     };
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    Some(digits.checked_mul(worth)? / 10u128.checked_pow(fraction.len() as u32)?)
+    Some(digits.checked_mul(scale)? / 10u128.checked_pow(fraction.len() as u32)?)
 }
 
 fn take_while<'a>(rest: &mut &'a str, wanted: impl Fn(char) -> bool) -> &'a str {
@@ -88,10 +88,10 @@ fn take_while<'a>(rest: &mut &'a str, wanted: impl Fn(char) -> bool) -> &'a str 
 /// The text that [`parse_duration`] reads back exactly. Days are written as hours.
 pub(crate) fn format_duration(duration: Duration) -> String {
     let (mut text, mut nanos) = (String::new(), duration.as_nanos());
-    for (names, worth) in &TIME[1..] {
-        if nanos >= *worth {
-            text += &format!("{}{}", nanos / worth, names[0]);
-            nanos %= worth;
+    for (names, scale) in &TIME[1..] {
+        if nanos >= *scale {
+            text += &format!("{}{}", nanos / scale, names[0]);
+            nanos %= scale;
         }
     }
     if text.is_empty() { "0s".into() } else { text }
@@ -100,8 +100,8 @@ pub(crate) fn format_duration(duration: Duration) -> String {
 /// The text that [`parse_size`] reads back exactly.
 pub(crate) fn format_size(bytes: u64) -> String {
     let bytes = u128::from(bytes);
-    match SIZE.iter().find(|(_, worth)| bytes >= *worth && bytes % worth == 0) {
-        Some((names, worth)) => format!("{}{}", bytes / worth, names[0]),
+    match SIZE.iter().find(|(_, scale)| bytes >= *scale && bytes % scale == 0) {
+        Some((names, scale)) => format!("{}{}", bytes / scale, names[0]),
         None => "0B".into(),
     }
 }

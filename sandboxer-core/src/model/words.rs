@@ -15,7 +15,7 @@ macro_rules! words {
         pub enum $name { $($variants)* }
 
         impl $name {
-            /// The word for it, as in JSON.
+            /// The variant's name, as in JSON.
             pub fn as_str(self) -> &'static str {
                 self.into()
             }

@@ -112,11 +112,12 @@ impl Forward {
     pub fn close(&self) {
         if let Some(State { listener, closed }) = self.state.get() {
             // Closing would not do: a child that was forked meanwhile shares the socket.
-            let _ = (rustix::net::shutdown(listener, rustix::net::Shutdown::Both), closed.set(()));
+            let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
+            let _ = closed.set(());
         }
     }
 
-    /// Waits until it has been closed, or the sandbox or the member's grant has ended.
+    /// Waits until the forward has been closed, or the sandbox or the member's grant has ended.
     pub async fn closed(&self) {
         if let Some(state) = self.state.get() {
             state.closed.wait().await;
@@ -130,10 +131,10 @@ impl Forward {
                 tokio::select! {
                     accepted = listener.accept(), if connections.len() < tunnel::MAX_CONNECTIONS => match accepted {
                         Ok((socket, _)) if !shared && !is_ours(&socket) => refuse(socket, port),
-                        Ok((socket, _)) => drop(connections.spawn(carry(sandbox.clone(), socket, port))),
+                        Ok((socket, _)) => drop(connections.spawn(relay(sandbox.clone(), socket, port))),
                         Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                     },
-                    Some(carried) = connections.join_next() => if let Ok(Err(error)) = carried {
+                    Some(relayed) = connections.join_next() => if let Ok(Err(error)) = relayed {
                         tracing::debug!(port, %error, "a forwarded connection failed");
                         if error.code() == ErrorCode::NotGranted {
                             return;
@@ -144,7 +145,7 @@ impl Forward {
         };
         tokio::select! {
             () = self.closed() => {}
-            () = outlast(&sandbox) => {}
+            () = until_ended(&sandbox) => {}
             () = accept => {}
         }
         self.close();
@@ -180,11 +181,11 @@ fn refuse(socket: TcpStream, port: u16) {
 }
 
 /// Returns when the sandbox has ended. A connection that is only lost is made again.
-async fn outlast(sandbox: &Sandbox) {
+async fn until_ended(sandbox: &Sandbox) {
     loop {
         match async { sandbox.channel(&*sandbox.admit().await?).await }.await {
             Ok(channel) if sandbox.0.member.is_none() => channel.closed().await,
-            // Nothing tells of a revoke.
+            // A revoke does not close the connection, so a member's grant is polled.
             Ok(channel) => _ = tokio::time::timeout(Duration::from_secs(1), channel.closed()).await,
             Err(error)
                 if matches!(
@@ -197,7 +198,7 @@ async fn outlast(sandbox: &Sandbox) {
     }
 }
 
-async fn carry(sandbox: Sandbox, socket: TcpStream, port: u16) -> Result<()> {
+async fn relay(sandbox: Sandbox, socket: TcpStream, port: u16) -> Result<()> {
     let stream =
         sandbox.channel(&*sandbox.admit().await?).await?.request(Request::Connect(port))?;
     within(IDLE_TIMEOUT, stream.recv_done()).await?;

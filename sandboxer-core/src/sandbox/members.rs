@@ -65,10 +65,11 @@ impl Sandbox {
         let mut record = Arc::unwrap_or_clone(cancel.or(self.admit()).await?);
         self.may_change_member(name)?;
         record.members.retain(|member| member.name != name);
-        // Each half holds without the other, so a full disk does not keep them in.
+        // The record and the guest each shut the member out, so go on even if the disk is full.
         let written = folder.with_reserve(|| folder.write(&lock, &record));
         let stream = self.channel(&record).await?.request(Request::Revoke(name.into()))?;
-        self.explained(within(IDLE_TIMEOUT, stream.recv_done()).await).await.and(written)
+        self.explained(within(IDLE_TIMEOUT, stream.recv_done()).await).await?;
+        written
     }
 
     /// The drivers, in the order of their grants. The owner is not among them.
@@ -84,12 +85,12 @@ impl Sandbox {
     fn may_change_member(&self, name: &str) -> Result<()> {
         self.must_be_owner("grant or revoke")?;
         check_name(name)?;
-        match name == self.0.identity.actor {
-            true => {
-                Err(Error::invalid(format!("{name:?} is the sandbox's owner, who needs no grant")))
-            }
-            false => Ok(()),
+        if name == self.0.identity.actor {
+            return Err(Error::invalid(format!(
+                "{name:?} is the sandbox's owner, who needs no grant"
+            )));
         }
+        Ok(())
     }
 }
 
@@ -101,7 +102,7 @@ fn check_name(name: &str) -> Result<()> {
 }
 
 impl Grant<'_> {
-    /// Lets them name another `user`, root included, on a backend that has accounts.
+    /// Lets the member name another `user`, root included, on a backend that has accounts.
     pub fn sudo(self, sudo: bool) -> Self {
         Self { sudo, ..self }
     }
@@ -115,27 +116,20 @@ impl Grant<'_> {
             let lock = cancel.or(folder.lock()).await?;
             let mut record = Arc::unwrap_or_clone(cancel.or(sandbox.admit()).await?);
             sandbox.may_change_member(&name)?;
-            let place = record.members.iter().position(|member| member.name == name);
+            let index = record.members.iter().position(|member| member.name == name);
             if sudo && !record.has_accounts() {
                 return Err(unsupported(&record.backend, "give sudo: it has no accounts"));
-            } else if place.is_none() && record.members.len() >= MAX_MEMBERS {
+            } else if index.is_none() && record.members.len() >= MAX_MEMBERS {
                 return Err(Error::new(
                     ErrorCode::TooLarge,
                     format!("a sandbox has at most {MAX_MEMBERS} members"),
                 ));
             }
             let channel = sandbox.channel(&record).await?;
-            if place.is_some_and(|place| record.members[place].sudo && !sudo) {
-                // They may have a shell of root's.
-                sandbox
-                    .explained(
-                        within(
-                            IDLE_TIMEOUT,
-                            channel.request(Request::Revoke(name.clone()))?.recv_done(),
-                        )
-                        .await,
-                    )
-                    .await?;
+            if index.is_some_and(|index| record.members[index].sudo && !sudo) {
+                // The member may still have a root shell.
+                let stream = channel.request(Request::Revoke(name.clone()))?;
+                sandbox.explained(within(IDLE_TIMEOUT, stream.recv_done()).await).await?;
             }
             let stream = channel.request(Request::Grant(name.clone(), None))?;
             let Item::Message(Message::Account(user)) =
@@ -144,11 +138,12 @@ impl Grant<'_> {
                 return Err(Stream::out_of_turn().into());
             };
             let member = Member { name, sudo, user: user.as_deref().map(printable) };
-            match place {
-                Some(place) => record.members[place] = member.clone(),
+            match index {
+                Some(index) => record.members[index] = member.clone(),
                 None => record.members.push(member.clone()),
             }
-            folder.with_reserve(|| folder.write(&lock, &record)).map(|()| member)
+            folder.with_reserve(|| folder.write(&lock, &record))?;
+            Ok(member)
         };
         sandbox.change(entry, grant).await
     }

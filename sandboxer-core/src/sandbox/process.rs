@@ -26,17 +26,17 @@ const MAX_ARGV_BYTES: usize = 32 << 10;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ProcessInfo {
-    /// With this, [`Sandbox::process`] finds it from any process.
+    /// The id by which [`Sandbox::process`] finds the process again.
     pub process_id: String,
-    /// The first 4 KiB of its command, as text.
+    /// The first 4 KiB of the command, as text.
     pub argv: Vec<String>,
-    /// Its pid, as the sandbox sees it.
+    /// The process's pid, as the sandbox sees it.
     pub pid: u32,
-    /// The member who started it, unless the owner did.
+    /// The member who started the process, unless the owner did.
     pub member: Option<String>,
-    /// The rows and columns of its terminal, if it has one.
+    /// The rows and columns of the process's terminal, if it has one.
     pub pty: Option<(u16, u16)>,
-    /// Whether it had not yet ended.
+    /// Whether the process was still running.
     pub running: bool,
 }
 
@@ -65,7 +65,8 @@ struct Shared {
     is_shared_terminal: bool,
     cursors: [AtomicU64; 2],
     has_written: AtomicBool,
-    tether: Option<Stream>,
+    attachment: Option<Stream>,
+    /// When [`crate::frames::next_data`] may next give a frame.
     next_frame: Mutex<Instant>,
 }
 
@@ -89,7 +90,7 @@ enum Effect {
 }
 
 impl Process {
-    pub(super) fn new(sandbox: &Sandbox, answer: Item, tether: Option<Stream>) -> Result<Self> {
+    pub(super) fn new(sandbox: &Sandbox, answer: Item, attachment: Option<Stream>) -> Result<Self> {
         let Item::Message(Message::Process(found)) = answer else {
             return Err(Stream::out_of_turn().into());
         };
@@ -114,22 +115,22 @@ impl Process {
             info,
             cursors: Default::default(),
             has_written: AtomicBool::new(false),
-            tether,
+            attachment,
             next_frame: Mutex::new(Instant::now()),
         })))
     }
 
-    /// Its id.
+    /// The process's id.
     pub fn id(&self) -> &str {
         &self.0.info.process_id
     }
 
-    /// What it was when this handle was made.
+    /// The process as it was when this handle was made.
     pub fn info(&self) -> &ProcessInfo {
         &self.0.info
     }
 
-    /// Writes to its stdin, or types into its terminal. This waits while that is full.
+    /// Writes to the process's stdin, or types into its terminal. This waits while that is full.
     pub async fn write(&self, data: impl Into<Vec<u8>>) -> Result<()> {
         let data = data.into().into();
         let transmit = async |stream: Stream, _| {
@@ -140,12 +141,12 @@ impl Process {
         self.call("write", Effect::Types, ProcessAction::Write, transmit).await
     }
 
-    /// Ends its input. On a terminal, this types the key for that.
+    /// Closes the process's stdin. On a terminal, this types the end-of-file key.
     pub async fn close_stdin(&self) -> Result<()> {
         self.call("close_stdin", Effect::Types, ProcessAction::CloseStdin, done).await
     }
 
-    /// Changes the size of its terminal.
+    /// Changes the size of the process's terminal.
     pub async fn resize(&self, rows: u16, cols: u16) -> Result<()> {
         if self.0.info.pty.is_none() {
             return Err(Error::invalid(format!("{} has no terminal", self.id())));
@@ -153,7 +154,7 @@ impl Process {
         self.call("resize", Effect::Types, ProcessAction::Resize(size((rows, cols))?), done).await
     }
 
-    /// Signal 9 kills it with all that it started. Any other, from 1 to 31, goes to its process group.
+    /// Sends a signal, from 1 to 31, to the process's group. Signal 9 kills all that it started.
     pub async fn kill(&self, signal: i32) -> Result<()> {
         let number = u8::try_from(signal).ok().filter(|number| (1..=31).contains(number));
         let number = number
@@ -161,17 +162,17 @@ impl Process {
         self.call("kill", Effect::Ends, ProcessAction::Signal(number), done).await
     }
 
-    /// The next output of this handle's, once there is any. Nothing is lost if the future is dropped.
+    /// Waits for the next output that this handle has not read. Nothing is lost if the future is dropped.
     pub fn read(&self) -> Read<'_> {
         Read { process: self, stream: OutputStream::Stdout, timeout: None, max_bytes: MAX_CHUNK }
     }
 
-    /// Its result, once it has ended. That has the ends of its output, whatever has been read.
+    /// Waits for the process's result, which has both ends of the output, read or not.
     pub fn wait(&self) -> Wait<'_> {
         Wait { process: self, timeout: None }
     }
 
-    /// Its result, if it has ended.
+    /// The process's result, if it has ended.
     pub async fn poll(&self) -> Result<Option<ExecResult>> {
         match self.wait().timeout(Duration::ZERO).await {
             Err(error) if error.code() == ErrorCode::WaitTimeout => Ok(None),
@@ -203,8 +204,10 @@ impl Process {
         F: Future<Output = Result<T>>,
     {
         let Shared { sandbox, number, has_written, .. } = &*self.0;
-        let admitted =
-            sandbox.admit().await.and_then(|record| self.may(effect, &record).map(|()| record));
+        let admitted = sandbox
+            .admit()
+            .await
+            .and_then(|record| self.check_allowed(effect, &record).map(|()| record));
         let is_first_input = || {
             effect == Effect::Types && op != "resize" && !has_written.swap(true, Ordering::Relaxed)
         };
@@ -233,7 +236,7 @@ impl Process {
         }
     }
 
-    fn may(&self, effect: Effect, record: &Record) -> Result<()> {
+    fn check_allowed(&self, effect: Effect, record: &Record) -> Result<()> {
         let Shared { sandbox, info, is_shared_terminal, .. } = &*self.0;
         let is_theirs = sandbox.0.member == info.member || sandbox.is_privileged(record);
         match effect {
@@ -250,8 +253,8 @@ async fn done(stream: Stream, _record: Arc<Record>) -> Result<()> {
     within(MAX_DURATION, stream.recv_done()).await
 }
 
-/// The guest keeps the time. This holds against one that does not.
-fn outer_limit(timeout: Option<Duration>) -> Duration {
+/// The guest enforces `timeout`. This longer one holds against a guest that does not.
+fn host_timeout(timeout: Option<Duration>) -> Duration {
     timeout.unwrap_or(MAX_DURATION) + IDLE_TIMEOUT
 }
 
@@ -279,24 +282,24 @@ impl Read<'_> {
         Self { stream, ..self }
     }
 
-    /// Fails with `wait_timeout` if nothing comes within this. Zero takes only what is there.
+    /// Fails with `wait_timeout` if nothing comes within `timeout`. Zero takes only what is there.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout.min(MAX_DURATION)), ..self }
     }
 
-    /// Takes no more than this. The default, and the most, is 256 KiB.
+    /// Takes at most this many bytes. The default, and the most, is 256 KiB.
     pub fn max_bytes(self, max_bytes: usize) -> Self {
         Self { max_bytes: max_bytes.clamp(1, MAX_CHUNK), ..self }
     }
 
     async fn send(self) -> Result<Chunk> {
         let Self { process, stream, timeout, max_bytes } = self;
-        let (cursor, stderr) =
-            (&process.0.cursors[stream as usize], stream == OutputStream::Stderr);
+        let cursor = &process.0.cursors[stream as usize];
+        let stderr = stream == OutputStream::Stderr;
         let receive = |stream: Stream, _| async move {
             let mut chunk = Chunk::default();
             loop {
-                match within(outer_limit(timeout), stream.recv()).await? {
+                match within(host_timeout(timeout), stream.recv()).await? {
                     Item::Message(Message::Lost { bytes: bytes @ 1.., .. }) if chunk.lost == 0 => {
                         chunk.lost = bytes
                     }
@@ -309,13 +312,13 @@ impl Read<'_> {
             }
         };
         loop {
-            let (from, by_starter) = (cursor.load(Ordering::SeqCst), process.0.tether.is_some());
+            let from = cursor.load(Ordering::SeqCst);
             let action = ProcessAction::Read {
                 stderr,
                 from,
                 max_bytes: max_bytes as u32,
                 timeout,
-                by_starter,
+                by_starter: process.0.attachment.is_some(),
             };
             let chunk = process.call("read", Effect::Looks, action, receive).await?;
             let next = from.saturating_add(chunk.lost).saturating_add(chunk.data.len() as u64);
@@ -348,8 +351,9 @@ impl Wait<'_> {
         let receive = |stream: Stream, record: Arc<Record>| async move {
             let cap = record.profile.exec.max_output;
             let mut output = Output::new(ring, cap != DEFAULT_MAX_OUTPUT && cap <= ring as u64);
+            // The bound keeps a lying guest from sending for ever.
             for _ in 0..4 * (ring / MAX_CHUNK + 3) {
-                match within(outer_limit(timeout), stream.recv()).await? {
+                match within(host_timeout(timeout), stream.recv()).await? {
                     Item::Data(bytes) => output.streams[0].push(&bytes),
                     Item::Stderr(bytes) => output.streams[1].push(&bytes),
                     Item::Message(Message::Lost { stderr, bytes }) => {
