@@ -1,0 +1,215 @@
+//! The sandboxes that the service has made, and what its operator allows.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use blake3::Hash;
+use sandboxer_core::embed::WithOptions;
+use sandboxer_core::options::CreateOptions;
+use sandboxer_core::{
+    Broker, Error, ErrorCode, Identity, Result, Sandbox, SandboxId, Snapshot, State,
+};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::ServeArgs;
+use super::refusal::Refusal;
+use super::tokens::{self, Tokens};
+use crate::api::{CreateRequest, Created};
+use crate::terminal::output;
+
+pub struct Owner {
+    pub broker: Broker,
+    roots: Vec<PathBuf>,
+    profiles: Vec<String>,
+    tokens: Tokens,
+    tenants: Mutex<HashMap<SandboxId, Tenant>>,
+    permits: Arc<Semaphore>,
+    max_sandboxes: usize,
+}
+
+struct Tenant {
+    hash: Option<Hash>,
+    /// Counts against `--max-sandboxes` for as long as the sandbox may be live.
+    permit: Option<OwnedSemaphorePermit>,
+    /// Kept for its connection, with the identity that it gives.
+    handle: Option<(Identity, Sandbox)>,
+}
+
+impl Tenant {
+    fn release(&mut self) {
+        self.permit = None;
+        self.handle = None;
+    }
+}
+
+fn short(profile: &str) -> &str {
+    profile.strip_prefix("profile.").unwrap_or(profile)
+}
+
+impl Owner {
+    pub fn new(broker: Broker, args: &ServeArgs) -> Result<Self> {
+        let resolve = |root: &PathBuf| {
+            let real = root.canonicalize().ok().filter(|root| root.is_dir());
+            real.ok_or_else(|| {
+                Error::new(
+                    ErrorCode::FileNotFound,
+                    format!("--allow-root: there is no folder {root:?}"),
+                )
+            })
+        };
+        let owner = Self {
+            roots: args.allow_root.iter().map(resolve).collect::<Result<_>>()?,
+            profiles: args.allow_profile.clone(),
+            tokens: Tokens::open(broker.state_dir())?,
+            tenants: Mutex::default(),
+            permits: Arc::new(Semaphore::new(args.max_sandboxes)),
+            max_sandboxes: args.max_sandboxes,
+            broker,
+        };
+        owner.profiles.iter().try_for_each(|name| owner.check_profile(name))?;
+        let tenant = |(id, hash)| (id, Tenant { hash, permit: None, handle: None });
+        owner.tenants().extend(owner.tokens.all()?.into_iter().map(tenant));
+        Ok(owner)
+    }
+
+    fn tenants(&self) -> MutexGuard<'_, HashMap<SandboxId, Tenant>> {
+        self.tenants.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A sandbox that is not there gets the same answer, so that ids cannot be probed.
+    pub fn authenticate(&self, id: &str, token: &[u8]) -> Result<SandboxId> {
+        let is_right = |id: &SandboxId| {
+            self.tenants()
+                .get(id)
+                .and_then(|tenant| tenant.hash)
+                .is_some_and(|hash| tokens::matches(token, &hash))
+        };
+        id.parse().ok().filter(is_right).ok_or_else(|| {
+            Error::new(
+                ErrorCode::Unauthenticated,
+                "the token is missing, or is not that of this sandbox",
+            )
+            .with_hint("send `Authorization: Bearer TOKEN`, with the token that its create gave")
+        })
+    }
+
+    pub fn attach(&self, id: &SandboxId, identity: Identity) -> Result<Sandbox> {
+        let mut tenants = self.tenants();
+        match tenants.get_mut(id).map(|tenant| &mut tenant.handle) {
+            Some(Some((kept, sandbox))) if *kept == identity => Ok(sandbox.clone()),
+            Some(handle) => {
+                Ok(handle.insert((identity.clone(), self.broker.attach(id, identity)?)).1.clone())
+            }
+            None => self.broker.attach(id, identity),
+        }
+    }
+
+    fn check_profile(&self, name: &str) -> Result<()> {
+        let mut named = self.broker.profiles();
+        // A file of the operator's may have taken the built-in profile's name.
+        named.retain(|entry| {
+            entry.path.is_none() || self.profiles.iter().any(|it| short(it) == short(&entry.name))
+        });
+        let offered: Vec<_> = named.iter().map(|entry| short(&entry.name)).collect();
+        if offered.contains(&short(name)) && !name.ends_with(".toml") {
+            return Ok(());
+        }
+        Err(Error::new(ErrorCode::InvalidProfile, format!("the service has no profile {name:?}"))
+            .with_hint(format!(
+                "it has {offered:?}; its operator offers more with --allow-profile"
+            )))
+    }
+
+    pub async fn create(&self, request: CreateRequest) -> Result<Created, Refusal> {
+        self.check_profile(&request.profile)?;
+        let create = self.broker.create().with_options(CreateOptions {
+            profile: Some(request.profile.into()),
+            repo: request.inputs.repo.map(Into::into),
+            identity: Some(request.identity),
+            detach: true,
+            ..CreateOptions::default()
+        });
+        self.admit(create.repo_within(&self.roots)).await
+    }
+
+    /// Makes a sandbox, if the limit allows one more, and gives it a token.
+    pub async fn admit(
+        &self,
+        make: impl IntoFuture<Output = Result<Sandbox>>,
+    ) -> Result<Created, Refusal> {
+        if self.permits.available_permits() == 0 {
+            self.review().await;
+        }
+        let permit = Arc::clone(&self.permits).try_acquire_owned();
+        let permit = permit
+            .map_err(|_| Refusal::over("live sandboxes", self.max_sandboxes, "--max-sandboxes"))?;
+        let sandbox = make.await?;
+        let (token, hash) = match self.tokens.issue(sandbox.id()) {
+            Ok(issued) => issued,
+            Err(error) => {
+                sandbox.destroy().await?;
+                return Err(error.into());
+            }
+        };
+        let tenant = Tenant { hash: Some(hash), permit: Some(permit), handle: None };
+        self.tenants().insert(sandbox.id().clone(), tenant);
+        Ok(Created { status: sandbox.status().await?, token })
+    }
+
+    pub async fn destroy(&self, id: &SandboxId) -> Result<()> {
+        self.broker.destroy(id).await?;
+        if let Some(tenant) = self.tenants().get_mut(id) {
+            tenant.release();
+        }
+        Ok(())
+    }
+
+    /// The snapshots that were taken of this sandbox. Its token opens no others.
+    pub async fn snapshots(&self, id: &SandboxId) -> Result<Vec<Snapshot>> {
+        Ok(self.broker.snapshots().await?.into_iter().filter(|it| it.sandbox_id == *id).collect())
+    }
+
+    pub async fn snapshot(&self, id: &SandboxId, snapshot_id: &str) -> Result<Snapshot> {
+        let found = self.snapshots(id).await?.into_iter().find(|it| it.snapshot_id == snapshot_id);
+        found.ok_or_else(|| {
+            Error::new(ErrorCode::SnapshotNotFound, format!("{id} has no snapshot {snapshot_id:?}"))
+        })
+    }
+
+    /// Gives a permit to each sandbox that is live, and to no other. Forgets those that are gone.
+    async fn review(&self) {
+        let ids: Vec<_> = self.tenants().keys().cloned().collect();
+        for id in ids {
+            let state = self.broker.get(&id).await.map(|status| status.state);
+            let mut tenants = self.tenants();
+            let Some(tenant) = tenants.get_mut(&id) else { continue };
+            match state {
+                Ok(State::Ready) if tenant.permit.is_some() => {}
+                Ok(State::Ready) => {
+                    tenant.permit = Arc::clone(&self.permits).try_acquire_owned().ok()
+                }
+                Ok(_) => tenant.release(),
+                Err(error) if error.code() == ErrorCode::SandboxNotFound => {
+                    tenants.remove(&id);
+                    self.tokens.remove(&id);
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    pub async fn collect(&self, older_than: Duration) {
+        self.review().await;
+        // Others may use the same state directory.
+        let own: Vec<_> = self.tenants().keys().cloned().collect();
+        match self.broker.gc().only(own).older_than(older_than).await {
+            Ok(report) => report.failed.iter().for_each(|it| {
+                output::warn(format_args!("gc cannot remove {}: {}", it.sandbox_id, it.error))
+            }),
+            Err(error) => output::warn(format_args!("gc failed: {error}")),
+        }
+        self.review().await;
+    }
+}
