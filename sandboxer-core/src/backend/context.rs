@@ -14,7 +14,7 @@ use super::kit::remote::Runner;
 use crate::model::Listener;
 use crate::profile::{NetworkMode, Profile, WorkspaceMode};
 use crate::snapshot::SnapshotStorage;
-use crate::state::{Folder, Plan, ProcessStamp, Record, StateDir};
+use crate::state::{self, Folder, Plan, ProcessStamp, Record, StateDir};
 use crate::workspace::Selection;
 use crate::{Error, ErrorCode, Result, SandboxId};
 
@@ -147,12 +147,10 @@ impl SandboxContext {
 
     /// Keeps, in its folder, what has to be known before there is a handle. The record's version covers it.
     pub(crate) fn write_note(&self, name: &str, note: &impl Serialize) -> Result<()> {
-        let (path, next) = (self.dir().join(name), self.dir().join(format!("{name}.new")));
-        let written = fs::write(&next, serde_json::json!(note).to_string())
-            .and_then(|()| fs::rename(&next, &path));
-        Ok(written
-            .inspect_err(|_| _ = fs::remove_file(&next))
-            .context(|| format!("cannot write {path:?}"))?)
+        let path = self.dir().join(name);
+        let json = serde_json::json!(note).to_string();
+        let written = state::replace_file(&path, json.as_bytes(), state::Durability::Synced);
+        Ok(written.context(|| format!("cannot write {path:?}"))?)
     }
 
     pub(crate) fn read_note<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {

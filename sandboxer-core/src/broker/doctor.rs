@@ -39,7 +39,7 @@ impl Broker {
 }
 
 impl Doctor<'_> {
-    /// Only this one.
+    /// Tries only this backend.
     pub fn backend(self, name: impl Into<String>) -> Self {
         Self { backend: Some(name.into()), ..self }
     }
@@ -52,15 +52,16 @@ impl Doctor<'_> {
         let mut diagnoses = Vec::new();
         for backend in self.manager.backends().iter().filter(|backend| is_wanted(backend.name())) {
             let error = self.try_out(backend.as_ref(), &profile).await.err();
-            let (backend, capabilities) = (backend.name().into(), backend.capabilities().into());
+            let capabilities = backend.capabilities().into();
+            let backend = backend.name().into();
             diagnoses.push(Diagnosis { backend, ok: error.is_none(), error, capabilities });
         }
         Ok(diagnoses)
     }
 
     async fn try_out(&self, backend: &dyn Backend, profile: &Profile) -> Result<()> {
-        let (manager, can) =
-            (self.manager, |capability| backend.capabilities().contains(&capability));
+        let manager = self.manager;
+        let can = |capability| backend.capabilities().contains(&capability);
         if can(Capability::Images) {
             backend.plan(profile).await?;
             return backend.examine(manager.state(), profile).await;
@@ -69,12 +70,14 @@ impl Doctor<'_> {
             .backend(backend.name())
             .identity(Identity::new("doctor", "doctor"));
         let sandbox = create.allow_unisolated(true).await?;
-        let ran = match can(Capability::OwnerExec) {
-            true => sandbox.exec(["true"]).await.and_then(|result| result.check().map(drop)),
-            false => Ok(()),
-        };
+        let mut ran = Ok(());
+        if can(Capability::OwnerExec) {
+            ran = sandbox.exec(["true"]).await.and_then(|result| result.check().map(drop));
+        }
         let folder = manager.folder(sandbox.id())?;
-        manager.erase(&folder, &folder.lock().await?, Some(&folder.read()?)).await.and(ran)
+        let lock = folder.lock().await?;
+        manager.erase(&folder, &lock, Some(&folder.read()?)).await?;
+        ran
     }
 }
 

@@ -15,7 +15,7 @@ use crate::model::Listener;
 use crate::snapshot::{
     self, Header, Opened, Output, Part, SnapshotRecord, SnapshotStorage, Thawed,
 };
-use crate::state::{Base, remove_tree};
+use crate::state::{Base, Durability, remove_tree};
 use crate::task::{Abandoned, Cancel, blocking, blocking_until, settle};
 use crate::workspace::Selection;
 use crate::{Error, ErrorCode, Progress, Result, SnapKind, Snapshot};
@@ -57,14 +57,13 @@ impl Broker {
     /// Adds the snapshot in a file, under the id and the label that it had. It runs nothing, and a
     /// file that is refused changes nothing.
     pub fn import_snapshot(&self, path: impl AsRef<Path>) -> Import<'_> {
-        let (naming, listener) = Default::default();
         Import {
             manager: &self.manager,
             path: path.as_ref().into(),
-            naming,
+            naming: Naming::default(),
             project: None,
             max_bytes: snapshot::MAX_BYTES,
-            listener,
+            listener: Listener::default(),
         }
     }
 }
@@ -74,6 +73,7 @@ impl Export<'_> {
     pub fn with_secrets(self, with_secrets: bool) -> Self {
         Self { with_secrets, ..self }
     }
+
     /// Reports the work as it goes.
     pub fn on_progress(self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self { listener: Listener::new(callback), ..self }
@@ -89,17 +89,17 @@ impl Export<'_> {
             let storage = cancel.or(manager.names().find_anywhere(&snapshot)).await?;
             storage.must_be_whole()?;
             let snapshot = manager.names().snapshot(&storage)?;
-            let archive = manager.archive(&snapshot)?;
+            let store = manager.store_of(&snapshot)?;
             let export = |scratch: SnapshotStorage| async move {
-                if let Some(archive) = archive {
+                if let Some(store) = store {
                     listener.tell(Progress::Engine { step: "saving the image" });
-                    cancel.or(archive.export(&storage, &scratch.tree())).await?;
+                    cancel.or(store.export(&storage, &scratch.tree())).await?;
                 }
                 let writer = Writer { storage, scratch, with_secrets, listener };
                 blocking_until(&cancel, move |unwanted| writer.write(snapshot, &path, unwanted))
                     .await
             };
-            manager.with_new_storage(export).await
+            manager.with_new_storage(None, export).await
         })
         .await
     }
@@ -133,9 +133,8 @@ impl Writer {
         }
         let mut profile = profile.portable();
         if !self.with_secrets {
-            snapshot
-                .withheld
-                .extend(profile.take_secrets().iter().map(|name| format!("env.{name}")));
+            let secrets = profile.take_secrets();
+            snapshot.withheld.extend(secrets.iter().map(|name| format!("env.{name}")));
         }
         let mut output = Output::new(path)?;
         let parts = if snapshot.kind.is_trees() { storage.parts() } else { vec![Part::Workspace] };
@@ -167,7 +166,8 @@ impl Writer {
         snapshot.withheld.truncate(MAX_OMITTED);
         let header =
             Header { snapshot: Snapshot { automatic: false, ..snapshot }, profile, parts, base };
-        output.finish(&header).map(|()| header.snapshot)
+        output.finish(&header)?;
+        Ok(header.snapshot)
     }
 
     fn select(&self, tree: &Path) -> Selection {
@@ -221,7 +221,7 @@ impl Import<'_> {
             snapshot.project = project.or(snapshot.project.take());
             let reader = Reader { opened, room: max_bytes, listener };
             manager
-                .with_new_storage(|storage| import(&manager, storage, reader, naming, cancel))
+                .with_new_storage(None, |storage| import(&manager, storage, reader, naming, cancel))
                 .await
         })
         .await
@@ -238,25 +238,28 @@ async fn import(
     let Header { snapshot, profile, base, .. } = &reader.opened.header;
     manager.check_id(&snapshot.snapshot_id)?;
     naming.label = naming.label.or(snapshot.label.clone());
-    let archive = manager.archive(snapshot)?;
+    let store = manager.store_of(snapshot)?;
     let unnamed = Snapshot { label: None, automatic: false, ..snapshot.clone() };
     let mut record = SnapshotRecord::new(unnamed, profile.clone().portable(), None);
     record.base = base.filter(|base| *base != Base::Frozen);
 
-    let storage = storage.clone();
-    storage.write(&record, false)?;
-    archive.map_or(Ok(()), |archive| archive.prepare(&storage, None))?;
+    storage.write(&record, Durability::Unsynced)?;
+    if let Some(store) = store {
+        store.prepare(&storage, None)?;
+    }
     cancel.or(manager.check_naming(&storage, &record.snapshot, &naming)).await?;
-    let (max_bytes, listener, filled) = (reader.room, reader.listener.clone(), storage.clone());
+    let max_bytes = reader.room;
+    let listener = reader.listener.clone();
+    let filled = storage.clone();
     record.snapshot.size =
         blocking_until(&cancel, move |unwanted| reader.read(&filled, unwanted)).await?;
-    if let Some(archive) = archive {
+    if let Some(store) = store {
         listener.tell(Progress::Engine { step: "loading the image" });
         record.snapshot.size =
-            cancel.or(archive.import(&storage, &storage.tree(), max_bytes)).await?.size;
+            cancel.or(store.import(&storage, &storage.tree(), max_bytes)).await?.size;
         remove_tree(&storage.tree())?;
     }
-    cancel.or(storage.sync()).await?;
+    storage.sync(&cancel).await?;
     manager.publish(&storage, record, &naming).await
 }
 
@@ -269,17 +272,16 @@ struct Reader {
 }
 
 impl Reader {
-    /// Gives the bytes in its trees.
+    /// Unpacks the file into `storage`, and gives the bytes in its trees.
     fn read(mut self, storage: &SnapshotStorage, unwanted: &AtomicBool) -> Result<u64> {
         let Header { snapshot, parts, base, .. } = &self.opened.header;
-        let (is_trees, has_base) = (snapshot.kind.is_trees(), *base == Some(Base::Captured));
+        let is_trees = snapshot.kind.is_trees();
+        let has_base = *base == Some(Base::Captured);
         let mut size = 0;
         for part in parts.clone() {
+            let to = storage.part(part);
             let room = self.room - size;
-            size += self
-                .opened
-                .unpack(&storage.part(part), is_trees, room, &self.listener, unwanted)?
-                .bytes;
+            size += self.opened.unpack(&to, is_trees, room, &self.listener, unwanted)?.bytes;
         }
         if has_base {
             let base = storage.first_baseline();
@@ -287,10 +289,8 @@ impl Reader {
                 self.opened.unpack(&base, false, self.room - size, &self.listener, unwanted)?;
             // Its holes are read as zeros, so they count here.
             if tally.hole_bytes > self.room {
-                return Err(Error::new(
-                    ErrorCode::TooLarge,
-                    "the snapshot's base has more than its limit",
-                ));
+                let message = "the snapshot's base has more than its limit";
+                return Err(Error::new(ErrorCode::TooLarge, message));
             }
             Baseline::open(&base)?;
         }

@@ -18,10 +18,15 @@ use crate::snapshot::{self, SnapshotStorage};
 use crate::state::{Base, Lock, SNAPSHOTS, remove_tree};
 use crate::task::blocking;
 use crate::workspace::{self, LeftOut, Selection, View};
-use crate::{ErrorCode, Result};
+use crate::{Error, ErrorCode, Result};
 
 /// In the sandbox's folder of changes, while `setup` runs.
 const BEFORE_SETUP: &str = "before-setup";
+
+/// Whether a failed capture only means that the sandbox will have no diff.
+fn rules_out_a_base(error: &Error) -> bool {
+    matches!(error.code(), ErrorCode::TooLarge | ErrorCode::PermissionDenied)
+}
 
 impl Unfinished {
     /// Before there is a sandbox: settles what it rests on, and gives what is to be copied into it.
@@ -36,16 +41,18 @@ impl Unfinished {
                 self.rest_on(storage).await?;
                 Ok((mode == WorkspaceMode::Copy).then(|| Selection::all(&storage.tree())))
             }
-            (Some(Restore::Saved(storage)), _) => self.rest_on(storage).await.map(|()| None),
+            (Some(Restore::Saved(storage)), _) => {
+                self.rest_on(storage).await?;
+                Ok(None)
+            }
             (None, Some(source)) => {
                 let files = self.select(backend, source, request)?;
                 match mode {
-                    WorkspaceMode::Copy => Ok(Some(files)),
-                    WorkspaceMode::Layered => {
-                        self.rest_on_repo(files, request).await.map(|()| None)
-                    }
-                    WorkspaceMode::Bind => self.guard_bound(backend, files).await.map(|()| None),
+                    WorkspaceMode::Copy => return Ok(Some(files)),
+                    WorkspaceMode::Layered => self.rest_on_repo(files, request).await?,
+                    WorkspaceMode::Bind => self.guard_bound(backend, files).await?,
                 }
+                Ok(None)
             }
             _ => Ok(None),
         }
@@ -95,6 +102,7 @@ impl Unfinished {
         self.record.warnings.extend(left_out.warning());
     }
 
+    /// Records that the sandbox needs `storage`, which is then kept for as long as the sandbox is.
     async fn rest_on(&mut self, storage: &SnapshotStorage) -> Result<()> {
         let lock = self.lock().await?;
         self.record.storage = Some(storage.key().into());
@@ -102,7 +110,7 @@ impl Unfinished {
         storage.add_user(&self.folder)
     }
 
-    /// On a frozen copy that another sandbox has made, if the repo has not changed since.
+    /// Rests the sandbox on a frozen copy of the repo: an earlier one, if the repo has not changed since.
     async fn rest_on_repo(&mut self, files: Selection, request: &CreateRequest) -> Result<()> {
         let manager = self.manager.clone();
         let (files, name) = blocking(move |_| {
@@ -154,13 +162,8 @@ impl Unfinished {
     ) -> Result<()> {
         let copied = match (host_workspace, guest) {
             (Some(folder), _) => {
-                workspace::copy(
-                    files,
-                    folder,
-                    listener.clone(),
-                    Arc::clone(&self.writing).lock_owned().await,
-                )
-                .await
+                let writing = Arc::clone(&self.writing).lock_owned().await;
+                workspace::copy(files, folder, listener.clone(), writing).await
             }
             (None, Some(guest)) => {
                 let upload = self.record.on_workspace(FileAction::Upload);
@@ -174,10 +177,12 @@ impl Unfinished {
 
     fn note_copy(&mut self, copied: Result<Tally>) -> Result<()> {
         let copy = PendingCopy::default();
-        copy.delivered(copied).map(|()| self.record.warnings.extend(copy.warning()))
+        copy.delivered(copied)?;
+        self.record.warnings.extend(copy.warning());
+        Ok(())
     }
 
-    /// Before `setup`, so that an apply can tell the host's files as they were copied.
+    /// Captures the workspace before `setup`, so that an apply can tell the host's files as copied.
     pub(super) async fn note_what_was_copied(
         &self,
         guest: &Channel,
@@ -185,11 +190,7 @@ impl Unfinished {
     ) -> Result<()> {
         match self.capture(guest, request, self.folder.changes().join(BEFORE_SETUP)).await {
             // The base will then fail too, and say so.
-            Err(error)
-                if matches!(error.code(), ErrorCode::TooLarge | ErrorCode::PermissionDenied) =>
-            {
-                Ok(())
-            }
+            Err(error) if rules_out_a_base(&error) => Ok(()),
             captured => captured,
         }
     }
@@ -210,7 +211,7 @@ impl Unfinished {
         captured.await
     }
 
-    /// `began_empty` says that the backend made the workspace as an empty folder.
+    /// Settles what diffs start from. `began_empty` says that the backend made an empty workspace.
     #[tracing::instrument(level = "debug", skip_all)]
     pub(super) async fn take_base(
         &mut self,
@@ -234,9 +235,7 @@ impl Unfinished {
             _ => {}
         }
         match self.capture(guest, request, self.folder.baseline()).await {
-            Err(error)
-                if matches!(error.code(), ErrorCode::TooLarge | ErrorCode::PermissionDenied) =>
-            {
+            Err(error) if rules_out_a_base(&error) => {
                 self.record.warnings.push(format!("diff will not work: {error}"));
                 Ok(Base::Missing)
             }

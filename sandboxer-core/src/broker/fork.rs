@@ -18,7 +18,8 @@ pub struct Fork<'a> {
 impl Sandbox {
     /// Makes a new sandbox with the files that this one has now, its profile and its diff's base.
     pub fn fork(&self) -> Fork<'_> {
-        let (identity, cancel) = (self.identity().clone(), Box::pin(std::future::pending()));
+        let identity = self.identity().clone();
+        let cancel = Box::pin(std::future::pending());
         Fork { sandbox: self, identity, detach: false, listener: Listener::default(), cancel }
     }
 }
@@ -52,19 +53,16 @@ impl<'a> Fork<'a> {
         let Self { sandbox, identity, detach, listener, mut cancel } = self;
         let pending = sandbox.log("fork")?;
         let manager = sandbox.manager();
-        let forked = manager.with_new_storage(|storage| async move {
+        let folder = manager.folder(sandbox.id())?;
+        let forked = manager.with_new_storage(Some(&folder), |storage| async move {
             identity.check()?;
             let backend =
                 cancellable(sandbox.save_for_a_fork(&storage, listener.clone()), &mut cancel)
                     .await?;
             // Whoever made this sandbox has consented to its backend.
             let create = Create::new(Some(manager.clone())).backend(backend).allow_unisolated(true);
-            create
-                .identity(identity)
-                .detach(detach)
-                .forking(storage, listener)
-                .cancel_on(cancel)
-                .await
+            let create = create.identity(identity).detach(detach);
+            create.forking(storage, listener).cancel_on(cancel).await
         });
         pending.end(forked.await)
     }

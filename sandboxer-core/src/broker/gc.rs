@@ -36,9 +36,9 @@ pub struct Gc<'a> {
 pub struct GcReport {
     /// The sandboxes that were removed, or that would be.
     pub removed: Vec<SandboxId>,
-    /// Those that were left because they hold work that is nowhere else.
+    /// The sandboxes that were left because they hold work that is nowhere else.
     pub spared: Vec<Spared>,
-    /// Those that could not be removed.
+    /// The sandboxes that could not be removed.
     pub failed: Vec<GcFailure>,
     /// Whether it only looked.
     pub dry_run: bool,
@@ -56,9 +56,9 @@ pub struct Spared {
 
 /// What a collection makes of one sandbox.
 enum Verdict {
-    Stays,
+    Kept,
     Spared { size: u64 },
-    Goes,
+    Removed,
 }
 
 /// A sandbox that a collection could not remove.
@@ -67,7 +67,7 @@ enum Verdict {
 pub struct GcFailure {
     /// Its id.
     pub sandbox_id: SandboxId,
-    /// Why not.
+    /// Why it could not be removed.
     pub error: Error,
 }
 
@@ -111,9 +111,9 @@ impl Gc<'_> {
         for folder in folders {
             let sandbox_id = folder.id().clone();
             match self.collect(&folder, &snapshots).await {
-                Ok(Verdict::Goes) => report.removed.push(sandbox_id),
+                Ok(Verdict::Removed) => report.removed.push(sandbox_id),
                 Ok(Verdict::Spared { size }) => report.spared.push(Spared { sandbox_id, size }),
-                Ok(Verdict::Stays) => {}
+                Ok(Verdict::Kept) => {}
                 Err(error)
                     if matches!(
                         error.code(),
@@ -137,14 +137,15 @@ impl Gc<'_> {
         if !self.dry_run {
             self.manager.state().remove_old_guests();
             for key in self.manager.state().storage_keys() {
-                self.manager.let_go_of(&key).await;
+                self.manager.try_collect_storage(&key).await;
             }
+            self.manager.names().remove_temporary_link().await?;
             self.prune_journal().await?;
         }
         Ok(report)
     }
 
-    /// What a sandbox has written to the host is remembered for as long as it has an heir.
+    /// What a sandbox has written to the host is remembered for as long as it has a descendant.
     async fn prune_journal(&self) -> Result<()> {
         let state = self.manager.state();
         let mut remembered = HashSet::new();
@@ -165,9 +166,9 @@ impl Gc<'_> {
     }
 
     async fn collect(&self, folder: &Folder, snapshots: &[Snapshot]) -> Result<Verdict> {
-        let Some(lock) = folder.try_lock()? else { return Ok(Verdict::Stays) };
+        let Some(lock) = folder.try_lock()? else { return Ok(Verdict::Kept) };
         let (record, is_garbage) = match folder.read() {
-            Ok(record) if record.must_be_on_this_host().is_err() => return Ok(Verdict::Stays),
+            Ok(record) if record.must_be_on_this_host().is_err() => return Ok(Verdict::Kept),
             Ok(mut record) => {
                 let was_provisioning = record.state == State::Provisioning;
                 if self.manager.update(&mut record).await && !self.dry_run {
@@ -188,7 +189,7 @@ impl Gc<'_> {
             Err(error) => return Err(error),
         };
         if !is_garbage {
-            return Ok(Verdict::Stays);
+            return Ok(Verdict::Kept);
         }
         if !self.all
             && let Some(size) = self.unsaved_work(folder, record.as_ref(), snapshots).await?
@@ -198,10 +199,10 @@ impl Gc<'_> {
         if !self.dry_run {
             self.manager.erase(folder, &lock, record.as_ref()).await?;
         }
-        Ok(Verdict::Goes)
+        Ok(Verdict::Removed)
     }
 
-    /// The size of its files, if it holds work that is nowhere else.
+    /// The size of a sandbox's files, if it holds work that is nowhere else.
     async fn unsaved_work(
         &self,
         folder: &Folder,
@@ -209,9 +210,10 @@ impl Gc<'_> {
         snapshots: &[Snapshot],
     ) -> Result<Option<u64>> {
         let Some(record) = record else {
-            // With no record to compare by, any files may be work.
+            // With no record to compare by, any files may be work, also those in a container or a machine.
             let path = folder.path().to_owned();
-            return blocking(move |unwanted| bytes_in_subfolders(path, unwanted)).await;
+            let size = blocking(move |unwanted| bytes_in_subfolders(path, unwanted)).await?;
+            return Ok(size.or(folder.outside_resource().map(|_| 0)));
         };
         let can_reopen =
             self.manager.backend(&record.backend)?.capabilities().contains(&Capability::Reopen);
@@ -236,7 +238,7 @@ impl Gc<'_> {
 
 crate::task::awaitable!(Gc => GcReport);
 
-/// `None` if they hold no file. The files beside them are sandboxer's own.
+/// The bytes in the subfolders, or `None` if they hold no file. The files beside them are our own.
 fn bytes_in_subfolders(folder: PathBuf, unwanted: &AtomicBool) -> Result<Option<u64>> {
     let place = Place::Folder(folder, Force::Yes);
     let files = View::new(&place, unwanted).leaves_below(vec![Vec::new()], |_, _| true)?;

@@ -8,7 +8,7 @@ use super::selection;
 use crate::lifecycle::Manager;
 use crate::profile::{Override, Profile, WorkspaceMode};
 use crate::snapshot::{SnapshotRecord, SnapshotStorage, is_name};
-use crate::{Error, ErrorCode, Result, SnapKind};
+use crate::{Error, ErrorCode, Result};
 
 /// What a sandbox starts from, if that is not a repo.
 #[derive(Clone)]
@@ -29,7 +29,7 @@ pub enum Reference {
 }
 
 impl Manager {
-    /// The seed, the profile to grow it with, and its record if it is ours.
+    /// Finds a snapshot. Gives it, the profile for the new sandbox, and its record if it is ours.
     pub(super) async fn restore(
         &self,
         reference: Reference,
@@ -53,7 +53,7 @@ impl Manager {
             },
         };
         let record = storage.read()?;
-        let shim = self.backend_of(&record.snapshot)?.map(|backend| backend.name());
+        let holder = self.backend_of(&record.snapshot)?.map(|backend| backend.name());
         let load = |overrides| match profile {
             Some(_) => self.load_profile(profile, overrides),
             None => record.profile.load(overrides, &self.backend_names(), |profile, capability| {
@@ -61,23 +61,18 @@ impl Manager {
                 backend.is_ok_and(|backend| backend.capabilities().contains(&capability))
             }),
         };
-        let Some(shim) = shim else {
+        let Some(holder) = holder else {
             return Ok((Restore::Tree(storage), fit(load(overrides)?)?, Some(record)));
         };
 
         let asked = load(overrides.clone())?.backend;
-        if asked != "auto" && asked != shim {
-            let message = format!(
-                "a {} snapshot restores only on {shim}, not on {asked}",
-                record.snapshot.kind
-            );
-            let hint = format!(
-                "restore it there, and take a snapshot of the kind `{}`",
-                SnapKind::Filesystem
-            );
+        if asked != "auto" && asked != holder {
+            let kind = record.snapshot.kind;
+            let message = format!("a {kind} snapshot restores only on {holder}, not on {asked}");
+            let hint = "restore it there, and take a snapshot of the kind `filesystem`";
             return Err(Error::new(ErrorCode::Unsupported, message).with_hint(hint));
         }
-        overrides.push(Override::Tables(json!({ "backend": shim })));
+        overrides.push(Override::Tables(json!({ "backend": holder })));
         Ok((Restore::Saved(storage), fit(load(overrides)?)?, Some(record)))
     }
 
@@ -88,23 +83,21 @@ impl Manager {
         profile: Option<&Path>,
         overrides: Vec<Override>,
     ) -> Result<Option<Profile>> {
-        let (mut profile, state) = (self.load_profile(profile, overrides)?, self.state().clone());
+        let mut profile = self.load_profile(profile, overrides)?;
         let mut found = Vec::new();
-        for backend in self
-            .backends()
-            .iter()
-            .filter(|backend| ["auto", backend.name()].contains(&&*profile.backend))
-        {
-            if let Some(archive) = backend.snapshots() {
-                found.extend(
-                    archive.find(&state, &profile, name).await.map(|image| (backend.name(), image)),
-                );
+        for backend in self.backends() {
+            if ["auto", backend.name()].contains(&&*profile.backend)
+                && let Some(store) = backend.snapshots()
+                && let Some(image) = store.find(self.state(), &profile, name).await
+            {
+                found.push((backend.name(), image));
             }
         }
         match &found[..] {
             [] => Ok(None),
             [(backend, image)] => {
-                (profile.backend, profile.image) = (backend.to_string(), Some(image.clone()));
+                profile.backend = backend.to_string();
+                profile.image = Some(image.clone());
                 Ok(Some(profile))
             }
             [(first, _), (second, _), ..] => {
@@ -115,6 +108,7 @@ impl Manager {
     }
 }
 
+/// Adapts a profile to a start from a snapshot, which has already been set up.
 fn fit(mut profile: Profile) -> Result<Profile> {
     if profile.workspace.mode == WorkspaceMode::Bind {
         return Err(profile.mistake("workspace.mode", "a snapshot cannot be bound"));

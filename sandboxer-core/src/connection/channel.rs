@@ -11,7 +11,7 @@ use super::{Transport, shortcut};
 use crate::{Error, ErrorCode, Result};
 
 /// How long a guest may take over something that needs no work of it.
-const PROMPT: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How long a guest may be silent in the middle of a file call.
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -29,7 +29,7 @@ pub(crate) async fn within<T>(
 #[derive(Clone)]
 pub(crate) struct Channel {
     client: Arc<Client>,
-    /// The same, unless there is a [`shortcut`].
+    /// The [`shortcut`] to the guest if there is one, and otherwise `client`.
     shortest: Arc<Client>,
     /// The runtime whose task moves its frames.
     runtime: Id,
@@ -39,9 +39,10 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub async fn open(transport: Transport) -> Result<Self> {
-        let client = within(PROMPT, Client::connect(transport.reader, transport.writer)).await?;
+        let client =
+            within(REPLY_TIMEOUT, Client::connect(transport.reader, transport.writer)).await?;
         let shortcut = async { shortcut::take(&client, &transport.shortcut?).await };
-        let shortcut = within(PROMPT, async { Ok(shortcut.await) }).await?;
+        let shortcut = within(REPLY_TIMEOUT, async { Ok(shortcut.await) }).await?;
         let client = Arc::new(client);
         let shortest = shortcut.map_or_else(|| Arc::clone(&client), Arc::new);
         Ok(Self { client, shortest, runtime: Handle::current().id(), member: None })
@@ -54,13 +55,15 @@ impl Channel {
             && !self.shortest.is_closed()
     }
 
-    pub fn request(&self, request: Request) -> Result<Stream> {
-        let as_member = |request, member: &String| Request::As(member.clone(), Box::new(request));
+    pub fn request(&self, mut request: Request) -> Result<Stream> {
         // A shim has to overhear what bears on the sandbox's life.
         let is_about_life =
             matches!(request, Request::Claim(_) | Request::SetTtl(_) | Request::Stop);
         let client = if is_about_life { &self.client } else { &self.shortest };
-        Ok(client.open(&self.member.iter().fold(request, as_member))?)
+        if let Some(member) = &self.member {
+            request = Request::As(member.clone(), Box::new(request));
+        }
+        Ok(client.open(&request)?)
     }
 
     pub fn acting_as(&self, member: Option<String>) -> Self {
@@ -74,25 +77,25 @@ impl Channel {
     /// Takes charge of a fresh guest.
     pub async fn claim(&self, claim: Claim) -> Result<Lease> {
         let stream = self.request(Request::Claim(claim))?;
-        within(PROMPT, stream.recv_done()).await?;
+        within(REPLY_TIMEOUT, stream.recv_done()).await?;
         Ok(Lease(stream))
     }
 
     pub async fn probe(&self) -> Result<Probe> {
-        match within(PROMPT, self.request(Request::Probe)?.recv()).await? {
+        match within(REPLY_TIMEOUT, self.request(Request::Probe)?.recv()).await? {
             Item::Message(Message::Probe(probe)) => Ok(probe),
             _ => Err(Stream::out_of_turn().into()),
         }
     }
 
     pub async fn set_ttl(&self, ttl: Duration) -> Result<()> {
-        within(PROMPT, self.request(Request::SetTtl(ttl))?.recv_done()).await
+        within(REPLY_TIMEOUT, self.request(Request::SetTtl(ttl))?.recv_done()).await
     }
 
     /// Asks the guest to end, and waits until it has let go of the connection.
     pub async fn stop(&self) -> Result<()> {
         let stream = self.request(Request::Stop)?;
-        within(PROMPT, async { Ok(stream.closed().await) }).await.map(drop)
+        within(REPLY_TIMEOUT, async { Ok(stream.closed().await) }).await.map(drop)
     }
 }
 
@@ -101,7 +104,7 @@ pub(crate) struct Lease(Stream);
 
 impl Lease {
     pub async fn ready(self, ttl: Duration, detached: bool) -> Result<()> {
-        within(PROMPT, self.0.send(&Message::Ready { ttl, detached })).await?;
-        within(PROMPT, self.0.recv_done()).await
+        within(REPLY_TIMEOUT, self.0.send(&Message::Ready { ttl, detached })).await?;
+        within(REPLY_TIMEOUT, self.0.recv_done()).await
     }
 }

@@ -18,11 +18,11 @@ use crate::{Error, ErrorCode, ExecResult, Outcome, Result};
 const GRACE: Duration = Duration::from_secs(15);
 
 /// How much output can still be under way then: full pipes and a full window, with room to spare.
-const STRAGGLING_BYTES: usize = 16 << 20;
+const MAX_LATE_BYTES: usize = 16 << 20;
 
 const STDIN_CHUNK: usize = 64 << 10;
 
-/// A command that may be sent.
+/// A command that has passed the profile's checks.
 pub struct Approved {
     pub exec: Exec,
     pub max_output: usize,
@@ -75,8 +75,8 @@ pub struct Ends<'a> {
     pub cancel: Option<BoxFuture<'a, ()>>,
 }
 
-/// `longest_wait` bounds the wait for a slot, and the pauses: no sandbox lives longer. `has_expired`
-/// is asked if the guest is lost.
+/// Runs a command to its end. `longest_wait` bounds its wait in the queue, and the pauses: no sandbox
+/// lives longer. `has_expired` is asked if the guest is lost.
 pub async fn run(
     channel: &Channel,
     command: Approved,
@@ -116,7 +116,7 @@ fn caller_failed(action: &str, error: io::Error) -> Error {
         .with_source(error)
 }
 
-/// Returns only if the caller's reader fails. How the guest fares shows in what it sends.
+/// Sends stdin. Returns only if the caller's reader fails: the guest's failures show in what it sends.
 async fn feed(stream: &Stream, stdin: Option<Input<'_>>) -> Error {
     match stdin {
         None => return std::future::pending().await,
@@ -176,7 +176,7 @@ impl Exchange<'_, '_> {
         given_up.map_or_else(|| Ok(ended??), Err)
     }
 
-    /// The inner error is that of a sink.
+    /// Passes on the output until the command ends. The inner error is that of a sink.
     async fn receive(&mut self) -> Result<io::Result<ExecResult>> {
         loop {
             let (index, bytes) = match self.deadline.recv(self.stream).await? {
@@ -238,7 +238,7 @@ struct Deadline {
 impl Deadline {
     fn new(timeout: Duration, pause_allowance: Duration) -> Self {
         let at = Instant::now() + timeout;
-        Self { at, grace: GRACE, bytes: STRAGGLING_BYTES, pause_allowance, is_paused: false }
+        Self { at, grace: GRACE, bytes: MAX_LATE_BYTES, pause_allowance, is_paused: false }
     }
 
     fn restart(&mut self, timeout: Duration) {

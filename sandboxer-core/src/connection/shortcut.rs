@@ -11,12 +11,15 @@ use sandboxer_guest::wire::{Client, Item, Message, Request};
 use super::Transport;
 use crate::state::ProcessStamp;
 
-/// `None` if it cannot be had, and the long way has to do.
-pub(crate) async fn take(long_way: &Client, guest: &ProcessStamp) -> Option<Client> {
-    let (pidfd, stream) = (guest.open().ok()?, long_way.open(&Request::Shortcut).ok()?);
+/// Asks for the direct connection over `relayed`. `None` if it cannot be had.
+pub(crate) async fn take(relayed: &Client, guest: &ProcessStamp) -> Option<Client> {
+    let pidfd = guest.open().ok()?;
+    let stream = relayed.open(&Request::Shortcut).ok()?;
     let Item::Message(Message::Descriptor(number)) = stream.recv().await.ok()? else { return None };
     let socket = UnixStream::from(pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty()).ok()?);
-    socket.local_addr().and_then(|_| socket.set_nonblocking(true)).ok()?;
+    // The guest chose the descriptor, so this checks that it is a Unix socket.
+    socket.local_addr().ok()?;
+    socket.set_nonblocking(true).ok()?;
     stream.send(&Message::Done).await.ok()?;
     let transport = Transport::from(tokio::net::UnixStream::from_std(socket).ok()?).holding(stream);
     Client::connect(transport.reader, transport.writer).await.ok()

@@ -68,17 +68,11 @@ impl AsyncWrite for NoSigpipe {
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
         let socket: &UnixStream = self.0.as_ref();
-        let send = || {
-            Ok(rustix::net::sendmsg(
-                socket,
-                slices,
-                &mut SendAncillaryBuffer::default(),
-                SendFlags::NOSIGNAL,
-            )?)
-        };
+        let mut control = SendAncillaryBuffer::default();
+        let mut send = || rustix::net::sendmsg(socket, slices, &mut control, SendFlags::NOSIGNAL);
         loop {
             ready!(socket.poll_write_ready(cx))?;
-            match socket.try_io(Interest::WRITABLE, send) {
+            match socket.try_io(Interest::WRITABLE, || Ok(send()?)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 sent => return Poll::Ready(sent),
             }

@@ -54,14 +54,14 @@ impl Tool {
         [self.program.clone().into()].into_iter().chain(args).collect()
     }
 
-    /// If its future is dropped, the program still runs to its end or its limit.
+    /// A run of the program. If its future is dropped, the program still runs to its end or its limit.
     pub fn subprocess(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Subprocess<'_> {
         let argv = self.argv(args);
         Subprocess {
             tool: self,
             argv,
             limit: DEFAULT_LIMIT,
-            manner: UNCANCELLABLE,
+            on_cancel: UNCANCELLABLE,
             stdin: None,
             stdout: None,
             on_line: None,
@@ -78,7 +78,7 @@ pub struct Subprocess<'a> {
     tool: &'a Tool,
     argv: Vec<OsString>,
     limit: Duration,
-    manner: &'static str,
+    on_cancel: &'static str,
     stdin: Option<File>,
     stdout: Option<File>,
     on_line: Option<LineCallback<'a>>,
@@ -92,10 +92,10 @@ impl<'a> Subprocess<'a> {
 
     /// Ends the program when the future is dropped, or this process dies.
     pub fn cancellable(self) -> Self {
-        Self { manner: CANCELLABLE, ..self }
+        Self { on_cancel: CANCELLABLE, ..self }
     }
 
-    /// A lock on `file` is thus held for as long as the program runs.
+    /// Gives the program `file` as stdin. A lock on that is thus held for as long as the program runs.
     pub fn stdin(self, file: File) -> Self {
         Self { stdin: Some(file), ..self }
     }
@@ -120,7 +120,7 @@ impl<'a> Subprocess<'a> {
         self.until.is_some_and(|condition| condition(stdout))
     }
 
-    /// Its stdout. If it fails, the error is `backend_failed`, and the message its last words.
+    /// Runs the program, and gives its stdout. A failure is `backend_failed`, with the end of its stderr.
     #[tracing::instrument(name = "subprocess", level = "debug", skip_all, fields(argv = ?self.argv.get(..2)))]
     pub async fn run(mut self) -> Result<String> {
         let name = Path::new(&self.argv[0]).file_name().unwrap_or_default().display().to_string();
@@ -151,8 +151,9 @@ impl<'a> Subprocess<'a> {
 
     async fn start(&mut self) -> io::Result<(duct::Handle, [Receiver; 2])> {
         let limit = self.limit.as_secs().to_string();
-        let args = ["subprocess", self.manner, &limit].map(OsString::from).into_iter();
-        let ((stdout, their_stdout), (stderr, their_stderr)) = (io::pipe()?, io::pipe()?);
+        let args = ["subprocess", self.on_cancel, &limit].map(OsString::from).into_iter();
+        let (stdout, their_stdout) = io::pipe()?;
+        let (stderr, their_stderr) = io::pipe()?;
         let command = duct::cmd(&self.tool.guest, args.chain(self.argv.clone()))
             .full_env(self.tool.env.iter().cloned())
             .stderr_file(their_stderr)
@@ -172,7 +173,8 @@ impl<'a> Subprocess<'a> {
 
     /// Reads up to the trailer, not to the end: a daemon that the program left may hold the pipes.
     async fn collect(&self, pipes: [Receiver; 2]) -> io::Result<[Vec<u8>; 2]> {
-        let (mut kept, mut is_open) = ([Vec::new(), Vec::new()], [true, true]);
+        let mut kept = [Vec::new(), Vec::new()];
+        let mut is_open = [true, true];
         while is_open[1] && split_trailer(&kept[1]).is_none() && !self.has_enough(&kept[0]) {
             let index = tokio::select! {
                 ready = pipes[0].readable(), if is_open[0] => ready.map(|()| 0)?,
@@ -202,20 +204,22 @@ impl<'a> Subprocess<'a> {
             let text =
                 String::from_utf8_lossy(split_trailer(chunk).map_or(chunk, |(said, _)| said));
             let latest = text.rsplit(['\n', '\r']).map(str::trim).find(|line| !line.is_empty());
-            latest.into_iter().for_each(|line| callback(&printable(line)));
+            if let Some(line) = latest {
+                callback(&printable(line));
+            }
         }
         Ok(length)
     }
 }
 
-/// What the program said, and how it ended.
+/// Splits stderr into what the program wrote, and the helper's report of how it ended.
 fn split_trailer(stderr: &[u8]) -> Option<(&[u8], &[u8])> {
     let at = stderr.windows(TRAILER.len()).rposition(|window| window == TRAILER)?;
     let rest = &stderr[at + TRAILER.len()..];
     Some((&stderr[..at], &rest[..rest.iter().position(|byte| *byte == b'\n')?]))
 }
 
-/// If the guest's file was only just written, a child of another thread may still have it open.
+/// Retries on `ETXTBSY`: if the guest's file was just written, another thread's child may have it open.
 pub async fn when_not_busy<T>(mut spawn: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     for _ in 0..200 {
         match spawn() {

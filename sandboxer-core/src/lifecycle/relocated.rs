@@ -14,7 +14,7 @@ use crate::task::blocking;
 use crate::{Error, ErrorCode, Result, State, workspace};
 
 impl Record {
-    /// Fails if only another machine can act on it.
+    /// Fails if only another machine can act on the sandbox.
     pub fn must_be_on_this_host(&self) -> Result<()> {
         let Some(host) = self.other_host().filter(|_| self.state != State::Destroyed) else {
             return Ok(());
@@ -53,6 +53,9 @@ impl Manager {
             stored.origin = record.origin.clone();
             self.locate_workspace(&mut stored);
             let _ = folder.write(&lock, &stored);
+            if folder.read_spare().is_some() {
+                let _ = folder.write_spare(&lock, &stored);
+            }
         }
     }
 
@@ -74,6 +77,7 @@ impl Manager {
             return blocking(move |_| remove_copied_files(&folder)).await;
         }
         self.backend(&record.backend)?.remove(&self.context(record)).await?;
+        folder.remove_spare()?;
         if record.profile.workspace.mode == WorkspaceMode::Bind {
             blocking(move |_| workspace::bound::release(&folder)).await?;
         }

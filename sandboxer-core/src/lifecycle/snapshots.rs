@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use sandboxer_guest::error::Context;
 
@@ -9,9 +10,15 @@ use super::Manager;
 use crate::backend::{Backend, Snapshots};
 use crate::model::unsupported;
 use crate::snapshot::{Names, SnapshotRecord, SnapshotStorage, check_label, is_id};
-use crate::state::{Folder, remove_tree};
+use crate::state::{Durability, Folder, remove_tree};
 use crate::task::blocking;
 use crate::{Error, ErrorCode, Result, SnapKind, Snapshot};
+
+/// In a sandbox's folder, followed by a key: an empty file for each storage that is being filled from it.
+const FILLING: &str = "record.filling.";
+
+/// How often garbage that is still locked is looked at again.
+const COLLECT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The name that a new snapshot is to have.
 #[derive(Clone, Default)]
@@ -20,14 +27,15 @@ pub(crate) struct Naming {
     pub replace: bool,
 }
 
-/// It has an empty file, `TIME.SNAPSHOT_ID`, for each snapshot that a rollback has taken.
+/// The folder that has an empty file, `TIME.SNAPSHOT_ID`, for each snapshot that a rollback has taken.
 fn automatic_notes(folder: &Folder) -> PathBuf {
     folder.changes().join("rollbacks")
 }
 
 impl Manager {
     pub async fn snapshots(&self) -> Result<Vec<Snapshot>> {
-        let (names, mut snapshots) = (self.names(), Vec::new());
+        let names = self.names();
+        let mut snapshots = Vec::new();
         for (id, key) in names.all()?.into_iter().filter(|(name, _)| is_id(name)) {
             match names.open(&id, &key).await?.map(|storage| names.snapshot(&storage)).transpose() {
                 Ok(snapshot) => snapshots.extend(snapshot),
@@ -42,15 +50,16 @@ impl Manager {
     pub async fn delete_snapshot(&self, snapshot: impl AsRef<str>) -> Result<()> {
         let names = self.names();
         let storage = names.find_anywhere(snapshot.as_ref()).await?;
-        let (key, lock) = (storage.key().to_owned(), names.lock().await?);
-        match self.archive_for(&storage)? {
-            Some(archive) => archive.take_names(&storage).await?,
+        let key = storage.key().to_owned();
+        let lock = names.lock().await?;
+        match self.store_holding(&storage)? {
+            Some(store) => store.take_names(&storage).await?,
             None => drop(storage),
         }
         names.of(&key)?.iter().try_for_each(|name| names.remove(&lock, name))?;
         names.sync();
         drop(lock);
-        self.collect_storage(&key).await
+        self.collect_storage(&key).await.map(drop)
     }
 
     /// Publishes what a rollback of the sandbox in `folder` replaces.
@@ -62,7 +71,7 @@ impl Manager {
     ) -> Result<Snapshot> {
         record.snapshot.automatic = true;
         let Snapshot { created_at, snapshot_id, .. } = &record.snapshot;
-        // First, so that the snapshot cannot outlast its sandbox.
+        // The note comes first, so that the snapshot cannot outlast its sandbox.
         let note =
             automatic_notes(folder).join(format!("{}.{snapshot_id}", created_at.as_nanosecond()));
         fs::create_dir_all(automatic_notes(folder))
@@ -71,7 +80,7 @@ impl Manager {
         self.publish(storage, record, &Naming::default()).await
     }
 
-    /// Deletes those that the rollbacks of a sandbox have taken, but for the latest `kept`.
+    /// Deletes the snapshots that the rollbacks of a sandbox have taken, but for the latest `kept`.
     pub async fn drop_automatic_snapshots(&self, folder: &Folder, kept: usize) -> Result<()> {
         let notes = fs::read_dir(automatic_notes(folder)).into_iter().flatten().flatten();
         let mut notes: Vec<_> = notes.map(|note| note.path()).collect();
@@ -98,18 +107,17 @@ impl Manager {
         Names(self.state())
     }
 
-    /// The backend whose own kind this is. A workspace has none.
+    /// The backend that holds a snapshot of its own kind. Frozen trees have none.
     pub fn backend_of(&self, snapshot: &Snapshot) -> Result<Option<&dyn Backend>> {
         let kind = snapshot.kind;
         if kind == SnapKind::Custom {
             let backend = self.backend(snapshot.backend.as_deref().unwrap_or_default())?;
-            let is_its_kind = backend.snapshots().is_some_and(|archive| archive.kind() == kind);
+            let is_its_kind = backend.snapshots().is_some_and(|store| store.kind() == kind);
             let cannot = || unsupported(backend.name(), "hold custom snapshots");
             return is_its_kind.then_some(Some(backend)).ok_or_else(cannot);
         }
         let mut backends = self.backends().iter().map(AsRef::as_ref);
-        match backends
-            .find(|backend| backend.snapshots().is_some_and(|archive| archive.kind() == kind))
+        match backends.find(|backend| backend.snapshots().is_some_and(|store| store.kind() == kind))
         {
             None if !kind.is_trees() => Err(Error::new(
                 ErrorCode::BackendUnavailable,
@@ -119,23 +127,24 @@ impl Manager {
         }
     }
 
-    pub fn archive(&self, snapshot: &Snapshot) -> Result<Option<&dyn Snapshots>> {
+    /// The part of that backend which stores snapshots.
+    pub fn store_of(&self, snapshot: &Snapshot) -> Result<Option<&dyn Snapshots>> {
         Ok(self.backend_of(snapshot)?.and_then(Backend::snapshots))
     }
 
-    /// A slot with no record, or a damaged one, can still be removed.
-    fn archive_for(&self, storage: &SnapshotStorage) -> Result<Option<&dyn Snapshots>> {
+    /// A missing or damaged record gives `None`, so that such a storage can still be removed.
+    fn store_holding(&self, storage: &SnapshotStorage) -> Result<Option<&dyn Snapshots>> {
         match storage.read() {
             Err(error)
                 if matches!(error.code(), ErrorCode::FileNotFound | ErrorCode::StateCorrupt) =>
             {
                 Ok(None)
             }
-            record => self.archive(&record?.snapshot),
+            record => self.store_of(&record?.snapshot),
         }
     }
 
-    /// Fails unless the snapshot in `slot` may have this name.
+    /// Fails unless the snapshot in `storage` may have this name.
     pub async fn check_naming(
         &self,
         storage: &SnapshotStorage,
@@ -145,28 +154,26 @@ impl Manager {
         let Some(label) = &naming.label else { return Ok(()) };
         check_label(label)?;
         let taken = |by: &str| {
-            let error = Error::new(
-                ErrorCode::AlreadyExists,
-                format!("the label {label:?} is taken by {by}"),
-            );
+            let message = format!("the label {label:?} is taken by {by}");
+            let error = Error::new(ErrorCode::AlreadyExists, message);
             Err(error.with_hint("choose another, or move it with `replace` (`--replace`)"))
         };
         let names = self.names();
-        match self.archive(snapshot)? {
+        match self.store_of(snapshot)? {
             _ if naming.replace => Ok(()),
             _ if names.label_in(label, snapshot.project.as_deref()).await?.is_some() => {
                 taken("another snapshot")
             }
             // An engine has one set of tags for all projects. The image is then tagged with its id.
             _ if !names.label_anywhere(label)?.is_empty() => Ok(()),
-            Some(archive) if archive.holder(storage, label).await?.is_some() => {
+            Some(store) if store.holder(storage, label).await?.is_some() => {
                 taken(&format!("an image in {}", snapshot.kind))
             }
             _ => Ok(()),
         }
     }
 
-    /// Makes a filled slot a snapshot. To survive a loss of power, it must have been synced.
+    /// Makes a filled storage a snapshot. To survive a loss of power, it must have been synced.
     pub async fn publish(
         &self,
         storage: &SnapshotStorage,
@@ -175,18 +182,23 @@ impl Manager {
     ) -> Result<Snapshot> {
         record.snapshot.label = naming.label.clone();
         // What a rollback has moved was never synced, and neither is its record.
-        storage.write(&record, !record.snapshot.automatic)?;
-        let (names, snapshot) = (self.names(), record.snapshot);
-        let (id, lock) = (&snapshot.snapshot_id, names.lock().await?);
+        let is_moved = record.snapshot.automatic;
+        storage.write(&record, if is_moved { Durability::Unsynced } else { Durability::Synced })?;
+        let snapshot = record.snapshot;
+        let id = &snapshot.snapshot_id;
+        let names = self.names();
+        let lock = names.lock().await?;
         self.check_id(id)?;
         self.check_naming(storage, &snapshot, naming).await?;
 
         let project = snapshot.project.as_deref();
-        let (mut old_link, mut displaced, mut tag) = (None, None, id);
+        let mut old_link = None;
+        let mut displaced = None;
+        let mut tag = id;
         if let Some(label) = &naming.label {
             old_link = names.label_in(label, project).await?;
-            if let Some((link, key)) =
-                old_link.as_ref().and_then(|link| Some((link, names.key(link)?)))
+            if let Some(link) = &old_link
+                && let Some(key) = names.key(link)
             {
                 displaced = names.open(link, &key).await?;
             }
@@ -194,21 +206,21 @@ impl Manager {
                 tag = label;
             }
         }
-        let displaced =
-            displaced.and_then(|storage| Some((storage.read().ok()?.snapshot, storage)));
-        if let Some((old, storage)) = &displaced
-            && let Some(archive) = self.archive(old)?
+        if let Some(storage) = &displaced
+            && let Ok(SnapshotRecord { snapshot: old, .. }) = storage.read()
+            && let Some(store) = self.store_of(&old)?
         {
-            archive.take_names(storage).await?;
-            archive.give_name(storage, &old.snapshot_id).await?;
+            store.take_names(storage).await?;
+            store.give_name(storage, &old.snapshot_id).await?;
         }
-        if let Some(archive) = self.archive(&snapshot)? {
-            archive.give_name(storage, tag).await?;
+        if let Some(store) = self.store_of(&snapshot)? {
+            store.give_name(storage, tag).await?;
         }
         names.set(&lock, id, storage)?;
         if let Some(link) = naming.label.as_ref().map(|label| Names::of_label(label, project)) {
             if let Err(error) = names.set(&lock, &link, storage) {
-                return names.remove(&lock, id).and(Err(error));
+                names.remove(&lock, id)?;
+                return Err(error);
             }
             if let Some(old_link) = old_link.filter(|old| *old != link) {
                 names.remove(&lock, &old_link)?;
@@ -219,56 +231,135 @@ impl Manager {
     }
 
     pub fn check_id(&self, id: &str) -> Result<()> {
-        match self.names().key(id) {
-            Some(_) => Err(Error::new(
-                ErrorCode::AlreadyExists,
-                format!("the snapshot {id} is here already"),
-            )),
-            None => Ok(()),
+        if self.names().key(id).is_none() {
+            return Ok(());
         }
+        Err(Error::new(ErrorCode::AlreadyExists, format!("the snapshot {id} is here already")))
     }
 
-    /// Gives `work` a new slot, which is removed afterwards unless it has a name or a user by then.
-    /// If the future is dropped, that is left to `gc`.
-    pub async fn with_new_storage<T, F>(&self, work: impl FnOnce(SnapshotStorage) -> F) -> Result<T>
+    /// Gives `work` a new storage, which is removed afterwards unless it has a name or a user by then.
+    /// If the future is dropped, that happens in the background. If the process dies, it is left to `gc`,
+    /// or to the destroy of `source`, the sandbox that the storage is filled from.
+    pub async fn with_new_storage<T, F>(
+        &self,
+        source: Option<&Folder>,
+        work: impl FnOnce(SnapshotStorage) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let storage = SnapshotStorage::new(self.state()).await?;
         let key = storage.key().to_owned();
+        let note = source.map(|folder| folder.path().join(format!("{FILLING}{key}")));
+        // `gc` needs no note, so a failure to write one stops nothing.
+        let note = note.filter(|note| File::create(note).is_ok());
+        let mut cleanup = Cleanup(Some(Garbage { manager: self.clone(), key, note }));
         let done = work(storage).await;
-        self.let_go_of(&key).await;
+        cleanup.run().await;
         done
     }
 
-    /// Removes a slot if it is garbage now. If that fails, `gc` tries again.
-    pub async fn let_go_of(&self, key: &str) {
-        if let Err(error) = self.collect_storage(key).await {
-            tracing::warn!(storage = key, %error, "cannot remove what a snapshot left");
+    /// Removes the storages that were being filled from a sandbox, and never became snapshots.
+    pub async fn drop_unfinished_snapshots(&self, folder: &Folder) -> Result<()> {
+        for entry in fs::read_dir(folder.path()).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            if let Some(key) = name.to_str().and_then(|name| name.strip_prefix(FILLING)) {
+                self.release_storage(key).await;
+                remove_tree(&entry.path())?;
+            }
         }
+        Ok(())
     }
 
-    pub async fn collect_storage(&self, key: &str) -> Result<()> {
+    /// Removes a storage if it is garbage: now, or in the background once it is no longer locked.
+    pub async fn release_storage(&self, key: &str) {
+        Cleanup(Some(Garbage { manager: self.clone(), key: key.into(), note: None })).run().await;
+    }
+
+    /// Removes a storage if it is garbage and not locked. A failure is logged, and `gc` tries again.
+    pub async fn try_collect_storage(&self, key: &str) -> Collected {
+        self.collect_storage(key).await.unwrap_or_else(|error| {
+            tracing::warn!(storage = key, %error, "cannot remove what a snapshot left");
+            Collected::Done
+        })
+    }
+
+    async fn collect_storage(&self, key: &str) -> Result<Collected> {
         let (state, names) = (self.state(), self.names());
         let is_needed = || -> Result<bool> {
             Ok(SnapshotStorage::has_users(state, key)
                 || names.of(key)?.iter().any(|name| is_id(name)))
         };
         // The first look spares the readers of a snapshot a wait.
-        if is_needed()? {
-            return Ok(());
+        if is_needed()? || !state.storage_path(key).exists() {
+            return Ok(Collected::Done);
         }
-        let Some(storage) = SnapshotStorage::open_alone(state, key) else { return Ok(()) };
+        let Some(storage) = SnapshotStorage::open_alone(state, key) else {
+            return Ok(Collected::StillLocked);
+        };
         if is_needed()? {
-            return Ok(());
+            return Ok(Collected::Done);
         }
-        if let Some(archive) = self.archive_for(&storage)? {
-            archive.discard(&storage).await?;
+        if let Some(store) = self.store_holding(&storage)? {
+            store.discard(&storage).await?;
         }
         if !names.of(key)?.is_empty() {
             let lock = names.lock().await?;
             names.of(key)?.iter().try_for_each(|name| names.remove(&lock, name))?;
         }
-        blocking(move |_| remove_tree(&storage.path())).await
+        blocking(move |_| remove_tree(&storage.path())).await?;
+        Ok(Collected::Done)
+    }
+}
+
+/// How an attempt to remove a storage ended.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Collected {
+    /// There is nothing more to try.
+    Done,
+    /// It is garbage, but a thread or an engine's command that outlived its call still writes in it.
+    StillLocked,
+}
+
+/// A storage that is to be removed unless it is needed, and the note of it in a sandbox's folder.
+struct Garbage {
+    manager: Manager,
+    key: String,
+    note: Option<PathBuf>,
+}
+
+impl Garbage {
+    async fn try_collect(&self) -> Collected {
+        let collected = self.manager.try_collect_storage(&self.key).await;
+        if let (Collected::Done, Some(note)) = (&collected, &self.note) {
+            let _ = fs::remove_file(note);
+        }
+        collected
+    }
+}
+
+/// Collects its garbage in the background when it is dropped, unless [`run`](Self::run) has done so.
+struct Cleanup(Option<Garbage>);
+
+impl Cleanup {
+    async fn run(&mut self) {
+        if let Some(garbage) = &self.0
+            && garbage.try_collect().await == Collected::Done
+        {
+            self.0 = None;
+        }
+    }
+}
+
+impl Drop for Cleanup {
+    fn drop(&mut self) {
+        if let (Some(garbage), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(async move {
+                while garbage.try_collect().await == Collected::StillLocked {
+                    tokio::time::sleep(COLLECT_INTERVAL).await;
+                }
+            });
+        }
     }
 }

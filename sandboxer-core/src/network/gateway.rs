@@ -11,7 +11,7 @@ use crate::state::{Record, StateDir};
 const PROXY_PORT: u16 = 3128;
 const NOT_PROXIED: &str = "localhost,127.0.0.1,::1";
 
-/// The default shows nothing.
+/// The ports on a sandbox's loopback that lead to the host. The default has none.
 #[derive(Default)]
 pub(crate) struct Gateway {
     proxy_port: Option<u16>,
@@ -19,7 +19,7 @@ pub(crate) struct Gateway {
 }
 
 impl Gateway {
-    /// For the network that the sandbox has now. On the host's own loopback, its ports are there.
+    /// The gateway for the sandbox's present network. On the host's own loopback, no port needs relaying.
     pub fn of(record: &Record) -> Self {
         let mut host_ports = record.profile.network.host_ports.clone();
         host_ports.retain(|_| !record.shares_loopback);
@@ -36,7 +36,7 @@ impl Gateway {
         self.proxy_port.into_iter().chain(self.host_ports.clone()).collect()
     }
 
-    /// Programs differ in the case that they look for.
+    /// The variables that name the proxy, in both cases, since programs differ in which they read.
     pub fn variables(&self) -> Vec<(String, String)> {
         let Some(port) = self.proxy_port else { return Vec::new() };
         let url = &*format!("http://127.0.0.1:{port}");
@@ -49,7 +49,7 @@ impl Gateway {
         usual.chain([("NODE_USE_ENV_PROXY".into(), "1".into())]).collect()
     }
 
-    /// For a guest that has been claimed with [`ports`](Self::ports).
+    /// Starts the gateway's process, for a guest that has been claimed with [`ports`](Self::ports).
     pub async fn open(&self, state: &StateDir, record: &Record) -> Result<()> {
         if self.ports().is_empty() {
             return Ok(());

@@ -24,7 +24,7 @@ impl Found {
         if let Self::File(path) = self { Some(path) } else { None }
     }
 
-    /// This blocks.
+    /// Reads the base, which blocks.
     pub fn open(&self) -> Result<Baseline> {
         match self {
             Self::File(path) => Baseline::open(path),
@@ -57,7 +57,7 @@ impl Sandbox {
     }
 }
 
-/// That of a frozen tree is made when it is first wanted, and then shared.
+/// The base for a diff since a snapshot. A frozen tree's is made when first wanted, and then shared.
 pub(super) async fn base_of(storage: &SnapshotStorage, asker: &Record) -> Result<Found> {
     if !storage.baseline().exists() {
         if !storage.tree().is_dir() {

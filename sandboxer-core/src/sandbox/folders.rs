@@ -39,7 +39,7 @@ pub(super) async fn locate(
     Ok(located.filter_map(|part| Some((*part, part.inside(&folders)?.clone()))).collect())
 }
 
-/// A call on one of them, as root where there is one.
+/// A call on one of the workload's folders, as root where there is one.
 pub(super) fn on_folder(record: &Record, folder: &FolderInfo, action: FileAction) -> Request {
     Request::File(FileCall { path: folder.path.clone(), action, user: record.superuser() })
 }
@@ -50,7 +50,7 @@ pub(super) fn thaw<'a>(tree: &Path, folder: &'a FolderInfo) -> Result<Thawed<Pac
     Thawed::new(tree, Pack::filtered(tree, fits))
 }
 
-/// For a new sandbox whose workspace has the files of the snapshot in `slot`: gives those their true
+/// For a new sandbox whose workspace has the files of the snapshot in `storage`: gives those their true
 /// modes, and restores the other parts. Gives a warning for each part that has no place here.
 pub(crate) async fn restore_the_rest(
     backend: &dyn Backend,

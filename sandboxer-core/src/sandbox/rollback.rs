@@ -19,7 +19,7 @@ use crate::lifecycle::finish_rollback;
 use crate::model::{Listener, unsupported};
 use crate::profile::WorkspaceMode;
 use crate::snapshot::{self, Part, SnapshotRecord, SnapshotStorage};
-use crate::state::Record;
+use crate::state::{Durability, Record};
 use crate::task::{Cancel, blocking, blocking_until};
 use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
@@ -63,7 +63,8 @@ impl Rollback<'_> {
             let job = cancel.or(Job::new(&sandbox, &snapshot, listener, cancel.clone())).await?;
             let manager = &sandbox.0.manager;
             let replaced =
-                sandbox.explained(manager.with_new_storage(|aside| job.run(aside)).await).await?;
+                manager.with_new_storage(Some(&sandbox.0.folder), |aside| job.run(aside));
+            let replaced = sandbox.explained(replaced.await).await?;
             if let Err(error) = manager.drop_automatic_snapshots(&sandbox.0.folder, KEPT).await {
                 tracing::warn!(%error, "cannot delete what an earlier rollback replaced");
             }
@@ -127,7 +128,7 @@ impl<'a> Job<'a> {
         Ok(Self { sandbox, record, channel, target, kind, listener, cancel })
     }
 
-    /// `aside` is an empty slot, for what is replaced.
+    /// Does the rollback. `aside` is an empty storage, for what is replaced.
     async fn run(self, aside: SnapshotStorage) -> Result<Snapshot> {
         if !self.kind.is_trees() {
             return self.restart(aside).await;
@@ -215,7 +216,7 @@ impl<'a> Job<'a> {
             staged.await?;
         }
 
-        // It has a name before anything is moved into it, so that no crash can make garbage of that.
+        // `aside` has a name before anything is moved into it, so that no crash can make garbage of that.
         File::create(aside.unfinished())
             .context(|| format!("cannot write in {:?}", aside.path()))?;
         let manager = &self.sandbox.0.manager;
@@ -234,7 +235,8 @@ impl<'a> Job<'a> {
             for part in aside.parts() {
                 replaced.snapshot.size += snapshot::freeze_in_place(&aside.part(part))?;
             }
-            aside.write(&replaced, false).map(|()| replaced.snapshot)
+            aside.write(&replaced, Durability::Unsynced)?;
+            Ok(replaced.snapshot)
         });
         frozen.await
     }

@@ -12,7 +12,7 @@ use crate::lifecycle::{Naming, Restart};
 use crate::model::{Listener, unsupported};
 use crate::profile::SavedProfile;
 use crate::snapshot::{self, Part, SnapshotRecord, SnapshotStorage};
-use crate::state::{Ancestor, Base, Record};
+use crate::state::{Ancestor, Base, Durability, Record};
 use crate::task::{Cancel, blocking, settle};
 use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
@@ -71,13 +71,14 @@ impl TakeSnapshot<'_> {
         let entry =
             AuditEntry { snapshot: options.naming.label.clone(), ..sandbox.entry("snapshot") };
         let taken = sandbox.change(entry, |sandbox, cancel| async move {
-            let manager = sandbox.0.manager.clone();
+            let sandbox = &sandbox;
+            let manager = &sandbox.0.manager;
             let take = |storage: SnapshotStorage| async move {
                 let record = sandbox.fill(&storage, &options, &cancel).await?;
-                cancel.or(storage.sync()).await?;
-                sandbox.0.manager.publish(&storage, record, &options.naming).await
+                storage.sync(&cancel).await?;
+                manager.publish(&storage, record, &options.naming).await
             };
-            manager.with_new_storage(take).await
+            manager.with_new_storage(Some(&sandbox.0.folder), take).await
         });
         taken.await
     }
@@ -126,7 +127,8 @@ impl Sandbox {
         cancel: &Cancel,
     ) -> Result<SnapshotRecord> {
         let Filled { record, hold, _lease } = self.fill_and_hold(storage, options, cancel).await?;
-        self.release(hold).await.map(|()| record)
+        self.release(hold).await?;
+        Ok(record)
     }
 
     /// Lets the workload go on.
@@ -190,7 +192,8 @@ impl Sandbox {
             } else if lease.is_none() {
                 Hold::Stopped(self.begin_restart(pause).await?)
             } else {
-                backend.stop(&context).await.map(|()| Hold::Ended)?
+                backend.stop(&context).await?;
+                Hold::Ended
             };
             let saved = match hold {
                 Hold::Paused(_) => cancel.or(snapshots.save(&context, storage)).await,
@@ -221,7 +224,7 @@ impl Sandbox {
         error
     }
 
-    /// Gives an empty slot all that a snapshot of this sandbox has besides its files.
+    /// Gives an empty storage all that a snapshot of this sandbox has besides its files.
     pub(super) async fn describe(
         &self,
         storage: &SnapshotStorage,
@@ -244,7 +247,8 @@ impl Sandbox {
             Found::Empty => Base::Empty,
             Found::File(path) => storage.keep_first_baseline(&path).map(|()| Base::Captured)?,
         });
-        storage.write(&record, false).map(|()| record)
+        storage.write(&record, Durability::Unsynced)?;
+        Ok(record)
     }
 }
 
@@ -267,7 +271,7 @@ async fn save_baseline(
 }
 
 fn choose_kind(backend: &dyn Backend, asked: Option<SnapKind>) -> Result<SnapKind> {
-    let own = backend.snapshots().map(|archive| archive.kind());
+    let own = backend.snapshots().map(|store| store.kind());
     let has_folders = backend.capabilities().contains(&Capability::PrivateFolders);
     // Each holds more than the next.
     let possible = [own, has_folders.then_some(SnapKind::Filesystem), Some(SnapKind::Workspace)];
@@ -280,7 +284,7 @@ fn choose_kind(backend: &dyn Backend, asked: Option<SnapKind>) -> Result<SnapKin
     })
 }
 
-/// For a workload that stands still.
+/// Freezes each of the workload's folders in `storage`. The workload must be paused.
 async fn save_trees(
     backend: &dyn Backend,
     source: &Record,

@@ -39,7 +39,7 @@ const NOT_WORK: [&str; 13] = [
 ];
 
 impl Sandbox {
-    /// The size of its files, if it does. `snapshots` are all that exist.
+    /// The size of the sandbox's files, if it holds unsaved work. `snapshots` are all that exist.
     pub(crate) async fn unsaved_work(&self, snapshots: &[Snapshot]) -> Result<Option<u64>> {
         let (record, channel, _lease) = self.channel_for_reading().await?;
         let own = snapshots.iter().rev().filter(|it| it.sandbox_id == record.id && !it.automatic);
@@ -93,18 +93,16 @@ impl Sandbox {
         record: &Record,
         channel: &Channel,
     ) -> Result<Vec<(RelPath, Info)>> {
-        let mut files = Vec::new();
         if record.enforced.isolation == "container" {
             let mut skipped = NOT_WORK.map(Vec::from).to_vec();
             skipped.push(record.plan.workdir.as_os_str().as_encoded_bytes()[1..].into());
-            files = files_below(channel, record, Path::new("/"), &skipped).await?;
-        } else {
-            let backend = self.0.manager.backend(&record.backend)?;
-            for (_, folder) in folders::locate(backend, channel, &Part::ALL[1..]).await? {
-                files.extend(
-                    files_below(channel, record, folder.path.as_ref(), &folder.foreign).await?,
-                );
-            }
+            return files_below(channel, record, Path::new("/"), &skipped).await;
+        }
+        let backend = self.0.manager.backend(&record.backend)?;
+        let mut files = Vec::new();
+        for (_, folder) in folders::locate(backend, channel, &Part::ALL[1..]).await? {
+            let path = folder.path.as_ref();
+            files.extend(files_below(channel, record, path, &folder.foreign).await?);
         }
         Ok(files)
     }
@@ -142,7 +140,7 @@ fn has_reached_the_host(
         .all(|branch| history.has_commit(&branch.commit) || is_pulled(&branch.commit)))
 }
 
-/// All but the folders below `folder`, and but for the relative paths in `skipped`.
+/// The files and links below `folder`, except at the relative paths in `skipped`.
 async fn files_below(
     channel: &Channel,
     record: &Record,

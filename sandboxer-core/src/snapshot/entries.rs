@@ -19,10 +19,8 @@ pub struct Encoder<W>(pub W);
 
 impl<W: Write> Encoder<W> {
     fn put(&mut self, parts: &[&[u8]]) -> Result<(), Fault> {
-        parts
-            .iter()
-            .try_for_each(|part| self.0.write_all(part))
-            .context(|| "cannot write the snapshot's file")
+        let written = parts.iter().try_for_each(|part| self.0.write_all(part));
+        written.context(|| "cannot write the snapshot's file")
     }
 
     fn counted(&mut self, bytes: &[u8]) -> Result<(), Fault> {
@@ -71,7 +69,7 @@ impl<W: Write> Sink for Encoder<W> {
     }
 }
 
-/// Whatever makes no sense is a fault of the kind `Lost`.
+/// Reads what an [`Encoder`] wrote. Malformed input is a fault of the kind `Lost`.
 pub struct Decoder<R>(pub R);
 
 impl<R: Read> Decoder<R> {

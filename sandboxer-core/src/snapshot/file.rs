@@ -106,7 +106,7 @@ impl Output {
     }
 }
 
-/// Leaves the file's position at `length`.
+/// The trailer for the first `length` bytes of `file`. It leaves the file's position at `length`.
 fn trailer(mut file: &File, length: u64) -> io::Result<Vec<u8>> {
     file.rewind()?;
     let hash = blake3::Hasher::new().update_reader(file.take(length))?.finalize();
@@ -127,10 +127,8 @@ impl Opened {
         let mut preamble = Vec::new();
         (&file).take(PREAMBLE).read_to_end(&mut preamble).context(action)?;
         if !preamble.starts_with(MAGIC) {
-            return Err(Error::new(
-                ErrorCode::StateCorrupt,
-                format!("{path:?} is not a snapshot's file"),
-            ));
+            let message = format!("{path:?} is not a snapshot's file");
+            return Err(Error::new(ErrorCode::StateCorrupt, message));
         }
         let (numbers, _) = preamble[MAGIC.len()..].as_chunks();
         let (&[version, header_length], Some(length @ PREAMBLE..)) =
@@ -209,10 +207,8 @@ impl Opened {
 }
 
 fn damaged(path: &Path, cause: &str) -> Error {
-    Error::new(
-        ErrorCode::StateCorrupt,
-        format!("the snapshot {path:?} is damaged: {}", printable(cause)),
-    )
+    let message = format!("the snapshot {path:?} is damaged: {}", printable(cause));
+    Error::new(ErrorCode::StateCorrupt, message)
 }
 
 #[cfg(test)]
@@ -247,19 +243,16 @@ mod tests {
         let lengths = [VERSION, header.len() as u32].map(u32::to_be_bytes).concat();
         let body = [MAGIC, &lengths[..], header.as_bytes(), &encoder.0.finish().unwrap()].concat();
         let path = folder.join("forged");
-        std::fs::write(
-            &path,
-            [&body[..], &(body.len() as u64).to_be_bytes(), blake3::hash(&body).as_bytes()]
-                .concat(),
-        )
-        .unwrap();
+        let length = (body.len() as u64).to_be_bytes();
+        let bytes = [&body[..], &length, blake3::hash(&body).as_bytes()].concat();
+        std::fs::write(&path, bytes).unwrap();
         path
     }
 
     #[test]
     fn a_forged_file_writes_nothing_outside_and_no_more_than_the_limit() {
         let scratch = tempfile::tempdir().unwrap();
-        let (outside, to) = (scratch.path().join("outside"), scratch.path().join("slot/tree"));
+        let (outside, to) = (scratch.path().join("outside"), scratch.path().join("new/tree"));
         std::fs::create_dir(&outside).unwrap();
         let mtime = Mtime { seconds: 0, nanos: 0 };
         let dir = |name: &str| Entry::Dir { name: name.into(), mode: 0o755, mtime };

@@ -37,7 +37,7 @@ pub(crate) fn freeze(
     if let Ok(Some(id)) = unprivileged_id() {
         unpack = unpack.owned_by(id, id);
     }
-    let mut sink = Unlocking { unpack, trail: Trail::default(), locked: Locked::new() };
+    let mut sink = Unlocking { unpack, tracker: PathTracker::default(), locked: Locked::new() };
     let tally =
         transfer(source, &mut sink, bounded("the snapshot", max_bytes, listener, unwanted))?;
     write_locked(to, sink.locked).context(|| format!("cannot write {to:?}"))?;
@@ -77,7 +77,7 @@ pub(crate) fn freeze_in_place(tree: &Path) -> Result<u64> {
     Ok(bytes)
 }
 
-/// `locked` has each folder before what is in it.
+/// Writes the list of true modes beside `tree`. `locked` has each folder before what is in it.
 fn write_locked(tree: &Path, mut locked: Locked) -> io::Result<()> {
     // The root gets no such mode back: commands could not start in it.
     locked.retain(|(path, _)| !path.is_empty());
@@ -97,14 +97,14 @@ pub(crate) fn locked(tree: &Path) -> Result<Locked> {
     }
 }
 
-/// Follows the entries of a tree.
+/// Tracks the path of each entry of a tree, as the entries go by.
 #[derive(Default)]
-struct Trail {
+struct PathTracker {
     /// The innermost open folder. `None` before the first entry.
     folder: Option<RelPath>,
 }
 
-impl Trail {
+impl PathTracker {
     /// The path of `entry` and its mode, if it has one.
     fn step<'e>(&mut self, entry: &'e mut Entry) -> Option<(RelPath, &'e mut u32)> {
         let is_folder = matches!(entry, Entry::Dir { .. });
@@ -118,7 +118,9 @@ impl Trail {
                 Some((path, mode))
             }
             Entry::Up => {
-                self.folder.iter_mut().for_each(|folder| folder.truncate(split(folder).0.len()));
+                if let Some(folder) = &mut self.folder {
+                    folder.truncate(split(folder).0.len());
+                }
                 None
             }
             _ => None,
@@ -126,16 +128,17 @@ impl Trail {
     }
 }
 
+/// A sink that makes each entry readable by its owner, and notes the true mode.
 struct Unlocking {
     unpack: Unpack,
-    trail: Trail,
+    tracker: PathTracker,
     locked: Locked,
 }
 
 impl Sink for Unlocking {
     fn entry(&mut self, mut entry: Entry) -> Result<(), Fault> {
         let needed = if matches!(entry, Entry::Dir { .. }) { 0o500 } else { 0o400 };
-        if let Some((path, mode)) = self.trail.step(&mut entry)
+        if let Some((path, mode)) = self.tracker.step(&mut entry)
             && *mode & needed != needed
         {
             self.locked.push((path, *mode & 0o1777));
@@ -164,20 +167,24 @@ impl Sink for Unlocking {
 /// A source that reads a frozen tree, with the true modes.
 pub(crate) struct Thawed<S> {
     source: S,
-    trail: Trail,
+    tracker: PathTracker,
     locked: HashMap<RelPath, u32>,
 }
 
 impl<S> Thawed<S> {
     pub fn new(tree: &Path, source: S) -> Result<Self> {
-        Ok(Self { source, trail: Trail::default(), locked: locked(tree)?.into_iter().collect() })
+        Ok(Self {
+            source,
+            tracker: PathTracker::default(),
+            locked: locked(tree)?.into_iter().collect(),
+        })
     }
 }
 
 impl<S: Source> Source for Thawed<S> {
     fn entry(&mut self) -> Result<Entry, Fault> {
         let mut entry = self.source.entry()?;
-        if let Some((path, mode)) = self.trail.step(&mut entry) {
+        if let Some((path, mode)) = self.tracker.step(&mut entry) {
             *mode = self.locked.get(&path).copied().unwrap_or(*mode);
         }
         Ok(entry)

@@ -1,20 +1,20 @@
 //! Snapshots, and the part of the state directory that holds them.
 //!
 //! ```text
-//! snapshots/KEY/            a slot: locked, shared, by whoever reads or fills it
+//! snapshots/KEY/            a storage: locked, shared, by whoever reads or fills it
 //!     record.json           what it holds
 //!     tree/                 a frozen workspace, never written again
 //!     home/ tmp/ var-tmp/   the workload's other folders, likewise
 //!     *.modes               the true modes of what, in one of those, its owner may not read
 //!     baseline              what a diff against it starts from
-//!     record.base           what the diffs of its sandbox started from, and so those of its heirs do
+//!     record.base           what the diffs of its sandbox started from, as its descendants' do
 //!     users/SANDBOX_ID      one for each sandbox that rests on it
-//!     ...                   whatever an engine's archive keeps
-//! snapshots/names/NAME      a link to a slot, for each id, and for each label as `LABEL@PROJECT_HASH`
+//!     ...                   whatever a backend keeps for its own kind
+//! snapshots/names/NAME      a link to a storage, for each id, and for each label as `LABEL@PROJECT_HASH`
 //! ```
 //!
-//! A slot becomes a snapshot when the link of its id is made, and stops being one when that is
-//! removed. A slot with no such link, no user and no lock is garbage, however it came to be so.
+//! A storage becomes a snapshot when the link of its id is made, and stops being one when that is
+//! removed. A storage with no such link, no user and no lock is garbage, however it came to be so.
 
 mod entries;
 mod file;
@@ -51,8 +51,8 @@ crate::model::words! {
         /// The workspace alone. It restores on every backend.
         Workspace,
         /// The workspace, the workload's home, `/tmp` and `/var/tmp`. It restores on every backend.
-Filesystem,
-/// A Podman container's filesystem.
+        Filesystem,
+        /// A Podman container's filesystem.
         Podman,
         /// A Docker container's filesystem.
         Docker,
@@ -108,7 +108,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// As yet unnamed and empty.
+    /// A snapshot with a new id, no label and no files.
     pub(crate) fn new(kind: SnapKind, sandbox_id: SandboxId, project: String) -> Result<Self> {
         let snapshot_id = format!("{ID_PREFIX}{:016x}", crate::model::random()?);
         Ok(Self {
@@ -138,7 +138,7 @@ pub(crate) fn is_id(name: &str) -> bool {
     name.strip_prefix(ID_PREFIX).is_some_and(crate::model::is_random)
 }
 
-/// Whether it is fit for an id or a label, and so for a file or an image's tag.
+/// Whether `name` is fit for an id or a label, and so for a file or an image's tag.
 pub(crate) fn is_name(name: &str) -> bool {
     (1..=64).contains(&name.len())
         && !name.starts_with(['.', '-'])

@@ -1,6 +1,6 @@
-//! The links from ids, labels and fingerprints to slots.
+//! The links from ids, labels and fingerprints to snapshots' storages.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use sandboxer_guest::error::Context;
 
 use super::{Snapshot, SnapshotStorage, is_id, is_name};
-use crate::state::{Lock, SNAPSHOTS, StateDir};
+use crate::state::{Lock, SNAPSHOTS, StateDir, remove_tree, sync};
 use crate::{Error, ErrorCode, Result};
 
 pub(crate) struct Names<'a>(pub &'a StateDir);
@@ -26,7 +26,7 @@ impl Names<'_> {
         Lock::on_path(&folder).await
     }
 
-    /// The key of the slot that `name` leads to.
+    /// The key of the storage that `name` leads to.
     pub fn key(&self, name: &str) -> Option<String> {
         key_at(&self.folder().join(name))
     }
@@ -62,7 +62,7 @@ impl Names<'_> {
         Ok(names.filter(|name| name.split('@').next() == Some(label)).collect())
     }
 
-    /// The slot of an id, or of a label of `project`.
+    /// The storage of an id, or of a label of `project`.
     pub async fn find(&self, name: &str, project: &str) -> Result<SnapshotStorage> {
         let link = match name {
             _ if is_id(name) => Some(name.into()),
@@ -80,10 +80,11 @@ impl Names<'_> {
             }
             _ => error,
         })?;
-        storage.must_be_whole().map(|()| storage)
+        storage.must_be_whole()?;
+        Ok(storage)
     }
 
-    /// For the operator: the slot of an id, or of a label that only one project has.
+    /// For the operator: the storage of an id, or of a label that only one project has.
     pub async fn find_anywhere(&self, name: &str) -> Result<SnapshotStorage> {
         let mut links = match name {
             _ if is_id(name) => vec![name.into()],
@@ -100,7 +101,7 @@ impl Names<'_> {
         self.follow(name, links.pop()).await
     }
 
-    /// `name` is what the caller gave.
+    /// Opens the storage that `link` leads to. An error quotes `name`, which is what the caller gave.
     async fn follow(&self, name: &str, link: Option<String>) -> Result<SnapshotStorage> {
         let found = match link.and_then(|link| Some((self.key(&link)?, link))) {
             Some((key, link)) => self.open(&link, &key).await?,
@@ -113,14 +114,14 @@ impl Names<'_> {
         })
     }
 
-    /// Names go before their slot does, so one that is still there once it is locked vouches for it.
+    /// Opens `key` if `name` still leads to it. Names are removed first, so the storage is then intact.
     pub async fn open(&self, name: &str, key: &str) -> Result<Option<SnapshotStorage>> {
         Ok(SnapshotStorage::open(self.0, key)
             .await?
             .filter(|_| self.key(name).as_deref() == Some(key)))
     }
 
-    /// The snapshot in `slot`, with the label that it has now.
+    /// The snapshot in `storage`, with the label that it has now.
     pub fn snapshot(&self, storage: &SnapshotStorage) -> Result<Snapshot> {
         let mut snapshot = storage.read()?.snapshot;
         let project = snapshot.project.as_deref();
@@ -146,7 +147,7 @@ impl Names<'_> {
         }
     }
 
-    /// The names of one slot, its id last.
+    /// The names of one storage, its id last.
     pub fn of(&self, key: &str) -> Result<Vec<String>> {
         let mut names: Vec<_> =
             self.all()?.into_iter().filter(|(_, to)| to == key).map(|(name, _)| name).collect();
@@ -156,20 +157,40 @@ impl Names<'_> {
 
     /// Makes or moves a name, in one step.
     pub fn set(&self, _lock: &Lock, name: &str, storage: &SnapshotStorage) -> Result<()> {
-        let (path, next) = (self.folder().join(name), self.folder().with_extension("new"));
-        let _ = fs::remove_file(&next);
-        let set = symlink(Path::new("..").join(storage.key()), &next)
-            .and_then(|()| fs::rename(&next, &path));
+        let path = self.folder().join(name);
+        let target = Path::new("..").join(storage.key());
+        let set = match symlink(&target, &path) {
+            // Only a rename replaces a link.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                let next = self.temporary_link();
+                let _ = fs::remove_file(&next);
+                symlink(&target, &next).and_then(|()| fs::rename(&next, &path))
+            }
+            made => made,
+        };
         Ok(set.context(|| format!("cannot write {path:?}"))?)
     }
 
+    fn temporary_link(&self) -> PathBuf {
+        self.folder().with_extension("new")
+    }
+
+    /// Removes what a caller left that was killed while it moved a name.
+    pub async fn remove_temporary_link(&self) -> Result<()> {
+        if !self.temporary_link().is_symlink() {
+            return Ok(());
+        }
+        let _lock = self.lock().await?;
+        remove_tree(&self.temporary_link())
+    }
+
     pub fn remove(&self, _lock: &Lock, name: &str) -> Result<()> {
-        crate::state::remove_tree(&self.folder().join(name))
+        remove_tree(&self.folder().join(name))
     }
 
     /// Makes the changes so far survive a loss of power.
     pub fn sync(&self) {
-        let _ = File::open(self.folder()).and_then(|folder| folder.sync_all());
+        let _ = sync(&self.folder());
     }
 }
 

@@ -20,7 +20,7 @@ pub(crate) enum Part {
 impl Part {
     pub const ALL: [Self; 4] = [Self::Workspace, Self::Home, Self::Tmp, Self::VarTmp];
 
-    /// How a result names it. The paths in the workspace are relative.
+    /// How a result names the folder. The paths in the workspace are relative.
     pub fn shown(self) -> PathBuf {
         match self {
             Self::Workspace => "",
@@ -31,7 +31,7 @@ impl Part {
         .into()
     }
 
-    /// Where it is in a sandbox.
+    /// Where the folder is in a sandbox.
     pub fn inside(self, folders: &Folders) -> Option<&FolderInfo> {
         match self {
             Self::Workspace => Some(&folders.workspace),
@@ -53,7 +53,7 @@ impl SnapshotStorage {
         }
     }
 
-    /// Those that it has.
+    /// The parts that the snapshot has.
     pub(crate) fn parts(&self) -> Vec<Part> {
         Part::ALL.into_iter().filter(|part| self.part(*part).is_dir()).collect()
     }

@@ -1,7 +1,7 @@
 //! One folder of the store, and who still needs it.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
 use crate::profile::SavedProfile;
-use crate::state::{Ancestor, Base, Folder, Lock, SNAPSHOTS, StateDir, parse_versioned};
-use crate::task::blocking;
+use crate::state::{
+    self, Ancestor, Base, Durability, Folder, Lock, SNAPSHOTS, StateDir, parse_versioned,
+};
+use crate::task::{Cancel, blocking_until};
 use crate::{Error, ErrorCode, Result};
 
 /// Version 1 lacks only fields that have a default.
@@ -20,7 +22,7 @@ const VERSION: u32 = 2;
 const RECORD: &str = "record.json";
 const USERS: &str = "users";
 
-/// What a slot holds, if that is more than a frozen repo.
+/// What is stored of a snapshot besides its files. A storage that holds a frozen repo has no record.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SnapshotRecord {
     version: u32,
@@ -52,6 +54,7 @@ pub struct SnapshotStorage {
     _lock: Arc<Lock>,
 }
 
+/// Makes `to` a hard link to `from`, or else a copy.
 fn share(from: &Path, to: &Path) -> Result<()> {
     // A file can have only so many names, and some filesystems give it one.
     let shared = fs::hard_link(from, to).or_else(|_| fs::copy(from, to).map(drop));
@@ -89,7 +92,7 @@ impl SnapshotStorage {
         }
     }
 
-    /// `None` if it is gone.
+    /// Takes a shared lock on a storage. `None` if it is gone.
     pub(crate) async fn open(state: &StateDir, key: &str) -> Result<Option<Self>> {
         let path = state.storage_path(key);
         let failed = |error| Error::os(format_args!("cannot lock {path:?}"), error);
@@ -102,7 +105,7 @@ impl SnapshotStorage {
         Ok(Self::locked(state, key, lock))
     }
 
-    /// `None` if it is gone, or anyone else has it open.
+    /// Takes an exclusive lock on a storage. `None` if it is gone, or anyone else has it open.
     pub(crate) fn open_alone(state: &StateDir, key: &str) -> Option<Self> {
         Self::locked(state, key, Lock::try_on(File::open(state.storage_path(key)).ok()?).ok()??)
     }
@@ -181,30 +184,26 @@ impl SnapshotStorage {
         Ok(record)
     }
 
-    /// With `is_durable`, it returns once the record would survive a loss of power.
-    pub(crate) fn write(&self, record: &SnapshotRecord, is_durable: bool) -> Result<()> {
-        let (path, next) = (self.path().join(RECORD), self.path().join("record.json.new"));
-        let write = || -> io::Result<()> {
-            let mut file = File::create(&next)?;
-            file.write_all(serde_json::json!(record).to_string().as_bytes())?;
-            if is_durable {
-                file.sync_data()?;
-            }
-            fs::rename(&next, &path)?;
-            if is_durable { File::open(self.path())?.sync_all() } else { Ok(()) }
-        };
-        let written = write();
+    pub(crate) fn write(&self, record: &SnapshotRecord, durability: Durability) -> Result<()> {
+        let path = self.path().join(RECORD);
+        let json = serde_json::json!(record).to_string();
+        let written = state::replace_file(&path, json.as_bytes(), durability);
         Ok(written.context(|| format!("cannot write {path:?}"))?)
     }
 
-    /// Returns once all that it holds would survive a loss of power.
-    pub(crate) async fn sync(&self) -> Result<()> {
+    /// Returns once all its files would survive a loss of power.
+    pub(crate) async fn sync(&self, cancel: &Cancel) -> Result<()> {
         let path = self.path();
-        let sync = |path: &Path| -> io::Result<()> { Ok(rustix::fs::syncfs(File::open(path)?)?) };
-        blocking(move |_| Ok(sync(&path).context(|| format!("cannot write {path:?}"))?)).await
+        let synced = blocking_until(cancel, move |unwanted| {
+            let action = || format!("cannot write {path:?}");
+            state::sync_tree(&path, unwanted).context(action)?;
+            Ok(path.parent().map_or(Ok(()), state::sync).context(action)?)
+        });
+        synced.await?;
+        cancel.check()
     }
 
-    /// Keeps it for as long as the sandbox has its folder of changes.
+    /// Keeps the storage for as long as the sandbox `user` has its folder of changes.
     pub(crate) fn add_user(&self, user: &Folder) -> Result<()> {
         let users = self.path().join(USERS);
         let added = fs::create_dir_all(user.changes())
@@ -217,7 +216,7 @@ impl SnapshotStorage {
         let _ = fs::remove_file(state.storage_path(key).join(USERS).join(user.id().as_str()));
     }
 
-    /// In doubt, it has.
+    /// Whether a sandbox still rests on the storage. In doubt, one does.
     pub(crate) fn has_users(state: &StateDir, key: &str) -> bool {
         let is_live = |entry: io::Result<fs::DirEntry>| {
             let id = entry.ok()?.file_name().to_str()?.parse().ok()?;

@@ -169,24 +169,28 @@ struct End {
 pub(crate) struct Pending {
     file: File,
     folder: Folder,
-    /// Its first line, if there was no room for that.
+    /// The request's first line, if there was no room for that.
     unwritten: Option<Vec<u8>>,
     op: String,
     request: String,
     began: Instant,
     process_id: Option<String>,
-    outcome: (&'static str, Option<i32>, Option<i32>),
+    outcome: &'static str,
+    exit_code: Option<i32>,
+    signal: Option<i32>,
 }
 
 impl Pending {
     pub fn end<T>(mut self, result: Result<T>) -> Result<T> {
-        self.outcome.0 = result.as_ref().map_or_else(|error| error.code().as_str(), |_| "ok");
+        self.outcome = result.as_ref().map_or_else(|error| error.code().as_str(), |_| "ok");
         result
     }
 
     pub fn end_exec(mut self, result: Result<ExecResult>) -> Result<ExecResult> {
         let Ok(ran) = &result else { return self.end(result) };
-        self.outcome = (ran.outcome.as_str(), ran.exit_code, ran.signal);
+        self.outcome = ran.outcome.as_str();
+        self.exit_code = ran.exit_code;
+        self.signal = ran.signal;
         result
     }
 
@@ -197,7 +201,7 @@ impl Pending {
 
     /// The request has happened, so its caller gets the result even if the log cannot.
     fn finish(&mut self) -> io::Result<()> {
-        let (outcome, exit_code, signal) = self.outcome;
+        let Self { outcome, exit_code, signal, .. } = *self;
         tracing::debug!(sandbox = %self.folder.id(), op = %self.op, %outcome, exit_code, signal, "request ended");
         if let Some(begin) = self.unwritten.take() {
             // The request itself may have made room.
@@ -267,7 +271,9 @@ impl Folder {
             request,
             began: Instant::now(),
             process_id: None,
-            outcome: (ErrorCode::Cancelled.as_str(), None, None),
+            outcome: ErrorCode::Cancelled.as_str(),
+            exit_code: None,
+            signal: None,
         })
     }
 
@@ -282,10 +288,10 @@ impl Folder {
         }
     }
 
-    /// The same for a change that may be made even if its end is never seen.
+    /// Logs a change that may be made even if its end is never seen. If dropped, it is `unfinished`.
     pub fn begin_change(&self, entry: AuditEntry) -> Result<Pending> {
         let mut pending = self.begin(entry)?;
-        pending.outcome.0 = "unfinished";
+        pending.outcome = "unfinished";
         Ok(pending)
     }
 
@@ -306,26 +312,21 @@ impl Folder {
                     entries.push(AuditEntry { outcome: "unfinished".into(), ..*entry });
                 }
                 Some(Line { request, event: Event::End(end), .. }) => {
-                    if let Some(entry) =
-                        unfinished.remove(&request).map(|index| &mut entries[index])
-                    {
-                        (entry.outcome, entry.duration) = (end.outcome, end.duration);
-                        (entry.exit_code, entry.signal) =
-                            (end.exit_code, end.signal.or(entry.signal));
-                        entry.process_id = end.process_id.or(entry.process_id.take());
-                    }
+                    let Some(index) = unfinished.remove(&request) else { continue };
+                    let entry = &mut entries[index];
+                    entry.outcome = end.outcome;
+                    entry.duration = end.duration;
+                    entry.exit_code = end.exit_code;
+                    entry.signal = end.signal.or(entry.signal);
+                    entry.process_id = end.process_id.or(entry.process_id.take());
                 }
                 Some(Line { event: Event::Missed(missed), .. }) => entries.push(missed.into()),
                 Some(Line {
                     event: Event::Egress { unix_millis, destination, outcome }, ..
                 }) => {
-                    let (time, destination) = (
-                        Timestamp::from_millisecond(unix_millis).unwrap_or_default(),
-                        Some(destination),
-                    );
                     entries.push(AuditEntry {
-                        time,
-                        destination,
+                        time: Timestamp::from_millisecond(unix_millis).unwrap_or_default(),
+                        destination: Some(destination),
                         outcome,
                         ..AuditEntry::new("egress", None)
                     });

@@ -33,7 +33,7 @@ impl Folder {
         &self.id
     }
 
-    /// While this exists, the sandbox keeps the slot that it rests on.
+    /// While this exists, the sandbox keeps the snapshot's storage that it rests on.
     pub fn changes(&self) -> PathBuf {
         self.path.join("changes")
     }
@@ -42,7 +42,7 @@ impl Folder {
         self.changes().join("baseline")
     }
 
-    /// `None` if someone else holds it.
+    /// The folder's lock, or `None` if someone else holds it.
     pub fn try_lock(&self) -> Result<Option<Lock>> {
         let folder = File::open(&self.path).map_err(|error| self.failed("open", error))?;
         let lock = Lock::try_on(folder).map_err(|error| self.failed("lock", error))?;
@@ -68,7 +68,7 @@ impl Folder {
         .with_hint("`sandboxer list` shows those that exist")
     }
 
-    /// `verb` failed on this folder or a file of ours in it.
+    /// The error for `verb` having failed on this folder, or on a file of ours in it.
     pub(super) fn failed(&self, verb: &str, error: io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => self.not_found(),

@@ -16,6 +16,7 @@ use crate::Result;
 const KEEP_OTHERS: Duration = Duration::from_secs(24 * 3600);
 
 impl StateDir {
+    /// The path of this build's guest, which is written first if it is missing.
     pub(crate) fn guest(&self) -> Result<PathBuf> {
         let path = self.0.join(GUESTS).join(DIGEST);
         if fs::metadata(&path).is_ok_and(|file| file.len() == PROGRAM.len() as u64) {
@@ -37,11 +38,8 @@ impl StateDir {
     /// Removes the guests of other builds, and any that was half written.
     pub(crate) fn remove_old_guests(&self) {
         for file in fs::read_dir(self.0.join(GUESTS)).into_iter().flatten().flatten() {
-            let age = file
-                .metadata()
-                .and_then(|file| file.modified())
-                .ok()
-                .and_then(|at| at.elapsed().ok());
+            let modified = file.metadata().and_then(|file| file.modified());
+            let age = modified.ok().and_then(|at| at.elapsed().ok());
             let is_needed = file.file_name() == DIGEST || file.file_name() == RESERVE;
             if !is_needed && age.is_some_and(|age| age > KEEP_OTHERS) {
                 let _ = fs::remove_file(file.path());

@@ -16,20 +16,14 @@ impl StateDir {
         // Any links are resolved, as far as the path still exists.
         let path = self.path();
         let real = path.ancestors().find_map(|known| {
-            Some(
-                known
-                    .canonicalize()
-                    .ok()?
-                    .join(path.strip_prefix(known).ok()?)
-                    .components()
-                    .collect(),
-            )
+            let rest = path.strip_prefix(known).ok()?;
+            Some(known.canonicalize().ok()?.join(rest).components().collect())
         });
         hasher.update(real.unwrap_or_else(PathBuf::new).as_os_str().as_encoded_bytes());
         hasher.finalize().to_hex()[..32].into()
     }
 
-    /// Whether it knows of a sandbox. It does from before anything is made until all is removed. One
+    /// Whether a sandbox is known here, as it is from before anything is made until all is removed. One
     /// that runs on in a folder which was moved away still has this label, and counts too.
     pub fn has_sandbox(&self, id: &SandboxId) -> bool {
         let folder = self.folder(id.clone());

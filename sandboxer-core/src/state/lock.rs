@@ -1,4 +1,7 @@
 //! A lock on a file or a folder, among processes and threads alike.
+//!
+//! NFS passes the `flock` of a file to the server, and NFSv4 refuses an exclusive one unless the file
+//! is open for writing. The `flock` of a folder stays on the client, so it works, but for one host only.
 
 use std::fs::File;
 use std::io;
@@ -15,26 +18,28 @@ use crate::Result;
 pub(crate) struct Lock(Option<File>);
 
 impl Lock {
-    /// `None` if someone else holds it.
+    /// An exclusive lock on a folder, or on a file that is open for writing. `None` if another holds it.
     pub fn try_on(file: File) -> io::Result<Option<Self>> {
         Self::attempt(file, FlockOperation::NonBlockingLockExclusive)
     }
 
-    /// One that others can hold too. `None` if someone holds it alone.
+    /// A lock that others can hold too. `None` if someone holds an exclusive one.
     pub fn try_shared(file: File) -> io::Result<Option<Self>> {
         Self::attempt(file, FlockOperation::NonBlockingLockShared)
     }
 
+    /// Waits for an exclusive lock on a file or a folder.
     pub async fn on_path(path: &Path) -> Result<Self> {
-        let attempt =
-            || File::open(path).and_then(Self::try_on).context(|| format!("cannot lock {path:?}"));
+        let open = || File::options().read(true).write(!path.is_dir()).open(path);
+        let attempt = || open().and_then(Self::try_on).context(|| format!("cannot lock {path:?}"));
         Self::wait_for(|| Ok(attempt()?)).await
     }
 
     fn attempt(file: File, operation: FlockOperation) -> io::Result<Option<Self>> {
         match rustix::fs::flock(&file, operation) {
             Err(Errno::WOULDBLOCK) => Ok(None),
-            locked => Ok(locked.map(|()| Some(Self(Some(file))))?),
+            Err(error) => Err(error.into()),
+            Ok(()) => Ok(Some(Self(Some(file)))),
         }
     }
 
@@ -50,7 +55,7 @@ impl Lock {
         }
     }
 
-    /// Whether what it locks was removed before the lock was had.
+    /// Whether the file or folder was removed before the lock was taken.
     pub fn is_unlinked(&self) -> bool {
         self.0.as_ref().and_then(|file| file.metadata().ok()).is_some_and(|file| file.nlink() == 0)
     }
@@ -68,4 +73,14 @@ impl Drop for Lock {
             let _ = rustix::fs::flock(file, FlockOperation::Unlock);
         }
     }
+}
+
+/// A stand-in for NFS: a local `fcntl` lock has the rule of NFSv4's `flock` on a descriptor's mode.
+#[cfg(test)]
+#[tokio::test]
+async fn a_file_is_locked_through_a_descriptor_that_nfs_accepts() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let as_on_nfs = |file| rustix::fs::fcntl_lock(file, FlockOperation::NonBlockingLockExclusive);
+    assert_eq!(as_on_nfs(File::open(&file).unwrap()), Err(Errno::BADF));
+    assert_eq!(as_on_nfs(Lock::on_path(file.path()).await.unwrap().into_file()), Ok(()));
 }

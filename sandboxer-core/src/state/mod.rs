@@ -4,6 +4,7 @@
 //! guests/DIGEST             the guest's executable
 //! sandboxes/ID/             locked with flock while its record changes
 //!     record.json           replaced atomically
+//!     record.spare.json     a copy, while the backend holds something outside this folder
 //!     audit.jsonl           only appended to
 //!     changes/              what its diffs start from
 //!     ...                   whatever the backend keeps
@@ -12,6 +13,7 @@
 //! ```
 
 mod audit;
+mod durable;
 mod folder;
 mod guests;
 mod label;
@@ -34,6 +36,7 @@ use crate::{Error, ErrorCode, Result, SandboxId};
 
 pub use audit::AuditEntry;
 pub(crate) use audit::Pending;
+pub(crate) use durable::{Durability, replace_file, sync, sync_tree};
 pub(crate) use folder::{Folder, remove_tree};
 pub(crate) use lock::Lock;
 pub(crate) use origin::{FORMER_HOST, Location, Origin};
@@ -49,7 +52,7 @@ const RESERVE: &str = "reserve";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const MACHINES: &str = "machines";
 pub(crate) const JOURNAL: &str = "journal";
-/// The owner service's.
+/// The owner service keeps the hashes of its tokens here.
 const TOKENS: &str = "tokens";
 
 /// All that we keep in a state directory.
@@ -66,7 +69,7 @@ fn usual_paths() -> impl Iterator<Item = PathBuf> {
 pub struct StateDir(PathBuf);
 
 impl StateDir {
-    /// Nothing is made until the first sandbox is.
+    /// Opens `chosen`, or the default. Nothing is made on the disk until the first sandbox is.
     pub(crate) fn open(chosen: Option<PathBuf>) -> Result<Self> {
         let path = chosen.or_else(|| usual_paths().next()).ok_or_else(|| {
             Error::invalid("there is no home folder to keep state in")
@@ -92,7 +95,7 @@ impl StateDir {
         [self.0.clone()].into_iter().chain(others).collect()
     }
 
-    /// Whoever can write here chooses which program we run and which process we kill.
+    /// Refuses a directory that others may write: they could choose which program we run or kill.
     fn check_private(&self) -> Result<()> {
         let us = rustix::process::geteuid().as_raw();
         let refuse = |path: &Path| {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Folder, Presence, ProcessStamp, Record, pid_scope};
 use crate::Result;
 
-/// Gives a name that this machine had before, or that of one which is gone for good.
+/// The variable that gives an earlier name of this machine, or the name of one that is gone for good.
 pub(crate) const FORMER_HOST: &str = "SANDBOXER_FORMER_HOST";
 
 /// A machine, and a sandbox's folder as that machine sees it.
@@ -61,13 +61,13 @@ impl Origin {
 }
 
 impl Record {
-    /// The name of the machine that it is on, if that is not this one.
+    /// The name of the machine that the sandbox is on, if that is not this one.
     pub fn other_host(&self) -> Option<String> {
         let origin = self.origin.as_ref().filter(|origin| !origin.is_this_host())?;
         Some(origin.host.clone())
     }
 
-    /// `folder` is the one that it was read from. A record of version 1 does not say, and is `Here`.
+    /// Where the sandbox is, for a record that was read from `folder`. A record of version 1 is `Here`.
     pub fn location(&self, folder: &Folder) -> Location {
         if self.other_host().is_some() {
             return Location::OtherHost;
@@ -103,7 +103,7 @@ impl Folder {
         processes.any(|process| self.is_held_elsewhere_by(&process.path()))
     }
 
-    /// `process` is a folder of `/proc`. The kernel adds a word to the path of what was deleted.
+    /// `process` is a folder of `/proc`. The kernel adds " (deleted)" to a deleted path, so none matches.
     fn is_held_elsewhere_by(&self, process: &Path) -> bool {
         let Ok(descriptors) = fs::read_dir(process.join("fd")) else {
             // A guest hides its descriptors from an ordinary user, but not its mounts.
@@ -120,7 +120,7 @@ impl Folder {
         })
     }
 
-    /// The copy of a socket has none.
+    /// Whether anything listens on the sandbox's socket. Nothing does on the copy of a socket.
     fn has_listener(&self) -> bool {
         let Ok(dir) = fs::File::open(self.path()) else { return false };
         let socket = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());

@@ -36,7 +36,7 @@ impl ProcessStamp {
         Ok(Self { pid, start_time: stat(pid)?.start_time, boot_id, pid_namespace })
     }
 
-    /// The PID 1 of the process with that [`pid_scope`], if it is on this machine and ours to trace.
+    /// The PID 1 of the pid namespace with that [`pid_scope`], if it is on this machine and ours to trace.
     pub fn of_init((boot_id, pid_namespace): &(String, u64)) -> Option<Self> {
         pid_scope().ok().filter(|ours| ours.0 == *boot_id && ours.1 != *pid_namespace)?;
         let names = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.file_name());

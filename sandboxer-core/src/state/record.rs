@@ -1,8 +1,8 @@
 //! What is stored of a sandbox.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+mod spare;
+
+use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -10,7 +10,9 @@ use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, FileCall, Request};
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, Ids, Lock, Origin, Plan, ProcessStamp, parse_versioned};
+use super::{
+    Durability, Folder, Ids, Lock, Origin, Plan, ProcessStamp, parse_versioned, replace_file,
+};
 use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT_OF_V1, Profile};
 use crate::{
     Enforced, Error, ErrorCode, Execution, ExecutionMode, Identity, Member, Reachability, Result,
@@ -22,7 +24,6 @@ const VERSION: u32 = 2;
 const CONTAINER_CAPABILITIES_OF_V1: &str =
     "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETFCAP SETGID SETUID";
 pub(crate) const FILE: &str = "record.json";
-const NEXT: &str = "record.json.new";
 
 /// Its version also covers the backend's notes beside it, and the sandbox's folder on another machine.
 ///
@@ -41,7 +42,7 @@ pub(crate) struct Record {
     pub profile_name: String,
     pub profile: Profile,
     pub source: Option<PathBuf>,
-    /// The key of the slot that it was made from, or is layered on.
+    /// The key of the snapshot's storage that the sandbox was made from, or is layered on.
     #[serde(rename = "slot")]
     pub storage: Option<String>,
     #[serde(default)]
@@ -129,7 +130,9 @@ impl Record {
     }
 
     pub fn end(&mut self, state: State, reason: Option<&str>, at: Timestamp) {
-        (self.state, self.reason, self.ended_at) = (state, reason.map(Into::into), Some(at));
+        self.state = state;
+        self.reason = reason.map(Into::into);
+        self.ended_at = Some(at);
         self.reachability.pid = None;
         if matches!(state, State::Failed | State::Destroyed) {
             self.reachability = Reachability::default();
@@ -138,7 +141,7 @@ impl Record {
         }
     }
 
-    /// Adds those that it does not have yet.
+    /// Adds each warning that the record does not have yet.
     pub fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
         for warning in warnings {
             if !self.warnings.contains(&warning) {
@@ -174,7 +177,7 @@ impl Record {
         Request::File(FileCall { path: ".".into(), action, user: self.superuser() })
     }
 
-    /// Itself, and then its ancestors.
+    /// The ids of the sandbox, and then of its ancestors.
     pub fn lineage(&self) -> Vec<SandboxId> {
         [&self.id].into_iter().chain(self.ancestors.iter().map(|it| &it.id)).cloned().collect()
     }
@@ -220,7 +223,8 @@ impl Folder {
     }
 
     fn parse(&self, bytes: &[u8]) -> Result<Record> {
-        let (id, path) = (self.id(), self.path().join(FILE));
+        let id = self.id();
+        let path = self.path().join(FILE);
         let parsed = parse_versioned(bytes, VERSION, format_args!("the record {path:?}"));
         let error = match parsed {
             Ok(mut record @ Record { version: 1.., .. }) if record.id == *id => {
@@ -241,20 +245,40 @@ impl Folder {
         )))
     }
 
-    /// A reader sees the old record or the new one. There is no `fsync`: it would cost more than the
-    /// rest of a create, and no sandbox outlives its host's power.
-    pub fn write(&self, _lock: &Lock, record: &Record) -> Result<()> {
-        let next = self.path().join(NEXT);
-        let write = || {
-            let mut file =
-                File::options().write(true).create(true).truncate(true).mode(0o600).open(&next)?;
-            file.write_all(&serde_json::to_vec(record)?)?;
-            fs::rename(&next, self.path().join(FILE))
-        };
-        write().map_err(|error| {
-            let _ = fs::remove_file(&next);
-            self.failed("write", error)
-        })
+    /// Replaces the record. A reader sees the old one or the new one.
+    pub fn write(&self, lock: &Lock, record: &Record) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Stored {
+            state: State,
+        }
+        let stored = self.read_bytes().ok();
+        let stored = stored.and_then(|bytes| serde_json::from_slice::<Stored>(&bytes).ok());
+        self.store(FILE, record, durability(stored.as_ref().map(|it| it.state), record))?;
+        if stored.is_none() && record.state == State::Provisioning && record.has_outside_resources()
+        {
+            self.write_spare(lock, record)?;
+        }
+        Ok(())
+    }
+
+    fn store(&self, name: &str, record: &Record, durability: Durability) -> Result<()> {
+        let write =
+            || replace_file(&self.path().join(name), &serde_json::to_vec(record)?, durability);
+        write().map_err(|error| self.failed("write", error))
+    }
+}
+
+/// How far `record` is synced when it replaces one in the state `stored`.
+fn durability(stored: Option<State>, record: &Record) -> Durability {
+    let is_create = stored.is_none_or(|state| state == State::Provisioning);
+    match record.state {
+        // There is no work to lose.
+        State::Provisioning | State::Failed | State::Destroyed => Durability::Unsynced,
+        // A sync would cost more than the rest of the create, and the files are no more synced themselves.
+        State::Ready if is_create && !record.has_outside_resources() => Durability::Unsynced,
+        State::Ready => Durability::Synced,
+        // An end that is lost is observed again.
+        _ => Durability::OldOrNew,
     }
 }
 
@@ -275,7 +299,7 @@ impl RecordCache {
     }
 }
 
-/// Where a sandbox's base is.
+/// Where the files are that a sandbox's diffs start from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Base {
@@ -288,4 +312,21 @@ pub(crate) enum Base {
     Captured,
     /// The workspace began as the frozen tree that the sandbox holds on to.
     Frozen,
+}
+
+#[test]
+fn a_record_that_guards_work_is_synced_and_a_create_on_this_host_is_not() {
+    use {Durability::*, State::*};
+    for (backend, stored, state, expected) in [
+        ("namespace", None, Provisioning, Unsynced),
+        ("namespace", Some(Provisioning), Ready, Unsynced),
+        ("namespace", Some(Ready), Destroyed, Unsynced),
+        ("namespace", Some(Ready), Ready, Synced),
+        ("namespace", Some(Ready), Expired, OldOrNew),
+        ("docker", Some(Provisioning), Ready, Synced),
+    ] {
+        let new = Record::new(SandboxId::random().unwrap());
+        let record = Record { backend: backend.into(), state, ..new };
+        assert_eq!(durability(stored, &record), expected, "{backend}: {stored:?} to {state}");
+    }
 }

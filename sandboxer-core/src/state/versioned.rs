@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, ErrorCode, Result};
 
-/// `what` names the file in an error.
+/// Parses JSON whose version is at most `known`. `what` names the file in an error.
 pub(crate) fn parse_versioned<T: DeserializeOwned>(
     bytes: &[u8],
     known: u32,

@@ -22,7 +22,7 @@ pub async fn blocking<T: Send + 'static>(
     blocking_until(&Cancel::default(), work).await
 }
 
-/// The same, but a cancel raises the flag too, and the thread is then still waited for.
+/// Runs `work` as [`blocking`] does. A cancel raises its flag too, and the thread is still waited for.
 pub(crate) async fn blocking_until<T: Send + 'static>(
     cancel: &Cancel,
     work: impl FnOnce(&AtomicBool) -> Result<T> + Send + 'static,

@@ -83,12 +83,12 @@ impl Cancel {
         self.0.wait().await;
     }
 
-    /// For the last moment at which nothing has changed.
+    /// Fails if the caller has cancelled. Call it at the last moment at which nothing has changed.
     pub fn check(&self) -> Result<()> {
         if self.0.initialized() { Err(Fault::cancelled().into()) } else { Ok(()) }
     }
 
-    /// For a step that changes nothing, and so can be dropped.
+    /// Runs a step that changes nothing, and so can be dropped on a cancel.
     pub async fn or<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
@@ -97,7 +97,7 @@ impl Cancel {
         }
     }
 
-    /// For an exchange in which the guest makes a change. On a cancel it is interrupted, and still
+    /// Runs an exchange in which the guest makes a change. On a cancel it is interrupted, and still
     /// awaited, for the guest's word on how it ended.
     pub async fn interrupting<T>(&self, stream: &Stream, exchange: impl Future<Output = T>) -> T {
         let mut exchange = pin!(exchange);
@@ -115,7 +115,7 @@ impl Cancel {
 pub(crate) struct Abandoned(watch::Sender<usize>);
 
 impl Abandoned {
-    /// Returns once there are none.
+    /// Returns once every dropped change is settled.
     pub async fn settled(&self) {
         if *self.0.borrow() > 0 && IS_ABANDONED.try_get().is_err() {
             // The runtime that has to finish them may no longer be driven.

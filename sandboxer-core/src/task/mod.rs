@@ -10,7 +10,7 @@ pub use cancel::cancellable;
 pub(crate) use cancel::{Abandoned, Cancel, settle};
 pub use per_process::PerProcess;
 
-/// What awaiting a builder makes of it.
+/// The future that a builder becomes when it is awaited.
 pub type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// Makes a builder awaitable through its `send` method.

@@ -12,7 +12,7 @@ pub struct PerProcess<T> {
 }
 
 impl<T> PerProcess<T> {
-    /// With no `T` yet.
+    /// An empty cell.
     pub const fn new() -> Self {
         Self { own: OnceLock::new(), descendant: OnceLock::new() }
     }

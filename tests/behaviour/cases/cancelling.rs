@@ -10,6 +10,8 @@ cases! {
     a_dropped_write_never_lands_on_a_later_one,
     the_result_and_the_log_say_whether_a_rollback_was_done,
     the_result_says_whether_a_snapshot_was_taken,
+    a_dropped_fork_leaves_no_storage: LiveSnapshots,
+    destroy_removes_the_storage_of_a_snapshot_whose_caller_died: LiveSnapshots,
     the_result_says_whether_a_process_was_started,
 }
 
@@ -91,5 +93,49 @@ async fn the_result_says_whether_a_snapshot_was_taken(t: &Fixture) -> Result<()>
         assert_eq!(t.broker.snapshots().await?, taken);
     }
     assert!((2..14).contains(&taken.len()));
+    sandbox.destroy().await?;
+    assert_eq!(t.slots().len(), taken.len());
+    Ok(())
+}
+
+async fn a_dropped_fork_leaves_no_storage(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    sandbox.write_file("file", pattern(1 << 20)).await?;
+    let has_begun = async {
+        while t.slots().is_empty() {
+            tokio::task::yield_now().await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = has_begun => {}
+        forked = sandbox.fork().into_future() => panic!("{forked:?}"),
+    }
+    eventually("the storage was removed", async || Ok(t.slots().is_empty())).await
+}
+
+async fn destroy_removes_the_storage_of_a_snapshot_whose_caller_died(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let caller = sandbox.clone();
+    let storage = t.broker.state_dir().join("snapshots");
+    // A runtime that is shut down in the middle of a call cleans up no more than a killed process does.
+    let die_in_a_snapshot = move || -> Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let mut snapshot = caller.snapshot().kind(SnapKind::Workspace).into_future();
+        runtime.block_on(async {
+            while storage.read_dir().map_or(0, Iterator::count) == 0 {
+                tokio::select! {
+                    biased;
+                    taken = &mut snapshot => panic!("{taken:?}"),
+                    () = std::future::ready(()) => tokio::task::yield_now().await,
+                }
+            }
+        });
+        Ok(())
+    };
+    tokio::task::spawn_blocking(die_in_a_snapshot).await??;
+    assert_eq!(t.slots().len(), 1);
+    t.broker.destroy(sandbox.id()).await?;
+    assert_eq!(t.slots(), [""; 0]);
     Ok(())
 }

@@ -15,6 +15,7 @@ cases! {
     bad_requests_disturb_no_other: Gateway & NoNetwork,
     an_allowlist_can_be_for_setup_alone: Gateway & NoNetwork & SetupNetwork,
     a_host_port_and_no_other_appears_inside: Gateway,
+    the_gateway_ends_with_a_create_that_fails: Gateway & NoNetwork,
     a_forward_reaches_either_family_until_it_is_closed,
     a_stalled_tunnel_holds_up_nothing,
 }
@@ -43,6 +44,29 @@ impl Web {
                 .concat()
         )
     }
+}
+
+async fn the_gateway_ends_with_a_create_that_fails(t: &Fixture) -> Result<()> {
+    let has_gateway = || {
+        let wanted = format!("\0gateway\0{}/", t.broker.state_dir().display());
+        let processes = std::fs::read_dir("/proc").unwrap().flatten();
+        let mut lines = processes.flat_map(|it| std::fs::read_to_string(it.path().join("cmdline")));
+        lines.any(|line| line.contains(&wanted))
+    };
+    let with_setup = |argv: &[&str]| {
+        let network = json!({"mode": "allowlist", "allow": ["example.invalid"]});
+        t.create().overrides(json!({"network": network, "setup": [argv]})).detach(true)
+    };
+    fails(with_setup(&["false"]).await, ErrorCode::SetupFailed);
+    eventually("the gateway ended", async || Ok(!has_gateway())).await?;
+
+    let has_started = async {
+        while !has_gateway() {
+            tokio::time::sleep(secs(0.001)).await;
+        }
+    };
+    fails(with_setup(&["sleep", "600"]).cancel_on(has_started).await, ErrorCode::Cancelled);
+    eventually("the gateway ended", async || Ok(!has_gateway())).await
 }
 
 /// Without this, programs would not ask the proxy for `localhost`.

@@ -24,7 +24,7 @@ pub(super) struct Missed {
 }
 
 impl Missed {
-    /// What the log does not yet tell of.
+    /// The missed requests that the log does not yet mention.
     pub fn read(folder: &Folder) -> Option<Self> {
         Self::of(&fs::metadata(path(folder)).ok()?)
     }

@@ -14,7 +14,7 @@ use super::Folder;
 use crate::state::{GUESTS, RESERVE};
 use crate::{ErrorCode, Result};
 
-/// On a small disk it is a sixteenth of that.
+/// The reserve's size, unless that is more than a sixteenth of the disk.
 const SIZE: u64 = 16 << 20;
 
 impl Folder {
@@ -31,7 +31,7 @@ impl Folder {
         fs::remove_file(self.reserve()).is_ok()
     }
 
-    /// Gives back `bytes` of it, unless that would leave less than half for getting the work out.
+    /// Gives back `bytes` of the reserve, unless that would leave less than half for getting the work out.
     pub(in crate::state) fn borrow_from_reserve(&self, bytes: u64) -> bool {
         let shrink = || -> io::Result<bool> {
             let file = File::options().write(true).open(self.reserve())?;
@@ -40,7 +40,8 @@ impl Folder {
             if left < size / 2 {
                 return Ok(false);
             }
-            file.set_len(left).map(|()| true)
+            file.set_len(left)?;
+            Ok(true)
         };
         shrink().unwrap_or(false)
     }

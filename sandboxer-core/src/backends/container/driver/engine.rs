@@ -58,6 +58,7 @@ impl Engine {
     pub fn note(&self, dir: &Path) -> Result<()> {
         let path = dir.join(ADDRESS);
         Ok(fs::write(&path, serde_json::json!(self.address).to_string())
+            .and_then(|()| [&path, dir].into_iter().try_for_each(crate::state::sync))
             .context(|| format!("cannot write {path:?}"))?)
     }
 
