@@ -10,7 +10,7 @@ from .system import run, script
 
 # The command lines of the processes in every machine that has a guest.
 PROCESSES = """
-    for socket in "$SANDBOXER_TEST_OUTPOSTS"/*/guest.sock; do
+    for socket in "$SANDBOXER_TEST_REMOTE_DIRS"/*/guest.sock; do
         cd "${socket%/*}" && [ -d "/proc/$(cat qemu.pid || echo none)" ] || continue
         ssh -F ssh_config -oControlMaster=auto -oControlPath=/run/ssh-%p -oControlPersist=600 \\
             vm 'cat /proc/[0-9]*/cmdline'
@@ -45,6 +45,6 @@ class Host(Rig):
         os.environ["SANDBOXER_TEST_VM"] = str(folder)
         os.environ["SANDBOXER_TEST_PROCESSES"] = script(scratch / "processes", PROCESSES)
         os.environ["SANDBOXER_TEST_KILL"] = (
-            'kill -KILL $(cat "$SANDBOXER_TEST_OUTPOSTS/$0/qemu.pid")'
+            'kill -KILL $(cat "$SANDBOXER_TEST_REMOTE_DIRS/$0/qemu.pid")'
         )
         return here + table, network

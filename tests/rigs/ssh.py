@@ -69,5 +69,5 @@ def serve(scratch, network, variables=(), login=USER):
     start(log, *network, "/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
     wait_until([*network, "ssh", "-F", folder / "config", "rig", "true"], log)
     os.environ["SANDBOXER_TEST_SSH_HOME"] = str(home)
-    os.environ["SANDBOXER_TEST_OUTPOSTS"] = f"{home}/.local/state/sandboxer-remote"
+    os.environ["SANDBOXER_TEST_REMOTE_DIRS"] = f"{home}/.local/state/sandboxer-remote"
     return f'[ssh]\nhost = "rig"\nconfig_file = "{folder}/config"\n'

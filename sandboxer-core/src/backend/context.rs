@@ -59,16 +59,17 @@ impl PendingCopy {
     }
 
     pub fn delivered(&self, copied: Result<Tally>) -> Result<()> {
-        let hinted = copied.map_err(|error| match error.code() {
+        let tally = copied.map_err(|error| match error.code() {
             ErrorCode::PermissionDenied | ErrorCode::NoSpace | ErrorCode::TooLarge => {
                 error.with_hint("leave out what the sandbox does not need with workspace.exclude")
             }
             _ => error,
-        });
-        hinted.map(|tally| _ = self.tally.set(tally))
+        })?;
+        let _ = self.tally.set(tally);
+        Ok(())
     }
 
-    /// About what the copy left out.
+    /// A warning that names what the copy left out, if anything.
     pub fn warning(&self) -> Option<String> {
         let omitted = &self.tally.get().filter(|tally| !tally.omitted.is_empty())?.omitted;
         let named = &omitted[..omitted.len().min(NAMED_OMISSIONS)];
@@ -145,9 +146,11 @@ impl SandboxContext {
         T::deserialize(&self.handle).ok()
     }
 
-    /// Keeps, in its folder, what has to be known before there is a handle. The record's version covers it.
+    /// Stores JSON in the sandbox's folder, for what has to be known before there is a handle. The
+    /// record's version covers it.
     pub(crate) fn write_note(&self, name: &str, note: &impl Serialize) -> Result<()> {
-        let (path, next) = (self.dir().join(name), self.dir().join(format!("{name}.new")));
+        let path = self.dir().join(name);
+        let next = self.dir().join(format!("{name}.new"));
         let written = fs::write(&next, serde_json::json!(note).to_string())
             .and_then(|()| fs::rename(&next, &path));
         Ok(written

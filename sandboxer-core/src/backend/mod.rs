@@ -65,8 +65,15 @@ pub trait Backend: Send + Sync + 'static {
     /// Ends whatever still runs, and removes all that was made. Finding nothing is a success.
     async fn remove(&self, context: &SandboxContext) -> Result<()>;
 
-    /// Where a sandbox that has been started is.
-    fn reachability(&self, context: &SandboxContext) -> Reachability;
+    /// Where a sandbox that has been started is. By default, the engine is this backend and the name
+    /// is the sandbox's id.
+    fn reachability(&self, context: &SandboxContext) -> Reachability {
+        Reachability {
+            engine: Some(self.name().into()),
+            name: Some(context.id().to_string()),
+            ..Reachability::default()
+        }
+    }
 
     /// A new connection to the guest. By default it leads to `guest.sock` in [`SandboxContext::dir`].
     async fn connect(&self, context: &SandboxContext) -> Result<Transport> {
@@ -74,8 +81,11 @@ pub trait Backend: Send + Sync + 'static {
     }
 
     /// Whether the sandbox still runs. `list` calls this for each one, so it should be quick.
-    async fn inspect(&self, _context: &SandboxContext) -> Condition {
-        Condition::Running
+    ///
+    /// The default watches the process that a built-in backend's handle names. With any other handle
+    /// it says [`Condition::Running`].
+    async fn inspect(&self, context: &SandboxContext) -> Condition {
+        kit::launcher::inspect(context)
     }
 
     /// The workspace, the home, `/tmp` and `/var/tmp`, if they are plain folders in
@@ -90,9 +100,8 @@ pub trait Backend: Send + Sync + 'static {
         None
     }
 
-    /// The sandboxes that something with [`StateDir::label`] is left of, and that the state directory
-    /// does not have. Unless it is a dry run they are removed, and each comes with how that went. An engine
-    /// that cannot be reached has none.
+    /// For `gc`: finds what carries [`StateDir::label`] but has no record, and removes it unless this is
+    /// a dry run. Gives each sandbox's id, and how its removal went. An unreachable engine has none.
     async fn sweep(&self, _state: &StateDir, _dry_run: bool) -> Vec<(SandboxId, Result<()>)> {
         Vec::new()
     }

@@ -52,19 +52,19 @@ pub trait Snapshots: Send + Sync {
 
     /// The image that goes by `name` in the engine of `storage`, whoever made it.
     #[doc(hidden)]
-    async fn holder(&self, _shelf: &SnapshotStorage, _name: &str) -> Result<Option<String>> {
+    async fn holder(&self, _storage: &SnapshotStorage, _name: &str) -> Result<Option<String>> {
         Ok(None)
     }
 
-    /// The same, in the engine that `profile` would use. One that cannot be reached has none.
+    /// The image that goes by `name` in the engine that `profile` would use, if that can be reached.
     #[doc(hidden)]
-    async fn find(&self, _estate: &StateDir, _profile: &Profile, _name: &str) -> Option<String> {
+    async fn find(&self, _state: &StateDir, _profile: &Profile, _name: &str) -> Option<String> {
         None
     }
 
     /// Makes the snapshot go by `name` in the engine. Whatever did so before must not be lost.
     #[doc(hidden)]
-    async fn give_name(&self, _shelf: &SnapshotStorage, _name: &str) -> Result<()> {
+    async fn give_name(&self, _storage: &SnapshotStorage, _name: &str) -> Result<()> {
         Ok(())
     }
 
@@ -73,19 +73,19 @@ pub trait Snapshots: Send + Sync {
 
     /// Takes its names from a snapshot that sandboxes may still be using.
     #[doc(hidden)]
-    async fn take_names(&self, _shelf: &SnapshotStorage) -> Result<()> {
+    async fn take_names(&self, _storage: &SnapshotStorage) -> Result<()> {
         Ok(())
     }
 
     /// Writes the snapshot as one new file.
-    async fn export(&self, _shelf: &SnapshotStorage, _to: &Path) -> Result<()> {
+    async fn export(&self, _storage: &SnapshotStorage, _to: &Path) -> Result<()> {
         Err(stays_here(self.kind()))
     }
 
     /// Fills an empty storage from such a file, which is not trusted and may expand to `max_bytes`.
     async fn import(
         &self,
-        _shelf: &SnapshotStorage,
+        _storage: &SnapshotStorage,
         _from: &Path,
         _max_bytes: u64,
     ) -> Result<Saved> {
@@ -94,7 +94,7 @@ pub trait Snapshots: Send + Sync {
 
     /// Chooses the engine for a storage that is about to be filled: that of the sandbox, if there is one.
     #[doc(hidden)]
-    fn prepare(&self, _shelf: &SnapshotStorage, _site: Option<&SandboxContext>) -> Result<()> {
+    fn prepare(&self, _storage: &SnapshotStorage, _context: Option<&SandboxContext>) -> Result<()> {
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use crate::{Error, ErrorCode, Result};
 const MAX_MEMBERS: usize = 4096;
 const MAX_JSON: u64 = 16 << 20;
 
-/// By gzip, bzip2, xz or zstd. An engine would expand it, and we could not tell how far.
+/// Whether a file starts as gzip, bzip2, xz or zstd does. An engine would expand it with no bound.
 pub fn is_compressed(start: &[u8]) -> bool {
     let magics: [&[u8]; 4] = [b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"];
     magics.iter().any(|magic| start.starts_with(magic))
@@ -32,7 +32,10 @@ pub struct Manifest {
 }
 
 /// An archive, and the offset and the length of each file in it.
-pub struct Members(File, HashMap<PathBuf, (u64, u64)>);
+pub struct Members {
+    archive: File,
+    files: HashMap<PathBuf, (u64, u64)>,
+}
 
 pub fn rewrite(from: &Path, to: &Path, max_bytes: u64) -> Result<()> {
     let rewritten =
@@ -97,33 +100,31 @@ pub fn header(size: u64) -> tar::Header {
 
 impl Members {
     pub fn new(file: File) -> io::Result<Self> {
-        let (mut files, mut links) = (HashMap::new(), Vec::new());
+        let mut files = HashMap::new();
+        let mut links = Vec::new();
         for entry in tar::Archive::new(&file).entries_with_seek()?.raw(true).take(MAX_MEMBERS) {
             let entry = entry?;
             let path = entry.path()?.into_owned();
             match entry.link_name()? {
                 // Docker saves a layer that recurs as a link to `../ID/layer.tar`.
-                Some(target) => links.push((
-                    path,
-                    target
-                        .components()
-                        .filter(|it| *it != Component::ParentDir)
-                        .collect::<PathBuf>(),
-                )),
+                Some(target) => {
+                    let steps = target.components().filter(|it| *it != Component::ParentDir);
+                    links.push((path, steps.collect::<PathBuf>()));
+                }
                 None => drop(files.insert(path, (entry.raw_file_position(), entry.size()))),
             }
         }
         for (path, target) in links {
             files.extend(files.get(&target).copied().map(|place| (path, place)));
         }
-        Ok(Self(file, files))
+        Ok(Self { archive: file, files })
     }
 
     pub fn open(&self, path: &Path) -> io::Result<io::Take<&File>> {
         let (offset, length) =
-            self.1.get(path).ok_or_else(|| io::Error::other(format!("it lacks {path:?}")))?;
-        (&self.0).seek(SeekFrom::Start(*offset))?;
-        Ok((&self.0).take(*length))
+            self.files.get(path).ok_or_else(|| io::Error::other(format!("it lacks {path:?}")))?;
+        (&self.archive).seek(SeekFrom::Start(*offset))?;
+        Ok((&self.archive).take(*length))
     }
 
     pub fn open_json(&self, path: &Path) -> io::Result<impl Read> {
@@ -149,11 +150,10 @@ impl Members {
         add("config.json", &mut self.open(&config)?.take(MAX_JSON))?;
         let names: Vec<_> = (0..layers.len().min(MAX_MEMBERS)).map(layer_name).collect();
         for (name, layer) in names.iter().zip(&layers) {
-            let (start, mut contents) = peek(Box::new(self.open(layer)?))?;
-            let (start, mut contents) = match start.starts_with(b"\x1f\x8b") {
-                true => peek(Box::new(MultiGzDecoder::new(&mut contents)))?,
-                false => (start, Box::new(&mut contents) as Box<dyn Read>),
-            };
+            let (mut start, mut contents) = peek(Box::new(self.open(layer)?))?;
+            if start.starts_with(b"\x1f\x8b") {
+                (start, contents) = peek(Box::new(MultiGzDecoder::new(contents)))?;
+            }
             if is_compressed(&start) {
                 return Err(io::Error::other(
                     "a layer is compressed with something other than gzip",

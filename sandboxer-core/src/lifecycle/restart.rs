@@ -146,8 +146,7 @@ pub(super) async fn wait(folder: &Folder) {
     }
 }
 
-/// The process that a running sandbox ends with. A record of version 1 also names the creator of a
-/// detached one, which shows once it has outlived that.
+/// The process that a running sandbox ends with. A detached one has none.
 fn creator_of(record: &Record) -> Result<Option<ProcessStamp>> {
     let Some(creator) = &record.creator else { return Ok(None) };
     match creator.presence() {
@@ -157,7 +156,7 @@ fn creator_of(record: &Record) -> Result<Option<ProcessStamp>> {
             Err(Error::new(ErrorCode::Unsupported, message)
                 .with_hint("do this from the pid namespace in which it was created"))
         }
-        _ => Ok(None),
+        _ => Err(Error::new(ErrorCode::NotReady, "the sandbox's creator has exited")),
     }
 }
 

@@ -23,6 +23,7 @@ cases! {
     a_replaced_guest_does_not_run_when_files_are_salvaged,
     destroy_finds_the_engine_that_the_creator_used,
     gc_finds_our_containers_and_no_others,
+    containers_of_the_first_release_are_read_destroyed_and_collected,
 }
 
 const ONE_PROGRAM: &str = "localhost/sandboxer-test/one-program";
@@ -342,4 +343,56 @@ async fn gc_finds_our_containers_and_no_others(t: &Fixture) -> Result<()> {
     assert!(known.exec(["true"]).await?.ok() && neighbour.exec(["true"]).await?.ok());
     engine(t, &format!("rm {}", strangers.join(" "))).await?;
     Ok(neighbour.destroy().await?)
+}
+
+/// A record as the first release wrote it, less the keys that have defaults.
+const RECORD_OF_V1: &str = r#"{
+    "version": 1, "id": "$ID", "state": "ready", "backend": "$ENGINE", "owner_exec": true,
+    "identity": {"actor": "user", "project": "default"}, "profile_name": "profile.agent-dev", "profile": {},
+    "base": "empty", "created_at": "2026-01-01T00:00:00Z", "expires_at": "2026-01-01T04:00:00Z",
+    "workdir": "/workspace", "image_user": "root", "warnings": [],
+    "handle": {"pid": 2, "start_time": 1, "boot_id": "an-earlier-one", "pid_namespace": 1, "guest": null},
+    "reachability": {"engine": "$ENGINE", "name": "$ID"},
+    "enforced": {"isolation": "container", "network": "none", "seccomp": true, "guest_protected": true, "limits": {}}
+}"#;
+
+/// The names, labels and arguments here are that release's, and so must never change.
+async fn containers_of_the_first_release_are_read_destroyed_and_collected(
+    t: &Fixture,
+) -> Result<()> {
+    let current = t.create().await?;
+    let label = r#"--format '{{index .Config.Labels "sandboxer.estate"}}'"#;
+    let label = engine(t, &format!("inspect {label} {}", current.id())).await?;
+    let [known, stray] = ["a", "b"].map(|first| format!("sbx-{first}{}", &label[..15]));
+    let script = r#"
+        mkdir -p root/workspace; echo work >root/workspace/file; printf 'another protocol' >root/.sandboxer-guest
+        scope=$(cat /proc/sys/kernel/random/boot_id)-$(stat -Lc %i /proc/self/ns/pid)
+        for id in $ID $STRAY; do
+            $ENGINE create --interactive --pull=never --user=0:0 --workdir=/ --stop-timeout=0 --log-driver=none \
+                --cap-drop=ALL $(printf -- '--cap-add=%s ' CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETFCAP SETGID SETUID) \
+                --security-opt=no-new-privileges --network=none --name=$id --label=sandboxer.id=$id \
+                --label=sandboxer.estate=$LABEL --label=sandboxer.vantage=$scope --entrypoint=/.sandboxer-guest \
+                localhost/sandboxer-test/debian serve --stdio --expected --confine
+        done
+        $ENGINE cp root/. $ID:/
+        mkdir -m 700 "$SANDBOXER_STATE_DIR/sandboxes/$ID"; cd "$SANDBOXER_STATE_DIR/sandboxes/$ID"
+        echo "$RECORD" >record.json; printf expired >epitaph; touch audit.jsonl
+        printf '{"program": "%s", "variables": {}}' "$(command -v $ENGINE)" >engine.json
+    "#;
+    let record = RECORD_OF_V1.replace("$ID", &known).replace("$ENGINE", &t.target.backend);
+    let mut make = t.shell(script);
+    make.envs([("ID", &known), ("STRAY", &stray), ("LABEL", &label), ("RECORD", &record)]);
+    make.env("ENGINE", &t.target.backend).succeed().await?;
+
+    let listed = t.broker.list().await?;
+    assert!(
+        listed.iter().any(|it| it.sandbox_id.as_str() == known && it.state == State::Expired),
+        "{listed:?}"
+    );
+    assert!(t.cli("diff", &[&known]).succeed().await?.ends_with("+work\n"));
+    t.cli("destroy", &[&known]).succeed().await?;
+    assert!(!engine(t, "ps --all").await?.contains(&known));
+    assert!(t.broker.gc().await?.removed.iter().any(|id| id.as_str() == stray));
+    assert!(!engine(t, "ps --all").await?.contains(&stray));
+    Ok(())
 }

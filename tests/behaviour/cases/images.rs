@@ -20,6 +20,7 @@ cases! {
     a_rollback_is_undone_by_one_to_its_result,
     a_rollback_whose_caller_stalls_drops_no_later_write,
     a_rollback_from_another_process_keeps_the_tie_to_the_creator,
+    a_detached_sandbox_stays_so_after_a_rollback_while_its_creator_lives,
     a_rollback_that_fails_keeps_the_old_files,
     a_killed_rollback_leaves_the_old_files_or_the_new,
 }
@@ -373,6 +374,31 @@ async fn a_rollback_from_another_process_keeps_the_tie_to_the_creator(t: &Fixtur
     let detached = detached["sandbox_id"].as_str().unwrap();
     roll_back(detached).await?;
     t.cli("exec", &[detached, "true"]).succeed().await.map(drop)
+}
+
+/// Creates a detached sandbox with the profile that it is given, and then stays alive.
+pub const DETACHER: (&str, role::Role) = ("@detacher", detach_and_stay);
+
+#[tokio::main(flavor = "current_thread")]
+async fn detach_and_stay(args: &[std::ffi::OsString]) -> Result<()> {
+    let sandbox = sandboxer_core::Broker::new()?.create().profile(&args[0]).detach(true).await?;
+    std::fs::write("created", sandbox.id().as_str())?;
+    std::future::pending().await
+}
+
+async fn a_detached_sandbox_stays_so_after_a_rollback_while_its_creator_lives(
+    t: &Fixture,
+) -> Result<()> {
+    let mut creator = t.play(&[DETACHER.0]).arg(t.profile()).spawn()?;
+    eventually("it was created", async || Ok(t.path("created").exists())).await?;
+    let id = t.broker.list().await?.remove(0).sandbox_id;
+    let snapshot = t.cli("snapshot", &[id.as_str()]).json().await?;
+    t.cli("rollback", &[id.as_str(), snapshot["snapshot_id"].as_str().unwrap()]).succeed().await?;
+    assert_eq!(creator.try_wait()?, None);
+    creator.kill().await?;
+    t.cli("exec", &[id.as_str(), "true"]).succeed().await?;
+    assert_eq!(t.broker.get(&id).await?.state, State::Ready);
+    Ok(())
 }
 
 async fn a_rollback_that_fails_keeps_the_old_files(t: &Fixture) -> Result<()> {

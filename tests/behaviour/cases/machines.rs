@@ -149,7 +149,7 @@ async fn cloud_init_is_given_a_key(t: &Fixture) -> Result<()> {
 
 async fn a_machine_that_already_runs_says_what_is_shared(t: &Fixture) -> Result<()> {
     let machine = t.create().await?;
-    let folder = format!("{}/{}", rig("OUTPOSTS"), machine.id());
+    let folder = format!("{}/{}", rig("REMOTE_DIRS"), machine.id());
     let config = std::fs::read_to_string(format!("{folder}/ssh_config"))?;
     std::fs::write(t.path("config"), config.replace("./", &format!("{folder}/")))?;
     let profile = json!({"ssh": {"host": "vm", "config_file": t.path("config")}, "vm-packer": {"existing": true}});

@@ -48,7 +48,10 @@ use crate::harness::Case;
 use crate::harness::role::Role;
 
 pub fn role(name: &str) -> Option<Role> {
-    [faults::CALLER, exhaustion::STARVED].iter().find(|role| role.0 == name).map(|role| role.1)
+    [faults::CALLER, exhaustion::STARVED, images::DETACHER]
+        .iter()
+        .find(|role| role.0 == name)
+        .map(|role| role.1)
 }
 
 pub fn on_every_backend() -> Vec<Case> {

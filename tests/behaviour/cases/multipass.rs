@@ -1,6 +1,6 @@
 //! What is particular to Multipass.
 
-use sandboxer_core::SnapKind;
+use sandboxer_core::{SnapKind, cancellable};
 
 use crate::harness::*;
 
@@ -8,6 +8,7 @@ cases! {
     limits_size_the_machine_and_the_rest_is_refused,
     a_snapshot_holds_the_disk_and_outlasts_its_sandbox,
     members_and_the_expiry_outlast_a_snapshot,
+    after_a_cancelled_snapshot_the_machine_runs_or_the_status_says_stopped,
     a_rollback_replaces_the_disk_or_keeps_the_old_one,
 }
 
@@ -38,7 +39,7 @@ async fn a_snapshot_holds_the_disk_and_outlasts_its_sandbox(t: &Fixture) -> Resu
     sandbox.write_file("/etc/installed", "yes").user("root").await?;
     let snapshot = sandbox.snapshot().label("tools").await?;
     let holder = format!("sandboxer-snapshot-{}", t.slots()[0]);
-    assert_eq!(snapshot.kind, SnapKind::Multipass);
+    assert!(snapshot.kind == SnapKind::Multipass && snapshot.size > 0, "{snapshot:?}");
     fails(t.broker.export_snapshot("tools", t.path("file")).await, ErrorCode::Unsupported);
     sandbox.destroy().await?;
     t.broker.gc().older_than(secs(0.0)).await?;
@@ -62,6 +63,36 @@ async fn members_and_the_expiry_outlast_a_snapshot(t: &Fixture) -> Result<()> {
     assert!(!sleeper.is_running());
     assert_eq!(sh(&bob, "whoami; cat ~/note; echo second >>shared").await?, "bob\nmine\n");
     assert_eq!(sandbox.status().await?, before);
+    Ok(())
+}
+
+/// Each snapshot is cut short once it has stopped the machine, which ends the sleeper.
+async fn after_a_cancelled_snapshot_the_machine_runs_or_the_status_says_stopped(
+    t: &Fixture,
+) -> Result<()> {
+    let sandbox = t.create().await?;
+    sandbox.write_file("work", "kept").await?;
+
+    let sleeper = Sleeper::start_in(&sandbox).await?;
+    let has_stopped = async { sleeper.ends().await.unwrap() };
+    fails(cancellable(sandbox.snapshot(), has_stopped).await, ErrorCode::Cancelled);
+    assert_eq!(sh(&sandbox, "cat work").await?, "kept");
+
+    let sleeper = Sleeper::start_in(&sandbox).await?;
+    tokio::select! {
+        taken = sandbox.snapshot().into_future() => panic!("{taken:?}"),
+        ended = sleeper.ends() => ended?,
+    }
+    assert_eq!(sh(&sandbox, "cat work").await?, "kept");
+    assert_eq!(t.broker.snapshots().await?, []);
+
+    let sleeper = Sleeper::start_in(&sandbox).await?;
+    let mut caller = t.cli("snapshot", &[sandbox.id().as_str()]).spawn()?;
+    sleeper.ends().await?;
+    caller.kill().await?;
+    reaches(t, sandbox.id().as_str(), State::Stopped).await?;
+    sandbox.download("work", t.path("out")).await?;
+    assert_eq!(std::fs::read_to_string(t.path("out"))?, "kept");
     Ok(())
 }
 

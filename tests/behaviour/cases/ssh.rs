@@ -16,7 +16,7 @@ cases! {
 
 /// Whether the SSH host has a folder for the sandbox.
 pub fn is_there(id: impl AsRef<std::path::Path>) -> bool {
-    std::path::Path::new(&rig("OUTPOSTS")).join(id).exists()
+    std::path::Path::new(&rig("REMOTE_DIRS")).join(id).exists()
 }
 
 async fn each_failure_to_log_in_has_its_own_message(t: &Fixture) -> Result<()> {

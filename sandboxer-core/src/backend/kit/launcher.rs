@@ -4,12 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use rustix::process::Signal;
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::launch::{
     EXIT_REASON, Isolation, Launch, READY, SHIM_START_LIMIT, SOCKET, ShimPlan,
@@ -24,7 +25,7 @@ use crate::backend::{Condition, SandboxContext};
 use crate::connection::{Channel, Transport};
 use crate::host::{Tool, when_not_busy};
 use crate::model::printable;
-use crate::state::{Presence, ProcessStamp, remove_tree};
+use crate::state::{Lock, Presence, ProcessStamp, remove_tree};
 use crate::{Error, ErrorCode, Result};
 
 const START_LIMIT: Duration = SHIM_START_LIMIT.saturating_mul(2);
@@ -59,23 +60,29 @@ pub async fn launch(mut command: Command, launch: &Launch) -> Result<(ProcessSta
     let plan = launch.encode().context(action)?;
     // With no `pre_exec`, this is a `posix_spawn`: none of our code runs in the child.
     command.stdin(stdin).stdout(Stdio::null()).stderr(stderr);
-    let (sent, spawned) =
-        tokio::join!(connection.writer.write_all(&plan), when_not_busy(move || command.spawn()));
-    let launcher = Launcher(spawned.context(action)?);
+    let lock = match &launch.dir {
+        Some(dir) => Some(lock_for_launch(dir.as_ref()).await?),
+        None => None,
+    };
+    let spawn = async {
+        let child = when_not_busy(move || command.spawn()).await?;
+        io::Result::Ok(Launcher { child, lock })
+    };
+    let (sent, spawned) = tokio::join!(connection.writer.write_all(&plan), spawn);
+    let launcher = spawned.context(action)?;
 
     let failed = |message: String| Error::new(ErrorCode::BackendFailed, message);
-    let reported = timeout(START_LIMIT, read_report(&report)).await;
-    let pid = match reported
-        .map_err(|_| failed("the guest did not start in time".into()))?
-        .context(action)?
-    {
+    let finished = async { tokio::join!(read_report(&report), launcher.wait()) };
+    let Ok((reported, ())) = timeout(START_LIMIT, finished).await else {
+        return Err(failed("the guest did not start in time".into()));
+    };
+    let pid = match reported.context(action)? {
         Ok(pid) => pid,
         Err(text) if text.trim().is_empty() => {
             return Err(failed("the guest ended as it started".into()));
         }
         Err(text) => return Err(failed(printable(&text.trim().replace('\n', "; ")))),
     };
-    drop(launcher);
     let stamp = sent.and_then(|()| ProcessStamp::of(pid)).context(|| "cannot find the guest")?;
     Ok((stamp, connection))
 }
@@ -115,13 +122,55 @@ fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
     Ok((UnixStream::from_std(ours)?, theirs.into()))
 }
 
-/// The launcher exits within moments, whatever happens, and is reaped then.
-struct Launcher(Child);
+/// Locks the exit reason in a sandbox's folder. A stop waits for this lock, since the launcher of a
+/// start that was cancelled would otherwise write in a folder that is being removed.
+async fn lock_for_launch(dir: &Path) -> Result<Lock> {
+    let path = dir.join(EXIT_REASON);
+    let made = File::options().append(true).create(true).mode(0o600).open(&path);
+    made.context(|| format!("cannot write in {dir:?}"))?;
+    Lock::on_path(&path).await
+}
+
+/// The child process that starts a guest and then exits. Dropping this has it reaped, and never blocks.
+struct Launcher {
+    child: Child,
+    /// From [`lock_for_launch`], and held until the child has exited.
+    lock: Option<Lock>,
+}
+
+impl Launcher {
+    /// Reaps it if it has exited. A host that ignores SIGCHLD, or a forked one, has no such child.
+    fn is_running(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(None))
+    }
+
+    async fn wait(mut self) {
+        let pidfd = rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty());
+        // While it is still our child, its pid cannot have passed to another process.
+        if self.is_running()
+            && let Ok(Ok(pidfd)) = pidfd.map(Receiver::from_owned_fd_unchecked)
+        {
+            let _ = pidfd.readable().await;
+        }
+    }
+}
 
 impl Drop for Launcher {
     fn drop(&mut self) {
-        // In a host that ignores SIGCHLD this fails, and there is nothing to reap.
-        let _ = self.0.wait();
+        if !self.is_running() {
+            return;
+        }
+        let pid = Pid::from_child(&self.child);
+        let lock = self.lock.take();
+        // On a thread of its own, since the runtime may be shutting down.
+        let reaper = std::thread::Builder::new().name("sandboxer-reap".into()).spawn(move || {
+            let wait = || rustix::process::waitpid(Some(pid), WaitOptions::empty());
+            let _ = rustix::io::retry_on_intr(wait);
+            drop(lock);
+        });
+        if reaper.is_err() {
+            let _ = self.child.wait();
+        }
     }
 }
 
@@ -152,11 +201,13 @@ fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<(usize, Option<u
     )?
     .bytes;
     // At the end of the stream there is no sender, and a pid of 0 that rustix has no type for.
-    let sender =
-        (length > 0).then(|| control.drain().next()).flatten().and_then(|message| match message {
-            RecvAncillaryMessage::ScmCredentials(sender) => Some(sender.pid.as_raw_pid() as u32),
-            _ => None,
-        });
+    if length == 0 {
+        return Ok((0, None));
+    }
+    let sender = match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmCredentials(sender)) => Some(sender.pid.as_raw_pid() as u32),
+        _ => None,
+    };
     Ok((length, sender))
 }
 
@@ -189,23 +240,26 @@ pub async fn probe(context: &SandboxContext) -> Result<Probe> {
     Channel::open(connect(context.dir()).await?).await?.probe().await
 }
 
-/// Whether a guest listens in `dir`. This and the next are for when no pid is known.
+/// Whether a guest listens in `dir`, for when its pid is not known.
 pub(crate) async fn guest_answers(dir: &Path) -> bool {
     !connect(dir).await.is_err_and(|error| error.code() == ErrorCode::ConnectionLost)
 }
 
+/// Stops the guest that listens in `dir`, for when its pid is not known.
 pub(crate) async fn ask_guest_to_stop(dir: &Path) -> Result<()> {
     let stopped = async { Channel::open(connect(dir).await?).await?.stop().await }.await;
     if guest_answers(dir).await { stopped } else { Ok(()) }
 }
 
+/// Whether the process that the handle names still runs, and if not, why it ended.
 pub fn inspect(context: &SandboxContext) -> Condition {
     let presence =
         context.handle::<ProcessStamp>().map_or(Presence::Unknown, |guest| guest.presence());
     if presence == Presence::Running {
         return Condition::Running;
     }
-    let (path, mut word) = (context.dir().join(EXIT_REASON), Vec::new());
+    let path = context.dir().join(EXIT_REASON);
+    let mut word = Vec::new();
     let _ = File::open(&path).and_then(|file| file.take(64).read_to_end(&mut word));
     let (reason, at) = match (Ending::from_word(&word), presence) {
         (Some(ending), _) => {
@@ -229,7 +283,7 @@ pub async fn stop(context: &SandboxContext) -> Result<()> {
     signal(context, &[(Signal::TERM, TERMINATE_LIMIT), (Signal::KILL, STOP_LIMIT)]).await
 }
 
-/// The same for a guest that is a PID 1. The kernel ends a pid namespace with that process.
+/// Kills a guest that is a PID 1. The kernel ends a pid namespace with that process.
 pub async fn kill(context: &SandboxContext) -> Result<()> {
     signal(context, &[(Signal::KILL, STOP_LIMIT)]).await
 }
@@ -237,15 +291,18 @@ pub async fn kill(context: &SandboxContext) -> Result<()> {
 /// Sends each signal in turn, until the process exits within the time that is given for it.
 #[tracing::instrument(level = "debug", skip_all)]
 async fn signal(context: &SandboxContext, attempts: &[(Signal, Duration)]) -> Result<()> {
-    let pidfd =
-        match context.handle::<ProcessStamp>().map_or(Err(Presence::Unknown), |guest| guest.open())
-        {
-            Ok(pidfd) => {
-                Receiver::from_owned_fd_unchecked(pidfd).context(|| "cannot watch the guest")?
-            }
-            Err(Presence::Unknown) => return ask_guest_to_stop(context.dir()).await,
-            Err(_) => return Ok(()),
-        };
+    // See `lock_for_launch`. With no such file, nothing has been launched.
+    let path = context.dir().join(EXIT_REASON);
+    let launched = Lock::wait_for(|| Ok(File::open(&path).and_then(Lock::try_shared)?));
+    let _ = timeout(STOP_LIMIT, launched).await;
+
+    let guest = context.handle::<ProcessStamp>().ok_or(Presence::Unknown);
+    let pidfd = match guest.and_then(|guest| guest.open()) {
+        Ok(pidfd) => pidfd,
+        Err(Presence::Unknown) => return ask_guest_to_stop(context.dir()).await,
+        Err(_) => return Ok(()),
+    };
+    let pidfd = Receiver::from_owned_fd_unchecked(pidfd).context(|| "cannot watch the guest")?;
     for &(signal, limit) in attempts {
         let _ = rustix::process::pidfd_send_signal(&pidfd, signal);
         if timeout(limit, pidfd.readable()).await.is_ok() {
@@ -261,4 +318,27 @@ async fn signal(context: &SandboxContext, attempts: &[(Signal, Duration)]) -> Re
 /// Removes what was made for the launcher, and by it, in the sandbox's folder.
 pub fn tidy(dir: &Path) -> Result<()> {
     [SOCKET, EXIT_REASON, EMPTY_FILE].iter().try_for_each(|name| remove_tree(&dir.join(name)))
+}
+
+#[test]
+fn a_dropped_launcher_blocks_nothing_and_is_reaped_with_no_runtime() {
+    let dir = tempfile::tempdir().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let child = Command::new("sleep").arg("30").spawn().unwrap();
+    let pid = Pid::from_child(&child);
+    let exists = || rustix::process::test_kill_process(pid).is_ok();
+    let is_locked =
+        || File::open(dir.path().join(EXIT_REASON)).and_then(Lock::try_shared).unwrap().is_none();
+    runtime.block_on(async {
+        drop(Launcher { child, lock: Some(lock_for_launch(dir.path()).await.unwrap()) });
+    });
+    drop(runtime);
+    assert!(exists() && is_locked(), "the drop waited for it");
+
+    rustix::process::kill_process(pid, Signal::KILL).unwrap();
+    let started = std::time::Instant::now();
+    while exists() || is_locked() {
+        assert!(started.elapsed() < Duration::from_secs(30), "it is still a zombie");
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }

@@ -31,17 +31,18 @@ pub struct VmShell {
 }
 
 impl VmShell {
-    /// `line` is our own text, with no single quote.
+    /// The command that runs `line`, which is our own text and has no single quote.
     pub fn argv(&self, line: &str) -> Vec<OsString> {
         let line = format!("cd || exit; {line}");
-        let words = match self.is_login {
-            true => vec![format!("sh -c '{line}'")],
-            false => vec!["sh".into(), "-c".into(), line],
+        let words = if self.is_login {
+            vec![format!("sh -c '{line}'")]
+        } else {
+            vec!["sh".into(), "-c".into(), line]
         };
         self.command.iter().cloned().chain(words.into_iter().map(Into::into)).collect()
     }
 
-    /// Copies the guest in, over any that a workload has had its hands on. Gives the login's name.
+    /// Copies the guest in, over any that a workload may have changed. Gives the login's name.
     pub async fn install(&self, runner: &Runner, dir: &Path) -> Result<String> {
         let program = runner.link().program()?;
         // By its length, since not every way in passes on the end of its input.
@@ -58,7 +59,7 @@ impl VmShell {
         if root == "0" { Ok(login.into()) } else { Err(not_root(login)) }
     }
 
-    /// What starts that guest.
+    /// The plan of a shim that starts the installed guest.
     pub fn plan(&self) -> ShimPlan {
         let attach = self.argv(&format!("exec {AS_ROOT} ./{GUEST} enclose"));
         ShimPlan { attach, halt: Vec::new(), reconnects: false }

@@ -24,17 +24,20 @@ pub fn plan(profile: &Profile) -> Result<Plan> {
 
 /// The bubblewrap to run.
 pub fn program(profile: &Profile) -> Result<PathBuf> {
-    let unavailable = |message: String| Error::new(ErrorCode::BackendUnavailable, message);
-    if let Some(program) = profile.settings::<Settings>(NAME)?.program {
-        return match program.is_absolute() && program.is_file() {
-            true => Ok(program),
-            false => Err(unavailable(format!("there is no bubblewrap at {program:?}"))
-                .with_hint("set bwrap.program to its absolute path")),
-        };
+    let unavailable = |message: &str, hint: &str| {
+        Error::new(ErrorCode::BackendUnavailable, message).with_hint(hint)
+    };
+    match profile.settings::<Settings>(NAME)?.program {
+        Some(program) if program.is_absolute() && program.is_file() => Ok(program),
+        Some(program) => Err(unavailable(
+            &format!("there is no bubblewrap at {program:?}"),
+            "set bwrap.program to its absolute path",
+        )),
+        None => find_program("bwrap").ok_or_else(|| {
+            unavailable(
+                "bubblewrap is not installed: there is no `bwrap` on PATH",
+                "`sandboxer install bwrap`, or use the namespace backend, which needs nothing",
+            )
+        }),
     }
-    find_program("bwrap").ok_or_else(|| {
-        unavailable("bubblewrap is not installed: there is no `bwrap` on PATH".into()).with_hint(
-            "`sandboxer install bwrap`, or use the namespace backend, which needs nothing",
-        )
-    })
 }

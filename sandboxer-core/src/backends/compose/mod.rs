@@ -11,10 +11,10 @@ use driver::flavour::Flavour;
 use driver::project::{Facts, Project};
 use plan::Settings;
 
-use crate::backend::kit::launcher;
+use crate::backend::kit::IMAGE_BACKEND;
 use crate::backend::kit::remote::{self, RemoteDir, Runner, Ssh};
 use crate::backend::{
-    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started, StateDir,
+    Backend, Capability, Created, Plan, Purpose, SandboxContext, Started, StateDir,
 };
 use crate::profile::Profile;
 use crate::{Reachability, Result};
@@ -40,19 +40,7 @@ impl Backend for Compose {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        use Capability::*;
-        &[
-            Isolation,
-            OwnerExec,
-            Images,
-            Accounts,
-            Limits,
-            NoNetwork,
-            Gateway,
-            SetupNetwork,
-            Reopen,
-            PrivateFolders,
-        ]
+        IMAGE_BACKEND
     }
 
     async fn plan(&self, profile: &Profile) -> Result<Plan> {
@@ -107,10 +95,6 @@ impl Backend for Compose {
         let command =
             [flavour.engine(), "exec", "-it", "--workdir=/workspace", &user, container, "sh"];
         ssh.reachability(&remote.workspace(), &command.map(Into::into))
-    }
-
-    async fn inspect(&self, context: &SandboxContext) -> Condition {
-        launcher::inspect(context)
     }
 
     async fn examine(&self, state: &StateDir, profile: &Profile) -> Result<()> {

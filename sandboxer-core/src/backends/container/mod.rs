@@ -1,6 +1,7 @@
 //! The `podman` and `docker` backends: one path, with the engine as its parameter.
 //!
-//! The guest is copied into a new container and is its PID 1. A shim stays attached to its stdio.
+//! The guest is copied into a new container and is its PID 1. A shim stays attached to its stdio, and
+//! lives exactly as long as the container runs.
 
 mod driver;
 mod plan;
@@ -11,13 +12,13 @@ use driver::engine::{self, Engine};
 use driver::lifecycle::{self, Handle};
 use driver::{diagnosis, inspection, rollback, volumes};
 
-use crate::backend::kit::launcher;
+use crate::backend::kit::{IMAGE_BACKEND, launcher};
 use crate::backend::{
-    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Snapshots, Started,
-    StateDir, Transport,
+    Backend, Capability, Created, Plan, Purpose, SandboxContext, Snapshots, Started, StateDir,
+    Transport,
 };
 use crate::profile::Profile;
-use crate::{Reachability, Result, SandboxId};
+use crate::{Result, SandboxId};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Container {
@@ -35,19 +36,7 @@ impl Backend for Container {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        use Capability::*;
-        &[
-            Isolation,
-            OwnerExec,
-            Images,
-            Accounts,
-            Limits,
-            NoNetwork,
-            Gateway,
-            SetupNetwork,
-            Reopen,
-            PrivateFolders,
-        ]
+        IMAGE_BACKEND
     }
 
     async fn plan(&self, profile: &Profile) -> Result<Plan> {
@@ -94,19 +83,9 @@ impl Backend for Container {
         engine::forget(context)
     }
 
-    fn reachability(&self, context: &SandboxContext) -> Reachability {
-        let (engine, name) = (Some(self.name().into()), Some(context.id().to_string()));
-        Reachability { engine, name, ..Reachability::default() }
-    }
-
     async fn connect(&self, context: &SandboxContext) -> Result<Transport> {
         let shortcut = context.handle::<Handle>().and_then(|handle| handle.guest);
         Ok(Transport { shortcut, ..launcher::connect(context.dir()).await? })
-    }
-
-    /// The shim lives exactly as long as the container runs, so the engine need not be asked.
-    async fn inspect(&self, context: &SandboxContext) -> Condition {
-        launcher::inspect(context)
     }
 
     fn snapshots(&self) -> Option<&dyn Snapshots> {

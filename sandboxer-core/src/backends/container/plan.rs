@@ -26,7 +26,8 @@ pub fn plan(kind: Container, profile: &Profile) -> Result<Plan> {
 
 /// The engine's command.
 pub fn program(kind: Container, profile: &Profile) -> Result<PathBuf> {
-    let (name, code) = (kind.name(), ErrorCode::BackendUnavailable);
+    let name = kind.name();
+    let code = ErrorCode::BackendUnavailable;
     match profile.settings::<Settings>(name)?.program {
         Some(program) if program.is_absolute() && program.is_file() => Ok(program),
         Some(program) => Err(Error::new(code, format!("there is no {name} at {program:?}"))

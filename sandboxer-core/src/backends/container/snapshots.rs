@@ -25,12 +25,13 @@ use crate::{Error, ErrorCode, Result, SnapKind};
 
 const REPOSITORY: &str = "hh-snap";
 
+/// The tag that keeps a snapshot's image in the engine.
 fn hold(storage: &SnapshotStorage) -> String {
     format!("localhost/sandboxer-snapshot:{}", storage.key())
 }
 
 impl Container {
-    /// Podman would take a short name for that of an image in any registry.
+    /// The tag for a label or an id. Podman would take a short one for an image in any registry.
     fn tag(self, name: &str) -> String {
         format!("{}{REPOSITORY}:{name}", if self == Self::Podman { "localhost/" } else { "" })
     }
@@ -161,16 +162,14 @@ impl Snapshots for Container {
         from: &Path,
         max_bytes: u64,
     ) -> Result<Saved> {
-        let (engine, plain) = (Engine::holding(*self, storage)?, storage.path().join("image.tar"));
-        let (from, to) = (from.to_owned(), plain.clone());
+        let engine = Engine::holding(*self, storage)?;
+        let tarball = storage.path().join("image.tar");
+        let from = from.to_owned();
+        let to = tarball.clone();
         blocking(move |_| archive::rewrite(&from, &to, max_bytes)).await?;
-        let said = engine
-            .make_for(
-                storage,
-                ["load".as_ref(), "--quiet".as_ref(), "--input".as_ref(), plain.as_path()],
-            )
-            .await?;
-        fs::remove_file(&plain).context(|| format!("cannot remove {plain:?}"))?;
+        let load = ["load".as_ref(), "--quiet".as_ref(), "--input".as_ref(), tarball.as_path()];
+        let said = engine.make_for(storage, load).await?;
+        fs::remove_file(&tarball).context(|| format!("cannot remove {tarball:?}"))?;
         // Docker exits with 0 even when its daemon has refused the archive.
         let id = said
             .split(|c: char| !c.is_ascii_hexdigit())

@@ -16,13 +16,13 @@ use driver::cluster::{Cluster, Place};
 use driver::pod::{self, Pod};
 use plan::Settings;
 
-use crate::backend::kit::{launcher, remote};
+use crate::backend::kit::{IMAGE_BACKEND, launcher, remote};
 use crate::backend::{
     Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started, StateDir,
 };
 use crate::model::unsupported;
 use crate::profile::Profile;
-use crate::{Reachability, Result, SandboxId};
+use crate::{Result, SandboxId};
 
 const NAME: &str = "kubernetes";
 
@@ -35,19 +35,7 @@ impl Backend for Kubernetes {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        use Capability::*;
-        &[
-            Isolation,
-            OwnerExec,
-            Images,
-            Accounts,
-            Limits,
-            NoNetwork,
-            Gateway,
-            SetupNetwork,
-            PrivateFolders,
-            Reopen,
-        ]
+        IMAGE_BACKEND
     }
 
     async fn plan(&self, profile: &Profile) -> Result<Plan> {
@@ -70,7 +58,7 @@ impl Backend for Kubernetes {
         let pod = Pod::of(context)?.ok_or_else(|| unsupported(NAME, "find the pod"))?;
         match purpose {
             Purpose::Work => pod.attach(&settings).await,
-            Purpose::ReadFiles => Ok(pod.visit(&settings).await?.holding(turn).into()),
+            Purpose::ReadFiles => Ok(pod.read_files(&settings).await?.holding(turn).into()),
         }
     }
 
@@ -85,11 +73,6 @@ impl Backend for Kubernetes {
             Some(pod) => pod.delete().await,
             None => Ok(()),
         }
-    }
-
-    fn reachability(&self, context: &SandboxContext) -> Reachability {
-        let (engine, name) = (Some(NAME.into()), Some(context.id().to_string()));
-        Reachability { engine, name, ..Reachability::default() }
     }
 
     /// The cluster is asked only when the shim has lost the pod, or cannot say why it ended.

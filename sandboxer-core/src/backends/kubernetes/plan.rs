@@ -53,7 +53,8 @@ impl Default for Settings {
 }
 
 pub fn plan(profile: &Profile) -> Result<Plan> {
-    let (settings, network) = (profile.settings::<Settings>(NAME)?, &profile.network);
+    let settings: Settings = profile.settings(NAME)?;
+    let network = &profile.network;
     let is_open = |mode| mode == NetworkMode::Open;
     let setup_is_open =
         is_open(network.setup_mode.filter(|_| !profile.setup.is_empty()).unwrap_or(network.mode));

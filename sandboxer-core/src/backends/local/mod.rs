@@ -9,9 +9,7 @@ use sandboxer_guest::plan::launch::Isolation;
 
 use crate::backend::kit::launcher;
 use crate::backend::kit::process::{self, Storage};
-use crate::backend::{
-    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started,
-};
+use crate::backend::{Backend, Capability, Created, Plan, Purpose, SandboxContext, Started};
 use crate::profile::Profile;
 use crate::{Reachability, Result};
 
@@ -60,10 +58,6 @@ impl Backend for Local {
 
     fn reachability(&self, context: &SandboxContext) -> Reachability {
         process::reachability(context)
-    }
-
-    async fn inspect(&self, context: &SandboxContext) -> Condition {
-        launcher::inspect(context)
     }
 
     fn host_folders(&self, context: &SandboxContext) -> Option<[PathBuf; 4]> {

@@ -6,17 +6,17 @@ mod snapshots;
 
 use async_trait::async_trait;
 use driver::client::Client;
-use driver::instance::Instance;
+use driver::instance::{DISK_USE, Instance};
 use snapshots::Rollback;
 
+use crate::Result;
 use crate::backend::kit::launcher;
 use crate::backend::kit::remote::{self, RemoteDir};
 use crate::backend::{
-    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Snapshots, Started,
-    StateDir,
+    Backend, Capability, Created, Plan, Purpose, SandboxContext, Snapshots, Started, StateDir,
 };
 use crate::profile::Profile;
-use crate::{Reachability, Result};
+use crate::state::remove_tree;
 
 const NAME: &str = "multipass";
 
@@ -55,7 +55,7 @@ impl Backend for Multipass {
         let instance = Instance::of(context).await?;
         // Only a machine that has just been created has no handle, and its supervisor is waiting.
         if !context.handle.is_null() {
-            self.stop(context).await?;
+            instance.stop().await?;
             instance.recover().await?;
             instance.supervise().await?;
         }
@@ -70,10 +70,11 @@ impl Backend for Multipass {
         Ok(transport.holding(turn).into())
     }
 
-    /// Its supervisor shuts the machine down.
     async fn stop(&self, context: &SandboxContext) -> Result<()> {
-        let Instance { remote, runner, .. } = Instance::of(context).await?;
-        remote.stop_all(context, Ok(runner)).await
+        let instance = Instance::of(context).await?;
+        // A snapshot only reports this, so it must not keep the machine from stopping.
+        let _ = instance.note_disk_use().await;
+        instance.stop().await
     }
 
     async fn remove(&self, context: &SandboxContext) -> Result<()> {
@@ -86,17 +87,9 @@ impl Backend for Multipass {
         launcher::stop(context).await?;
         instance.client.delete(instance.name).await?;
         instance.forget_previous().await?;
-        self.stop(context).await?;
+        instance.stop().await?;
+        remove_tree(&context.dir().join(DISK_USE))?;
         instance.remote.remove(context, &instance.runner).await
-    }
-
-    fn reachability(&self, context: &SandboxContext) -> Reachability {
-        let (engine, name) = (Some(NAME.into()), Some(context.id().to_string()));
-        Reachability { engine, name, ..Reachability::default() }
-    }
-
-    async fn inspect(&self, context: &SandboxContext) -> Condition {
-        launcher::inspect(context)
     }
 
     async fn examine(&self, state: &StateDir, _: &Profile) -> Result<()> {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Multipass;
 use super::driver::client::Client;
-use super::driver::instance::{Instance, disk};
+use super::driver::instance::{DISK_USE, Instance};
 use crate::backend::{SandboxContext, Saved, Snapshots};
 use crate::snapshot::SnapshotStorage;
 use crate::{Error, ErrorCode, Result, SnapKind};
@@ -24,7 +24,7 @@ pub fn instance(storage: &SnapshotStorage) -> String {
     format!("sandboxer-snapshot-{}", storage.key())
 }
 
-/// The same, unless it has gone.
+/// The name of a snapshot's instance, or an error if Multipass no longer has it.
 pub async fn held(client: &Client, storage: &SnapshotStorage) -> Result<String> {
     let name = instance(storage);
     if client.info(&name).await?.is_none() {
@@ -38,13 +38,8 @@ pub async fn held(client: &Client, storage: &SnapshotStorage) -> Result<String> 
 #[async_trait]
 impl Snapshots for Multipass {
     async fn save(&self, context: &SandboxContext, storage: &SnapshotStorage) -> Result<Saved> {
-        let machine = Instance::of(context).await?;
-        machine.copy_to(&instance(storage)).await?;
-        let info = machine.client.info(machine.name).await?;
-        Ok(Saved {
-            size: info.and_then(|info| disk(&info, "used")).unwrap_or(0),
-            ..Saved::default()
-        })
+        Instance::of(context).await?.copy_to(&instance(storage)).await?;
+        Ok(Saved { size: context.read_note(DISK_USE)?.unwrap_or(0), ..Saved::default() })
     }
 
     async fn stage_rollback(

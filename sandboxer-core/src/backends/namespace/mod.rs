@@ -9,9 +9,7 @@ use sandboxer_guest::plan::launch::Isolation;
 
 use crate::backend::kit::launcher;
 use crate::backend::kit::process::{self, isolated};
-use crate::backend::{
-    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started,
-};
+use crate::backend::{Backend, Capability, Created, Plan, Purpose, SandboxContext, Started};
 use crate::profile::Profile;
 use crate::{Reachability, Result};
 
@@ -52,10 +50,6 @@ impl Backend for Namespace {
 
     fn reachability(&self, context: &SandboxContext) -> Reachability {
         process::reachability(context)
-    }
-
-    async fn inspect(&self, context: &SandboxContext) -> Condition {
-        launcher::inspect(context)
     }
 
     fn host_folders(&self, context: &SandboxContext) -> Option<[PathBuf; 4]> {

@@ -10,11 +10,11 @@ use plan::Settings;
 use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::plan::remote::INIT_PID;
 
-use crate::backend::kit::launcher;
 use crate::backend::kit::remote::{self, Link, RemoteDir, Runner, Ssh, quote};
 use crate::backend::kit::vm::AS_ROOT;
+use crate::backend::kit::{IMAGE_BACKEND, launcher};
 use crate::backend::{
-    Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started, StateDir,
+    Backend, Capability, Created, Plan, Purpose, SandboxContext, Started, StateDir,
 };
 use crate::profile::Profile;
 use crate::{Reachability, Result};
@@ -23,7 +23,7 @@ const NAME: &str = "vm-packer";
 
 pub struct Packer;
 
-/// To the SSH host, or else to this machine.
+/// A link to the SSH host, or else to this machine.
 async fn link(state: &StateDir, profile: &Profile) -> Result<Link> {
     let ssh = Ssh::of(profile)?;
     if ssh.host.is_some() { ssh.link(state).await } else { Link::here(state) }
@@ -47,19 +47,7 @@ impl Backend for Packer {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        use Capability::*;
-        &[
-            Isolation,
-            OwnerExec,
-            Images,
-            Accounts,
-            Limits,
-            NoNetwork,
-            Gateway,
-            SetupNetwork,
-            Reopen,
-            PrivateFolders,
-        ]
+        IMAGE_BACKEND
     }
 
     async fn plan(&self, profile: &Profile) -> Result<Plan> {
@@ -136,10 +124,6 @@ impl Backend for Packer {
             ssh: Some(format!("ssh://{login}@127.0.0.1:{port}")),
             ..ssh.reachability(WORKDIR.as_ref(), &in_its_folder(&hop))
         }
-    }
-
-    async fn inspect(&self, context: &SandboxContext) -> Condition {
-        launcher::inspect(context)
     }
 
     async fn examine(&self, state: &StateDir, profile: &Profile) -> Result<()> {

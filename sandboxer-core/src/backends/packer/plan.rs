@@ -57,13 +57,15 @@ impl Settings {
             let resolve = |path| profile.host_path(&format!("{NAME}.{key}"), path);
             *path = path.as_deref().map(resolve).transpose()?;
         }
-        login::check(&settings, profile).map(|()| settings)
+        login::check(&settings, profile)?;
+        Ok(settings)
     }
 }
 
 pub fn plan(profile: &Profile) -> Result<Plan> {
     let settings = Settings::of(profile)?;
-    Ssh::of(profile).and(Ssh::program())?;
+    Ssh::of(profile)?;
+    Ssh::program()?;
     let choices = "give one of image, vm-packer.template and vm-packer.existing";
     match (&profile.image, &settings.template, settings.existing) {
         (None, None, true) => existing::check(profile),

@@ -36,10 +36,11 @@ pub fn prepare(
     limits: &Limits,
     guest: &Path,
 ) -> Result<(Command, Vec<OsString>)> {
-    if limits.for_kernel() == cgroup::Limits::default() {
+    let limits = limits.for_kernel();
+    if limits == cgroup::Limits::default() {
         return Ok((launcher::command(guest), Vec::new()));
     }
-    let (limits, ours) = (limits.for_kernel(), Membership::of("self"));
+    let ours = Membership::of("self");
     let asked = [(MEMORY, limits.memory), (CPU, limits.millicpus), (PIDS, limits.pids)];
     let mut plan = Vec::new();
     for (controller, value) in asked.iter().filter_map(|(name, value)| Some((*name, (*value)?))) {
@@ -64,13 +65,9 @@ pub fn prepare(
         let failed =
             |error| refuse(Error::os(format_args!("cannot set up the cgroup {dir:?}"), error));
         fs::create_dir_all(&dir).map_err(failed)?;
-        // Those on swap are missing where the kernel keeps no account of it.
-        for (path, value) in files
-            .iter()
-            .map(|(name, value)| (dir.join(name), value))
-            .filter(|(path, _)| path.exists())
-        {
-            fs::write(path, value).map_err(failed)?;
+        // The files about swap are missing where the kernel keeps no account of it.
+        for (name, value) in files.iter().filter(|(name, _)| dir.join(name).exists()) {
+            fs::write(dir.join(name), value).map_err(failed)?;
         }
     }
     Ok((launcher::command(guest), dirs.into_iter().map(Into::into).collect()))
@@ -117,6 +114,7 @@ fn parent(own: &Cgroup, controller: &str) -> Result<PathBuf> {
     })
 }
 
+/// Whether the children of a version 2 cgroup have `controller`. This switches it on if it can.
 fn passes_on(dir: &Path, controller: &str) -> bool {
     let lists = |file| fs::read_to_string(dir.join(file)).unwrap_or_default();
     // Switching on `cpu` or `pids` beside processes succeeds, and turns the cgroup into one of threads.
@@ -128,7 +126,8 @@ fn passes_on(dir: &Path, controller: &str) -> bool {
 
 /// What to write, in order. Swap would be a way around the limit on memory.
 fn files(controller: &str, value: u64, unified: bool) -> Vec<(&'static str, String)> {
-    let (text, quota) = (value.to_string(), || value * PERIOD_MICROS / 1000);
+    let text = value.to_string();
+    let quota = || value * PERIOD_MICROS / 1000;
     match (controller, unified) {
         (MEMORY, true) => vec![("memory.max", text), ("memory.swap.max", "0".into())],
         (MEMORY, false) => vec![

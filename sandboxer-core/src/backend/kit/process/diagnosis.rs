@@ -38,7 +38,7 @@ pub fn explain(name: &str, program: &Path, error: Error) -> Error {
     explain_with(name, &Facts::gather(program), error)
 }
 
-/// `error` holds the words of the launcher or of bubblewrap.
+/// Adds the cause and the fix to an error that holds what the launcher or bubblewrap printed.
 fn explain_with(name: &str, facts: &Facts, error: Error) -> Error {
     let said = error.message().to_lowercase();
     let says = |words: &[&str]| words.iter().any(|word| said.contains(word));
@@ -82,12 +82,12 @@ fn explain_with(name: &str, facts: &Facts, error: Error) -> Error {
             "start the container with `--security-opt systempaths=unconfined` (Podman: `unmask=ALL`)",
         )
     } else if !about_namespaces {
-        let code = match () {
-            () if says(&["no space left", "quota exceeded"]) => ErrorCode::NoSpace,
-            () if says(&["too many open files", "temporarily unavailable", "allocate memory"]) => {
-                ErrorCode::ResourceExhausted
-            }
-            () => ErrorCode::BackendFailed,
+        let code = if says(&["no space left", "quota exceeded"]) {
+            ErrorCode::NoSpace
+        } else if says(&["too many open files", "temporarily unavailable", "allocate memory"]) {
+            ErrorCode::ResourceExhausted
+        } else {
+            ErrorCode::BackendFailed
         };
         error.reword(code, |said| format!("the {name} backend cannot start the sandbox: {said}"))
     } else if facts.namespaces_capped_at_zero {

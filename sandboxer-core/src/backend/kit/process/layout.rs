@@ -27,6 +27,7 @@ const KEYS: &str = "/proc/keys";
 const OWN: [&str; 9] =
     [WORKDIR, HOME, "/tmp", "/var/tmp", "/proc", "/dev", "/dev/shm", "/etc/passwd", GUEST_PATH];
 
+/// The mount of the sandbox's own that a mount at `path` would cover or lie in.
 pub fn clash(path: &Path) -> Option<&'static str> {
     let is_below = |own: &str| {
         path.starts_with(own) && (own == "/proc" || own == "/dev" && !path.starts_with("/dev/shm"))
@@ -40,7 +41,8 @@ pub fn build(
     purpose: Purpose,
     warnings: &mut Vec<String>,
 ) -> Result<Layout> {
-    let (storage, host_id) = (Storage::of(context), unprivileged_id()?);
+    let storage = Storage::of(context);
+    let host_id = unprivileged_id()?;
     let state_dirs = context.state_dir().with_neighbours();
     if storage.is_bound {
         workspace::bound::check(&storage.workspace, &state_dirs)?;
@@ -55,8 +57,8 @@ pub fn build(
     let own = || Content::Host(storage.workspace.clone().into(), access);
     let (workspace, alias) = match context.lower_layer() {
         Some(lower) => {
-            let (upper, work) =
-                (storage.workspace.clone().into(), storage.overlay_work(host_id)?.into());
+            let upper = storage.workspace.clone().into();
+            let work = storage.overlay_work(host_id)?.into();
             (
                 Content::Layers(Layers { lower: lower.into(), upper, work }),
                 Content::Again(WORKDIR.into()),
@@ -134,7 +136,7 @@ fn host(target: impl AsRef<Path>, source: &Path, access: Access) -> Mount {
     Mount { target: target.as_ref().into(), content: Content::Host(source.into(), access) }
 }
 
-/// A mount inside the workspace would leave its mount point among the work.
+/// Whether the workspace can also appear at `source`. Inside itself, it would leave a mount point.
 fn can_alias(source: &Path, profile: &Profile) -> bool {
     clash(source).is_none()
         && !source.starts_with(WORKDIR)

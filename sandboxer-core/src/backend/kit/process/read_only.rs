@@ -50,7 +50,7 @@ fn link_in(folder: &Path, path: &Path) -> Option<PathBuf> {
     })
 }
 
-/// A state directory that is made only later would appear unmasked.
+/// Makes each state directory that `read_only` would show. One made later would appear unmasked.
 pub fn make_masks_possible(profile: &Profile, state_dirs: &[PathBuf]) -> Result<()> {
     let shown: Vec<_> = profile.read_only.iter().filter_map(|it| it.canonicalize().ok()).collect();
     for state in state_dirs {

@@ -60,9 +60,9 @@ impl Storage {
         for (path, mode) in self.folders() {
             make_folder(path, mode, owner)?;
         }
-        Ok(File::create(self.dir.join(READERS))
-            .map(drop)
-            .context(|| format!("cannot write in {:?}", self.dir))?)
+        File::create(self.dir.join(READERS))
+            .context(|| format!("cannot write in {:?}", self.dir))?;
+        Ok(())
     }
 
     /// A folder for `/dev/shm`, where a tmpfs cannot be given a size.

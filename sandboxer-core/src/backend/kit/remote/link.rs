@@ -61,7 +61,7 @@ impl Link {
         })
     }
 
-    /// To this machine, with a folder of the state directory for a home.
+    /// A link to this machine, with a folder of the state directory for a home.
     pub fn here(state: &StateDir) -> Result<Self> {
         let home = state.make(crate::state::MACHINES)?;
         let shell = Tool::with_our_environment(state, "/bin/sh".into())?;
@@ -74,7 +74,7 @@ impl Link {
             .context(|| format!("cannot read the guest {:?}", self.program))?)
     }
 
-    /// `line` has no single quote, backslash or `!`, on which login shells differ.
+    /// The arguments that run `line`. It has no single quote, backslash or `!`, on which shells differ.
     fn args(&self, line: &str) -> Vec<OsString> {
         match &self.home {
             Some(home) => {
@@ -91,10 +91,11 @@ impl Link {
             "test -x {guest} && exec {guest} serve --stdio --runner; echo {ABSENT}$(uname -sm) >&2; exit 1"
         );
         let machine = match self.start_shim(&line, None).await {
-            Err(error) => {
-                error.message().split_once(ABSENT).map(|(_, rest)| rest.to_owned()).ok_or(error)?
-            }
-            kept => return kept.map(|(_, transport)| transport),
+            Ok((_, transport)) => return Ok(transport),
+            Err(error) => match error.message().split_once(ABSENT) {
+                Some((_, machine)) => machine.to_owned(),
+                None => return Err(error),
+            },
         };
         let action = || format!("cannot read the guest {:?}", self.program);
         let bytes = self.program()?;
@@ -112,11 +113,11 @@ impl Link {
                 .stdin(File::open(&self.program).context(action)?);
             subprocess.cancellable().run().await
         };
-        when_let_in(send).await.map_err(self.explain)?;
+        retry_login(send).await.map_err(self.explain)?;
         self.start_shim(&line, None).await.map(|(_, transport)| transport)
     }
 
-    /// Starts a shim for the one that is posted in `folder` there. It listens in the folder of `site`.
+    /// Starts a shim here for the remote one in `folder`. With a context, it listens in the sandbox's folder.
     pub(super) async fn relay(
         &self,
         folder: &str,
@@ -135,14 +136,15 @@ impl Link {
             halt: Vec::new(),
             reconnects: context.is_some(),
         };
-        when_let_in(|| launcher::start_shim(&self.tool, plan.clone(), context))
+        retry_login(|| launcher::start_shim(&self.tool, plan.clone(), context))
             .await
             .map_err(self.explain)
     }
 }
 
-/// A server drops connections while ten others have yet to log in. Nothing has run on those.
-async fn when_let_in<T, F: Future<Output = Result<T>>>(connect: impl Fn() -> F) -> Result<T> {
+/// Retries `connect` when sshd drops it, as it does while ten others have yet to log in (`MaxStartups`).
+/// Nothing has run on such a connection.
+async fn retry_login<T, F: Future<Output = Result<T>>>(connect: impl Fn() -> F) -> Result<T> {
     let was_dropped = |error: &Error| {
         error.message().contains("kex_exchange_identification")
             || error.message().starts_with("Connection closed by")
@@ -159,9 +161,10 @@ async fn when_let_in<T, F: Future<Output = Result<T>>>(connect: impl Fn() -> F) 
     connect().await
 }
 
-/// `machine` starts with what `uname -sm` says, and `program` is an ELF file.
+/// Checks that the ELF file `program` can run on `machine`, which starts with what `uname -sm` says.
 pub fn check_machine(machine: &str, program: &[u8]) -> Result<()> {
     let machine = machine.split(';').next().unwrap_or_default();
+    // The header's `e_machine`.
     let built_for = match program.get(18..20) {
         Some([62, 0]) => "Linux x86_64",
         Some([183, 0]) => "Linux aarch64",

@@ -48,7 +48,7 @@ pub struct RemoteDir<T> {
 }
 
 impl<T: Serialize + DeserializeOwned> RemoteDir<T> {
-    /// Notes it, and then makes its folder, with an empty workspace.
+    /// Makes the remote folder, with an empty workspace. The note comes first, so that `gc` finds it.
     pub async fn create(context: &SandboxContext, runner: &Runner, facts: T) -> Result<Self> {
         let remote = Self { dir: runner.home().join(folder_of(context.id())), facts };
         remote.note(context)?;
@@ -61,7 +61,7 @@ impl<T: Serialize + DeserializeOwned> RemoteDir<T> {
         context.write_note(NOTE, self)
     }
 
-    /// `None` if nothing was made.
+    /// The sandbox's remote folder, or `None` if nothing was made.
     pub fn of(context: &SandboxContext) -> Result<Option<Self>> {
         context.read_note(NOTE)
     }
@@ -76,7 +76,7 @@ impl<T: Serialize + DeserializeOwned> RemoteDir<T> {
         self.dir.join("workspace")
     }
 
-    /// To be done before anything is started there.
+    /// Starts the supervisor, which must be there before anything that it is to end.
     pub async fn supervise(&self, runner: &Runner, plan: &Supervisor) -> Result<()> {
         runner.role("supervise", &self.dir, encode(plan)).await
     }
@@ -103,7 +103,7 @@ impl<T: Serialize + DeserializeOwned> RemoteDir<T> {
         runner.link().relay(&folder_of(context.id()), Some(context)).await
     }
 
-    /// The same, for a guest that ends with this one connection.
+    /// Starts both shims for a guest that ends with this one connection.
     pub async fn start_for_reading(
         &self,
         context: &SandboxContext,
@@ -127,7 +127,7 @@ impl<T: Serialize + DeserializeOwned> RemoteDir<T> {
         here.and(there)
     }
 
-    /// Removes its folder, once nothing else is left.
+    /// Removes the remote folder, once nothing else is left.
     pub async fn remove(&self, context: &SandboxContext, runner: &Runner) -> Result<()> {
         runner.role("wipe", &self.dir, Vec::new()).await?;
         runner.script(r#"[ ! -e "$1" ] || rmdir "$1""#, [&self.dir]).await?;
@@ -136,8 +136,8 @@ impl<T: Serialize + DeserializeOwned> RemoteDir<T> {
     }
 }
 
-/// The right to restart or remove what the other machine holds of a sandbox. The audit log stands
-/// for that, since it is there from first to last, and a full disk has no room for a new file.
+/// Takes the lock for restarting or removing what the other machine holds of a sandbox. It is on the
+/// audit log, since that always exists, and a full disk has no room for a new file.
 pub async fn turn(context: &SandboxContext) -> Result<Lock> {
     Lock::on_path(&context.dir().join(sandboxer_guest::plan::launch::AUDIT_LOG)).await
 }

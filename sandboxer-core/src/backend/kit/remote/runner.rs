@@ -1,4 +1,4 @@
-//! A guest on the other machine that does our subprocesses, over one connection and with no shell between.
+//! A guest on the other machine that runs our commands, over one connection and with no shell between.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -15,12 +15,12 @@ use crate::model::{format_duration, printable};
 use crate::workspace::{self, Selection};
 use crate::{Error, ErrorCode, Outcome, Result};
 
-/// For a command that has little to do.
+/// The time limit of a command that has little to do.
 pub const SHORT: Duration = Duration::from_secs(180);
 
 const QUOTED_LINES: usize = 6;
 
-/// It ends when the last clone of this is dropped, and kills any command that is still running.
+/// A connection to that guest. When the last clone is dropped, the guest kills its commands and exits.
 #[derive(Clone)]
 pub struct Runner {
     link: Link,
@@ -44,7 +44,7 @@ impl Runner {
         Ok(runner)
     }
 
-    /// The one that `context` has, or else a new one over `link`.
+    /// The runner that `context` has, or else a new one over `link`.
     pub async fn of(
         context: &SandboxContext,
         link: impl Future<Output = Result<Link>>,
@@ -71,7 +71,7 @@ impl Runner {
         self.run_with(argv, None, SHORT).await
     }
 
-    /// The same of a script of our own, which gets `args` as `$1` and so on.
+    /// The stdout of a script of our own, which gets `args` as `$1` and so on.
     pub async fn script(
         &self,
         script: &'static str,
@@ -84,7 +84,7 @@ impl Runner {
         .await
     }
 
-    /// If it fails, the error is `backend_failed`, and the message its last words.
+    /// The stdout of a command. A failure is `backend_failed`, with the last lines that it printed.
     pub async fn run_with(
         &self,
         argv: impl IntoIterator<Item = impl AsRef<OsStr>>,
@@ -114,7 +114,7 @@ impl Runner {
         Err(Error::new(ErrorCode::BackendFailed, message))
     }
 
-    /// The same, in `dir`.
+    /// As [`run_with`](Self::run_with), in the folder `dir`.
     pub async fn run_in(
         &self,
         dir: &Path,
@@ -139,16 +139,19 @@ impl Runner {
 
     pub async fn write(&self, path: &Path, contents: Vec<u8>, mode: u32) -> Result<()> {
         let stream = self.call(path, FileAction::Write { mode: Some(mode) })?;
-        let _ = within(IDLE_TIMEOUT, async {
-            stream.send_data(contents.into()).await.and(stream.send(&Message::Done).await)
-        })
-        .await;
+        let send = async {
+            stream.send_data(contents.into()).await?;
+            stream.send(&Message::Done).await
+        };
+        // If sending fails, the guest's answer says why.
+        let _ = within(IDLE_TIMEOUT, send).await;
         within(IDLE_TIMEOUT, stream.recv_done()).await
     }
 
-    /// `None` if there is no such file.
+    /// A file's contents, or `None` if there is no such file.
     pub async fn read(&self, path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>> {
-        let (stream, mut contents) = (self.call(path, FileAction::Read { max_bytes })?, Vec::new());
+        let stream = self.call(path, FileAction::Read { max_bytes })?;
+        let mut contents = Vec::new();
         loop {
             match within(IDLE_TIMEOUT, stream.recv_data()).await {
                 Ok(Some(more)) if (contents.len() + more.len()) as u64 <= max_bytes => {

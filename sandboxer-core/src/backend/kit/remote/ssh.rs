@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use wildmatch::WildMatch;
 
 use super::Link;
 use crate::host::{Tool, find_program};
@@ -116,17 +117,16 @@ impl Ssh {
             }
         }
         // A `SendEnv` adds to those before it, and no option takes it back. So `ssh` has nothing to send.
-        let sent: Vec<_> =
-            settings.lines().filter_map(|line| line.strip_prefix("sendenv ")).collect();
-        ssh.env.retain(|(name, _)| {
-            NEEDED.contains(&name.as_str())
-                || !sent.iter().any(|pattern| matches(pattern.as_bytes(), name.as_bytes()))
-        });
+        let patterns = settings.lines().filter_map(|line| line.strip_prefix("sendenv "));
+        // In a pattern of OpenSSH's, only `*` and `?` are special.
+        for sent in patterns.map(WildMatch::new) {
+            ssh.env.retain(|(name, _)| NEEDED.contains(&name.as_str()) || !sent.matches(name));
+        }
         args.extend(self.destination());
         Link::new(state, ssh, args.into_iter().map(Into::into).collect(), explain)
     }
 
-    /// `command` is what leads from the host into the sandbox.
+    /// How to reach a sandbox. On the SSH host, `command` opens a shell in it.
     pub fn reachability(&self, remote_dir: &Path, command: &[String]) -> Reachability {
         let line = match self.host {
             Some(_) => quote(
@@ -148,18 +148,6 @@ impl Ssh {
     }
 }
 
-/// Whether `name` fits a pattern of OpenSSH's, in which only `*` and `?` are special.
-fn matches(pattern: &[u8], name: &[u8]) -> bool {
-    match (pattern, name) {
-        ([], name) => name.is_empty(),
-        ([b'*', rest @ ..], name) => (0..=name.len()).any(|skip| matches(rest, &name[skip..])),
-        ([wanted, rest @ ..], [first, others @ ..]) => {
-            (wanted == first || *wanted == b'?') && matches(rest, others)
-        }
-        (_, []) => false,
-    }
-}
-
 /// A line that a POSIX shell takes for these words.
 pub fn quote(words: impl IntoIterator<Item = impl Into<String>>) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "@%+=:,./-_".contains(c);
@@ -173,7 +161,7 @@ pub fn quote(words: impl IntoIterator<Item = impl Into<String>>) -> String {
     words.into_iter().map(Into::into).map(quoted).collect::<Vec<_>>().join(" ")
 }
 
-/// `error` holds the words of `ssh`.
+/// Adds the cause and the fix to an error that holds what `ssh` printed.
 fn explain(error: Error) -> Error {
     let said = error.message().to_lowercase();
     let says = |words: &[&str]| words.iter().any(|words| said.contains(words));

@@ -17,7 +17,7 @@ pub const NETWORK_FIX: &str = "a build has no network unless network.setup_mode 
 /// What a build reads if it names no file.
 const DOCKERFILES: [&str; 3] = ["Dockerfile", "Containerfile", "dockerfile"];
 
-/// An engine's builder cannot be held to an allowlist, so with one it reaches nothing.
+/// Whether builds get no network. A builder cannot be held to an allowlist, so that counts as none.
 pub fn are_offline(context: &SandboxContext) -> bool {
     let network = &context.profile().network;
     network.setup_mode.unwrap_or(network.mode) != NetworkMode::Open
@@ -50,7 +50,7 @@ impl Project<'_> {
         Ok(has_builds)
     }
 
-    /// Also names the file that was read, so that the builder reads no other.
+    /// The step by which a build could reach a network. Pins `dockerfile` to the file that was read.
     async fn way_out(&self, build: &mut Value) -> Result<Option<String>> {
         if build.get("args").is_some_and(|args| args.to_string().contains("BUILDKIT_SYNTAX")) {
             return Ok(Some("BUILDKIT_SYNTAX".into()));

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 pub const OWN_SERVICE: &str = "sandbox";
 
-/// The one with a way out, for a sandbox that has that only before or only after its `setup`.
+/// The network with a way out, for a sandbox that is open only during or only after its `setup`.
 pub const OPEN_NETWORK: &str = "sandboxer-open";
 
 pub fn parse(yaml: &[u8]) -> Result<Value> {
@@ -51,7 +51,7 @@ fn has_tags(value: &serde_yaml_ng::Value) -> bool {
     }
 }
 
-/// For a repo that has no compose file.
+/// The compose file of a repo that has no compose file.
 pub fn of_one_service() -> Value {
     json!({ "services": { OWN_SERVICE: { "image": DEFAULT_IMAGE, "hostname": "sandbox" } } })
 }
@@ -108,7 +108,8 @@ pub fn install_guest(
             service["image"] = format!("{}:{other}", built_images(context)).into();
         }
     }
-    let (service, profile) = (&mut document["services"][name], context.profile());
+    let service = &mut document["services"][name];
+    let profile = context.profile();
     let user = service.get("user").map(|user| user.as_str().map_or(user.to_string(), Into::into));
     let is_in_the_way = |volume: &Value| {
         [WORKDIR, CONTAINER_GUEST]
@@ -186,7 +187,12 @@ pub fn built_images(context: &SandboxContext) -> String {
 }
 
 /// Unless the mode is `open` throughout, the project's networks lead nowhere else.
-pub fn wall_in(document: &mut Value, name: &str, context: &SandboxContext, flavour: Flavour) {
+pub fn close_networks(
+    document: &mut Value,
+    name: &str,
+    context: &SandboxContext,
+    flavour: Flavour,
+) {
     let modes = [context.network(), context.profile().network.mode];
     if modes == [NetworkMode::Open; 2] {
         return;
@@ -232,12 +238,12 @@ pub fn wall_in(document: &mut Value, name: &str, context: &SandboxContext, flavo
     }
 }
 
-/// It can only with `allow_privileged`.
+/// Whether a service adds `NET_RAW`, which takes `allow_privileged`.
 fn asks_for_raw_sockets(service: &Value) -> bool {
     service["cap_add"].to_string().contains("NET_RAW")
 }
 
-/// Those that a service names, whether as a list or as a mapping.
+/// The networks that a service names, whether as a list or as a mapping.
 pub fn networks_of(service: &Value) -> serde_json::Map<String, Value> {
     match &service["networks"] {
         Value::Array(names) => {

@@ -26,7 +26,8 @@ pub struct Written {
 impl Project<'_> {
     /// Writes the file that is to be brought up.
     pub async fn write(&mut self, settings: &Settings) -> Result<Written> {
-        let (context, workspace) = (self.context, self.remote.workspace());
+        let context = self.context;
+        let workspace = self.remote.workspace();
         let found = self.find_file(settings).await?;
         let base = found.as_ref().and_then(|(path, _)| path.parent()).unwrap_or(&workspace);
         let mut vetting = Vetting {
@@ -71,7 +72,7 @@ impl Project<'_> {
             let exempt = context.profile().limits.pids.map(|_| service.as_str());
             document::cap_processes(&mut document, exempt, self.flavour());
         }
-        document::wall_in(&mut document, &service, context, self.flavour());
+        document::close_networks(&mut document, &service, context, self.flavour());
         let has_offline_builds = self.confine_builds(&mut document, settings).await?;
         if self.flavour().is_docker() {
             self.close_dns_after_setup(&mut document["services"][&service]).await?;
@@ -114,12 +115,9 @@ impl Project<'_> {
                 return Ok(Some((path, text)));
             }
         }
-        settings.file.as_ref().map_or(Ok(None), |file| {
-            Err(self
-                .context
-                .profile()
-                .mistake(&format!("{NAME}.file"), format!("the repo has no {file:?}")))
-        })
+        let Some(file) = &settings.file else { return Ok(None) };
+        let cause = format!("the repo has no {file:?}");
+        Err(self.context.profile().mistake(&format!("{NAME}.file"), cause))
     }
 
     /// What to say if the compose file may need the `.env` beside it, and the copy lacks that.
@@ -157,7 +155,7 @@ impl Project<'_> {
         Ok(())
     }
 
-    /// With the variables of the repo's `.env`, and next to none of the login's.
+    /// Has Compose resolve the file, with the variables of the repo's `.env` and few of the login's.
     /// It gets what we have read, since its own parser might find more in the file.
     async fn resolve(&self, folder: &Path, written: &Value) -> Result<Value> {
         let script = r#"exec env -i PATH="$PATH" HOME="$HOME" ${DOCKER_CONFIG:+"DOCKER_CONFIG=$DOCKER_CONFIG"} "$@""#;

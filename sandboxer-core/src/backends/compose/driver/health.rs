@@ -15,14 +15,9 @@ impl Project<'_> {
         if ids.trim().is_empty() {
             return Ok(Vec::new());
         }
-        let json = self
-            .engine(
-                &["container", "inspect"]
-                    .into_iter()
-                    .chain(ids.split_whitespace())
-                    .collect::<Vec<_>>(),
-            )
-            .await?;
+        let args: Vec<_> =
+            ["container", "inspect"].into_iter().chain(ids.split_whitespace()).collect();
+        let json = self.engine(&args).await?;
         serde_json::from_str(&json).map_err(|_| {
             Error::new(
                 ErrorCode::BackendFailed,
@@ -31,7 +26,7 @@ impl Project<'_> {
         })
     }
 
-    /// A service that has failed says more than Compose does of why `started` did.
+    /// Waits for every service but `own`. If `started` is a failure, a service's own error is preferred.
     pub async fn wait_for_health(
         &self,
         own: &str,
@@ -42,8 +37,8 @@ impl Project<'_> {
         loop {
             let mut waiting = None;
             for container in self.containers().await? {
-                let (state, id) =
-                    (&container["State"], container["Id"].as_str().unwrap_or_default());
+                let state = &container["State"];
+                let id = container["Id"].as_str().unwrap_or_default();
                 let name =
                     container["Config"]["Labels"][SERVICE_LABEL].as_str().unwrap_or_default();
                 let health =
@@ -55,7 +50,7 @@ impl Project<'_> {
                 ) {
                     _ if name == own => continue,
                     (Some("exited"), _, Some(code @ 1..)) => {
-                        format!("exited with {code}: {}", self.last_words(id).await)
+                        format!("exited with {code}: {}", self.last_output(id).await)
                     }
                     (Some("running"), Some("unhealthy"), _) => {
                         let last =
@@ -67,8 +62,9 @@ impl Project<'_> {
                     }
                     _ => {
                         // Podman leaves this to systemd, which a host may not have.
-                        let _ = self.flavour().is_docker()
-                            || self.engine(&["healthcheck", "run", id]).await.is_ok();
+                        if !self.flavour().is_docker() {
+                            let _ = self.engine(&["healthcheck", "run", id]).await;
+                        }
                         waiting = Some(name.to_owned());
                         continue;
                     }
@@ -99,7 +95,7 @@ impl Project<'_> {
         }
     }
 
-    async fn last_words(&self, container: &str) -> String {
+    async fn last_output(&self, container: &str) -> String {
         let said = self
             .runner
             .script(r#""$1" logs --tail=3 "$2" 2>&1"#, [self.flavour().engine(), container])

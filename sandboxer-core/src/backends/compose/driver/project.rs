@@ -23,15 +23,15 @@ use crate::{Error, ErrorCode, Progress, Result};
 
 pub const MAX_FILE: u64 = 1 << 20;
 
-/// Every flavour puts these on what it makes. Their names for it differ.
+/// Every flavour puts these labels on what it makes, while the names that they give differ.
 pub const PROJECT_LABEL: &str = "com.docker.compose.project";
 pub const SERVICE_LABEL: &str = "com.docker.compose.service";
 
-/// The last three are known once the project is up.
+/// What is stored of a project. All but the flavour are empty until its containers have been made.
 #[derive(Serialize, Deserialize)]
 pub struct Facts {
     pub flavour: Flavour,
-    /// That of the service in which commands run.
+    /// The container of the service in which commands run.
     pub container: String,
     pub image: String,
     pub user: String,
@@ -110,10 +110,10 @@ impl Project<'_> {
         };
         if let Err(error) = up(self, "pulling and building", &["up", "--no-start"]).await {
             let error = error.because("the services could not be pulled, built or created");
-            return Err(match written.has_offline_builds {
-                true => error.with_hint(builds::NETWORK_FIX),
-                false => error,
-            });
+            if written.has_offline_builds {
+                return Err(error.with_hint(builds::NETWORK_FIX));
+            }
+            return Err(error);
         }
         let containers = self.containers().await?;
         let name_of = |container: &Value| {
@@ -156,11 +156,11 @@ impl Project<'_> {
         Ok(())
     }
 
-    /// A teardown needs the image, as soon as any service may have written in the workspace.
+    /// Stores the [`Facts`] before any service starts: a teardown needs the image to wipe their files.
     async fn note_facts(&mut self, own: &Value) -> Result<()> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let (container, image) =
-            (text(&own["Name"]).trim_start_matches('/').to_owned(), text(&own["Image"]));
+        let container = text(&own["Name"]).trim_start_matches('/').to_owned();
+        let image = text(&own["Image"]);
         let images_user =
             self.engine(&["image", "inspect", "--format={{.Config.User}}", &image]).await?;
         let facts = &mut self.remote.facts;
@@ -169,11 +169,11 @@ impl Project<'_> {
             .find(|user| !user.is_empty())
             .unwrap_or_default()
             .into();
-        (facts.container, facts.image, facts.user) = (container, image, user);
+        *facts = Facts { flavour: facts.flavour, container, image, user };
         self.remote.note(self.context)
     }
 
-    /// Compose 1 gives a container all but its first network only as it starts it.
+    /// Connects the guest's container to its networks. Compose 1 does that only when it starts one.
     async fn join_networks(&self, service: &str, container: &Value) -> Result<()> {
         if self.flavour() != Flavour::Standalone {
             return Ok(());

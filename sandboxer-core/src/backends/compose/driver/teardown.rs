@@ -37,7 +37,8 @@ impl Project<'_> {
             .collect()
     }
 
-    /// The service's own container is not started again: the workload has had the paths of its mounts.
+    /// Starts a guest in a new container. The service's own is not started again, since the workload may
+    /// have replaced the sources of its mounts with links.
     pub async fn read_files(&self) -> Result<Transport> {
         let name = format!("{}-{:08x}", self.context.id(), crate::model::random()? as u32);
         let files = self.files_of_service().await?;
@@ -86,9 +87,10 @@ impl Project<'_> {
         Ok(words)
     }
 
-    /// By label, since the compose file in the workspace is the workload's by now.
+    /// Removes the project by its label, since the workload may have changed the compose file.
     pub async fn tear_down(&self) -> Result<()> {
-        let (engine, ours) = (self.flavour().engine(), self.ours());
+        let engine = self.flavour().engine();
+        let ours = self.ours();
         // What an engine was in the middle of making or removing may take another try.
         let remove = r#"
             engine=$1 filter=$2 list=$3 remove=$4

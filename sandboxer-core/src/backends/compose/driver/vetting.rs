@@ -105,7 +105,7 @@ impl Vetting<'_> {
         Ok(Some(path))
     }
 
-    /// The file as it is written. Compose reads these paths as it resolves it, and leaves no trace.
+    /// Checks the file as it is written. Compose reads these paths as it resolves it, and leaves no trace.
     pub fn written(&mut self, document: &mut Value) -> Result<()> {
         self.keys(document)?;
         self.path(&mut ".env".into(), self.base)?;
@@ -144,12 +144,12 @@ impl Vetting<'_> {
         Ok(())
     }
 
-    /// The file as Compose has resolved it.
+    /// Checks and normalises the file as Compose has resolved it.
     pub fn resolved(&mut self, document: &mut Value) -> Result<()> {
         self.keys(document)?;
-        document.as_object_mut().into_iter().for_each(|top| {
-            top.retain(|key, _| !key.starts_with("x-") && key != "name" && key != "version")
-        });
+        if let Some(top) = document.as_object_mut() {
+            top.retain(|key, _| !key.starts_with("x-") && key != "name" && key != "version");
+        }
         for (section, members) in entries(document) {
             for (name, member) in entries(members) {
                 let mut fields = std::mem::take(member).as_object().cloned().unwrap_or_default();
@@ -182,12 +182,9 @@ impl Vetting<'_> {
         for (key, value) in fields {
             match key.as_str() {
                 "file" => {
-                    let path = self.path(value, self.base)?;
-                    self.binds.extend(path.map(|path| Bind {
-                        service: None,
-                        path,
-                        is_writable: false,
-                    }));
+                    if let Some(path) = self.path(value, self.base)? {
+                        self.binds.push(Bind { service: None, path, is_writable: false });
+                    }
                 }
                 "driver" if *value == "bridge" || *value == "local" => {}
                 key if is_one_of("attachable content internal", key) => {}
@@ -258,16 +255,14 @@ impl Vetting<'_> {
             .try_for_each(|(key, _)| self.privilege(format!("`build.{key}` in {name:?}")))
     }
 
-    /// Also brings it into the long form.
+    /// Checks a service's volume, and brings it into the long form.
     fn volume(&mut self, service: &str, volume: &mut Value) -> Result<()> {
         if let Some(text) = volume.as_str() {
             let mut parts = text.splitn(3, ':');
-            let (first, target, options) =
-                (parts.next().unwrap_or_default(), parts.next(), parts.next().unwrap_or_default());
-            let (kind, read_only) = (
-                if first.starts_with(['/', '.', '~', '$']) { "bind" } else { "volume" },
-                options.split(',').any(|it| it == "ro"),
-            );
+            let first = parts.next().unwrap_or_default();
+            let target = parts.next();
+            let read_only = parts.next().unwrap_or_default().split(',').any(|it| it == "ro");
+            let kind = if first.starts_with(['/', '.', '~', '$']) { "bind" } else { "volume" };
             *volume = match target {
                 Some(target) => {
                     serde_json::json!({ "type": kind, "source": first, "target": target, "read_only": read_only })
@@ -297,13 +292,10 @@ impl Vetting<'_> {
         }
         match volume["type"].as_str() {
             Some("bind") => {
-                let (path, is_writable) =
-                    (self.path(&mut volume["source"], self.base)?, volume["read_only"] != true);
-                self.binds.extend(path.map(|path| Bind {
-                    service: Some(service.into()),
-                    path,
-                    is_writable,
-                }));
+                let is_writable = volume["read_only"] != true;
+                if let Some(path) = self.path(&mut volume["source"], self.base)? {
+                    self.binds.push(Bind { service: Some(service.into()), path, is_writable });
+                }
                 Ok(())
             }
             Some("volume" | "tmpfs") if volume.get("source").is_none_or(is_name) => Ok(()),

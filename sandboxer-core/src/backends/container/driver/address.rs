@@ -43,7 +43,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// The one that this process's environment chooses.
+    /// The address that this process's environment chooses.
     pub fn chosen(kind: Container, profile: &Profile) -> Result<Self> {
         let program = program(kind, profile)?;
         let names = if kind == Container::Docker { DOCKER_VARIABLES } else { PODMAN_VARIABLES };

@@ -42,10 +42,10 @@ pub async fn prepare(
     let corrections = corrections(engine, context, &container, &source);
     if corrections != Corrections::default() {
         engine.remove(["rm", "--force", "--volumes", name]).await?;
-        let image = match engine.kind == Container::Docker && !corrections.folders.is_empty() {
-            true => volumes::image_without(engine, context, &source.id).await?,
-            false => image.to_owned(),
-        };
+        let mut image = image.to_owned();
+        if engine.kind == Container::Docker && !corrections.folders.is_empty() {
+            image = volumes::image_without(engine, context, &source.id).await?;
+        }
         engine
             .create(context, &recipe::create(engine, context, name, &image, &corrections))
             .await?;
@@ -66,7 +66,8 @@ async fn install_guest(
     let (copied, inspected) =
         tokio::join!(engine.copy_guest(state, name), inspection::with_image(engine, name, image));
     let inspected = inspected?;
-    copied.map(|()| inspected)
+    copied?;
+    Ok(inspected)
 }
 
 fn corrections(

@@ -21,10 +21,11 @@ pub fn is_missing(error: &Error) -> bool {
             .any(|words| said.contains(words))
 }
 
-/// `error` holds the engine's words on its command `verb`.
+/// Adds the cause and the fix to an error that holds what the engine's command `verb` printed.
 pub fn explain(kind: Container, verb: &str, error: Error) -> Error {
     use ErrorCode::{BackendFailed, BackendUnavailable, NoSpace, Unsupported};
-    let (name, said) = (kind.name(), error.message().to_lowercase());
+    let name = kind.name();
+    let said = error.message().to_lowercase();
     let says = |words: &[&str]| words.iter().any(|words| said.contains(words));
     let about_socket = says(&[
         "connect to the docker",
@@ -76,7 +77,8 @@ pub fn explain(kind: Container, verb: &str, error: Error) -> Error {
 }
 
 pub fn pull_failed(kind: Container, image: &str, error: Error) -> Error {
-    let (name, code) = (kind.name(), error.code());
+    let name = kind.name();
+    let code = error.code();
     error
         .reword(code, |said| {
             format!("{name} does not have the image {image:?}, and cannot pull it: {said}")
@@ -84,7 +86,8 @@ pub fn pull_failed(kind: Container, image: &str, error: Error) -> Error {
         .with_hint(format!("check its name and registry; a private one needs `{name} login`"))
 }
 
-/// Podman would carry on with a single id, in which no package installs and no other account exists.
+/// Refuses a rootless Podman that has no range of ids. It would carry on with a single id, with which no
+/// package installs and no other account exists.
 pub fn check_rootless(kind: Container) -> Result<()> {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let uid = rustix::process::geteuid();
@@ -102,7 +105,8 @@ pub fn check_rootless(kind: Container) -> Result<()> {
         )
     };
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let (uid, passwd) = (uid.as_raw().to_string(), read("/etc/passwd"));
+    let uid = uid.as_raw().to_string();
+    let passwd = read("/etc/passwd");
     let row = passwd.lines().find(|line| line.split(':').nth(2) == Some(&uid));
     let user =
         row.and_then(|row| row.split(':').next()).map(str::to_owned).or(std::env::var("USER").ok());

@@ -27,7 +27,7 @@ const ADDRESS: &str = "engine.json";
 /// In a snapshot's folder, once the engine has been asked to make something for it.
 const ASKED: &str = "engine.asked";
 
-/// For what moves a whole image.
+/// The time limit of a command that moves a whole image.
 pub const LONG: Duration = Duration::from_secs(3600);
 
 pub struct Engine {
@@ -37,19 +37,20 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// The one that this process's environment chooses.
+    /// The engine that this process's environment chooses.
     pub fn new(kind: Container, state: &StateDir, profile: &Profile) -> Result<Self> {
         Self::at(kind, state, Address::chosen(kind, profile)?)
     }
 
-    /// The one that a sandbox was made in. `None` if nothing was made.
+    /// The engine that a sandbox was made in. `None` if nothing was made.
     pub fn of(kind: Container, context: &SandboxContext) -> Result<Option<Self>> {
         Self::noted(kind, context.state_dir(), context.dir(), context.profile())
     }
 
-    /// The one that has a snapshot's image.
+    /// The engine that has a snapshot's image.
     pub fn holding(kind: Container, storage: &SnapshotStorage) -> Result<Self> {
-        let (state, profile) = (storage.state_dir(), Profile::default());
+        let state = storage.state_dir();
+        let profile = Profile::default();
         Self::noted(kind, state, &storage.path(), &profile)?
             .map_or_else(|| Self::new(kind, state, &profile), Ok)
     }
@@ -106,7 +107,7 @@ impl Engine {
         })
     }
 
-    /// A remote one lacks some flags.
+    /// Whether it is a Podman on this machine. A remote one lacks some flags.
     pub fn is_local_podman(&self) -> bool {
         let is_set = |name| self.address.variables.get(name).is_some_and(Option::is_some);
         self.kind == Container::Podman
@@ -132,7 +133,7 @@ impl Engine {
         if is_local { default_pids() } else { REMOTE_PIDS }
     }
 
-    /// As an archive, which replaces a link that a workload has left there. A path would follow it.
+    /// Copies the guest in as an archive, which replaces a link at its path. A plain copy would follow it.
     pub async fn copy_guest(&self, state: &StateDir, container: &str) -> Result<()> {
         let root = format!("{container}:/");
         // It spares Podman a look at the container's accounts, and Docker does not by default.
@@ -163,7 +164,7 @@ impl Engine {
         self.run_locked(turn(context).await?, args, limit).await
     }
 
-    /// As [`make`](Self::make), for a snapshot: its slot is not collected before the command ends.
+    /// As [`make`](Self::make), for a snapshot: its storage is not collected before the command ends.
     pub async fn make_for(
         &self,
         storage: &SnapshotStorage,
@@ -200,8 +201,9 @@ impl Engine {
         };
         let subprocess = client.as_ref().unwrap_or(&self.tool).subprocess(args);
         let made = subprocess.limit(LONG / 12).stdin(turn.into_file()).run().await;
-        made.map_err(|error| diagnosis::explain(self.kind, "create", error))
-            .and(proxies::remove_folder(context))
+        let tidied = proxies::remove_folder(context);
+        made.map_err(|error| diagnosis::explain(self.kind, "create", error))?;
+        tidied
     }
 
     /// As [`create`](Self::create), for a sandbox that has nothing in the engine yet.
@@ -258,17 +260,18 @@ pub fn guest_archive(state: &StateDir) -> Result<File> {
         archive.mode(tar::HeaderMode::Deterministic);
         archive.append_path_with_name(&guest, CONTAINER_GUEST.trim_start_matches('/'))?;
         let mut file = archive.into_inner()?;
-        file.rewind().map(|()| file)
+        file.rewind()?;
+        io::Result::Ok(file)
     };
     Ok(build().context(|| format!("cannot read the guest {guest:?}"))?)
 }
 
-/// The right to make, restart or remove what the engine holds of a sandbox.
+/// Takes the lock for making, restarting or removing what the engine holds of a sandbox.
 pub async fn turn(context: &SandboxContext) -> Result<Lock> {
     Lock::on_path(&context.dir().join(ADDRESS)).await
 }
 
-/// The engine holds nothing of the sandbox any more.
+/// Removes the notes about the engine, once it holds nothing of the sandbox.
 pub fn forget(context: &SandboxContext) -> Result<()> {
     proxies::remove_folder(context)?;
     remove_tree(&context.dir().join(ADDRESS))

@@ -119,7 +119,7 @@ async fn inspect<const N: usize>(engine: &Engine, args: &[&str]) -> Result<[Insp
     })
 }
 
-/// `None` if the engine does not have it.
+/// Describes an image, if the engine has it.
 pub async fn image(engine: &Engine, name: &str) -> Result<Option<Inspected>> {
     match inspect(engine, &["image", "inspect", name]).await {
         Err(error) if diagnosis::is_missing(&error) => Ok(None),
@@ -165,9 +165,9 @@ pub async fn with_image(
     Ok((container, inspected))
 }
 
-/// The sandboxes that have a container with the state directory's mark, and that it does not hold.
+/// The sandboxes that have a container with the state directory's label, and that it does not hold.
 ///
-/// Copies of one machine, as in CI, can have the same mark and share an engine. So a container that
+/// Copies of one machine, as in CI, can have the same label and share an engine. So a container that
 /// has not stopped counts only if it was made from this very boot and pid namespace.
 pub async fn strays(engine: &Engine, state: &StateDir) -> BTreeSet<SandboxId> {
     let ours = format!("--filter=label={STATE_LABEL}={}", state.label());

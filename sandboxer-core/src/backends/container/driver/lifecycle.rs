@@ -18,7 +18,7 @@ const UNPROTECTED: &str = "the workload may be able to trace the guest: check fs
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Handle {
-    /// The launcher reads the whole as this one's stamp.
+    /// Flattened, since the launcher reads the whole handle as the shim's stamp.
     #[serde(flatten)]
     shim: Option<ProcessStamp>,
     pub guest: Option<ProcessStamp>,
@@ -53,7 +53,7 @@ fn setup_container(id: &SandboxId) -> String {
     format!("{id}-setup")
 }
 
-/// What that container leaves.
+/// The image that is committed from that container.
 fn setup_image(id: &SandboxId) -> String {
     format!("localhost/sandboxer-setup:{id}")
 }

@@ -158,7 +158,7 @@ impl Cluster {
         self.args(&[&start, argv].concat())
     }
 
-    /// `kubectl` itself waits as long as a `Retry-After` says, ten times over. This goes on from there.
+    /// Runs `kubectl`, and retries while the server pushes back, beyond the ten tries of its own.
     pub async fn run(&self, args: &[String], stdin: &[u8]) -> Result<String> {
         let mut pauses = [500, 1000, 2000, 4000, 8000, 16000].into_iter();
         loop {
@@ -238,7 +238,7 @@ impl Cluster {
     }
 }
 
-/// `error` holds the words of `kubectl`.
+/// Adds the cause and the fix to an error that holds what `kubectl` printed.
 pub fn explain(error: Error) -> Error {
     let says = |words: &[&str]| words.iter().any(|words| error.message().contains(words));
     let (code, cause, hint) = if says(&["violates PodSecurity"]) && says(&["(Forbidden)"]) {

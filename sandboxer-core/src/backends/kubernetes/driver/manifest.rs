@@ -22,8 +22,8 @@ pub const PID_SCOPE_LABEL: &str = "sandboxer.vantage";
 const HOME: &str = "/home/sandbox";
 const DEFAULT_ID: u32 = 1000;
 
-/// It makes what a restricted pod's workload cannot, and waits until the guest has been copied in. It
-/// gives up in time, for a creator that has died.
+/// The script of the init container. It makes what a restricted pod's workload cannot, and waits until
+/// the guest has been copied in. It gives up in time, for a creator that has died.
 const INSTALL: &str = r#"
     cd /.sandboxer; mkdir workspace home
     printf 'root:x:0:0:root:/root:/bin/sh\nsandbox:x:%s:%s:sandbox:/home/sandbox:/bin/sh\n' "$0" "$0" >passwd
@@ -45,10 +45,11 @@ pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {
     let image = profile.image.as_deref().unwrap_or(DEFAULT_IMAGE);
     let mut modes = vec![context.network(), profile.network.mode];
     modes.dedup();
-    let lives = modes.iter().map(|mode| if *mode == NetworkMode::Open { "open" } else { "closed" });
+    let networks =
+        modes.iter().map(|mode| if *mode == NetworkMode::Open { "open" } else { "closed" });
     let retention = settings.retention.as_secs().to_string();
     let command =
-        |role| [GUEST, role, &retention].into_iter().chain(lives.clone()).collect::<Value>();
+        |role| [GUEST, role, &retention].into_iter().chain(networks.clone()).collect::<Value>();
     let id = restricted_id(profile).filter(|_| settings.restricted);
 
     let mount = |name, path, read_only: bool| json!({ "name": name, "mountPath": path, "readOnly": read_only });
@@ -90,7 +91,8 @@ pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {
             .filter(|_| profile.network.mode != NetworkMode::Open);
         security["capabilities"]["add"] =
             context.plan().capabilities.iter().map(String::as_str).chain(to_unplug).collect();
-        (security["runAsUser"], security["runAsGroup"]) = (0.into(), 0.into());
+        security["runAsUser"] = 0.into();
+        security["runAsGroup"] = 0.into();
     }
     let limits = &profile.limits;
     let amounts = [
@@ -109,8 +111,8 @@ pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {
 
     let mut labels = json!(settings.labels);
     labels["app.kubernetes.io/managed-by"] = "sandboxer".into();
-    (labels[STATE_LABEL], labels[PID_SCOPE_LABEL]) =
-        (context.state_dir().label().into(), pid_scope().into());
+    labels[STATE_LABEL] = context.state_dir().label().into();
+    labels[PID_SCOPE_LABEL] = pid_scope().into();
     // For a pod whose shim never started, or has failed to end it.
     let deadline = settings.timeout
         + profile.exec.timeout * (profile.setup.len() as u32 + 1)

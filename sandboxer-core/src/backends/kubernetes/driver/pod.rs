@@ -66,10 +66,11 @@ fn words(value: &Value) -> String {
 }
 
 /// Why the pod of this event will never start.
-fn trouble(event: &Value) -> Option<Error> {
+fn start_failure(event: &Value) -> Option<Error> {
     let pod = &event["object"];
     let of_a_container = containers(pod).find_map(|container| {
-        let (waiting, ended) = (&container["state"]["waiting"], &container["state"]["terminated"]);
+        let waiting = &container["state"]["waiting"];
+        let ended = &container["state"]["terminated"];
         match (waiting["reason"].as_str().unwrap_or_default(), ended["exitCode"].as_i64()) {
             // The node limits its own rate of pulls, and tries again.
             _ if words(waiting).contains("QPS") => None,
@@ -110,7 +111,8 @@ impl<'a> Pod<'a> {
             // Asking again could only fail again. If there is a pod after all, `gc` finds its label.
             Err(error) => return remove_tree(&context.dir().join(NOTE)).and(Err(error)),
         }
-        pod.note().map(|()| pod)
+        pod.note()?;
+        Ok(pod)
     }
 
     fn note(&self) -> Result<()> {
@@ -155,7 +157,9 @@ impl<'a> Pod<'a> {
             let left = deadline.saturating_duration_since(Instant::now());
             let event = self
                 .cluster
-                .watch(self.context.id(), left, |event| all_run(event) || trouble(event).is_some())
+                .watch(self.context.id(), left, |event| {
+                    all_run(event) || start_failure(event).is_some()
+                })
                 .await;
             let event = match event {
                 Err(error) if error.code() == ErrorCode::ResourceExhausted && !left.is_zero() => {
@@ -163,7 +167,7 @@ impl<'a> Pod<'a> {
                 }
                 event => event?,
             };
-            if let Some(error) = trouble(&event) {
+            if let Some(error) = start_failure(&event) {
                 return Err(error);
             } else if all_run(&event) {
                 return Ok(());
@@ -171,19 +175,23 @@ impl<'a> Pod<'a> {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
             }
-            let (scheduled, limit) =
-                (condition(&event["object"], "PodScheduled"), format_duration(limit));
-            return Err(match scheduled["status"] == "False" {
-                true => Error::new(ErrorCode::ResourceExhausted, printable(&format!("no node took the pod within {limit}: {}", words(scheduled))))
-                    .with_hint("check limits, kubernetes.node_selector and tolerations; to wait for a new node, raise kubernetes.timeout"),
-                false => failed(format!("the pod did not start within {limit}")).with_hint("if its image is large, raise kubernetes.timeout"),
-            });
+            let scheduled = condition(&event["object"], "PodScheduled");
+            let limit = format_duration(limit);
+            if scheduled["status"] != "False" {
+                return Err(failed(format!("the pod did not start within {limit}"))
+                    .with_hint("if its image is large, raise kubernetes.timeout"));
+            }
+            let message = format!("no node took the pod within {limit}: {}", words(scheduled));
+            return Err(Error::new(ErrorCode::ResourceExhausted, printable(&message)).with_hint(
+                "check limits, kubernetes.node_selector and tolerations; to wait for a new node, raise kubernetes.timeout",
+            ));
         }
     }
 
     /// Starts a shim here for the pod's, and checks what the cluster has made of the pod.
     pub async fn attach(&self, settings: &Settings) -> Result<Started> {
-        let (context, tool) = (self.context, &self.cluster.tool);
+        let context = self.context;
+        let tool = &self.cluster.tool;
         let attach =
             tool.argv(self.cluster.exec_args(context.id(), SHIM, &[GUEST, "relay", POD_SHIM]));
         let plan = ShimPlan { attach, halt: Vec::new(), reconnects: true };
@@ -223,7 +231,7 @@ impl<'a> Pod<'a> {
     }
 
     /// A connection to a guest on the files of a pod whose sandbox has ended.
-    pub async fn visit(&self, settings: &Settings) -> Result<Transport> {
+    pub async fn read_files(&self, settings: &Settings) -> Result<Transport> {
         let id = self.context.id();
         let pod = self.cluster.get(&format!("/{id}")).await?.unwrap_or_default();
         let is_running = |container| state(&pod, container).get("running").is_some();
@@ -246,8 +254,8 @@ impl<'a> Pod<'a> {
         let Some(pod) = self.cluster.get(&format!("/{}", self.context.id())).await.ok()? else {
             return Some("pod_deleted");
         };
-        let (disruption, ended) =
-            (condition(&pod, "DisruptionTarget"), &state(&pod, SANDBOX)["terminated"]);
+        let disruption = condition(&pod, "DisruptionTarget");
+        let ended = &state(&pod, SANDBOX)["terminated"];
         Some(match () {
             () if pod["metadata"]["uid"] != self.uid => "pod_replaced",
             () if disruption["reason"] == "DeletionByTaintManager" => "node_lost",
@@ -273,10 +281,11 @@ impl<'a> Pod<'a> {
     }
 }
 
-/// The sandboxes that have a pod with the state directory's mark, and that it does not hold. Copies of one machine
-/// can have the same mark, so a pod that has not ended counts only if it was made from this very boot.
+/// The sandboxes that have a pod with the state directory's label, and that it does not hold. Copies of one machine
+/// can have the same label, so a pod that has not ended counts only if it was made from this very boot.
 pub async fn strays(cluster: &Cluster, state: &StateDir) -> Vec<SandboxId> {
-    let (mut strays, mut next) = (Vec::new(), String::new());
+    let mut strays = Vec::new();
+    let mut next = String::new();
     loop {
         let query =
             format!("?limit=200&labelSelector={STATE_LABEL}%3D{}&continue={next}", state.label());

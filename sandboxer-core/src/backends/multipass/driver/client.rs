@@ -10,7 +10,7 @@ use crate::host::{Tool, find_program};
 use crate::state::StateDir;
 use crate::{Error, ErrorCode, Result};
 
-/// For a launch, which may download an image, and for what copies a disk.
+/// The time limit for a launch, which may download an image, and for what copies a disk.
 pub const LONG: Duration = Duration::from_secs(1800);
 
 pub struct Client(Tool);
@@ -32,7 +32,7 @@ impl Client {
         self.0.argv(args)
     }
 
-    /// Beware that this starts an instance that is stopped.
+    /// A shell in the instance. Using it starts an instance that is stopped.
     pub fn shell(&self, name: &str) -> VmShell {
         VmShell {
             command: self.argv(&["exec", "--no-map-working-directory", name, "--"]),
@@ -62,7 +62,7 @@ impl Client {
         }
     }
 
-    /// Finding nothing is a success.
+    /// Deletes an instance for good. Finding none is a success.
     pub async fn delete(&self, name: &str) -> Result<()> {
         // Later releases always purge, and want `--force` where there is no terminal to ask on.
         let help = self.run(&["help", "delete"]).await?;

@@ -17,6 +17,8 @@ use crate::{Progress, Result};
 const DEFAULT_IMAGE: &str = "24.04";
 /// In the sandbox's folder, while the clone that was set aside is the one with the sandbox's files.
 const MARKER: &str = "set-aside.json";
+/// In the sandbox's folder: how many bytes of its disk were in use when it was last stopped.
+pub const DISK_USE: &str = "disk-use.json";
 
 pub struct Instance<'a> {
     context: &'a SandboxContext,
@@ -27,7 +29,7 @@ pub struct Instance<'a> {
 }
 
 impl<'a> Instance<'a> {
-    /// That of a sandbox, whose folder on this machine is made if it has none.
+    /// A sandbox's instance. This makes the folder of its supervisor, if there is none yet.
     pub async fn of(context: &'a SandboxContext) -> Result<Self> {
         let state = context.state_dir();
         let client = Client::new(state)?;
@@ -39,7 +41,7 @@ impl<'a> Instance<'a> {
         Ok(Self { context, name: context.id().as_str(), client, runner, remote })
     }
 
-    /// Has it stopped once no shim is left.
+    /// Starts a supervisor, which shuts the machine down once no shim is left.
     pub async fn supervise(&self) -> Result<()> {
         // The workload can hold up a shutdown.
         let stop = r#"timeout 30 "$0" stop "$1" || "$0" stop --force "$1""#;
@@ -53,7 +55,18 @@ impl<'a> Instance<'a> {
             .await
     }
 
-    /// Makes it from the profile's image. Multipass leaves it running.
+    /// Ends the shims, and returns once the supervisor has shut the machine down.
+    pub async fn stop(&self) -> Result<()> {
+        self.remote.stop_all(self.context, Ok(self.runner.clone())).await
+    }
+
+    /// Writes [`DISK_USE`]. Multipass tells that only of an instance that runs.
+    pub async fn note_disk_use(&self) -> Result<()> {
+        let info = self.client.info(self.name).await?.unwrap_or_default();
+        self.context.write_note(DISK_USE, &disk(&info, "used").unwrap_or(0))
+    }
+
+    /// Makes the machine from the profile's image. Multipass leaves it running.
     pub async fn launch(&self) -> Result<()> {
         self.context.listener.tell(Progress::Engine { step: "launching the machine" });
         let profile = self.context.profile();
@@ -136,7 +149,7 @@ impl<'a> Instance<'a> {
     }
 }
 
-pub fn disk(info: &serde_json::Value, field: &str) -> Option<u64> {
+fn disk(info: &serde_json::Value, field: &str) -> Option<u64> {
     info["disks"].as_object()?.values().next()?[field].as_str()?.parse().ok()
 }
 

@@ -13,7 +13,7 @@ use crate::{Error, ErrorCode, Progress, Result};
 /// Below the home folder of the machine's host.
 const IMAGES: &str = ".cache/sandboxer/images";
 
-/// In the folder of the inputs, with the image's path, the template's name and the variables' file.
+/// Runs in the folder of the inputs, with the image's path, the template's name and the variables' file.
 /// Of creates that start together, one builds and the others wait. An image appears whole or not at all.
 const BUILD: &str = r#"
     set -e; mkdir -p "${1%/*}"; exec 9>"$1.lock"; flock 9
@@ -29,7 +29,7 @@ const BUILD: &str = r#"
 "#;
 
 impl Machine<'_> {
-    /// The inputs are the variables, and all the files in the template's folder.
+    /// The image for a template, built anew if the variables or any file in its folder have changed.
     pub async fn build(&self, template: &Path) -> Result<PathBuf> {
         let (Some(folder), Some(name), true) =
             (template.parent(), template.file_name(), template.is_file())
@@ -59,8 +59,8 @@ impl Machine<'_> {
             }
         }
 
-        let (copy, values) =
-            (self.remote.dir.join("template"), self.remote.dir.join("variables.json"));
+        let copy = self.remote.dir.join("template");
+        let values = self.remote.dir.join("variables.json");
         self.runner
             .upload(Selection::new(folder, self.context.state_dir().path()), &copy, self.context)
             .await?;

@@ -51,9 +51,9 @@ pub async fn start(machine: &mut Machine<'_>) -> Result<Started> {
     machine.remote.facts.login = login.clone();
     machine.remote.note(machine.context)?;
 
-    let kept =
+    let shim =
         machine.remote.start(machine.context, &machine.runner, &plan(machine).await?).await?;
-    let mut made = started(kept, login, NetworkMode::Open, Limits::default());
+    let mut made = started(shim, login, NetworkMode::Open, Limits::default());
     made.warnings.push(SHARED.into());
     if machine.context.network() != NetworkMode::Open {
         made.warnings
@@ -62,7 +62,7 @@ pub async fn start(machine: &mut Machine<'_>) -> Result<Started> {
     Ok(made)
 }
 
-/// The files in the workspace are those of any account.
+/// Empties the workspace as root, since its files may be any account's.
 pub async fn wipe(machine: &Machine<'_>) -> Result<()> {
     if machine.remote.facts.login.is_empty() {
         return Ok(());

@@ -82,7 +82,8 @@ impl Machine<'_> {
     /// Returns once a login succeeds. Unless the profile has the machine's key, the first that it shows
     /// is noted: nobody else can answer on a port that our own QEMU holds.
     pub async fn log_in(&self) -> Result<()> {
-        let (facts, limit) = (&self.remote.facts, self.settings.boot_timeout);
+        let facts = &self.remote.facts;
+        let limit = self.settings.boot_timeout;
         let config = format!(
             "Host {HOST}\nHostName 127.0.0.1\nPort {}\nUser {}\nIdentityFile ./key\nIdentitiesOnly yes\nIdentityAgent none\n\
              HostKeyAlias {HOST}\nUserKnownHostsFile ./known_hosts\nGlobalKnownHostsFile /dev/null\nUpdateHostKeys no\n\
@@ -93,15 +94,15 @@ impl Machine<'_> {
         let attempt = r#"
             port=$1; shift
             kill -0 "$(cat qemu.pid)" 2>/dev/null || { echo QEMU has exited >&2; exit 1; }
-            [ -s known_hosts ] || for patience in 2 2 2 15; do
-                ssh-keyscan -T $patience -t ed25519 -p "$port" 127.0.0.1 2>/dev/null | sed -n 's/^[^# ][^ ]*/vm/p' >known_hosts
+            [ -s known_hosts ] || for seconds in 2 2 2 15; do
+                ssh-keyscan -T $seconds -t ed25519 -p "$port" 127.0.0.1 2>/dev/null | sed -n 's/^[^# ][^ ]*/vm/p' >known_hosts
                 [ ! -s known_hosts ] || break
             done
             [ -s known_hosts ] || { echo its SSH server does not answer >&2; exit 1; }
             exec "$@""#;
         let start = ["sh", "-c", attempt, "sh", &facts.port.to_string()].map(Into::into);
-        let (argv, deadline) =
-            ([&start[..], &shell().argv("true")].concat(), Instant::now() + limit);
+        let argv = [&start[..], &shell().argv("true")].concat();
+        let deadline = Instant::now() + limit;
         loop {
             let attempt = self.runner.run_in(&self.remote.dir, argv.clone(), None, SHORT);
             let error = match attempt.await {
@@ -111,7 +112,7 @@ impl Machine<'_> {
             let said = error.message();
             let (message, hint) = if said.contains("QEMU has exited") {
                 (
-                    format!("the machine stopped as it booted{}", self.last_words().await),
+                    format!("the machine stopped as it booted{}", self.last_output().await),
                     "check the image and vm-packer.qemu_args",
                 )
             } else if said.contains("Host key verification failed") {

@@ -59,8 +59,8 @@ impl Machine<'_> {
         let info = self.runner.run([&info[..], std::slice::from_ref(&image)].concat()).await;
         let info = info.map_err(|error| error.because("cannot use the image"))?;
         let info: Value = serde_json::from_str(&info).unwrap_or_default();
-        let (format, least) =
-            (info["format"].as_str().unwrap_or("raw"), info["virtual-size"].as_u64().unwrap_or(0));
+        let format = info["format"].as_str().unwrap_or("raw");
+        let least = info["virtual-size"].as_u64().unwrap_or(0);
         let size = self.context.profile().limits.disk.map_or(least, |bytes| bytes / 512 * 512);
         if size < least {
             return Err(unsupported(
@@ -87,12 +87,12 @@ impl Machine<'_> {
 
     pub async fn start(&mut self) -> Result<Started> {
         let plan = self.boot(self.context.network() == NetworkMode::Open).await?;
-        let kept = self.remote.start(self.context, &self.runner, &plan).await?;
+        let shim = self.remote.start(self.context, &self.runner, &plan).await?;
         let limits = self.context.profile().limits.clone();
-        Ok(started(kept, self.remote.facts.login.clone(), self.context.network(), limits))
+        Ok(started(shim, self.remote.facts.login.clone(), self.context.network(), limits))
     }
 
-    /// Gives what starts the guest.
+    /// Boots the machine and installs the guest. Gives the plan of a shim that starts that guest.
     pub async fn boot(&mut self, is_open: bool) -> Result<ShimPlan> {
         self.context.listener.tell(Progress::Engine { step: "booting the machine" });
         let shell = login::shell();
@@ -104,13 +104,15 @@ impl Machine<'_> {
         let companion =
             [&start[..], &self.command(&program(&self.runner).await?, is_open)].concat();
         // The work in the machine outlasts it only if it has reached the disk.
-        let (halt, deadline) = (shell.argv("sync"), self.settings.boot_timeout + 2 * SHORT);
+        let halt = shell.argv("sync");
+        let deadline = self.settings.boot_timeout + 2 * SHORT;
         self.remote.supervise(&self.runner, &Supervisor { companion, halt, deadline }).await?;
 
         self.remote.facts.port = self.port().await?;
         self.remote.note(self.context)?;
         self.log_in().await?;
-        shell.install(&self.runner, &self.remote.dir).await.map(|_| shell.plan())
+        shell.install(&self.runner, &self.remote.dir).await?;
+        Ok(shell.plan())
     }
 
     fn command(&self, program: &str, is_open: bool) -> Vec<OsString> {
@@ -158,12 +160,12 @@ impl Machine<'_> {
         }
         Err(Error::new(
             ErrorCode::BackendFailed,
-            format!("QEMU did not start{}", self.last_words().await),
+            format!("QEMU did not start{}", self.last_output().await),
         ))
     }
 
     /// Nothing, or a colon and QEMU's last complaint.
-    pub async fn last_words(&self) -> String {
+    pub async fn last_output(&self) -> String {
         let log = self.log().await.unwrap_or_default();
         let is_complaint = |line: &&str| {
             line.contains("qemu-system")

@@ -56,10 +56,11 @@ pub fn private_files(system: &[Mount], wanted: &[PathBuf]) -> Vec<Mount> {
         }
         let leads_to_wanted = wanted.iter().any(|wanted| wanted.starts_with(&target));
         if is_private(&path, &metadata, us) && !leads_to_wanted {
-            masks.push(match metadata.is_dir() {
-                true => Mount { target: target.into(), content: Content::Mask },
+            masks.push(if metadata.is_dir() {
+                Mount { target: target.into(), content: Content::Mask }
+            } else {
                 // No device opens on our mounts, so this is refused as the file is to other users.
-                false => host(target, "/dev/null".as_ref(), Access::Read),
+                host(target, "/dev/null".as_ref(), Access::Read)
             });
             continue;
         }
