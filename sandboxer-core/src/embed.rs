@@ -69,13 +69,15 @@ macro_rules! through_setters {
 
 through_setters! {
     crate::Create<'_>: CreateOptions
-        [profile, repo, snapshot, overrides, backend, image, ttl, identity, state_dir]
+        [name, profile, repo, snapshot, overrides, backend, image, ttl, identity, state_dir]
         [detach, allow_unisolated],
-    crate::Fork<'_>: ForkOptions [identity] [detach],
+    crate::Fork<'_>: ForkOptions [name, identity] [detach],
     crate::TakeSnapshot<'_>: SnapshotOptions [label, kind] [replace],
     crate::Export<'_>: ExportOptions [] [with_secrets],
     crate::Import<'_>: ImportOptions [label, project, max_bytes] [replace],
-    crate::Apply<'_>: ApplyOptions [] [dry_run],
+    crate::Apply<'_>: ApplyOptions [] [dry_run, merge],
+    crate::Resume<'_>: ResumeOptions [ttl] [detach],
+    crate::SyncRepo<'_>: SyncOptions [] [merge],
     crate::Read<'_>: ReadOptions [stream, timeout] [],
     crate::Wait<'_>: WaitOptions [timeout] [],
     crate::OpenForward<'_>: ForwardOptions [host_port] [shared],

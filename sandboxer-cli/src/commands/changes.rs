@@ -71,7 +71,7 @@ impl Verb {
 }
 
 async fn compare(cx: &Context, DiffArgs { target, since, ignored }: DiffArgs) -> Result<Diff> {
-    cx.attach(target)?.diff().with_options(DiffOptions { since, ignored }).await
+    cx.attach(target)?.diff().with_options(DiffOptions { since, ignored, paths: Vec::new() }).await
 }
 
 fn warn_of(omitted: &[PathBuf]) {

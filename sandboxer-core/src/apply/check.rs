@@ -1,22 +1,18 @@
 //! Whether files may be written into a folder, decided before anything is.
 
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
-use std::collections::{HashMap, HashSet, BTreeSet};
 
-use rustix::fs::Stat;
-use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::apply::NewFile;
+use sandboxer_guest::tree;
 use sandboxer_guest::tree::bundle::is_reserved;
-use sandboxer_guest::tree::inventory::{Kind, Info};
-use sandboxer_guest::tree::{self, Cursor, Force};
+use sandboxer_guest::tree::inventory::{Info, Kind};
 
 use super::git_dirs;
 use super::journal::Purpose;
-use crate::changes::{Known, Place, RelPath, Version, View, to_path};
+use crate::changes::{Known, RelPath, Version, View, to_path};
 use crate::{Error, ErrorCode, Result, workspace};
 
 const NAMED_CONFLICTS: usize = 10;
@@ -110,7 +106,8 @@ pub fn contents(view: &mut View, wanted: &[Wanted], overwrite: bool) -> Result<V
 
 /// What is at each wanted path, and at each folder above one.
 fn look(view: &mut View, wanted: &[Wanted]) -> Result<HashMap<RelPath, Info>> {
-    let needed: HashSet<&[u8]> = wanted.iter().flat_map(|it| tree::ancestors(&it.path).chain([&it.path[..]])).collect();
+    let needed: HashSet<&[u8]> =
+        wanted.iter().flat_map(|it| tree::ancestors(&it.path).chain([&it.path[..]])).collect();
     let folders: BTreeSet<_> = needed.iter().map(|path| tree::split(path).0.to_vec()).collect();
     let folders = Vec::from_iter(folders);
     let mut infos = HashMap::new();
@@ -126,7 +123,10 @@ fn look(view: &mut View, wanted: &[Wanted]) -> Result<HashMap<RelPath, Info>> {
 }
 
 fn cannot_list(folder: &[u8]) -> Error {
-    Error::new(ErrorCode::PermissionDenied, format!("nothing was written: cannot list {:?}", to_path(folder)))
+    Error::new(
+        ErrorCode::PermissionDenied,
+        format!("nothing was written: cannot list {:?}", to_path(folder)),
+    )
 }
 
 /// Whether a file or a link differs from what is wanted, and whether it is safe to go on.
@@ -153,7 +153,8 @@ pub fn first_few(items: &[String]) -> String {
 /// The refusal to write over what `owner`, a folder or a sandbox, has at these paths.
 pub fn conflict(owner: &str, paths: &[&Path]) -> Error {
     let paths: Vec<_> = paths.iter().map(|path| format!("{path:?}")).collect();
-    let message = format!("nothing was written: {owner} has its own changes to {}", first_few(&paths));
+    let message =
+        format!("nothing was written: {owner} has its own changes to {}", first_few(&paths));
     Error::new(ErrorCode::Conflict, message)
 }
 
@@ -168,8 +169,10 @@ impl Check<'_> {
         if self.infos.contains_key(path) {
             return self.will_be_empty(view, path);
         }
-        let nearest = tree::ancestors(path).find_map(|folder| Some((folder, self.infos.get(folder)?)));
-        Ok(nearest.is_none_or(|(folder, info)| info.kind == Kind::Folder || self.is_deleted(folder)))
+        let nearest =
+            tree::ancestors(path).find_map(|folder| Some((folder, self.infos.get(folder)?)));
+        Ok(nearest
+            .is_none_or(|(folder, info)| info.kind == Kind::Folder || self.is_deleted(folder)))
     }
 
     fn is_deleted(&self, path: &[u8]) -> bool {

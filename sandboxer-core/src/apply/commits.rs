@@ -82,10 +82,11 @@ impl Repository {
     /// end of a shallow fetch, is left out, so that it holds up neither the others nor the files.
     pub async fn bring(&self, diff: &Diff, moved: &Commits, dry_run: bool) -> Result<Refs> {
         let origin = &diff.held.contents.origin;
-// Git refuses these three in the name of a ref.
-let is_fit = |name: &&str| !name.contains("..") && !name.ends_with('.') && !name.ends_with(".lock");
-let name = origin.name.as_deref().filter(is_fit).unwrap_or(origin.lineage[0].as_str());
-let prefix = format!("refs/remotes/sandboxer/{name}/");
+        // Git refuses these three in the name of a ref.
+        let is_fit =
+            |name: &&str| !name.contains("..") && !name.ends_with('.') && !name.ends_with(".lock");
+        let name = origin.name.as_deref().filter(is_fit).unwrap_or(origin.lineage[0].as_str());
+        let prefix = format!("refs/remotes/sandboxer/{name}/");
         let wanted: Refs =
             moved.refs.iter().map(|(name, id)| (format!("{prefix}{name}"), id.clone())).collect();
         if dry_run || self.try_to_bring(diff, moved, &prefix, &wanted).await? {

@@ -1,27 +1,27 @@
 //! Making a folder of the host match a sandbox.
 
 use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::fs::File;
 
 use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::apply::NewFile;
 use sandboxer_guest::tree::bundle::Blob;
 use sandboxer_guest::tree::inventory::Kind;
-use sandboxer_guest::tree::{Mtime, ancestors, Force};
+use sandboxer_guest::tree::{Force, Mtime, ancestors};
 
 use super::check::{self, Wanted};
 use super::commits::Repository;
 use super::git_dirs::{self, is_work_tree};
 use super::journal::{Applied, History, Journal, Purpose};
+use super::three_way::Common;
 use super::write::{Checked, umask};
 use super::{ApplyReport, links, refuse_sandbox_links};
-use crate::changes::{Contents, Delta, Known, Refs, RelPath, Version, to_path, Place, View};
+use crate::changes::{Contents, Delta, Known, Place, Refs, RelPath, View, to_path};
 use crate::task::{Abandoned, Cancel, blocking, settle};
 use crate::{AuditEntry, Diff, Error, ErrorCode, Result};
-use super::three_way::Common;
 
 /// An apply, from [`Diff::apply`] or [`Diff::apply_to_source`]. Await it.
 ///
@@ -84,11 +84,14 @@ impl Apply<'_> {
                 .with_hint("name the folder to apply its changes to"));
         };
         // A diff outlasts its sandbox, and so may have no log to write to.
-        let logged = origin.lineage.first().filter(|_| !options.dry_run && !options.only_commits).and_then(|id| {
-            let host_path = Some(AuditEntry::text(&folder));
-            let entry = AuditEntry { host_path, ..AuditEntry::new("apply", None) };
-            diff.held.state.folder(id.clone()).begin_change(entry).ok()
-        });
+        let logged =
+            origin.lineage.first().filter(|_| !options.dry_run && !options.only_commits).and_then(
+                |id| {
+                    let host_path = Some(AuditEntry::text(&folder));
+                    let entry = AuditEntry { host_path, ..AuditEntry::new("apply", None) };
+                    diff.held.state.folder(id.clone()).begin_change(entry).ok()
+                },
+            );
         let diff = diff.clone();
         settle(Abandoned::default(), |cancel| async move {
             let applied = apply(&diff, &folder, options, &cancel).await;
@@ -103,8 +106,13 @@ impl Apply<'_> {
 
 crate::task::awaitable!(Apply => ApplyReport);
 
-async fn apply(diff: &Diff, folder: &Path, options: Options, cancel: &Cancel) -> Result<ApplyReport> {
-let dry_run = options.dry_run;
+async fn apply(
+    diff: &Diff,
+    folder: &Path,
+    options: Options,
+    cancel: &Cancel,
+) -> Result<ApplyReport> {
+    let dry_run = options.dry_run;
     let state = &diff.held.state;
     let contents = &diff.held.contents;
     refuse_sandbox_links(folder)?;
@@ -118,8 +126,11 @@ let dry_run = options.dry_run;
     let Prepared { checked, history, skipped, bundle } = cancel.or(check).await?;
     let skipped = skipped.iter().map(|dir| to_path(dir).join(""));
     let mut report = ApplyReport {
-        changes: checked.changes(), merged: checked.merged(),
-        omitted: skipped.chain(diff.omitted.iter().filter(|_| !options.only_commits).cloned()).collect(),
+        changes: checked.changes(),
+        merged: checked.merged(),
+        omitted: skipped
+            .chain(diff.omitted.iter().filter(|_| !options.only_commits).cloned())
+            .collect(),
         folder,
         ..ApplyReport::default()
     };
@@ -152,7 +163,7 @@ let dry_run = options.dry_run;
         let entry_file = entry_file.clone();
         let sandbox = state.folder(contents.origin.lineage[0].clone());
         let ancestors = contents.origin.ancestors.clone();
-let diff = diff.clone();
+        let diff = diff.clone();
         blocking(move |unwanted| {
             journal.expire();
             let applied = history.applied_to(&checked.folder, &ancestors).own;
@@ -181,11 +192,18 @@ struct Prepared {
 }
 
 /// Checks `diff` against `folder`, and merges what is to be merged.
-fn check(diff: &Diff, folder: PathBuf, options: Options, unwanted: &AtomicBool) -> Result<Prepared> {
+fn check(
+    diff: &Diff,
+    folder: PathBuf,
+    options: Options,
+    unwanted: &AtomicBool,
+) -> Result<Prepared> {
     let state = &diff.held.state;
     let contents = &diff.held.contents;
     let mut history = Journal(state.clone()).history(&contents.origin.lineage, true)?;
-    history.forget_synced(contents.origin.source.as_deref(), |path| contents.origin.synced.get(path).copied());
+    history.forget_synced(contents.origin.source.as_deref(), |path| {
+        contents.origin.synced.get(path).copied()
+    });
     let Applied { own: applied, not_inherited } =
         history.applied_to(&folder, &contents.origin.ancestors);
     let mut left = history.left_in(&folder);
@@ -193,7 +211,9 @@ fn check(diff: &Diff, folder: PathBuf, options: Options, unwanted: &AtomicBool) 
     if !contents.origin.is_partial && !options.only_commits {
         let known: HashSet<_> = contents.deltas.iter().map(|delta| &delta.path[..]).collect();
         let unread: HashSet<_> = contents.omitted.iter().map(|path| &path[..]).collect();
-        if applied.keys().any(|path| contents.origin.covers(path) && !known.contains(path) && !unread.contains(path)) {
+        if applied.keys().any(|path| {
+            contents.origin.covers(path) && !known.contains(path) && !unread.contains(path)
+        }) {
             let message =
                 format!("nothing was written: a later diff has been applied to {folder:?}");
             return Err(Error::new(ErrorCode::Conflict, message).with_hint("take a new diff"));
@@ -227,7 +247,9 @@ fn check(diff: &Diff, folder: PathBuf, options: Options, unwanted: &AtomicBool) 
     let bundle = match checked.refuse_conflicts(&owner) {
         Ok(()) => diff.held.bundle.try_clone(),
         Err(_) if options.merge => checked.merge(&common, view, &owner, state.path())?.seal(&()),
-        Err(error) => return Err(error.with_hint("keep both sides' changes with `merge` (`--merge`)")),
+        Err(error) => {
+            return Err(error.with_hint("keep both sides' changes with `merge` (`--merge`)"));
+        }
     };
     let bundle = bundle.context(|| "cannot keep the new files")?;
     checked.keep_modes();

@@ -9,8 +9,8 @@ use std::sync::atomic::AtomicBool;
 use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::apply::NewFile;
 use sandboxer_guest::tree::bundle::Blob;
-use sandboxer_guest::wire::{FileAction, FileCall, MAX_CHUNK, Message, Request};
 use sandboxer_guest::tree::inventory::Kind;
+use sandboxer_guest::wire::{FileAction, FileCall, MAX_CHUNK, Message, Request};
 
 use super::check::Wanted;
 use super::journal::{History, Purpose};
@@ -58,7 +58,8 @@ impl Inbound {
             let shared = common.version(delta)?;
             if theirs != shared {
                 // An ignored file has been copied, and is in no base.
-                let listed = delta.copied.iter().filter(|known| matches!(known, Known::Listed { .. }));
+                let listed =
+                    delta.copied.iter().filter(|known| matches!(known, Known::Listed { .. }));
                 let accepts = listed.copied().chain([shared.into()]).collect();
                 wanted.push(wanted_at(diff, delta, delta.new, accepts)?);
             }
@@ -68,26 +69,45 @@ impl Inbound {
 
     /// The changes that take back a diff of the workspace itself. Also gives the ignored files that have been
     /// changed, whose old contents no base has. This blocks.
-    pub fn reverting(diff: &Diff, workspace: &Place, unwanted: &AtomicBool) -> Result<(Self, Vec<RelPath>)> {
+    pub fn reverting(
+        diff: &Diff,
+        workspace: &Place,
+        unwanted: &AtomicBool,
+    ) -> Result<(Self, Vec<RelPath>)> {
         let mut wanted = Vec::new();
         let mut left = Vec::new();
         for delta in diff.deltas() {
-            if delta.old.is_none() && delta.copied.iter().any(|known| matches!(known, Known::Listed { .. })) {
+            if delta.old.is_none()
+                && delta.copied.iter().any(|known| matches!(known, Known::Listed { .. }))
+            {
                 left.push(delta.path.clone());
             } else {
-                wanted.push(wanted_at(diff, delta, delta.old, vec![diff.version_of(delta.new)?.into()])?);
+                wanted.push(wanted_at(
+                    diff,
+                    delta,
+                    delta.old,
+                    vec![diff.version_of(delta.new)?.into()],
+                )?);
             }
         }
         let common = Common { diff, history: &History::default(), applied: &HashMap::new() };
         Ok((Self::check(&common, wanted, workspace, false, unwanted)?, left))
     }
 
-    fn check(common: &Common, wanted: Vec<Wanted>, workspace: &Place, merge: bool, unwanted: &AtomicBool) -> Result<Self> {
+    fn check(
+        common: &Common,
+        wanted: Vec<Wanted>,
+        workspace: &Place,
+        merge: bool,
+        unwanted: &AtomicBool,
+    ) -> Result<Self> {
         let view = &mut View::new(workspace, unwanted);
         let mut checked = Checked::look(view, ".".into(), wanted, false)?;
         if !merge {
             let refused = checked.refuse_conflicts(OWNER);
-            refused.map_err(|error| error.with_hint("keep both sides' changes with `merge` (`--merge`)"))?;
+            refused.map_err(|error| {
+                error.with_hint("keep both sides' changes with `merge` (`--merge`)")
+            })?;
         }
         let writer = checked.merge(common, view, OWNER, common.diff.held.state.path())?;
         checked.keep_modes();
@@ -99,14 +119,20 @@ impl Inbound {
     /// Has the guest make the changes, as the workload's user.
     pub async fn write(&self, channel: &Channel, cancel: &Cancel) -> Result<()> {
         let Some(mut bundle) = self.bundle.as_ref() else { return Ok(()) };
-        let stream = channel.request(Request::File(FileCall { path: ".".into(), action: FileAction::Apply, user: None }))?;
+        let stream = channel.request(Request::File(FileCall {
+            path: ".".into(),
+            action: FileAction::Apply,
+            user: None,
+        }))?;
         let exchange = async {
             bundle.rewind()?;
             loop {
                 let mut chunk = Vec::new();
                 bundle.take(MAX_CHUNK as u64).read_to_end(&mut chunk)?;
                 // If the guest has given up, its reason is still to be read.
-                if chunk.is_empty() || within(IDLE_TIMEOUT, stream.send_data(chunk.into())).await.is_err() {
+                if chunk.is_empty()
+                    || within(IDLE_TIMEOUT, stream.send_data(chunk.into())).await.is_err()
+                {
                     break;
                 }
             }
@@ -118,12 +144,22 @@ impl Inbound {
 }
 
 /// `blob`, one side of `delta`, as what its path is to hold.
-fn wanted_at(diff: &Diff, delta: &Delta, blob: Option<Blob>, accepts: Vec<Known>) -> Result<Wanted> {
+fn wanted_at(
+    diff: &Diff,
+    delta: &Delta,
+    blob: Option<Blob>,
+    accepts: Vec<Known>,
+) -> Result<Wanted> {
     let new_file = |blob: Blob| {
         let usual_mode = if blob.kind == Kind::Executable { 0o755 } else { 0o644 };
         let is_new = Some(blob) == delta.new;
         let same_as = delta.same_as.clone().filter(|_| is_new);
-        NewFile { blob, mode: if is_new { delta.mode } else { usual_mode }, modified: None, same_as }
+        NewFile {
+            blob,
+            mode: if is_new { delta.mode } else { usual_mode },
+            modified: None,
+            same_as,
+        }
     };
     let new = blob.map(new_file).zip(diff.version_of(blob)?);
     Ok(Wanted { path: delta.path.clone(), new, accepts, inside: None, purpose: Purpose::Copy })

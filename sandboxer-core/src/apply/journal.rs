@@ -9,7 +9,7 @@
 //! The first two are bundles. An entry is written before the files are touched, and is removed if they
 //! were not, or when it is undone. So the entries that are there tell what the host may hold.
 
-use std::collections::{BTreeSet, HashMap, HashSet, BTreeMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -20,10 +20,10 @@ use sandboxer_guest::tree::Mtime;
 use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use serde::{Deserialize, Serialize};
 
-use crate::changes::{Known, RelPath, Version, to_path, to_mtime};
-use crate::state::{Ancestor, JOURNAL, StateDir, remove_tree};
-use crate::{Error, ErrorCode, Result, SandboxId, Diff};
 use super::merge::Text;
+use crate::changes::{Known, RelPath, Version, to_mtime, to_path};
+use crate::state::{Ancestor, JOURNAL, StateDir, remove_tree};
+use crate::{Diff, Error, ErrorCode, Result, SandboxId};
 
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
 
@@ -143,7 +143,9 @@ impl EntryFile {
         let read = || -> io::Result<Entry> {
             let index = bundle::index_bytes(&File::open(path)?)?;
             let (mut entry, rest): (Entry, _) = bundle::decode(&index)?;
-            if !rest.is_empty() { entry.merges = bundle::decode(rest)?.0; }
+            if !rest.is_empty() {
+                entry.merges = bundle::decode(rest)?.0;
+            }
             Ok(entry)
         };
         match read() {
@@ -166,14 +168,17 @@ impl EntryFile {
         let mut write = || -> io::Result<()> {
             let (file, name) = tempfile::NamedTempFile::new_in(&folder)?.into_parts();
             let mut writer = Writer::new(file);
-for file in &entry.files {
-    let new = diff.and_then(|diff| Some((diff.delta(&file.path)?.new?, &diff.held.bundle)));
-    if let (Some((blob, bundle)), Some(left)) = (new, file.left) && let Ok(text) = Text::read(blob, bundle)? {
-        entry.merges.texts.push((left.digest, Blob { offset: writer.end(), ..blob }));
-        writer.append(&text.bytes)?;
-    }
-}
-let file = writer.seal(&(&entry, &entry.merges))?;
+            for file in &entry.files {
+                let new =
+                    diff.and_then(|diff| Some((diff.delta(&file.path)?.new?, &diff.held.bundle)));
+                if let (Some((blob, bundle)), Some(left)) = (new, file.left)
+                    && let Ok(text) = Text::read(blob, bundle)?
+                {
+                    entry.merges.texts.push((left.digest, Blob { offset: writer.end(), ..blob }));
+                    writer.append(&text.bytes)?;
+                }
+            }
+            let file = writer.seal(&(&entry, &entry.merges))?;
             if is_durable {
                 file.sync_data()?;
             }
@@ -297,7 +302,11 @@ pub(crate) struct History(Vec<(EntryFile, Entry)>);
 impl History {
     /// Forgets what was written to `source` at a path before a sync moved the base there. Gives when that was,
     /// for each path at which it forgot something.
-    pub fn forget_synced(&mut self, source: Option<&Path>, synced_at: impl Fn(&[u8]) -> Option<Mtime>) -> BTreeMap<RelPath, Mtime> {
+    pub fn forget_synced(
+        &mut self,
+        source: Option<&Path>,
+        synced_at: impl Fn(&[u8]) -> Option<Mtime>,
+    ) -> BTreeMap<RelPath, Mtime> {
         let mut forgotten = BTreeMap::new();
         for (entry_file, entry) in &mut self.0 {
             if Some(to_path(&entry.folder)) != source {
@@ -315,7 +324,9 @@ impl History {
     /// The contents of a text file that an apply has brought.
     pub(super) fn text_of(&self, version: &Version) -> Result<Option<Vec<u8>>> {
         for (EntryFile { path, .. }, entry) in &self.0 {
-            if let Some((_, blob)) = entry.merges.texts.iter().find(|(digest, _)| *digest == version.digest) {
+            if let Some((_, blob)) =
+                entry.merges.texts.iter().find(|(digest, _)| *digest == version.digest)
+            {
                 let text = File::open(path).and_then(|file| blob.read(&file));
                 return Ok(Some(text.context(|| format!("cannot read {path:?}"))?));
             }
@@ -343,6 +354,15 @@ impl History {
             .standing()
             .filter(|(_, entry_file, file)| file.is_inherited(entry_file, ancestors));
         own.map(|(.., file)| file.path.clone()).collect()
+    }
+
+    /// The same, in one folder.
+    pub fn applied_in(
+        &self,
+        folder: &Path,
+        ancestors: &[Ancestor],
+    ) -> impl Iterator<Item = RelPath> {
+        self.applied_to(folder, ancestors).own.into_keys().map(Vec::from)
     }
 
     /// What applies have left standing in one folder.

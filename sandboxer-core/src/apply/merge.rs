@@ -82,7 +82,8 @@ fn changed<T: PartialEq>(common: T, ours: T, theirs: T) -> T {
 
 fn replace(bytes: &[u8], line_end: &[u8], with: &[u8]) -> Vec<u8> {
     let lines = bytes.split_inclusive(|byte| *byte == b'\n');
-    let parts = lines.flat_map(|line| line.strip_suffix(line_end).map_or([line, b""], |text| [text, with]));
+    let parts =
+        lines.flat_map(|line| line.strip_suffix(line_end).map_or([line, b""], |text| [text, with]));
     parts.flatten().copied().collect()
 }
 

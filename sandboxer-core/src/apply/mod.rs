@@ -7,24 +7,24 @@ mod check;
 mod commits;
 mod diff;
 mod git_dirs;
+mod inside;
 mod journal;
 mod links;
 mod merge;
 mod pull;
 mod recorder;
 mod role;
-mod inside;
 mod three_way;
 mod undo;
 mod write;
 
-use std::path::{PathBuf, Path};
+use std::path::{Path, PathBuf};
 
-use serde::Serialize;
 use sandboxer_guest::error::Context;
+use serde::Serialize;
 
-use crate::{Change, Error, ErrorCode, Result};
 use crate::model::lossy;
+use crate::{Change, Error, ErrorCode, Result};
 
 pub use diff::Apply;
 pub(crate) use inside::Inbound;
@@ -61,8 +61,9 @@ pub struct ApplyReport {
 pub(crate) fn existing_folder(folder: &Path, source: Option<&Path>) -> Result<PathBuf> {
     if source == Some(folder) && !folder.is_dir() {
         let message = format!("the sandbox's repo, {folder:?}, has been moved or removed");
-        return Err(Error::new(ErrorCode::FileNotFound, message)
-            .with_hint("put a link to its new place there; `apply` and `fetch` also take the new folder"));
+        return Err(Error::new(ErrorCode::FileNotFound, message).with_hint(
+            "put a link to its new place there; `apply` and `fetch` also take the new folder",
+        ));
     }
     let action = || format!("cannot use the folder {folder:?}");
     let real = folder.canonicalize().context(action)?;

@@ -110,8 +110,11 @@ impl Pull {
             };
             let files = recorder.leaves.into_iter().map(record).collect();
             let folder = folder.as_os_str().as_bytes().into();
-            self.new_entry_file()?
-                .write(&journal::Entry { folder, files, commits: Vec::new() }, false)
+            self.new_entry_file()?.write(
+                journal::Entry { folder, files, commits: Vec::new(), merges: Default::default() },
+                None,
+                false,
+            )
         });
         if let Err(error) = noted {
             tracing::warn!(%error, "cannot note a pull in the journal");
@@ -157,8 +160,9 @@ impl Pull {
         })?;
         checked.keep_modes();
         let entry_file = self.new_entry_file()?;
-        let record =
-            || checked.record(&entry_file, Vec::new(), |wanted| wanted.new.is_some(), unwanted);
+        let record = || {
+            checked.record(&entry_file, Vec::new(), None, |wanted| wanted.new.is_some(), unwanted)
+        };
         self.state.folder(self.lineage[0].clone()).with_reserve(record)?;
         Ok((tally, Some(Staged { checked, bundle, folders, entry_file })))
     }

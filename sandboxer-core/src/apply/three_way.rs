@@ -1,7 +1,6 @@
 //! Resolving the conflicts of a check by merging, whichever way the changes travel.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::path::Path;
 
 use sandboxer_guest::error::Context;
@@ -53,7 +52,13 @@ impl Common<'_> {
 impl Checked {
     /// Merges each file that is a conflict. `view` shows the tree that is to be written, which a message calls
     /// `owner`. The result is a new bundle, unsealed, with all the contents that are to be written.
-    pub fn merge(&mut self, common: &Common, view: &mut View, owner: &str, scratch: &Path) -> Result<Writer> {
+    pub fn merge(
+        &mut self,
+        common: &Common,
+        view: &mut View,
+        owner: &str,
+        scratch: &Path,
+    ) -> Result<Writer> {
         let action = || format!("cannot keep the new files in {scratch:?}");
         let mut writer = Writer::new(tempfile::tempfile_in(scratch).context(action)?);
         let bundle = &common.diff.held.bundle;
@@ -72,7 +77,8 @@ impl Checked {
                     continue;
                 }
             };
-            let blob = Blob { kind: merged.kind, offset: writer.end(), length: merged.bytes.len() as u64 };
+            let blob =
+                Blob { kind: merged.kind, offset: writer.end(), length: merged.bytes.len() as u64 };
             writer.append(&merged.bytes).context(action)?;
             let mut versioner = Versioner::default();
             versioner.update(&merged.bytes);
@@ -91,13 +97,21 @@ impl Checked {
             return Ok(writer);
         }
         let paths = check::first_few(&obstacles);
-        let message = format!("nothing was written: {owner} has its own changes that cannot be merged, to {paths}");
-        Err(Error::new(ErrorCode::Conflict, message)
-            .with_hint("make each of these the same on both sides, or undo one side's change, and try again"))
+        let message = format!(
+            "nothing was written: {owner} has its own changes that cannot be merged, to {paths}"
+        );
+        Err(Error::new(ErrorCode::Conflict, message).with_hint(
+            "make each of these the same on both sides, or undo one side's change, and try again",
+        ))
     }
 }
 
-fn merge_one(common: &Common, view: &mut View, wanted: &Wanted, found: &Found) -> Result<Result<Text, Obstacle>> {
+fn merge_one(
+    common: &Common,
+    view: &mut View,
+    wanted: &Wanted,
+    found: &Found,
+) -> Result<Result<Text, Obstacle>> {
     let delta = common.diff.delta(&wanted.path);
     let (Some(delta), Some((new, _)), Some(version)) = (delta, &wanted.new, found.version) else {
         return Ok(Err(Obstacle::NoFile));
@@ -105,7 +119,9 @@ fn merge_one(common: &Common, view: &mut View, wanted: &Wanted, found: &Found) -
     let mut ours = Vec::new();
     // If the file has changed since the check, the step that writes will notice.
     view.fetch(std::slice::from_ref(&wanted.path), |_, fetched| {
-        if let Fetched::Data(data) = fetched && ours.len() as u64 <= MAX_TEXT {
+        if let Fetched::Data(data) = fetched
+            && ours.len() as u64 <= MAX_TEXT
+        {
             ours.extend_from_slice(data);
         }
         Ok(())

@@ -1,23 +1,22 @@
 //! Journals the checked changes, and writes them to the host.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
-use std::collections::BTreeMap;
 
-use rustix::fs::Stat;
 use sandboxer_guest::error::{Context, Fault, FaultKind};
 use sandboxer_guest::plan::apply::{self, Identity, NewFile, Step};
 use sandboxer_guest::tree::bundle::{Blob, Writer};
-use sandboxer_guest::tree::inventory::{Kind, Info};
+use sandboxer_guest::tree::inventory::{Info, Kind};
 use sandboxer_guest::tree::{Force, Mtime};
 
 use super::check::{self, Found, Wanted};
-use super::journal::{Entry, EntryFile, FileRecord, Replaced, Merges};
+use super::journal::{Entry, EntryFile, FileRecord, Merges, Replaced};
 use super::run_role;
-use crate::changes::{Fetched, Place, RelPath, View, to_path, Version};
+use crate::changes::{Fetched, Place, RelPath, Version, View, to_path};
 use crate::state::StateDir;
-use crate::{Change, ChangeKind, Result, Diff};
+use crate::{Change, ChangeKind, Diff, Result};
 
 /// Files that may be written into a folder.
 pub struct Checked {
@@ -38,7 +37,12 @@ pub fn umask() -> u32 {
 
 impl Checked {
     /// Checks a folder of the host. It fails with `conflict` if any path may not be replaced.
-    pub fn new(folder: PathBuf, wanted: Vec<Wanted>, overwrite: bool, unwanted: &AtomicBool) -> Result<Self> {
+    pub fn new(
+        folder: PathBuf,
+        wanted: Vec<Wanted>,
+        overwrite: bool,
+        unwanted: &AtomicBool,
+    ) -> Result<Self> {
         let place = Place::Folder(folder.clone(), Force::Yes);
         let checked = Self::look(&mut View::new(&place, unwanted), folder, wanted, overwrite)?;
         checked.refuse_conflicts(&format!("{:?}", checked.folder))?;
@@ -46,10 +50,19 @@ impl Checked {
     }
 
     /// Checks the tree that `view` shows. Conflicts must be merged or refused before anything is written.
-    pub fn look(view: &mut View, folder: PathBuf, mut wanted: Vec<Wanted>, overwrite: bool) -> Result<Self> {
+    pub fn look(
+        view: &mut View,
+        folder: PathBuf,
+        mut wanted: Vec<Wanted>,
+        overwrite: bool,
+    ) -> Result<Self> {
         wanted.sort_by(|a, b| a.path.cmp(&b.path));
         let found = check::contents(view, &wanted, overwrite)?;
-        Ok(Self { folder, files: wanted.into_iter().zip(found).collect(), unmerged: BTreeMap::new() })
+        Ok(Self {
+            folder,
+            files: wanted.into_iter().zip(found).collect(),
+            unmerged: BTreeMap::new(),
+        })
     }
 
     /// `owner` is what a message calls the tree.
@@ -70,10 +83,20 @@ impl Checked {
     }
 
     /// The changes to make, if there are any. Those of `folders` that are missing are made too.
-    pub fn plan(&self, folders: Vec<(RelPath, u32, Option<Mtime>)>, folder_mode: u32) -> Option<apply::Apply> {
-        let steps: Vec<_> = self.differing().map(|(wanted, found)| self.step(wanted, found)).collect();
+    pub fn plan(
+        &self,
+        folders: Vec<(RelPath, u32, Option<Mtime>)>,
+        folder_mode: u32,
+    ) -> Option<apply::Apply> {
+        let steps: Vec<_> =
+            self.differing().map(|(wanted, found)| self.step(wanted, found)).collect();
         let is_needed = !steps.is_empty() || !folders.is_empty();
-        is_needed.then(|| apply::Apply { folder: self.folder.clone().into(), steps, folders, folder_mode })
+        is_needed.then(|| apply::Apply {
+            folder: self.folder.clone().into(),
+            steps,
+            folders,
+            folder_mode,
+        })
     }
 
     fn differing(&self) -> impl Iterator<Item = &(Wanted, Found)> {
@@ -135,7 +158,7 @@ impl Checked {
                 path: wanted.path.clone(),
                 inside: wanted.inside.clone(),
                 // What a merge leaves holds the host's work too, so no later apply may take it for its own.
-left: self.sent(wanted),
+                left: self.sent(wanted),
                 replaced,
                 purpose: wanted.purpose,
             });
@@ -144,11 +167,13 @@ left: self.sent(wanted),
             return Ok(());
         }
         let folder = self.folder.as_os_str().as_encoded_bytes().into();
-        let merged = self.files.iter().filter(|(wanted, _)| self.unmerged.contains_key(&wanted.path));
-        let merged = merged.filter_map(|(wanted, _)| Some((wanted.path.clone(), wanted.version()?))).collect();
+        let merged =
+            self.files.iter().filter(|(wanted, _)| self.unmerged.contains_key(&wanted.path));
+        let merged = merged
+            .filter_map(|(wanted, _)| Some((wanted.path.clone(), wanted.version()?)))
+            .collect();
         let entry = Entry { folder, files, commits, merges: Merges { merged, texts: Vec::new() } };
-        entry_file.write(entry, diff, is_durable)
-            .inspect_err(|_| _ = entry_file.remove())
+        entry_file.write(entry, diff, is_durable).inspect_err(|_| _ = entry_file.remove())
     }
 
     /// Copies each of [`replaced`](Self::replaced) into the journal.
@@ -212,7 +237,9 @@ left: self.sent(wanted),
 
 impl Found {
     /// The status of the file or link that was found. `None` for a folder.
-    fn leaf(&self) -> Option<&Info> { self.info.as_ref().filter(|info| info.kind != Kind::Folder) }
+    fn leaf(&self) -> Option<&Info> {
+        self.info.as_ref().filter(|info| info.kind != Kind::Folder)
+    }
 }
 
 fn replacing_mode(old: u32, new: &NewFile, has_changed_kind: bool) -> u32 {

@@ -9,6 +9,7 @@ use crate::{Identity, Progress, Result, Sandbox, cancellable};
 #[must_use = "nothing happens until it is awaited"]
 pub struct Fork<'a> {
     sandbox: &'a Sandbox,
+    name: Option<String>,
     identity: Identity,
     detach: bool,
     listener: Listener,
@@ -20,11 +21,23 @@ impl Sandbox {
     pub fn fork(&self) -> Fork<'_> {
         let identity = self.identity().clone();
         let cancel = Box::pin(std::future::pending());
-        Fork { sandbox: self, identity, detach: false, listener: Listener::default(), cancel }
+        Fork {
+            sandbox: self,
+            name: None,
+            identity,
+            detach: false,
+            listener: Listener::default(),
+            cancel,
+        }
     }
 }
 
 impl<'a> Fork<'a> {
+    /// A name for the new sandbox. See [`Create::name`].
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
     /// What the new sandbox is bound to. The default is the same as for this one.
     pub fn identity(self, identity: Identity) -> Self {
         Self { identity, ..self }
@@ -50,7 +63,7 @@ impl<'a> Fork<'a> {
 
     #[tracing::instrument(name = "fork", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<Sandbox> {
-        let Self { sandbox, identity, detach, listener, mut cancel } = self;
+        let Self { sandbox, name, identity, detach, listener, mut cancel } = self;
         let pending = sandbox.log("fork")?;
         let manager = sandbox.manager();
         let folder = manager.folder(sandbox.id())?;
@@ -61,7 +74,10 @@ impl<'a> Fork<'a> {
                     .await?;
             // Whoever made this sandbox has consented to its backend.
             let create = Create::new(Some(manager.clone())).backend(backend).allow_unisolated(true);
-            let create = create.identity(identity).detach(detach);
+            let mut create = create.identity(identity).detach(detach);
+            if let Some(name) = name {
+                create = create.name(name);
+            }
             create.forking(storage, listener).cancel_on(cancel).await
         });
         pending.end(forked.await)

@@ -71,6 +71,8 @@ impl Provisioning {
         record.backend = backend.name().into();
         record.owner_exec = backend.capabilities().contains(&Capability::OwnerExec);
         record.plan = plan;
+        record.base_is_snapshot =
+            request.parent.as_ref().is_some_and(|it| it.base.is_none() || it.base_is_snapshot);
         record.name = request.name.clone();
         record.identity = request.identity.clone();
         record.profile_name = request.profile.name().into();

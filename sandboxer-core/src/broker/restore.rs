@@ -54,12 +54,22 @@ impl Manager {
         };
         let record = storage.read()?;
         let holder = self.backend_of(&record.snapshot)?.map(|backend| backend.name());
-        let load = |overrides| match profile {
-            Some(_) => self.load_profile(profile, overrides),
-            None => record.profile.load(overrides, &self.backend_names(), |profile, capability| {
-                let backend = self.backend(selection::candidates(profile)[0]);
-                backend.is_ok_and(|backend| backend.capabilities().contains(&capability))
-            }),
+        let load = |overrides| -> Result<Profile> {
+            let mut loaded = match profile {
+                Some(_) => self.load_profile(profile, overrides),
+                None => {
+                    record.profile.load(overrides, &self.backend_names(), |profile, capability| {
+                        let backend = self.backend(selection::candidates(profile)[0]);
+                        backend.is_ok_and(|backend| backend.capabilities().contains(&capability))
+                    })
+                }
+            }?;
+            // A sync must leave out what the first copy did, whatever the new profile says.
+            loaded.workspace.exclude.extend(record.profile.workspace_patterns("exclude"));
+            if profile.is_none() {
+                loaded.workspace.include.extend(record.profile.workspace_patterns("include"));
+            }
+            Ok(loaded)
         };
         let Some(holder) = holder else {
             return Ok((Restore::Tree(storage), fit(load(overrides)?)?, Some(record)));

@@ -91,7 +91,7 @@ impl BaseContents {
 
     fn scan(&self, blob: Blob, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<u32> {
         let (holder, offset) = self.locate(blob.offset);
-let mut reader = Blob { offset, ..blob }.reader(&holder.file);
+        let mut reader = Blob { offset, ..blob }.reader(&holder.file);
         let mut chunk = vec![0; blob.length.min(CHUNK) as usize];
         let mut crc = Crc::new();
         while let length @ 1.. = reader.read(&mut chunk)? {

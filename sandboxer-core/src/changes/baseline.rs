@@ -19,11 +19,11 @@ use super::git::repository::{self, Indexes, Outer};
 use super::left_out::gitignore::{MAX_RULES, OuterRules, Rules};
 use super::left_out::ignored::{self, Listing};
 use super::left_out::walk::{Seen, walk};
+use super::synced::Synced;
 use super::version::Known;
 use super::view::{Fetched, Place, View};
 use super::{RelPath, to_path};
 use crate::Result;
-use super::synced::Synced;
 
 /// Ends an index that has [`Checksums`] after its [`Extras`], and then the CRC-32 of all three.
 const CHECKSUMMED: [u8; 8] = *b"sbxcrc32";
@@ -79,9 +79,9 @@ impl Baseline {
             let contents = BaseContents { path: path.into(), file, checksums, synced: None };
             Ok(Self { index, extras, contents: Some(contents), synced: Synced::default() })
         };
-let mut base = read().map_err(|error| unreadable(path, error))?;
-base.load_synced()?;
-Ok(base)
+        let mut base = read().map_err(|error| unreadable(path, error))?;
+        base.load_synced()?;
+        Ok(base)
     }
 
     /// Stores the tree at `place` as `path`, whole or not at all. `before_setup` is the base of the
@@ -155,8 +155,12 @@ Ok(base)
         let index = Index { exclude, nodes };
         if let Some(before) = before_setup {
             let file = writer.file().and_then(File::try_clone).context(action)?;
-            let contents =
-                BaseContents { path: path.into(), file, checksums: Checksums::default(), synced: None };
+            let contents = BaseContents {
+                path: path.into(),
+                file,
+                checksums: Checksums::default(),
+                synced: None,
+            };
             extras.copied = before.where_it_differs(&index, &contents, &listing)?;
         }
         seal(writer, &index, extras, &listing, checksums).context(action)?;

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use sandboxer_guest::tree::inventory::{Info, Kind, Stamp};
-use sandboxer_guest::tree::{MAX_OMITTED, ancestors, Mtime};
+use sandboxer_guest::tree::{MAX_OMITTED, Mtime, ancestors};
 
 use super::baseline::{Baseline, Node};
 use super::diff::{Commits, Contents, Delta, Origin};
@@ -22,9 +22,9 @@ use super::left_out::walk::{Seen, walk};
 use super::version::Known;
 use super::view::{Fetched, Place, View};
 use super::{Diff, RelPath, to_path};
-use crate::{Result, Error, ErrorCode};
 use crate::state::StateDir;
 use crate::workspace::Selection;
+use crate::{Error, ErrorCode, Result};
 
 /// Stamps at which files were found equal to the base, besides those that the base has. Each holds only
 /// until a sync moves the base at its path.
@@ -50,7 +50,8 @@ pub(crate) struct Scope {
 impl Scope {
     /// Whether the file that the tree has at `path` is compared.
     pub fn includes(&self, path: &[u8]) -> bool {
-        self.origin.covers(path) && self.source.as_ref().is_none_or(|source| source.copies_as_it_is(to_path(path)))
+        self.origin.covers(path)
+            && self.source.as_ref().is_none_or(|source| source.copies_as_it_is(to_path(path)))
     }
 }
 
@@ -147,9 +148,10 @@ impl Comparison<'_> {
                     present.insert(&path[..]);
                     self.note_hard_link(path, info);
                     let is_same = match index.nodes.get(path) {
-                        Some(Node::Leaf(_, then)) => {
-                            info.stamp.is_some_and(|stamp| *then == Some(stamp) || self.equal.get(path) == Some(&(stamp, self.base.synced_at(path))))
-                        }
+                        Some(Node::Leaf(_, then)) => info.stamp.is_some_and(|stamp| {
+                            *then == Some(stamp)
+                                || self.equal.get(path) == Some(&(stamp, self.base.synced_at(path)))
+                        }),
                         // A rule that is gone does not make a change of a file that it had covered.
                         _ => {
                             self.is_as_listed(path, info)?
@@ -191,11 +193,17 @@ impl Comparison<'_> {
     fn check_paths(&self, seen: &[(RelPath, Seen)]) -> Result<()> {
         for wanted in &self.scope.origin.paths {
             let matches = |(path, seen): &(RelPath, Seen)| {
-                path == wanted || matches!(seen, Seen::Ignored(_)) && ancestors(wanted).any(|it| it == path)
+                path == wanted
+                    || matches!(seen, Seen::Ignored(_)) && ancestors(wanted).any(|it| it == path)
             };
-            let was_applied = self.scope.applied.iter().any(|it| to_path(it).starts_with(to_path(wanted)));
-            if !self.base.index.nodes.contains_key(wanted) && !was_applied && !seen.iter().any(matches) {
-                let message = format!("neither the workspace nor its base has {:?}", to_path(wanted));
+            let was_applied =
+                self.scope.applied.iter().any(|it| to_path(it).starts_with(to_path(wanted)));
+            if !self.base.index.nodes.contains_key(wanted)
+                && !was_applied
+                && !seen.iter().any(matches)
+            {
+                let message =
+                    format!("neither the workspace nor its base has {:?}", to_path(wanted));
                 return Err(Error::new(ErrorCode::FileNotFound, message));
             }
         }
@@ -317,7 +325,7 @@ impl Comparison<'_> {
             let differs = draft.differs(old, kind);
             if let Some(stamp) = info.and_then(|info| info.stamp).filter(|_| !differs) {
                 let known = (stamp, base.synced_at(path));
-has_new_stamps |= self.equal.insert(path.clone(), known) != Some(known);
+                has_new_stamps |= self.equal.insert(path.clone(), known) != Some(known);
             }
             if !differs && !pinned(path) {
                 return draft.skip_unchanged(old).context(|| CANNOT_KEEP);
@@ -367,8 +375,8 @@ has_new_stamps |= self.equal.insert(path.clone(), known) != Some(known);
             return Ok(None);
         }
         if self.scope.source.is_some() {
- return Ok(Some(Commits { top, refs, objects: Vec::new() }));
-}
+            return Ok(Some(Commits { top, refs, objects: Vec::new() }));
+        }
         let source = self.scope.origin.source.as_deref();
         let (paths, names): (Vec<_>, Vec<_>) =
             branches::new_objects(view, &top, source)?.into_iter().unzip();

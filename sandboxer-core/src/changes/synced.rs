@@ -66,7 +66,10 @@ impl Baseline {
         for (path, (blob, _)) in &synced.files {
             let Some(blob) = blob else { continue };
             nodes.extend(ancestors(path).map(|folder| (folder.to_vec(), Node::Folder)));
-            nodes.insert(path.clone(), Node::Leaf(Blob { offset: blob.offset | SYNCED, ..*blob }, None));
+            nodes.insert(
+                path.clone(),
+                Node::Leaf(Blob { offset: blob.offset | SYNCED, ..*blob }, None),
+            );
         }
         for (top, refs) in &synced.refs {
             self.extras.refs.entry(top.clone()).or_default().extend(refs.clone());
@@ -91,10 +94,13 @@ impl Baseline {
         let mut next = Synced { files: BTreeMap::new(), refs: self.synced.refs.clone() };
 
         let earlier = self.contents.as_ref().and_then(|contents| contents.synced.as_deref());
-        for (path, (blob, at)) in self.synced.files.iter().filter(|(path, _)| !files.contains_key(*path)) {
+        for (path, (blob, at)) in
+            self.synced.files.iter().filter(|(path, _)| !files.contains_key(*path))
+        {
             let mut copy = None;
             if let Some((blob, earlier)) = blob.zip(earlier) {
-                let (copied, checksum) = earlier.copy_unverified(blob, &mut writer).context(action)?;
+                let (copied, checksum) =
+                    earlier.copy_unverified(blob, &mut writer).context(action)?;
                 earlier.verify(blob, checksum)?;
                 checksums.add(copied, checksum);
                 copy = Some(copied);

@@ -79,6 +79,9 @@ impl Manager {
                 self.drop_base(folder, None).await?;
             }
         }
+        if let Some(record) = record {
+            self.drop_name(record).await;
+        }
         folder.remove(lock).await
     }
 }

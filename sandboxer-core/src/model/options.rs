@@ -118,12 +118,32 @@ options! {
         pub since: Option<String>,
         /// Whether files that git would ignore count.
         pub ignored: bool,
+        /// Only these files and folders, relative to the workspace.
+        pub paths: Vec<PathBuf>,
     }
 
     /// How to apply a diff.
     ApplyOptions {
         /// Only checks, and says what would be done.
         pub dry_run: bool,
+        /// Merges the files that both sides have changed.
+        pub merge: bool,
+    }
+
+    /// How to bring the source repo's changes into a sandbox.
+    SyncOptions {
+        /// Merges the files that both sides have changed.
+        pub merge: bool,
+    }
+
+    /// How to resume a sandbox.
+    ResumeOptions {
+        /// How long it is to live from now. The default is the profile's.
+        #[serde(deserialize_with = "forms::duration")]
+        #[cfg_attr(feature = "schema", schemars(with = "Option<Seconds>"))]
+        pub ttl: Option<Duration>,
+        /// Lets the sandbox outlive the process that resumes it.
+        pub detach: bool,
     }
 
     /// How to read the output of a background process.
@@ -160,6 +180,8 @@ options! {
 
     /// How to create a sandbox.
     CreateOptions {
+        /// A name that no other sandbox of its project has.
+        pub name: Option<String>,
         /// A profile's name or path.
         pub profile: Option<PathBuf>,
         /// The folder that the workspace is a copy of.
@@ -188,6 +210,8 @@ options! {
 
     /// How to fork a sandbox.
     ForkOptions {
+        /// The fork's name.
+        pub name: Option<String>,
         /// The fork's identity. The default is the original's.
         pub identity: Option<Identity>,
         /// Lets the fork outlive the process that makes it.

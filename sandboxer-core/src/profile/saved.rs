@@ -82,6 +82,12 @@ impl SavedProfile {
         Self { name: printable(&self.name), ..self }
     }
 
+    /// Its `workspace.exclude` or `workspace.include`.
+    pub fn workspace_patterns(&self, key: &str) -> Vec<String> {
+        let patterns = self.keys.get("workspace").and_then(|table| table.get(key));
+        patterns.and_then(|patterns| Deserialize::deserialize(patterns).ok()).unwrap_or_default()
+    }
+
     /// The value that its `env` gives to a variable.
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.keys.get("env")?.get(name)?.as_str()

@@ -1,13 +1,16 @@
 //! Finding what a diff starts from.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Force;
 
 use super::Sandbox;
-use crate::changes::{Baseline, Outer, Place};
-use crate::snapshot::SnapshotStorage;
-use crate::state::{Base, Record};
+use crate::changes::{Baseline, Outer, Place, synced_path};
+use crate::snapshot::{SnapshotStorage, share_base};
+use crate::state::{Base, Lock, Record, remove_tree};
 use crate::task::blocking;
 use crate::{Error, ErrorCode, Result};
 
@@ -41,6 +44,47 @@ impl Found {
 }
 
 impl Sandbox {
+    /// The right to move the base, which a sync and a rollback need.
+    pub(super) async fn lock_base(&self) -> Result<Lock> {
+        let changes = self.0.folder.changes();
+        let _ = fs::create_dir(&changes);
+        Lock::on_path(&changes).await
+    }
+
+    /// Gives the sandbox a base under a name of its own, in place of one that it shares with a frozen repo.
+    pub(super) async fn own_base(&self, record: &Record) -> Result<()> {
+        if record.base == Base::Captured {
+            return Ok(());
+        }
+        let found = self.base(record).await?;
+        let Some(shared) = found.clone().file() else { return found.open().map(drop) };
+        let folder = &self.0.folder;
+        let lock = folder.lock().await?;
+        let mut record = folder.read()?;
+        if !folder.baseline().exists() {
+            share_base(&shared, &folder.baseline())?;
+        }
+        record.base = Base::Captured;
+        folder.write(&lock, &record)
+    }
+
+    /// Takes back all that syncs have changed of the base.
+    pub(super) fn forget_syncs(&self) -> Result<()> {
+        remove_tree(&synced_path(&self.0.folder.baseline()))
+    }
+
+    /// Moves the base to where it was in a snapshot, if that is of this sandbox or of one with the same base.
+    pub(super) fn take_syncs_of(&self, storage: &SnapshotStorage) -> Result<()> {
+        let ours = self.0.folder.baseline();
+        let theirs = storage.first_baseline();
+        let inode = |path: &PathBuf| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        if inode(&ours) == inode(&theirs) && synced_path(&theirs).exists() {
+            let linked = fs::hard_link(synced_path(&theirs), synced_path(&ours));
+            linked.context(|| "the files were rolled back, but cannot move the diff's base")?;
+        }
+        Ok(())
+    }
+
     /// The repo as it was when the first of its ancestors became ready.
     pub(super) async fn base(&self, record: &Record) -> Result<Found> {
         match (record.base, &record.storage) {

@@ -1,16 +1,19 @@
 //! Asking what has changed in the workspace.
 
+use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+
 use sandboxer_guest::error::Context;
 
 use super::Sandbox;
 use super::base::base_of;
-use crate::apply::Journal;
-use crate::changes::{Origin, Place, Scope, compare};
+use crate::apply::{History, Journal};
+use crate::changes::{Baseline, Origin, Place, RelPath, Scope, compare};
 use crate::connection::Channel;
 use crate::model::options::DiffOptions;
-use crate::state::Record;
+use crate::state::{Record, StateDir};
 use crate::task::blocking;
-use crate::{AuditEntry, Diff, Result};
+use crate::{AuditEntry, Diff, Error, Result};
 
 /// A comparison, from [`Sandbox::diff`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -38,6 +41,12 @@ impl Compare<'_> {
     /// Also includes the ignored files that are new or have changed, each as added.
     pub fn ignored(mut self, ignored: bool) -> Self {
         self.options.ignored = ignored;
+        self
+    }
+
+    /// Looks only at these files and folders of the workspace. The diff then has no branches.
+    pub fn paths(mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        self.options.paths.extend(paths.into_iter().map(|path| path.as_ref().into()));
         self
     }
 
@@ -69,15 +78,15 @@ impl Compare<'_> {
             }
         };
         let is_partial = self.options.since.is_some();
+        let paths = self.options.paths.iter().map(|path| relative(path, &record.plan.workdir));
+        let mut paths = paths.collect::<Result<Vec<_>>>()?;
+        if paths.iter().any(Vec::is_empty) {
+            paths.clear();
+        }
         let mut scope = Scope {
             ignored: self.options.ignored,
-            stamps: (!is_partial).then(|| sandbox.0.folder.changes().join("stamps")),
-            origin: Origin {
-                lineage: record.lineage(),
-                ancestors: record.ancestors.clone(),
-                source: record.source.clone(),
-                is_partial,
-            },
+            stamps: (!is_partial).then(|| sandbox.0.folder.changes().join("unchanged")),
+            origin: Origin { is_partial, paths, ..origin_of(record) },
             ..Scope::default()
         };
         let place = Place::workspace(channel.clone(), record.superuser().filter(|_| is_privileged));
@@ -85,17 +94,67 @@ impl Compare<'_> {
         let compared = blocking(move |unwanted| {
             let base = base.open()?;
             if !is_partial {
-                let history = Journal(state.clone()).history(&scope.origin.lineage, false)?;
+                let history = history_since_syncs(&state, &base, &mut scope.origin)?;
                 scope.applied = history.applied_anywhere(&scope.origin.ancestors);
+                scope.applied.retain(|path| scope.origin.covers(path));
             }
-            state.in_scratch(|folder| {
-                let file = tempfile::tempfile_in(folder)
-                    .context(|| format!("cannot keep a diff in {folder:?}"))?;
-                compare(&place, &base, &scope, file, state.clone(), unwanted)
-            })
+            compare_in(&state, &place, &base, &scope, unwanted)
         });
         compared.await
     }
 }
 
 crate::task::awaitable!(Compare => Diff);
+
+pub(super) fn origin_of(record: &Record) -> Origin {
+    Origin {
+        lineage: record.lineage(),
+        ancestors: record.ancestors.clone(),
+        // The repo may have moved, and left a link.
+        source: record
+            .source
+            .as_ref()
+            .map(|source| source.canonicalize().unwrap_or(source.clone())),
+        name: record.name.clone(),
+        ..Origin::default()
+    }
+}
+
+/// What the sandbox's applies have written, less what a sync has since made part of the base. That is noted in
+/// `origin`.
+pub(super) fn history_since_syncs(
+    state: &StateDir,
+    base: &Baseline,
+    origin: &mut Origin,
+) -> Result<History> {
+    let mut history = Journal(state.clone()).history(&origin.lineage, false)?;
+    origin.synced = history.forget_synced(origin.source.as_deref(), |path| base.synced_at(path));
+    Ok(history)
+}
+
+/// Compares, and keeps the result in a temporary file.
+pub(super) fn compare_in(
+    state: &StateDir,
+    place: &Place,
+    base: &Baseline,
+    scope: &Scope,
+    unwanted: &AtomicBool,
+) -> Result<Diff> {
+    state.in_scratch(|folder| {
+        let file = tempfile::tempfile_in(folder)
+            .context(|| format!("cannot keep a diff in {folder:?}"))?;
+        compare(place, base, scope, file, state.clone(), unwanted)
+    })
+}
+
+/// A path in the workspace as a diff spells it. It is empty for the workspace itself.
+fn relative(path: &Path, workdir: &Path) -> Result<RelPath> {
+    let below = path.strip_prefix(workdir).unwrap_or(path).components();
+    let below: PathBuf = below.filter(|part| *part != Component::CurDir).collect();
+    if path.as_os_str().is_empty()
+        || below.components().any(|part| !matches!(part, Component::Normal(_)))
+    {
+        return Err(Error::invalid(format!("{path:?} is not a path in the workspace")));
+    }
+    Ok(below.into_os_string().into_encoded_bytes())
+}

@@ -5,15 +5,18 @@ mod base;
 mod changes;
 mod command;
 mod exec;
+mod fetch;
 mod files;
 mod folders;
 mod forward;
 mod members;
 mod process;
+mod reset;
 mod rollback;
 mod snapshots;
 mod spawn;
 mod stop;
+mod sync;
 mod transfer;
 mod unsaved;
 
@@ -26,16 +29,16 @@ use tokio::sync::Mutex;
 
 use crate::connection::Channel;
 use crate::lifecycle::Manager;
-use crate::model::format_duration;
 use crate::state::{Folder, Pending, RecordCache};
 use crate::task::{Abandoned, Cancel, PerProcess, settle};
-use crate::{AuditEntry, Error, Identity, Result, SandboxId, Status};
+use crate::{AuditEntry, Identity, Result, SandboxId, Status};
 
 pub use changes::Compare;
 pub use exec::Exec;
 #[cfg(feature = "embed")]
 pub use exec::chunks_to;
 pub(crate) use exec::run_setup;
+pub use fetch::Fetch;
 pub use files::{FileInfo, FileKind, ListDir, ReadFile, Remove, Stat, WriteFile};
 pub(crate) use folders::restore_the_rest;
 pub use forward::{Forward, OpenForward};
@@ -46,6 +49,7 @@ pub use rollback::Rollback;
 pub use snapshots::TakeSnapshot;
 pub use spawn::Spawn;
 pub use stop::Resume;
+pub use sync::{SyncRepo, SyncReport};
 pub use transfer::{Transfer, TransferReport};
 
 /// A handle on a sandbox, with the identity that its requests give.

@@ -24,7 +24,7 @@ use crate::task::{Cancel, blocking, blocking_until};
 use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
 /// How many rollbacks of a sandbox can be undone.
-const KEPT: usize = 3;
+pub(super) const KEPT: usize = 3;
 
 /// A rollback, from [`Sandbox::rollback`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -61,10 +61,13 @@ impl Rollback<'_> {
         let entry = AuditEntry { snapshot: Some(snapshot.clone()), ..sandbox.entry("rollback") };
         let rolled_back = sandbox.change(entry, |sandbox, cancel| async move {
             let job = cancel.or(Job::new(&sandbox, &snapshot, listener, cancel.clone())).await?;
+            let _lock = cancel.or(sandbox.lock_base()).await?;
+            let target = job.target.clone();
             let manager = &sandbox.0.manager;
             let replaced =
                 manager.with_new_storage(Some(&sandbox.0.folder), |aside| job.run(aside));
             let replaced = sandbox.explained(replaced.await).await?;
+            sandbox.take_syncs_of(&target)?;
             if let Err(error) = manager.drop_automatic_snapshots(&sandbox.0.folder, KEPT).await {
                 tracing::warn!(%error, "cannot delete what an earlier rollback replaced");
             }
@@ -279,7 +282,15 @@ impl<'a> Job<'a> {
 
     async fn publish(&self, aside: &SnapshotStorage, replaced: SnapshotRecord) -> Result<Snapshot> {
         self.cancel.check()?;
-        self.sandbox.0.manager.publish_automatic(&self.sandbox.0.folder, aside, replaced).await
+        let published = self
+            .sandbox
+            .0
+            .manager
+            .publish_automatic(&self.sandbox.0.folder, aside, replaced)
+            .await?;
+        // Before any file is replaced: a base that is newer than the files would show the host's edits as undone.
+        self.sandbox.forget_syncs()?;
+        Ok(published)
     }
 
     /// Ends every process. No other starts, and no file is read or written, while the stream lives.
@@ -297,6 +308,11 @@ impl<'a> Job<'a> {
     ) -> Result<T> {
         let done = step.await;
         if done.is_err() {
+            if let Ok(aside) =
+                self.sandbox.0.manager.names().find_anywhere(&replaced.snapshot_id).await
+            {
+                let _ = self.sandbox.take_syncs_of(&aside);
+            }
             // Else it goes with the sandbox.
             let _ = self.sandbox.0.manager.delete_snapshot(replaced).await;
         }

@@ -120,7 +120,7 @@ impl Sandbox {
     }
 
     /// Saves its files in `storage`.
-    async fn fill(
+    pub(super) async fn fill(
         &self,
         storage: &SnapshotStorage,
         options: &Options,
@@ -242,6 +242,7 @@ impl Sandbox {
         let mut record = SnapshotRecord::new(snapshot, profile, source.source.clone());
         let own = Ancestor { id: source.id.clone(), until: record.snapshot.created_at };
         record.lineage = [&[own], &source.ancestors[..]].concat();
+        record.base_is_snapshot = source.base_is_snapshot;
         record.base = Some(match self.base(source).await? {
             Found::Missing => Base::Missing,
             Found::Empty => Base::Empty,

@@ -37,8 +37,8 @@ pub(crate) use fingerprint::fingerprint;
 pub(crate) use frozen::{Thawed, freeze, freeze_in_place, locked};
 pub(crate) use names::Names;
 pub(crate) use part::Part;
-pub(crate) use storage::SnapshotRecord;
 pub use storage::SnapshotStorage;
+pub(crate) use storage::{SnapshotRecord, share_base};
 
 /// The most contents that a snapshot may hold, unless an import is told otherwise.
 pub(crate) const MAX_BYTES: u64 = 64 << 30;

@@ -10,6 +10,7 @@ use sandboxer_guest::error::Context;
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
+use crate::changes::synced_path;
 use crate::profile::SavedProfile;
 use crate::state::{
     self, Ancestor, Base, Durability, Folder, Lock, SNAPSHOTS, StateDir, parse_versioned,
@@ -38,11 +39,22 @@ pub(crate) struct SnapshotRecord {
     /// The base of its sandbox. `Captured` is [`SnapshotStorage::first_baseline`]. Without one, the snapshot is the base.
     #[serde(default)]
     pub base: Option<Base>,
+    /// As in the record of its sandbox.
+    #[serde(default)]
+    pub base_is_snapshot: bool,
 }
 
 impl SnapshotRecord {
     pub fn new(snapshot: Snapshot, profile: SavedProfile, source: Option<PathBuf>) -> Self {
-        Self { version: VERSION, snapshot, profile, source, lineage: Vec::new(), base: None }
+        Self {
+            version: VERSION,
+            snapshot,
+            profile,
+            source,
+            lineage: Vec::new(),
+            base: None,
+            base_is_snapshot: false,
+        }
     }
 }
 
@@ -55,6 +67,15 @@ pub struct SnapshotStorage {
 }
 
 /// Makes `to` a hard link to `from`, or else a copy.
+/// Gives a base another name, with what syncs have changed of it.
+pub(crate) fn share_base(from: &Path, to: &Path) -> Result<()> {
+    share(from, to)?;
+    match share(&synced_path(from), &synced_path(to)) {
+        Err(error) if error.code() == ErrorCode::FileNotFound => Ok(()),
+        shared => shared,
+    }
+}
+
 fn share(from: &Path, to: &Path) -> Result<()> {
     // A file can have only so many names, and some filesystems give it one.
     let shared = fs::hard_link(from, to).or_else(|_| fs::copy(from, to).map(drop));
@@ -152,11 +173,11 @@ impl SnapshotStorage {
 
     /// Takes the base at `from`, which is never written again.
     pub(crate) fn keep_first_baseline(&self, from: &Path) -> Result<()> {
-        share(from, &self.first_baseline())
+        share_base(from, &self.first_baseline())
     }
 
     pub(crate) fn share_first_baseline(&self, to: &Path) -> Result<()> {
-        share(&self.first_baseline(), to)
+        share_base(&self.first_baseline(), to)
     }
 
     /// While this file exists, a rollback has not moved in all that it replaced.

@@ -11,10 +11,15 @@ use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, FileCall, Request};
 use serde::{Deserialize, Serialize};
 
-use super::{Durability, Folder, Ids, Lock, Origin, Plan, ProcessStamp, parse_versioned, replace_file};
-use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT_OF_V1, Profile};
-use crate::{Enforced, Error, ErrorCode, Execution, ExecutionMode, Identity, Member, Reachability, Result, SandboxId, State, Status};
+use super::{
+    Durability, Folder, Ids, Lock, Origin, Plan, ProcessStamp, parse_versioned, replace_file,
+};
 use crate::model::format_duration;
+use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT_OF_V1, Profile};
+use crate::{
+    Enforced, Error, ErrorCode, Execution, ExecutionMode, Identity, Member, Reachability, Result,
+    SandboxId, State, Status,
+};
 
 /// See [`Record::upgrade`] for version 1.
 const VERSION: u32 = 2;
@@ -46,6 +51,9 @@ pub(crate) struct Record {
     pub storage: Option<String>,
     #[serde(default)]
     pub base: Base,
+    /// Whether that base is a snapshot, which holds work, and not the repo.
+    #[serde(default)]
+    pub base_is_snapshot: bool,
     /// The sandboxes that it descends from through forks and snapshots, nearest first.
     #[serde(default)]
     pub ancestors: Vec<Ancestor>,
@@ -109,6 +117,7 @@ impl Record {
             source: None,
             storage: None,
             base: Base::Missing,
+            base_is_snapshot: false,
             ancestors: Vec::new(),
             creator: None,
             origin: None,
@@ -171,6 +180,7 @@ impl Record {
 
     /// Gives a record of version 1 what that version left unsaid.
     fn upgrade(&mut self) {
+        self.base_is_snapshot = self.storage.is_some();
         if self.profile.exec.max_output == MAX_OUTPUT_OF_V1 {
             self.profile.exec.max_output = DEFAULT_MAX_OUTPUT;
         }

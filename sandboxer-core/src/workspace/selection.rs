@@ -170,15 +170,19 @@ impl Selection {
 
     /// Whether a copy has the file at `path`, with nothing taken out of it.
     pub fn copies_as_it_is(&self, path: &Path) -> bool {
-        let mut folders: Vec<_> = path.ancestors().skip(1).filter(|it| *it != Path::new("")).collect();
+        let mut folders: Vec<_> =
+            path.ancestors().skip(1).filter(|it| *it != Path::new("")).collect();
         folders.reverse();
         if !folders.iter().all(|folder| self.keeps(folder, true)) || !self.keeps(path, false) {
             return false;
         }
-        let git_file = self.screen.as_ref().and_then(|screen| lock(screen).git_files.get(path).copied());
+        let git_file =
+            self.screen.as_ref().and_then(|screen| lock(screen).git_files.get(path).copied());
         let Some(kind) = git_file else { return true };
         match self.open(path) {
-            Ok(Some(file)) => self.scrub(kind, path, &file).is_ok_and(|scrubbed| scrubbed.is_none()),
+            Ok(Some(file)) => {
+                self.scrub(kind, path, &file).is_ok_and(|scrubbed| scrubbed.is_none())
+            }
             opened => opened.is_ok(),
         }
     }

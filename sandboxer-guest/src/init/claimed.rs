@@ -46,7 +46,7 @@ impl Claimed {
         let ports = Ports::open(&claim.ports).await?;
         Ok(Self {
             commands,
-            background: Background::new(claim.background),
+            background: Background::new(claim.background, claim.last_process),
             members: Members::default(),
             ports,
             swapping: RwLock::default(),

@@ -95,6 +95,10 @@ impl Guest {
                 stream.send(&Message::Done).await
             }
             (Request::Clear, Some(claimed)) => clear(claimed, stream).await,
+            (Request::Terminate, Some(claimed)) => {
+                process_tree::ask_workload_to_end(&claimed.commands.gate.clock).await;
+                clear(claimed, stream).await
+            }
             (Request::Replace(paths), Some(claimed)) => self.replace(paths, claimed, stream).await,
             (Request::Accept, Some(claimed)) => claimed.ports.accept(stream).await,
             (Request::As(name, request), Some(claimed)) => {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::tree::Mtime;
 use crate::tree::bundle::Blob;
+use crate::tree::inventory::Info;
 
 /// The plan of `apply`, whose stdin is the bundle that holds the new contents.
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,6 +68,13 @@ impl From<&Stat> for Identity {
             // Reading a file that keeps its owner out takes a `chmod`, which is a change too.
             changed: (stat.st_mode & 0o400 != 0).then_some(changed),
         }
+    }
+}
+
+impl From<&Info> for Identity {
+    fn from(info: &Info) -> Self {
+        let changed = (info.mode & 0o400 != 0).then_some(info.changed);
+        Self { inode: info.inode, size: info.size, modified: info.modified, changed }
     }
 }
 

@@ -5,6 +5,7 @@ pub mod egress;
 pub mod launch;
 pub mod remote;
 pub mod subprocess;
+mod transaction;
 
 /// Where an isolated sandbox has its workspace.
 pub const WORKDIR: &str = "/workspace";

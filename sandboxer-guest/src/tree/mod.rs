@@ -185,7 +185,7 @@ pub fn transfer(
 const TEMPORARY: &str = ".sandboxer-";
 
 /// A fresh hidden name for a file or folder that is still being written.
-fn temporary_name() -> rustix::io::Result<OsString> {
+pub(crate) fn temporary_name() -> rustix::io::Result<OsString> {
     Ok(format!("{TEMPORARY}{:016x}", crate::sys::random()?).into())
 }
 

@@ -71,6 +71,8 @@ pub enum Request {
     /// still. Guest: the [tree](crate::tree) that each holds. Host: the tree that each is to hold. The
     /// guest then ends every process, swaps the trees, and sends `Done`.
     Replace(Vec<OsString>),
+    /// As `Clear`, but each process first gets `SIGTERM` and a short grace.
+    Terminate,
 }
 
 /// A call on one path.
@@ -114,6 +116,9 @@ pub enum FileAction {
     SetModes(Vec<(Vec<u8>, u32)>),
     /// Guest: an [answer](crate::tree::inventory).
     Ask(Query),
+    /// Changes the folder, all or nothing. Host: as `Data`, a bundle whose index is the plan of an apply; then
+    /// `Done`. Guest: `Done`.
+    Apply,
 }
 
 impl FileAction {
@@ -122,7 +127,14 @@ impl FileAction {
         use FileAction::*;
         matches!(
             self,
-            Write { .. } | Remove { .. } | Upload | Restore | SetModes(_) | HandOver | TakeOver
+            Write { .. }
+                | Remove { .. }
+                | Upload
+                | Apply
+                | Restore
+                | SetModes(_)
+                | HandOver
+                | TakeOver
         )
     }
 }
@@ -140,6 +152,8 @@ pub struct Claim {
     pub wait_for_slot: bool,
     /// How many background processes may run at once.
     pub background: u32,
+    /// Background processes are numbered from the one after this.
+    pub last_process: u64,
     /// The ports of its loopback on which the guest takes connections for the host.
     pub ports: Vec<u16>,
     /// How long the guest waits for [`Message::Ready`].

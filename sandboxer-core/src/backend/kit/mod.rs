@@ -19,5 +19,6 @@ pub const IMAGE_BACKEND: &[Capability] = &[
     Gateway,
     SetupNetwork,
     Reopen,
+    Resume,
     PrivateFolders,
 ];

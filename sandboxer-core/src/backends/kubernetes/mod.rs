@@ -16,7 +16,7 @@ use driver::cluster::{Cluster, Place};
 use driver::pod::{self, Pod};
 use plan::Settings;
 
-use crate::backend::kit::{IMAGE_BACKEND, launcher, remote};
+use crate::backend::kit::{launcher, remote};
 use crate::backend::{
     Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started, StateDir,
 };
@@ -35,7 +35,20 @@ impl Backend for Kubernetes {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        IMAGE_BACKEND
+        use Capability::*;
+        // Not `Resume`: a pod's containers are never started again, and its deadline cannot be put off.
+        &[
+            Isolation,
+            OwnerExec,
+            Images,
+            Accounts,
+            Limits,
+            NoNetwork,
+            Gateway,
+            SetupNetwork,
+            Reopen,
+            PrivateFolders,
+        ]
     }
 
     async fn plan(&self, profile: &Profile) -> Result<Plan> {

@@ -1,19 +1,14 @@
 //! The roles of [`crate::plan::apply`], and the one that lets root run a program as a folder's owner.
 
-mod transaction;
-
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use rustix::fs::FlockOperation;
 use serde::de::DeserializeOwned;
-use transaction::Transaction;
 
 use crate::error::{Context, Fault};
 use crate::plan::apply::{Apply, Swap, SwapFolder};
 use crate::role::{Args, usage};
-use crate::sys;
-use crate::tree::{self, Cursor};
+use crate::{sys, tree};
 
 /// Reads the plan in the file that the argument names, and does `work` with it.
 pub fn run<T: DeserializeOwned>(
@@ -33,11 +28,7 @@ pub fn run<T: DeserializeOwned>(
 
 pub fn apply(plan: Apply) -> Result<(), Fault> {
     let bundle = rustix::io::dup(rustix::stdio::stdin()).context(|| "cannot read the diff")?;
-    let action = || format!("cannot write in {:?}", plan.folder);
-    let mut cursor = Cursor::new(plan.folder.as_ref()).context(action)?;
-    // Not every filesystem has locks.
-    let _ = rustix::fs::flock(cursor.folder(b"").context(action)?, FlockOperation::LockExclusive);
-    Transaction::begin(cursor, &plan).context(action)?.run(&bundle.into())
+    plan.run(&bundle.into())
 }
 
 pub fn swap(plan: Swap) -> Result<(), Fault> {

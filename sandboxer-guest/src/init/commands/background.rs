@@ -26,8 +26,8 @@ pub struct Background {
 }
 
 impl Background {
-    pub fn new(max_running: u32) -> Self {
-        Self { jobs: RefCell::default(), last_number: 0.into(), max_running }
+    pub fn new(max_running: u32, last_number: u64) -> Self {
+        Self { jobs: RefCell::default(), last_number: last_number.into(), max_running }
     }
 
     pub fn get(&self, number: u64) -> Result<Rc<Job>, Fault> {

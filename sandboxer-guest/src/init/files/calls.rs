@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -14,6 +15,7 @@ use super::folders;
 use super::ownership::{self, SharedWorkspace};
 use crate::error::{Context, Fault, FaultKind};
 use crate::init::accounts::Account;
+use crate::plan::apply::Apply;
 use crate::tree::{self, Entry, Force, Mtime, Pack, Relay, Sink, Source, Unpack};
 use crate::wire::{FileAction, FileInfo, FileKind, Message, Stream};
 
@@ -61,6 +63,7 @@ pub fn answer(
                 shared.share(&target);
             }
         }
+        FileAction::Apply => apply(path, &relay)?,
         FileAction::SetModes(modes) => set_modes(path, &modes)?,
         FileAction::Download => {
             let mut pack = Pack::filtered(path, |path, _| !folders::is_unfinished(path)).forcing();
@@ -77,6 +80,20 @@ pub fn answer(
     }
     // What has been done is reported as done, even to a caller who has just cancelled it.
     Relay::new(stream, None).send(&Message::Done)
+}
+
+/// Receives the whole bundle before it changes anything, so a connection that is lost changes nothing.
+fn apply(folder: &Path, relay: &Relay) -> Result<(), Fault> {
+    let action = || format!("cannot write in {folder:?}");
+    // In the workspace, since `/tmp` may be memory. Not every filesystem has `O_TMPFILE`.
+    let path = folder.join(tree::temporary_name().context(action)?);
+    let mut file = fs::File::create_new(&path).context(action)?;
+    fs::remove_file(&path).context(action)?;
+    while let Some(data) = relay.recv_data()? {
+        file.write_all(&data).context(action)?;
+    }
+    let plan: Apply = tree::bundle::index(&file).context(|| "cannot read the changes")?;
+    Apply { folder: folder.into(), ..plan }.run(&file)
 }
 
 fn set_modes(folder: &Path, modes: &[(Vec<u8>, u32)]) -> Result<(), Fault> {

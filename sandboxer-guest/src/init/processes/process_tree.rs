@@ -139,6 +139,11 @@ async fn ask_to_end(belongs: impl Fn(&Process) -> bool, grace: Duration, clock: 
     }
 }
 
+/// Sends `SIGTERM` to every descendant of the guest, and waits until they are gone or the grace is over.
+pub async fn ask_workload_to_end(clock: &Clock) {
+    ask_to_end(|_| true, GRACE, clock).await;
+}
+
 /// Kills every descendant of a guest that goes on, and waits until they are gone.
 pub async fn kill_workload() {
     kill_all(|_| true, || ()).await;

@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Stat, Uid};
+use rustix::fs::{AtFlags, FlockOperation, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
 
 use crate::error::{Context, Fault, FaultKind};
@@ -20,7 +20,19 @@ use crate::tree::{self, Cursor, Force};
 /// Up to this many files are synced one by one. For more, syncing the filesystem is quicker.
 const MAX_SINGLE_SYNCS: usize = 100;
 
-pub struct Transaction<'a> {
+impl Apply {
+    /// Makes all of the changes, or none. `bundle` holds the new contents.
+    pub(crate) fn run(&self, bundle: &File) -> Result<(), Fault> {
+        let action = || format!("cannot write in {:?}", self.folder);
+        let mut cursor = Cursor::new(self.folder.as_ref()).context(action)?;
+        // Not every filesystem has locks.
+        let _ =
+            rustix::fs::flock(cursor.folder(b"").context(action)?, FlockOperation::LockExclusive);
+        Transaction::begin(cursor, self).context(action)?.run(bundle)
+    }
+}
+
+struct Transaction<'a> {
     plan: &'a Apply,
     cursor: Cursor,
     stage: OwnedFd,
@@ -45,7 +57,7 @@ fn old_name(index: usize) -> String {
 }
 
 impl<'a> Transaction<'a> {
-    pub fn begin(mut cursor: Cursor, plan: &'a Apply) -> io::Result<Self> {
+    fn begin(mut cursor: Cursor, plan: &'a Apply) -> io::Result<Self> {
         let root = cursor.folder(b"")?;
         // An apply that was killed has left its stage. The host has a copy of the old files in it.
         match tree::remove(root, APPLY_STAGE.as_ref(), Force::Yes) {
@@ -59,7 +71,7 @@ impl<'a> Transaction<'a> {
         Ok(Self { plan, cursor, stage, owner, undo: Vec::new() })
     }
 
-    pub fn run(mut self, bundle: &File) -> Result<(), Fault> {
+    fn run(mut self, bundle: &File) -> Result<(), Fault> {
         let result = self.stage_all(bundle).and_then(|()| self.commit());
         match &result {
             Ok(()) => {
