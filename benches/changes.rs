@@ -7,8 +7,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use race::{peak_kib, peer, race, wanted};
-use sandboxer_core::Broker;
+use race::{peak_kib, peer, race, race_after, wanted};
+use sandboxer_core::{Broker, Sandbox};
 
 const SIZES: [usize; 2] = [2_000, 20_000];
 
@@ -28,6 +28,12 @@ async fn main() -> Result<()> {
         }
         if wanted("diff") {
             diff(&broker, repo, files).await?;
+        }
+        if wanted("resume") {
+            resume(&broker, repo, files).await?;
+        }
+        if wanted("sync") {
+            sync(&broker, repo, files).await?;
         }
         if wanted("rollback") {
             rollback(&broker, repo, files).await?;
@@ -100,6 +106,43 @@ async fn diff(broker: &Broker, repo: &Path, files: usize) -> Result<()> {
             Ok(())
         },
     )
+    .await?;
+    Ok(sandbox.destroy().await?)
+}
+
+async fn resume(broker: &Broker, repo: &Path, files: usize) -> Result<()> {
+    let sandbox = broker.create().repo(repo).await?;
+    let blank = RefCell::new(None::<Sandbox>);
+    let prepare = async |_| {
+        if let Some(blank) = blank.take() {
+            blank.destroy().await?;
+        }
+        Ok(sandbox.stop().await.map(drop)?)
+    };
+    let title = format!("Resume, {files} files");
+    race_after(&title, &["create with no repo", "resume"], (60, 1), prepare, async |contestant| {
+        match contestant {
+            0 => drop(blank.replace(Some(broker.create().await?))),
+            _ => drop(sandbox.resume().await?),
+        }
+        Ok(())
+    })
+    .await?;
+    prepare(0).await?;
+    Ok(sandbox.destroy().await?)
+}
+
+async fn sync(broker: &Broker, repo: &Path, files: usize) -> Result<()> {
+    let sandbox = broker.create().repo(repo).await?;
+    let edit = async |_| run(repo, &["sh", "-c", "echo more >>src/0/0/1.rs"]).map(drop);
+    let title = format!("Sync of one changed file, {files} files");
+    race_after(&title, &["git status", "sync"], (60, 1), edit, async |contestant| {
+        match contestant {
+            0 => drop(run(repo, &["git", "status", "--porcelain"])?),
+            _ => ensure!(sandbox.sync().await?.changes.len() == 1),
+        }
+        Ok(())
+    })
     .await?;
     Ok(sandbox.destroy().await?)
 }

@@ -37,7 +37,18 @@ pub fn run(command: &mut Command) -> Result<()> {
 pub async fn race(
     title: &str,
     names: &[&str],
+    turns: (usize, usize),
+    run: impl AsyncFn(usize) -> Result<()>,
+) -> Result<()> {
+    race_after(title, names, turns, async |_| Ok(()), run).await
+}
+
+/// A [`race`] in which `prepare` comes before each run, and is not timed.
+pub async fn race_after(
+    title: &str,
+    names: &[&str],
     (turns, streak): (usize, usize),
+    prepare: impl AsyncFn(usize) -> Result<()>,
     run: impl AsyncFn(usize) -> Result<()>,
 ) -> Result<()> {
     let mut times = vec![Vec::new(); names.len()];
@@ -46,6 +57,7 @@ pub async fn race(
         // The order rotates: the kernel finishes some of one contestant's work during the next's.
         for turn in 0..times.len() * streak {
             let contestant = (round + turn / streak) % times.len();
+            prepare(contestant).await?;
             let started = Instant::now();
             run(contestant).await?;
             times[contestant].extend((round >= warm_up).then(|| started.elapsed()));

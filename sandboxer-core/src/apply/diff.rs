@@ -172,7 +172,14 @@ async fn apply(
                     || applied.get(&wanted.path[..]) != Some(&checked.sent(wanted))
             };
             sandbox.with_reserve(|| {
-                checked.record(&entry_file, commits.clone(), Some(&diff), is_unrecorded, unwanted)
+                checked.record(
+                    &entry_file,
+                    commits.clone(),
+                    &diff.held.contents.origin,
+                    Some(&diff),
+                    is_unrecorded,
+                    unwanted,
+                )
             })
         })
     };
@@ -200,10 +207,9 @@ fn check(
 ) -> Result<Prepared> {
     let state = &diff.held.state;
     let contents = &diff.held.contents;
-    let mut history = Journal(state.clone()).history(&contents.origin.lineage, true)?;
-    history.forget_synced(contents.origin.source.as_deref(), |path| {
-        contents.origin.synced.get(path).copied()
-    });
+    let history = Journal(state.clone())
+        .history(&contents.origin.lineage, true)?
+        .of_this_base(&contents.origin);
     let Applied { own: applied, not_inherited } =
         history.applied_to(&folder, &contents.origin.ancestors);
     let mut left = history.left_in(&folder);

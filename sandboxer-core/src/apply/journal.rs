@@ -21,7 +21,7 @@ use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use serde::{Deserialize, Serialize};
 
 use super::merge::Text;
-use crate::changes::{Known, RelPath, Version, to_mtime, to_path};
+use crate::changes::{Known, Origin, RelPath, SyncTimes, Version, to_mtime, to_path};
 use crate::state::{Ancestor, JOURNAL, StateDir, remove_tree};
 use crate::{Diff, Error, ErrorCode, Result, SandboxId};
 
@@ -40,13 +40,15 @@ pub struct Entry {
     pub merges: Merges,
 }
 
-/// What an entry keeps for the sake of merges.
+/// What an entry keeps for the sake of merges and syncs.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Merges {
     /// What was really written at each path where that was a merge, and so is not [`FileRecord::left`].
     pub merged: BTreeMap<RelPath, Version>,
     /// The text files that it brought, by their digests. The next merge of each starts from that.
     pub texts: Vec<([u8; 32], Blob)>,
+    /// Where syncs had moved the base at its paths in the workspace.
+    pub synced: SyncTimes,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -163,7 +165,13 @@ impl EntryFile {
 
     /// With `is_durable`, it returns once the entry would survive a loss of power.
     /// The texts are taken from `diff`.
-    pub fn write(&self, mut entry: Entry, diff: Option<&Diff>, is_durable: bool) -> Result<()> {
+    pub fn write(
+        &self,
+        mut entry: Entry,
+        origin: &Origin,
+        diff: Option<&Diff>,
+        is_durable: bool,
+    ) -> Result<()> {
         let folder = self.path.with_file_name("");
         let mut write = || -> io::Result<()> {
             let (file, name) = tempfile::NamedTempFile::new_in(&folder)?.into_parts();
@@ -300,25 +308,20 @@ pub(super) struct Applied<'a> {
 pub(crate) struct History(Vec<(EntryFile, Entry)>);
 
 impl History {
-    /// Forgets what was written to `source` at a path before a sync moved the base there. Gives when that was,
-    /// for each path at which it forgot something.
-    pub fn forget_synced(
-        &mut self,
-        source: Option<&Path>,
-        synced_at: impl Fn(&[u8]) -> Option<Mtime>,
-    ) -> BTreeMap<RelPath, Mtime> {
-        let mut forgotten = BTreeMap::new();
-        for (entry_file, entry) in &mut self.0 {
-            if Some(to_path(&entry.folder)) != source {
-                continue;
+    /// Forgets what was written to the source repo while the base was elsewhere at that path. A sync has since
+    /// made it part of the base; or it holds edits of the host's that were synced, and that the sandbox of
+    /// `origin` does not have, as after a rollback. Either way it is the host's own now.
+    pub fn of_this_base(mut self, origin: &Origin) -> Self {
+        for (_, Entry { folder, files, merges, .. }) in &mut self.0 {
+            if origin.source.as_ref().is_some_and(|source| to_path(folder).starts_with(source)) {
+                files.retain(|file| {
+                    file.inside
+                        .as_ref()
+                        .is_none_or(|path| merges.synced.get(path) == origin.synced.get(path))
+                });
             }
-            entry.files.retain(|file| {
-                let later = synced_at(&file.path).filter(|at| *at > to_mtime(entry_file.time));
-                forgotten.extend(later.map(|at| (file.path.clone(), at)));
-                later.is_none()
-            });
         }
-        forgotten
+        self
     }
 
     /// The contents of a text file that an apply has brought.

@@ -18,7 +18,7 @@ use super::journal::{self, EntryFile, FileRecord, Journal, Purpose, Replaced};
 use super::recorder::{Collector, Leaf, Recorder};
 use super::write::Checked;
 use super::{git_dirs, refuse_sandbox_links};
-use crate::changes::{Baseline, Known, RelPath, to_path};
+use crate::changes::{Baseline, Known, Origin, RelPath, to_path};
 use crate::model::Listener;
 use crate::state::StateDir;
 use crate::task::Cancel;
@@ -26,8 +26,7 @@ use crate::{Error, ErrorCode, Result, SandboxId, workspace};
 
 pub(crate) struct Pull {
     pub state: StateDir,
-    /// The sandbox, and then its ancestors.
-    pub lineage: Vec<SandboxId>,
+    pub origin: Origin,
     /// The file of its base, if it has one.
     pub base: Option<PathBuf>,
     /// What is pulled, relative to the workspace, if it lies in that.
@@ -112,6 +111,7 @@ impl Pull {
             let folder = folder.as_os_str().as_bytes().into();
             self.new_entry_file()?.write(
                 journal::Entry { folder, files, commits: Vec::new(), merges: Default::default() },
+                &self.origin,
                 None,
                 false,
             )
@@ -161,9 +161,16 @@ impl Pull {
         checked.keep_modes();
         let entry_file = self.new_entry_file()?;
         let record = || {
-            checked.record(&entry_file, Vec::new(), None, |wanted| wanted.new.is_some(), unwanted)
+            checked.record(
+                &entry_file,
+                Vec::new(),
+                &self.origin,
+                None,
+                |wanted| wanted.new.is_some(),
+                unwanted,
+            )
         };
-        self.state.folder(self.lineage[0].clone()).with_reserve(record)?;
+        self.state.folder(self.origin.lineage[0].clone()).with_reserve(record)?;
         Ok((tally, Some(Staged { checked, bundle, folders, entry_file })))
     }
 
@@ -189,7 +196,10 @@ impl Pull {
         if name.is_some() {
             return Ok(wanted);
         }
-        let mut left = Journal(self.state.clone()).history(&self.lineage, true)?.left_in(folder);
+        let mut left = Journal(self.state.clone())
+            .history(&self.origin.lineage, true)?
+            .of_this_base(&self.origin)
+            .left_in(folder);
         for file in &mut wanted {
             file.accepts.extend(left.remove(to_path(&file.path)).into_iter().flatten());
         }
@@ -218,7 +228,7 @@ impl Pull {
     }
 
     fn new_entry_file(&self) -> Result<EntryFile> {
-        Journal(self.state.clone()).new_entry_file(&self.lineage[0], "pull")
+        Journal(self.state.clone()).new_entry_file(&self.origin.lineage[0], "pull")
     }
 }
 

@@ -14,7 +14,7 @@ use sandboxer_guest::tree::{Force, Mtime};
 use super::check::{self, Found, Wanted};
 use super::journal::{Entry, EntryFile, FileRecord, Merges, Replaced};
 use super::run_role;
-use crate::changes::{Fetched, Place, RelPath, Version, View, to_path};
+use crate::changes::{Fetched, Origin, Place, RelPath, Version, View, to_path};
 use crate::state::StateDir;
 use crate::{Change, ChangeKind, Diff, Result};
 
@@ -138,6 +138,7 @@ impl Checked {
         &self,
         entry_file: &EntryFile,
         commits: Vec<String>,
+        origin: &Origin,
         diff: Option<&Diff>,
         is_unrecorded: impl Fn(&Wanted) -> bool,
         unwanted: &AtomicBool,
@@ -172,8 +173,9 @@ impl Checked {
         let merged = merged
             .filter_map(|(wanted, _)| Some((wanted.path.clone(), wanted.version()?)))
             .collect();
-        let entry = Entry { folder, files, commits, merges: Merges { merged, texts: Vec::new() } };
-        entry_file.write(entry, diff, is_durable).inspect_err(|_| _ = entry_file.remove())
+        let entry =
+            Entry { folder, files, commits, merges: Merges { merged, ..Merges::default() } };
+        entry_file.write(entry, origin, diff, is_durable).inspect_err(|_| _ = entry_file.remove())
     }
 
     /// Copies each of [`replaced`](Self::replaced) into the journal.

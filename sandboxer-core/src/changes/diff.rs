@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::git::branches::{Branch, Refs};
 use super::git::patch;
 use super::version::{Known, Version};
-use super::{RelPath, to_path};
+use super::{RelPath, SyncTimes, to_path};
 use crate::model::lossy;
 use crate::state::{Ancestor, StateDir};
 use crate::{Error, Result, SandboxId};
@@ -133,8 +133,8 @@ pub(crate) struct Origin {
     pub is_partial: bool,
     /// The files and folders that it is narrowed to, if it is.
     pub paths: Vec<RelPath>,
-    /// When a sync last moved the base, at each path that an apply to the source had written.
-    pub synced: BTreeMap<RelPath, Mtime>,
+    /// Those of the sandbox's base.
+    pub synced: SyncTimes,
     /// The sandbox's name.
     pub name: Option<String>,
 }

@@ -23,7 +23,7 @@ pub(crate) use diff::{Commits, Contents, Delta, Origin};
 pub use git::branches::Branch;
 pub(crate) use git::branches::Refs;
 pub(crate) use git::repository::Outer;
-pub(crate) use synced::synced_path;
+pub(crate) use synced::{SyncTimes, sync_times, synced_path};
 pub(crate) use version::{Known, Version, Versioner};
 pub(crate) use view::{Fetched, Place, View};
 

@@ -35,7 +35,30 @@ pub(crate) fn synced_path(base: &Path) -> PathBuf {
     path.into()
 }
 
+/// When a sync last moved the base at each path.
+pub(crate) type SyncTimes = BTreeMap<RelPath, Mtime>;
+
+/// Those of the base at `base`, which is not read.
+pub(crate) fn sync_times(base: &Path) -> Result<SyncTimes> {
+    let path = synced_path(base);
+    match File::open(&path).and_then(|file| read_index(&file)) {
+        Ok((synced, _)) => Ok(synced.times()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(SyncTimes::new()),
+        Err(error) => Err(unreadable(&path, error)),
+    }
+}
+
+impl Synced {
+    fn times(&self) -> SyncTimes {
+        self.files.iter().map(|(path, (_, at))| (path.clone(), *at)).collect()
+    }
+}
+
 impl Baseline {
+    pub fn sync_times(&self) -> SyncTimes {
+        self.synced.times()
+    }
+
     /// When a sync last moved the base at `path`.
     pub fn synced_at(&self, path: &[u8]) -> Option<Mtime> {
         self.synced.files.get(path).map(|(_, at)| *at)

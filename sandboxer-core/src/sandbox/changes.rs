@@ -8,10 +8,10 @@ use sandboxer_guest::error::Context;
 use super::Sandbox;
 use super::base::base_of;
 use crate::apply::{History, Journal};
-use crate::changes::{Baseline, Origin, Place, RelPath, Scope, compare};
+use crate::changes::{Baseline, Origin, Place, RelPath, Scope, compare, sync_times};
 use crate::connection::Channel;
 use crate::model::options::DiffOptions;
-use crate::state::{Record, StateDir};
+use crate::state::{Folder, Record, StateDir};
 use crate::task::blocking;
 use crate::{AuditEntry, Diff, Error, Result};
 
@@ -86,7 +86,7 @@ impl Compare<'_> {
         let mut scope = Scope {
             ignored: self.options.ignored,
             stamps: (!is_partial).then(|| sandbox.0.folder.changes().join("unchanged")),
-            origin: Origin { is_partial, paths, ..origin_of(record) },
+            origin: Origin { is_partial, paths, ..origin_of(record, &sandbox.0.folder)? },
             ..Scope::default()
         };
         let place = Place::workspace(channel.clone(), record.superuser().filter(|_| is_privileged));
@@ -106,8 +106,9 @@ impl Compare<'_> {
 
 crate::task::awaitable!(Compare => Diff);
 
-pub(super) fn origin_of(record: &Record) -> Origin {
-    Origin {
+pub(super) fn origin_of(record: &Record, folder: &Folder) -> Result<Origin> {
+    Ok(Origin {
+        synced: sync_times(&folder.baseline())?,
         lineage: record.lineage(),
         ancestors: record.ancestors.clone(),
         // The repo may have moved, and left a link.
@@ -117,19 +118,18 @@ pub(super) fn origin_of(record: &Record) -> Origin {
             .map(|source| source.canonicalize().unwrap_or(source.clone())),
         name: record.name.clone(),
         ..Origin::default()
-    }
+    })
 }
 
-/// What the sandbox's applies have written, less what a sync has since made part of the base. That is noted in
-/// `origin`.
+/// What the applies of a sandbox and its ancestors have written, as far as it bears on `base`.
 pub(super) fn history_since_syncs(
     state: &StateDir,
     base: &Baseline,
     origin: &mut Origin,
 ) -> Result<History> {
-    let mut history = Journal(state.clone()).history(&origin.lineage, false)?;
-    origin.synced = history.forget_synced(origin.source.as_deref(), |path| base.synced_at(path));
-    Ok(history)
+    // A sync may have ended since `origin` was made.
+    origin.synced = base.sync_times();
+    Ok(Journal(state.clone()).history(&origin.lineage, false)?.of_this_base(origin))
 }
 
 /// Compares, and keeps the result in a temporary file.

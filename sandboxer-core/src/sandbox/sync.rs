@@ -157,7 +157,7 @@ impl Job {
 
         let mut scope = Scope {
             stamps: Some(self.folder.changes().join("unchanged-in-source")),
-            origin: origin_of(&self.record),
+            origin: origin_of(&self.record, &self.folder)?,
             source: Some(selection),
             ..Scope::default()
         };

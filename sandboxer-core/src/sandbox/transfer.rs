@@ -9,6 +9,7 @@ use sandboxer_guest::wire::FileAction;
 use serde::Serialize;
 
 use super::Sandbox;
+use super::changes::origin_of;
 use super::files::{Call, file_request};
 use crate::apply::{Pull, refuse_sandbox_links};
 use crate::changes::RelPath;
@@ -177,7 +178,7 @@ async fn download(
     };
     let pull = Pull {
         state: sandbox.0.manager.state().clone(),
-        lineage: record.lineage(),
+        origin: origin_of(&record, &sandbox.0.folder)?,
         base,
         inside: in_workspace(&record, &path),
         to: host_path,

@@ -119,12 +119,7 @@ async fn work_can_be_downloaded_after_the_expiry(t: &Fixture) -> Result<()> {
 
 async fn a_sandbox_that_was_killed_never_answers(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
-    let place = sandbox.status().await?.reachability;
-    let kill = std::env::var("SANDBOXER_TEST_KILL").unwrap_or_else(|_| match place.pid {
-        Some(guest) => format!("kill -KILL {guest}"),
-        None => format!("{} kill {}", place.engine.unwrap(), place.name.unwrap()),
-    });
-    t.shell(&kill).arg(sandbox.id().as_str()).succeed().await?;
+    kill_the_guest(t, &sandbox).await?;
     let error = sandbox.exec(["true"]).await.unwrap_err();
     assert!(matches!(error.code(), ErrorCode::ConnectionLost | ErrorCode::NotReady), "{error}");
     reaches(t, sandbox.id().as_str(), State::Stopped).await?;
@@ -257,5 +252,15 @@ async fn a_sandbox_outlives_the_thread_and_the_runtime_that_made_it(t: &Fixture)
     });
     let sandbox = thread.join().unwrap()?;
     assert_eq!(sh(&sandbox, "sleep 0.2; echo alive").await?, "alive\n");
+    Ok(())
+}
+
+pub async fn kill_the_guest(t: &Fixture, sandbox: &Sandbox) -> Result<()> {
+    let place = sandbox.status().await?.reachability;
+    let kill = std::env::var("SANDBOXER_TEST_KILL").unwrap_or_else(|_| match place.pid {
+        Some(guest) => format!("kill -KILL {guest}"),
+        None => format!("{} kill {}", place.engine.unwrap(), place.name.unwrap()),
+    });
+    t.shell(&kill).arg(sandbox.id().as_str()).succeed().await?;
     Ok(())
 }

@@ -21,6 +21,7 @@ mod hosts;
 mod images;
 mod inheriting;
 mod inside;
+mod interrupting;
 mod isolation;
 mod keeping;
 mod killing;
@@ -37,10 +38,12 @@ mod output;
 mod processes;
 mod pulling;
 mod refusals;
+mod resuming;
 mod sharing_state;
 mod snapshots;
 mod ssh;
 mod state;
+mod syncing;
 mod transfer;
 mod workspace;
 
@@ -48,7 +51,7 @@ use crate::harness::Case;
 use crate::harness::role::Role;
 
 pub fn role(name: &str) -> Option<Role> {
-    [faults::CALLER, exhaustion::STARVED, images::DETACHER]
+    [faults::CALLER, interrupting::CALLER, exhaustion::STARVED, images::DETACHER]
         .iter()
         .find(|role| role.0 == name)
         .map(|role| role.1)
@@ -83,6 +86,8 @@ pub fn on_every_backend() -> Vec<Case> {
         output::cases,
         processes::cases,
         refusals::cases,
+        resuming::cases,
+        syncing::cases,
         snapshots::cases,
         transfer::cases,
         workspace::cases,
@@ -92,8 +97,12 @@ pub fn on_every_backend() -> Vec<Case> {
 
 pub fn only_on(backend: &str) -> Vec<Case> {
     let modules: &[fn() -> Vec<Case>] = match backend {
-        "podman" | "docker" => &[containers::cases, images::cases, faults::cases, model::cases],
-        "namespace" | "bwrap" => &[exhaustion::cases, faults::cases, model::cases],
+        "podman" | "docker" => {
+            &[containers::cases, images::cases, faults::cases, interrupting::cases, model::cases]
+        }
+        "namespace" | "bwrap" => {
+            &[exhaustion::cases, faults::cases, interrupting::cases, model::cases]
+        }
         "compose-ssh" => &[ssh::cases, compose::cases],
         "vm-packer" => &[ssh::cases, machines::cases],
         "multipass" => &[multipass::cases],

@@ -111,7 +111,10 @@ impl Fixture {
     /// The names in the state directory's folder of sandboxes.
     pub fn leftovers(&self) -> Vec<String> {
         let entries = fs::read_dir(self.broker.state_dir().join("sandboxes")).into_iter().flatten();
-        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+        entries
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .filter(|name| name != "names")
+            .collect()
     }
 
     /// The folders of the state directory that hold snapshots, and what sandboxes rest on.
