@@ -208,7 +208,8 @@ int sandboxer_changes_apply(const sandboxer_changes *changes,
                             sandboxer_error **error);
 
 /**
- * The same, and gives JSON with "folder", "changes", "refs" and "omitted". `report` may be NULL.
+ * `sandboxer_changes_apply` with a report: JSON with "folder", "changes", "refs" and "omitted".
+ * `report` may be NULL.
  */
 int sandboxer_changes_apply_report(const sandboxer_changes *changes,
                                    const char *folder,
@@ -350,8 +351,9 @@ int sandboxer_upload(const sandboxer_sandbox *sandbox,
                      sandboxer_error **error);
 
 /**
- * The reverse of `sandboxer_upload`, which also works after the expiry. A tree that would replace the
- * host's own changes is a "conflict". Options: "overwrite", "max_bytes".
+ * Copies a file or a tree from inside to exactly `host_path`, also after the expiry. A tree that
+ * would replace the host's own changes is a "conflict". Options: "overwrite", "max_bytes".
+ * `cancel` and `report` are as for `sandboxer_upload`.
  */
 int sandboxer_download(const sandboxer_sandbox *sandbox,
                        const char *path,
@@ -506,7 +508,7 @@ int sandboxer_process_attach(const sandboxer_sandbox *sandbox,
 const char *sandboxer_process_id(const sandboxer_process *process);
 
 /**
- * Writes to its stdin or its terminal, and waits while that is full. `cancel` may be NULL.
+ * Writes to the process's stdin or terminal, and waits while that is full. `cancel` may be NULL.
  */
 int sandboxer_process_write(const sandboxer_process *process,
                             const void *data,
@@ -515,12 +517,12 @@ int sandboxer_process_write(const sandboxer_process *process,
                             sandboxer_error **error);
 
 /**
- * Ends its input. On a terminal, this types the key for that.
+ * Closes the process's stdin. On a terminal, this types the end-of-file key.
  */
 int sandboxer_process_close_stdin(const sandboxer_process *process, sandboxer_error **error);
 
 /**
- * Changes the size of its terminal.
+ * Changes the size of the process's terminal.
  */
 int sandboxer_process_resize(const sandboxer_process *process,
                              uint16_t rows,
@@ -528,7 +530,7 @@ int sandboxer_process_resize(const sandboxer_process *process,
                              sandboxer_error **error);
 
 /**
- * Signal 9 kills it with all that it started. Any other goes to its process group.
+ * Signal 9 kills the process with all that it started. Any other goes to its process group.
  */
 int sandboxer_process_kill(const sandboxer_process *process, int signal, sandboxer_error **error);
 
@@ -545,7 +547,7 @@ int sandboxer_process_read(const sandboxer_process *process,
                            sandboxer_error **error);
 
 /**
- * Gives its result, once it has ended. Options: "timeout", after which it fails with "wait_timeout"
+ * Waits for the process's result. Options: "timeout", after which it fails with "wait_timeout"
  * and kills nothing; 0 only polls. `cancel` may be NULL.
  */
 int sandboxer_process_wait(const sandboxer_process *process,
@@ -585,21 +587,21 @@ int sandboxer_attach(const char *sandbox_id,
 const char *sandboxer_id(const sandboxer_sandbox *sandbox);
 
 /**
- * Gives its status, as JSON.
+ * Gives the sandbox's status, as JSON.
  */
 int sandboxer_status(const sandboxer_sandbox *sandbox,
                      sandboxer_buffer **status,
                      sandboxer_error **error);
 
 /**
- * Gives the part of its status that says how to reach it, as JSON.
+ * Gives the part of the sandbox's status that says how to reach it, as JSON.
  */
 int sandboxer_build_reachability_report(const sandboxer_sandbox *sandbox,
                                         sandboxer_buffer **report,
                                         sandboxer_error **error);
 
 /**
- * Moves its expiry to `seconds` from now. `status` may be NULL.
+ * Moves the sandbox's expiry to `seconds` from now. `status` may be NULL.
  */
 int sandboxer_set_ttl(const sandboxer_sandbox *sandbox,
                       double seconds,
@@ -607,7 +609,7 @@ int sandboxer_set_ttl(const sandboxer_sandbox *sandbox,
                       sandboxer_error **error);
 
 /**
- * Kills what runs in it and removes its files. It can be repeated. The handle is still to be freed.
+ * Kills what runs in the sandbox and removes its files. It can be repeated, and frees no handle.
  */
 int sandboxer_destroy(const sandboxer_sandbox *sandbox, sandboxer_error **error);
 
@@ -638,8 +640,8 @@ int sandboxer_rollback(const sandboxer_sandbox *sandbox,
                        sandboxer_error **error);
 
 /**
- * The same, and gives the snapshot of what was replaced, with which it can be undone. `replaced` may be
- * NULL.
+ * `sandboxer_rollback`, which also gives a snapshot of what was replaced. A rollback to that
+ * snapshot undoes this one. `replaced` may be NULL.
  */
 int sandboxer_rollback_report(const sandboxer_sandbox *sandbox,
                               const char *snapshot,
@@ -678,7 +680,8 @@ int sandboxer_broker_export_snapshot(const sandboxer_broker *broker,
                                      sandboxer_error **error);
 
 /**
- * The same, and gives the snapshot, whose "withheld" names the credentials. `exported` may be NULL.
+ * `sandboxer_broker_export_snapshot`, which also gives the snapshot. Its "withheld" names the
+ * credentials that were left out. `exported` may be NULL.
  */
 int sandboxer_broker_export_snapshot_report(const sandboxer_broker *broker,
                                             const char *snapshot,

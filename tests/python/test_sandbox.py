@@ -77,6 +77,9 @@ def test_exec_passes_every_option():
         options = {"cwd": Path("/tmp"), "env": {"A": "a"}, "credential_routes": ["pypi"]}
         result = sandbox.exec(["sh", "-c", script], stdin="é", merge_stderr=True, **options)
         assert result.stdout_text == "/tmp\na pypi\né"
+        sandbox.exec(["mkdir", b"/tmp/\xff"])
+        raw = sandbox.exec(["sh", "-c", script], cwd=b"/tmp/\xff", env={"A": "\udcfe"})
+        assert (raw.stdout, raw.stderr) == (b"/tmp/\xff\n", b"\xfe\n")
         for stdin in (b"\0\xff", bytearray(b"\0\xff"), memoryview(b"\0\xff")):
             assert sandbox.exec(["cat"], stdin=stdin).stdout == b"\0\xff"
         for timeout in (0.05, "50ms", timedelta(milliseconds=50)):

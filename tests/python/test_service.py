@@ -107,7 +107,7 @@ def test_a_token_opens_one_sandbox_and_is_never_stored_or_shown(serve, tmp_path)
             answer = service.call("DELETE", f"/v1/sandboxes/{sandbox_id}", None, token)
             assert code(answer) == (401, "unauthenticated")
     assert subprocess.run(["grep", "-rF", box.token[4:], tmp_path], check=False).returncode == 1
-    for body in ({"argv": box.token}, {"argv": [box.token]}, {box.token: 1}):
+    for body in ({"argv": box.token}, {"argv": [box.token]}, {"argv": ["true"], box.token: 1}):
         said = json.dumps(box.call("/exec", **body))
         assert "(a token)" in said
         assert box.token[4:] not in said
