@@ -1,7 +1,6 @@
 //! The verbs about this host and its configuration.
 
-use std::path::Path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use sandboxer_core::backend::Capability;

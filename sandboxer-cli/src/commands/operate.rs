@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use sandboxer_core::build_reachability_report;
 use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::{GcOptions, ListOptions};
-use sandboxer_core::{AuditEntry, Result, State, Status};
+use sandboxer_core::{AuditEntry, Result, State, Status, build_reachability_report};
 use serde_json::json;
 
 use super::Context;

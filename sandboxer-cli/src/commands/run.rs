@@ -15,8 +15,7 @@ use super::create::SandboxArgs;
 use super::target::{IdentityArgs, Target};
 use super::values::{duration, size, variable};
 use super::{Context, create, live};
-use crate::terminal::output::Output;
-use crate::terminal::output::{self, is_broken_pipe};
+use crate::terminal::output::{self, Output, is_broken_pipe};
 use crate::terminal::signals::Signals;
 
 /// These follow `timeout(1)`, shells and Docker.

@@ -1,9 +1,8 @@
 //! The listening socket, which is never open to more than it should be, even for a moment.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::Mode;
 use sandboxer_core::{Error, ErrorCode, Result};

@@ -1,35 +1,38 @@
 //! What a backend can do, by which the broker refuses a profile or a request.
 
 super::words! {
-    /// Something that a [`Backend`] can do.
+    /// Something that a [`Backend`](crate::backend::Backend) can do.
     Capability {
-        /// It keeps the workload from the host. Without this, a caller has to consent.
+        /// The backend keeps the workload from the host. Without this, a caller has to consent.
         Isolation,
-        /// It supplies a connection to a guest.
+        /// The backend supplies a connection to a guest.
         OwnerExec,
-        /// It shows the host's system and the profile's `read_only` paths.
+        /// The backend shows the host's system and the profile's `read_only` paths.
         HostPaths,
-        /// It takes `workspace.mode = "bind"`.
+        /// The backend takes `workspace.mode = "bind"`.
         BindWorkspace,
-        /// It takes `workspace.mode = "layered"`, over [`SandboxContext::lower_layer`].
+        /// The backend takes `workspace.mode = "layered"`, over
+        /// [`SandboxContext::lower_layer`](crate::backend::SandboxContext::lower_layer).
         Layers,
-        /// It takes `image`.
+        /// The backend takes `image`.
         Images,
-        /// It takes `user`. Its guest is root, and it sets [`Provisioned::image_user`].
+        /// The backend takes `user`. Its guest is root, and it reports an `image_user`.
         Accounts,
-        /// It takes `[limits]`. The broker refuses a sandbox whose [`Enforced::limits`] fall short.
+        /// The backend takes `[limits]`. The broker refuses a sandbox whose
+        /// [`limits`](crate::Enforced::limits) fall short.
         Limits,
-        /// It can enforce `network.mode = "none"`.
+        /// The backend can enforce `network.mode = "none"`.
         NoNetwork,
-        /// It takes `network.mode = "allowlist"`, as it takes `none`, and `network.host_ports`. For
-        /// these, its guest must be reachable through the socket `guest.sock` in [`SandboxContext::dir`].
+        /// The backend takes `network.mode = "allowlist"`, as it takes `none`, and
+        /// `network.host_ports`. For these, its guest must be reachable through the socket
+        /// `guest.sock` in [`SandboxContext::dir`](crate::backend::SandboxContext::dir).
         Gateway,
-        /// It takes a `network.setup_mode` that differs from `network.mode`.
+        /// The backend takes a `network.setup_mode` that differs from `network.mode`.
         SetupNetwork,
         /// The files of a sandbox that has ended can still be read.
         Reopen,
-        /// The workload's home and temporary folders are the sandbox's own, so that a `filesystem` snapshot
-        /// may hold them and a rollback replace them.
+        /// The workload's home and temporary folders are the sandbox's own, so that a `filesystem`
+        /// snapshot may hold them and a rollback replace them.
         PrivateFolders,
 /// A snapshot of its own kind restarts the machine. It leaves a new guest, for the broker to claim.
         ColdSnapshots,

@@ -13,8 +13,7 @@ use tokio::time::Instant;
 
 use super::Sandbox;
 use crate::connection::{IDLE_TIMEOUT, within};
-use crate::model::MAX_DURATION;
-use crate::model::Output;
+use crate::model::{MAX_DURATION, Output};
 use crate::profile::DEFAULT_MAX_OUTPUT;
 use crate::state::Record;
 use crate::{AuditEntry, Error, ErrorCode, ExecResult, OutputStream, Result};
