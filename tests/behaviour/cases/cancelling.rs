@@ -133,7 +133,7 @@ async fn destroy_removes_the_storage_of_a_snapshot_whose_caller_died(t: &Fixture
         });
         Ok(())
     };
-    tokio::task::spawn_blocking(die_in_a_snapshot).await??;
+    std::thread::spawn(die_in_a_snapshot).join().unwrap()?;
     assert_eq!(t.slots().len(), 1);
     t.broker.destroy(sandbox.id()).await?;
     assert_eq!(t.slots(), [""; 0]);

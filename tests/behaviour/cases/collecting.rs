@@ -5,9 +5,12 @@ use std::time::Duration;
 use sandboxer_core::{GcReport, SnapKind};
 
 use super::applying::{AUTHOR, REPO};
+use super::containers::engine;
+use super::ssh::is_there;
 use crate::harness::*;
 
 cases! {
+    an_emptied_record_costs_no_work_and_orphans_nothing: Reopen,
     work_is_spared_until_it_is_applied_pulled_or_snapshotted: Reopen,
     a_commit_or_a_file_outside_the_workspace_is_work_too: Reopen,
     what_was_written_after_the_last_save_is_spared: Reopen,
@@ -85,5 +88,36 @@ async fn what_a_forks_apply_has_displaced_is_spared(t: &Fixture) -> Result<()> {
     }
     expire(t, &sandbox).await?;
     assert_eq!(collect(t).await?.spared.len(), 1);
+    Ok(())
+}
+
+/// A loss of power can leave a file empty that was never synced.
+async fn an_emptied_record_costs_no_work_and_orphans_nothing(t: &Fixture) -> Result<()> {
+    for is_collected in [false, true] {
+        let sandbox = t.create().await?;
+        let id = sandbox.id();
+        sandbox.write_file("work", "unsaved").await?;
+        expire(t, &sandbox).await?;
+        std::fs::write(t.folder_of(&sandbox).join("record.json"), "")?;
+
+        let gc = || t.broker.gc().older_than(secs(0.0));
+        eventually("gc spared the sandbox", async || {
+            let report = gc().await?;
+            assert_eq!(report.removed, []);
+            Ok(report.spared.len() == 1)
+        })
+        .await?;
+        if is_collected {
+            assert_eq!(gc().all(true).await?.removed, std::slice::from_ref(id));
+        } else {
+            sandbox.destroy().await?;
+        }
+        assert_eq!(t.leftovers(), [""; 0]);
+        match t.target.backend.as_str() {
+            "docker" | "podman" => assert!(!engine(t, "ps --all").await?.contains(id.as_str())),
+            "compose-ssh" => assert!(!is_there(id.as_str())),
+            _ => {}
+        }
+    }
     Ok(())
 }

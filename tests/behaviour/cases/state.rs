@@ -5,15 +5,12 @@ use std::os::unix::fs::PermissionsExt;
 
 use sandboxer_core::{Broker, Identity};
 
-use super::containers::engine;
-use super::ssh::is_there;
 use crate::harness::*;
 
 cases! {
     the_state_directory_is_private,
     list_filters_by_state_and_project,
     a_damaged_record_hides_no_other_sandbox,
-    an_emptied_record_costs_no_work_and_orphans_nothing,
     destroy_names_what_it_cannot_remove_without_a_record,
     gc_removes_a_name_that_a_crash_left_half_made,
     a_record_of_a_later_release_is_left_alone,
@@ -70,38 +67,6 @@ async fn a_damaged_record_hides_no_other_sandbox(t: &Fixture) -> Result<()> {
     damaged.destroy().await?;
     sleeper.ends().await?;
     assert_eq!(t.leftovers(), [sound.id().as_str()]);
-    Ok(())
-}
-
-/// A loss of power can leave a file empty that was never synced.
-async fn an_emptied_record_costs_no_work_and_orphans_nothing(t: &Fixture) -> Result<()> {
-    for is_collected in [false, true] {
-        let sandbox = t.create().await?;
-        let id = sandbox.id();
-        sandbox.write_file("work", "unsaved").await?;
-        sandbox.set_ttl(secs(1.0)).await?;
-        reaches(t, id.as_str(), State::Expired).await?;
-        fs::write(t.folder_of(&sandbox).join("record.json"), "")?;
-
-        let gc = || t.broker.gc().older_than(secs(0.0));
-        eventually("gc spared the sandbox", async || {
-            let report = gc().await?;
-            assert_eq!(report.removed, []);
-            Ok(report.spared.len() == 1)
-        })
-        .await?;
-        if is_collected {
-            assert_eq!(gc().all(true).await?.removed, std::slice::from_ref(id));
-        } else {
-            sandbox.destroy().await?;
-        }
-        assert_eq!(t.leftovers(), [""; 0]);
-        match t.target.backend.as_str() {
-            "docker" | "podman" => assert!(!engine(t, "ps --all").await?.contains(id.as_str())),
-            "compose-ssh" => assert!(!is_there(id.as_str())),
-            _ => {}
-        }
-    }
     Ok(())
 }
 
