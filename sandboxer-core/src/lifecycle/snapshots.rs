@@ -43,10 +43,11 @@ impl Manager {
         let names = self.names();
         let storage = names.find_anywhere(snapshot.as_ref()).await?;
         let (key, lock) = (storage.key().to_owned(), names.lock().await?);
-        match self.archive_for(&storage)? {
-            Some(archive) => archive.take_names(&storage).await?,
-            None => drop(storage),
+        if let Some(archive) = self.archive_for(&storage)? {
+            archive.take_names(&storage).await?;
         }
+        // Storage that is open is not collected.
+        drop(storage);
         names.of(&key)?.iter().try_for_each(|name| names.remove(&lock, name))?;
         names.sync();
         drop(lock);
