@@ -177,6 +177,9 @@ impl EntryFile {
             let (file, name) = tempfile::NamedTempFile::new_in(&folder)?.into_parts();
             let mut writer = Writer::new(file);
             for file in &entry.files {
+                let synced =
+                    file.inside.as_ref().and_then(|path| origin.synced.get_key_value(path));
+                entry.merges.synced.extend(synced.map(|(path, at)| (path.clone(), *at)));
                 let new =
                     diff.and_then(|diff| Some((diff.delta(&file.path)?.new?, &diff.held.bundle)));
                 if let (Some((blob, bundle)), Some(left)) = (new, file.left)

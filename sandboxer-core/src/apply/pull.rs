@@ -22,7 +22,7 @@ use crate::changes::{Baseline, Known, Origin, RelPath, to_path};
 use crate::model::Listener;
 use crate::state::StateDir;
 use crate::task::Cancel;
-use crate::{Error, ErrorCode, Result, SandboxId, workspace};
+use crate::{Error, ErrorCode, Result, workspace};
 
 pub(crate) struct Pull {
     pub state: StateDir,
