@@ -39,6 +39,7 @@ pub struct SandboxContext {
     profile: Profile,
     plan: Plan,
     source: Option<PathBuf>,
+    has_been_ready: bool,
 }
 
 /// What is to be copied into a new workspace. The broker does that afterwards, unless the backend
@@ -97,6 +98,7 @@ impl SandboxContext {
             profile: record.profile.clone(),
             plan: record.plan.clone(),
             source: record.source.clone(),
+            has_been_ready: record.ready_at.is_some(),
         }
     }
 
@@ -119,6 +121,11 @@ impl SandboxContext {
     /// What [`Backend::plan`](super::Backend::plan) made of that profile.
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    /// Whether its create has finished. A start for work is then on the files that it has.
+    pub fn has_been_ready(&self) -> bool {
+        self.has_been_ready
     }
 
     /// In a create: the snapshot of the backend's own kind that the sandbox is to start from.

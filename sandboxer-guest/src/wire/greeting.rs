@@ -28,7 +28,7 @@ pub(super) async fn expect(reader: &mut (impl AsyncRead + Unpin)) -> Result<(), 
                 VERSION => Ok(()),
                 other => Err(Fault::lost(format!(
                     "the peer speaks version {other} of the protocol, and this build version {VERSION}; \
-                     while a sandbox runs, only the release that started it can reach it"
+                     another release started the sandbox, so stop it and resume it"
                 ))),
             };
         }

@@ -2,6 +2,7 @@
 
 use sandboxer_core::Create;
 
+use super::changes::summary;
 use super::ssh::is_there;
 use crate::harness::*;
 
@@ -15,6 +16,7 @@ cases! {
     the_engines_proxies_reach_no_service_and_no_build,
     no_server_of_the_host_answers_on_a_closed_network,
     an_ended_sandbox_still_has_all_its_files,
+    a_resume_starts_the_services_unless_a_mount_has_become_a_link,
     a_file_that_reaches_for_the_host_is_refused_unless_allowed,
     each_failure_has_its_own_message_and_leaves_nothing,
     fifteen_sandboxes_share_one_host,
@@ -97,6 +99,27 @@ async fn services_reach_each_other_and_nothing_else(t: &Fixture) -> Result<()> {
         })
         .await?;
     }
+    Ok(())
+}
+
+async fn a_resume_starts_the_services_unless_a_mount_has_become_a_link(t: &Fixture) -> Result<()> {
+    let mut web = web();
+    web["volumes"] = json!(["data:/data", "./conf/web:/conf:ro"]);
+    let create = project(t, "repo", json!({"app": {"image": IMAGE}, "web": web})).await?;
+    t.shell("mkdir -p repo/conf/web; touch repo/conf/web/file").succeed().await?;
+    let create = create.set("compose-ssh.service", "app").set("network.setup_mode", "open");
+    let sandbox = create.overrides(json!({"setup": [["true"]]})).await?;
+    sandbox.stop().await?;
+    sandbox.resume().await?;
+    assert_eq!(sh(&sandbox, "curl -fsS web:8000/page").await?, "hello$\n");
+    assert!(!sandbox.exec(outside()).await?.ok());
+
+    sh(&sandbox, "mv conf moved; ln -s moved conf").await?;
+    sandbox.stop().await?;
+    let refused = sandbox.resume().await.unwrap_err();
+    assert!(refused.message().contains(r#""conf", which has become a link"#), "{refused}");
+    assert_eq!(sandbox.status().await?.state, sandboxer_core::State::Stopped);
+    assert_eq!(summary(&sandbox.diff().await?).len(), 3);
     Ok(())
 }
 

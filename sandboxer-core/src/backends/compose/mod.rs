@@ -63,12 +63,17 @@ impl Backend for Compose {
     }
 
     async fn start(&self, context: &SandboxContext, purpose: Purpose) -> Result<Started> {
-        if purpose == Purpose::Work {
-            return project(context).await?.start().await;
+        let project = project(context).await?;
+        if purpose == Purpose::Work && !context.has_been_ready() {
+            project.leave_setup().await?;
+            return project.start().await;
         }
         let turn = remote::turn(context).await?;
         self.stop(context).await?;
-        Ok(project(context).await?.read_files().await?.holding(turn).into())
+        match purpose {
+            Purpose::Work => project.resume(&context.profile().settings(NAME)?).await,
+            Purpose::ReadFiles => Ok(project.read_files().await?.holding(turn).into()),
+        }
     }
 
     async fn stop(&self, context: &SandboxContext) -> Result<()> {

@@ -9,23 +9,25 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
+use rustix::io::Errno;
+use rustix::process::{PidfdFlags, Signal};
 use serde::de::DeserializeOwned;
 
 use super::shim;
 use crate::error::{Context, Fault};
 use crate::plan::launch::{READY, SOCKET, ShimPlan};
 use crate::plan::remote::{AGAIN, GONE};
+use crate::role::connections::readable;
 use crate::role::endpoints::Endpoints;
 use crate::role::{Args, block_on, finish, in_child, usage};
 use crate::tree::{self, Force};
-use crate::wire::{Client, Request};
 
 /// Runs a role that takes a `DIR`. It works in that folder, from where a socket's path is short.
 pub fn run(role: &str, mut args: Args) -> Result<(), Fault> {
     let dir = args.required()?;
     match (role, rustix::process::chdir(&dir)) {
         ("relay", Err(_)) => Err(Fault::lost(GONE)),
-        ("stop-all" | "wipe", Err(rustix::io::Errno::NOENT)) => Ok(()),
+        ("stop-all" | "wipe", Err(Errno::NOENT)) => Ok(()),
         (_, Err(errno)) => Err(Fault::os(format_args!("cannot enter {dir:?}"), errno)),
         ("relay", _) => relay(),
         ("supervise", _) => daemonize(read_plan()?, supervisor::run),
@@ -113,11 +115,20 @@ fn pump(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     Ok(())
 }
 
+/// Ends any shim, and waits until it has exited. It is sent a signal, since it may be another release's.
 fn stop_shim() -> Result<(), Fault> {
-    block_on(async {
-        let (reader, writer) = tokio::net::UnixStream::connect(SOCKET).await.ok()?.into_split();
-        Some(Client::connect(reader, writer).await.ok()?.open(&Request::Stop).ok()?.closed().await)
-    })?;
+    let Ok(shim) = UnixStream::connect(SOCKET) else { return Ok(()) };
+    let action = || "cannot stop the shim";
+    let pid = rustix::net::sockopt::socket_peercred(&shim).context(action)?.pid;
+    let pidfd = match rustix::process::pidfd_open(pid, PidfdFlags::empty()) {
+        Err(Errno::SRCH) => return Ok(()),
+        opened => opened.context(action)?,
+    };
+    // If it still listens, its pid has not passed to another process.
+    if UnixStream::connect(SOCKET).is_ok() {
+        let _ = rustix::process::pidfd_send_signal(&pidfd, Signal::TERM);
+        block_on(readable(pidfd))?.context(action)?;
+    }
     Ok(())
 }
 

@@ -19,11 +19,12 @@ use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use crate::error::{Context, Fault};
 use crate::helpers::shim;
 use crate::init;
-use crate::plan::launch::{SHIM_START_LIMIT, ShimPlan};
+use crate::plan::launch::{SHIM_START_LIMIT, SOCKET, ShimPlan};
 use crate::plan::remote::{POD_LINK, POD_SHIM};
 use crate::role::endpoints::Endpoints;
-use crate::role::{Args, connections, in_child, wait_for};
+use crate::role::{Args, block_on, connections, in_child, wait_for};
 use crate::sys;
+use crate::wire::{Client, Request};
 
 const SELF: &str = "/proc/self/exe";
 
@@ -65,7 +66,11 @@ pub fn shim(mut args: Args) -> Result<(), Fault> {
 /// Runs in the shim's container. The caller's own shim may have died without ending the workload.
 pub fn visit() -> Result<(), Fault> {
     rustix::process::chdir(POD_SHIM).context(|| format!("cannot enter {POD_SHIM}"))?;
-    super::stop_shim()?;
+    // By a request: the socket is PID 1's, and so does not tell which process the shim is.
+    block_on(async {
+        let (reader, writer) = tokio::net::UnixStream::connect(SOCKET).await.ok()?.into_split();
+        Some(Client::connect(reader, writer).await.ok()?.open(&Request::Stop).ok()?.closed().await)
+    })?;
     answer()
 }
 

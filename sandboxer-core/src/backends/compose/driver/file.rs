@@ -60,13 +60,8 @@ impl Project<'_> {
                 (document, service)
             }
         };
-        let user = document::install_guest(
-            &mut document,
-            &service,
-            context,
-            &workspace,
-            &self.runner.guest(),
-        );
+        let user =
+            document::install_guest(&mut document, &service, context, &workspace, &self.guest());
         self.remote.facts.user = user.unwrap_or_default();
         if self.takes_limits().await? {
             let exempt = context.profile().limits.pids.map(|_| service.as_str());

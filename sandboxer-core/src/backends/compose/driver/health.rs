@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::project::{Project, SERVICE_LABEL};
+use super::project::{Project, service_of};
 use crate::model::{format_duration, printable};
 use crate::{Error, ErrorCode, Result};
 
@@ -39,8 +39,7 @@ impl Project<'_> {
             for container in self.containers().await? {
                 let state = &container["State"];
                 let id = container["Id"].as_str().unwrap_or_default();
-                let name =
-                    container["Config"]["Labels"][SERVICE_LABEL].as_str().unwrap_or_default();
+                let name = service_of(&container);
                 let health =
                     state.get("Health").or(state.get("Healthcheck")).unwrap_or(&Value::Null);
                 let problem = match (

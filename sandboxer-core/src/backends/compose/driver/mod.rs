@@ -8,5 +8,6 @@ pub mod flavour;
 pub mod health;
 pub mod names;
 pub mod project;
-pub mod teardown;
+pub mod resume;
+mod teardown;
 pub mod vetting;

@@ -25,7 +25,7 @@ pub const MAX_FILE: u64 = 1 << 20;
 
 /// Every flavour puts these labels on what it makes, while the names that they give differ.
 pub const PROJECT_LABEL: &str = "com.docker.compose.project";
-pub const SERVICE_LABEL: &str = "com.docker.compose.service";
+const SERVICE_LABEL: &str = "com.docker.compose.service";
 
 /// What is stored of a project. All but the flavour are empty until its containers have been made.
 #[derive(Serialize, Deserialize)]
@@ -51,6 +51,11 @@ pub struct Project<'a> {
 
 pub fn words(words: &[&str]) -> Vec<OsString> {
     words.iter().map(Into::into).collect()
+}
+
+/// The service of a container, as the engine describes it.
+pub fn service_of(container: &Value) -> &str {
+    container["Config"]["Labels"][SERVICE_LABEL].as_str().unwrap_or_default()
 }
 
 impl Project<'_> {
@@ -87,17 +92,30 @@ impl Project<'_> {
         })
     }
 
+    /// The guest that the service mounts. A container's mounts are fixed, so each start puts its own
+    /// release's guest at this one path.
+    pub fn guest(&self) -> PathBuf {
+        self.remote.dir.join("guest")
+    }
+
+    pub async fn copy_guest(&self) -> Result<()> {
+        let copy = r#"cp "$1" "$2.new" && chmod 755 "$2.new" && mv -f "$2.new" "$2""#;
+        self.runner.script(copy, [self.runner.guest(), self.guest()]).await.map(drop)
+    }
+
+    /// Starts the supervisor, which kills the services if no guest has started within `limit`.
+    pub async fn supervise(&self, limit: Duration) -> Result<()> {
+        let halt = r#"running=$("$1" ps --quiet "$2") && [ -n "$running" ] && "$1" kill $running"#;
+        let halt = words(&["sh", "-c", halt, "sh", self.flavour().engine(), &self.ours()]);
+        let plan = Supervisor { companion: Vec::new(), halt, deadline: limit + SHORT };
+        self.remote.supervise(&self.runner, &plan).await
+    }
+
     /// Makes every container, starts all but the guest's, and waits until they are healthy.
     pub async fn bring_up(&mut self, written: &Written, limit: Duration) -> Result<()> {
         let service = written.service.as_str();
-        let halt = r#"running=$("$1" ps --quiet "$2") && [ -n "$running" ] && "$1" kill $running"#;
-        let halt = words(&["sh", "-c", halt, "sh", self.flavour().engine(), &self.ours()]);
-        self.remote
-            .supervise(
-                &self.runner,
-                &Supervisor { companion: Vec::new(), halt, deadline: limit + SHORT },
-            )
-            .await?;
+        self.supervise(limit).await?;
+        self.copy_guest().await?;
 
         let deadline = Instant::now() + limit;
         let compose = self.compose_for_services().await?;
@@ -116,11 +134,8 @@ impl Project<'_> {
             return Err(error);
         }
         let containers = self.containers().await?;
-        let name_of = |container: &Value| {
-            container["Config"]["Labels"][SERVICE_LABEL].as_str().unwrap_or_default().to_owned()
-        };
         // Some releases of podman-compose succeed whatever happens.
-        let own = containers.iter().find(|container| name_of(container) == service);
+        let own = containers.iter().find(|container| service_of(container) == service);
         let own = own.ok_or_else(|| {
             Error::new(
                 ErrorCode::BackendFailed,
@@ -132,20 +147,11 @@ impl Project<'_> {
         self.join_networks(service, own).await?;
 
         let others: Vec<_> =
-            containers.iter().map(name_of).filter(|name| name != service).collect();
+            containers.iter().map(service_of).filter(|name| *name != service).collect();
         if !others.is_empty() {
-            let args = ["up", "-d", "--no-recreate", "--"]
-                .into_iter()
-                .chain(others.iter().map(String::as_str))
-                .collect::<Vec<_>>();
+            let args = [&["up", "-d", "--no-recreate", "--"], &others[..]].concat();
             let started = up(self, "starting the services", &args).await;
-            self.wait_for_health(
-                service,
-                if started.is_ok() { deadline } else { Instant::now() },
-                limit,
-                started,
-            )
-            .await?;
+            self.wait_for_health(service, deadline, limit, started).await?;
         }
 
         if self.context.network() != NetworkMode::Open
@@ -154,6 +160,12 @@ impl Project<'_> {
             self.set_open(false).await?;
         }
         Ok(())
+    }
+
+    /// The one of `containers` in which commands run.
+    pub fn own<'c>(&self, containers: &'c [Value]) -> Option<&'c Value> {
+        let name_of = |it: &'c Value| Some(it["Name"].as_str()?.trim_start_matches('/'));
+        containers.iter().find(|it| name_of(it) == Some(&self.remote.facts.container))
     }
 
     /// Stores the [`Facts`] before any service starts: a teardown needs the image to wipe their files.
@@ -218,17 +230,23 @@ impl Project<'_> {
         }
     }
 
-    /// Starts the guest. The other services go on if it replaces an earlier one.
+    /// Ends the guest of `setup`, if there is one, and changes the network. The other services go on.
+    pub async fn leave_setup(&self) -> Result<()> {
+        if !launcher::has_started(self.context) {
+            return Ok(());
+        }
+        self.remote.stop_guest(&self.runner).await?;
+        launcher::stop(self.context).await?;
+        let network = &self.context.profile().network;
+        if [network.setup_mode, Some(network.mode)].contains(&Some(NetworkMode::Open)) {
+            self.set_open(network.mode == NetworkMode::Open).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts the guest.
     pub async fn start(&self) -> Result<Started> {
         let context = self.context;
-        if launcher::has_started(context) {
-            self.remote.stop_guest(&self.runner).await?;
-            launcher::stop(context).await?;
-            let network = &context.profile().network;
-            if [network.setup_mode, Some(network.mode)].contains(&Some(NetworkMode::Open)) {
-                self.set_open(network.mode == NetworkMode::Open).await?;
-            }
-        }
         let Facts { container, user, .. } = &self.remote.facts;
         let plan =
             self.attached(words(&["start", "--attach", "--interactive", container]), container);

@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use sandboxer_guest::plan::{CONTAINER_GUEST, WORKDIR};
-use serde_json::Value;
 
 use super::document;
 use super::project::{Facts, PROJECT_LABEL, Project, words};
@@ -47,7 +46,8 @@ impl Project<'_> {
         self.remote.start_for_reading(self.context, &self.runner, &plan).await
     }
 
-    fn ended_image(&self) -> String {
+    /// The image that holds the service's files as they were at its end, once they have been read.
+    pub fn ended_image(&self) -> String {
         format!("localhost/sandboxer-ended/{}", self.context.id())
     }
 
@@ -55,11 +55,8 @@ impl Project<'_> {
     async fn files_of_service(&self) -> Result<Vec<String>> {
         let Facts { container, image, .. } = &self.remote.facts;
         let containers = self.containers().await?;
-        let is_own = |it: &&Value| {
-            it["Name"].as_str().is_some_and(|name| name.trim_start_matches('/') == container)
-        };
         // If someone has removed it, the workspace is all that is left.
-        let Some(own) = containers.iter().find(is_own) else { return Ok(vec![image.clone()]) };
+        let Some(own) = self.own(&containers) else { return Ok(vec![image.clone()]) };
         let mut words = Vec::new();
         for mount in own["Mounts"].as_array().into_iter().flatten() {
             if mount["Type"] == "volume"
@@ -85,6 +82,12 @@ impl Project<'_> {
             committed => words.push(committed.map(|_| ended)?),
         }
         Ok(words)
+    }
+
+    pub async fn remove_images(&self, name: &str) -> Result<()> {
+        let untag = r#"found=$("$1" images --format '{{.Repository}}:{{.Tag}}' "$2") && { [ -z "$found" ] || "$1" rmi $found; }"#;
+        let filter = format!("--filter=reference={name}");
+        self.runner.script(untag, [self.flavour().engine(), &filter]).await.map(drop)
     }
 
     /// Removes the project by its label, since the workload may have changed the compose file.
@@ -114,13 +117,10 @@ impl Project<'_> {
             let wipe = self.alone(&name, image, &["wipe", WORKDIR, "--and-free"]);
             self.runner.run_with([words(&[engine]), wipe].concat(), None, 4 * SHORT).await?;
         }
-        let built = format!("--filter=reference={}", document::built_images(self.context));
-        let untag = r#"found=$("$1" images --format '{{.Repository}}:{{.Tag}}' "$2") && { [ -z "$found" ] || "$1" rmi $found; }"#;
-        let ended = format!("--filter=reference={}", self.ended_image());
         let remove_images = async {
             // The first lies over one of the others.
-            self.runner.script(untag, [engine, &ended]).await?;
-            self.runner.script(untag, [engine, &built]).await
+            self.remove_images(&self.ended_image()).await?;
+            self.remove_images(&document::built_images(self.context)).await
         };
         tokio::try_join!(
             remove_all(&ours, "network ls", "network rm"),
