@@ -5,6 +5,10 @@ guest is left out, since each release brings its own. From version 2 on, the san
 been applied.
 """
 
+import json
+import os
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -54,6 +58,49 @@ def test_the_work_is_still_there(state):
     with sandboxer.Sandbox.create(snapshot="first", identity=IDENTITY) as restored:
         assert is_the_snapshot(restored)
         assert restored.exec(["seq", "500000"]).check().stdout.count(b"\n") == 500_000
+
+
+# It stands in for the guest of the first release: it greets with that version, and obeys nothing.
+OLD_GUEST = r"""
+import socket
+listener = socket.socket(socket.AF_UNIX)
+listener.bind("guest.sock")
+listener.listen()
+print(flush=True)
+callers = []
+while True:
+    callers.append(listener.accept()[0])
+    callers[-1].sendall(b"\xffsandboxer\0\1")
+"""
+
+
+def test_a_sandbox_that_was_left_running_is_stopped_and_resumed(state, tmp_path):
+    sandbox = sandboxer.Sandbox.attach(state.list()[0].sandbox_id, identity=IDENTITY)
+    folder = tmp_path / "state/sandboxes" / sandbox.id
+    argv = [sys.executable, "-c", OLD_GUEST]
+    with subprocess.Popen(argv, cwd=folder, stdout=subprocess.PIPE) as guest:
+        try:
+            guest.stdout.readline()
+            record = json.loads((folder / "record.json").read_text())
+            record |= {"state": "ready", "ended_at": None, "expires_at": "2999-01-01T00:00:00Z"}
+            record.pop("origin", None)
+            record["handle"] = {
+                "pid": guest.pid,
+                "start_time": int(Path(f"/proc/{guest.pid}/stat").read_text().split()[21]),
+                "boot_id": Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+                "pid_namespace": os.stat("/proc/self/ns/pid").st_ino,
+            }
+            (folder / "record.json").write_text(json.dumps(record))
+            with pytest.raises(sandboxer.SandboxError, match="stop it and resume it"):
+                sandbox.exec(["true"])
+            assert sandbox.stop().state == "stopped"
+            assert guest.poll() is not None
+        finally:
+            guest.kill()
+    assert sandbox.resume().state == "ready"
+    assert sandbox.exec(["cat", "kept"]).stdout_text == "second\n"
+    assert [change.path for change in sandbox.diff().changes] == ["kept"]
+    sandbox.destroy()
 
 
 def test_gc_spares_the_work_unless_the_journal_says_that_it_was_applied(stored, state, tmp_path):
