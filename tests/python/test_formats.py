@@ -91,7 +91,7 @@ def test_a_sandbox_that_was_left_running_is_stopped_and_resumed(state, tmp_path)
                 "pid_namespace": os.stat("/proc/self/ns/pid").st_ino,
             }
             (folder / "record.json").write_text(json.dumps(record))
-            with pytest.raises(sandboxer.SandboxError, match="stop it and resume it"):
+            with pytest.raises(sandboxer.SandboxerError, match="stop it and resume it"):
                 sandbox.exec(["true"])
             assert sandbox.stop().state == "stopped"
             assert guest.poll() is not None
