@@ -11,7 +11,8 @@ use crate::guard::{block_on, guard, offer, produce};
 use crate::options::{self, Nothing};
 use crate::pointer::{Text, required};
 
-/// The operator's view of a state directory. It needs no identity.
+/// The operator's view of a state directory. It needs no identity. A `sandbox_id` may also be a name
+/// that only one project has.
 pub struct sandboxer_broker(Broker);
 
 pub(crate) fn inner(broker: Option<&sandboxer_broker>) -> Result<&Broker> {
@@ -60,6 +61,21 @@ pub extern "C" fn sandboxer_broker_get(
 ) -> c_int {
     produce(status, error, || {
         sandboxer_buffer::json(block_on(inner(broker)?.get(sandbox_id.utf8("sandbox_id")?))?)
+    })
+}
+
+/// Ends every process of a sandbox and keeps its files. It has no options. `status` may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_broker_stop(
+    broker: Option<&sandboxer_broker>,
+    sandbox_id: Text,
+    options: Text,
+    status: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(status, error, || {
+        let Nothing {} = options::parse(&options)?;
+        sandboxer_buffer::json(block_on(inner(broker)?.stop(sandbox_id.utf8("sandbox_id")?))?)
     })
 }
 

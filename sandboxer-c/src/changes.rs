@@ -20,7 +20,8 @@ fn diff(changes: Option<&sandboxer_changes>) -> Result<&Diff> {
 }
 
 /// Gives what has changed in the workspace through every fork and snapshot, also after the expiry.
-/// Options: "since", a snapshot to compare with instead; "ignored". `cancel` may be NULL.
+/// Options: "since", a snapshot to compare with instead; "ignored"; "paths", a list of the only files
+/// and folders to look at. `cancel` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_diff(
     sandbox: Option<&sandboxer_sandbox>,
@@ -57,7 +58,8 @@ pub extern "C" fn sandboxer_changes_patch(
 
 /// Makes a folder of the host match the sandbox, wholly or not at all, and brings its branches:
 /// "conflict" if the host has its own changes to one of those paths. `folder` may be NULL, for
-/// the repo that the sandbox was created on. Options: "dry_run".
+/// the repo that the sandbox was created on. Options: "dry_run"; "merge", with which only
+/// overlapping lines are a conflict.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_changes_apply(
     changes: Option<&sandboxer_changes>,
@@ -68,8 +70,8 @@ pub extern "C" fn sandboxer_changes_apply(
     sandboxer_changes_apply_report(changes, folder, options, None, error)
 }
 
-/// `sandboxer_changes_apply` with a report: JSON with "folder", "changes", "refs" and "omitted".
-/// `report` may be NULL.
+/// `sandboxer_changes_apply` with a report: JSON with "folder", "changes", "merged", "refs" and
+/// "omitted". `report` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_changes_apply_report(
     changes: Option<&sandboxer_changes>,
@@ -82,6 +84,46 @@ pub extern "C" fn sandboxer_changes_apply_report(
         let diff = diff(changes)?;
         let apply = folder.optional().map_or_else(|| diff.apply_to_source(), |it| diff.apply(it));
         sandboxer_buffer::json(block_on(apply.with_options(options::parse(&options)?))?)
+    })
+}
+
+/// Brings the sandbox's branches to `refs/remotes/sandboxer/NAME/` of a clone, and no file. `folder`
+/// may be NULL, for the repo that the sandbox was created on. It has no options. `cancel` and
+/// `report` may be NULL; that is as the report of an apply.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_fetch(
+    sandbox: Option<&sandboxer_sandbox>,
+    folder: Text,
+    options: Text,
+    cancel: Option<&sandboxer_cancel>,
+    report: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(report, error, || {
+        let Nothing {} = options::parse(&options)?;
+        let mut fetch = inner(sandbox)?.fetch();
+        if let Some(folder) = folder.optional() {
+            fetch = fetch.to(folder);
+        }
+        sandboxer_buffer::json(until(cancel, fetch)?)
+    })
+}
+
+/// Brings the source repo's edits and commits into the sandbox, wholly or not at all: "conflict" if
+/// the sandbox has changed one of those files too. Options: "merge", with which only overlapping
+/// lines are a conflict. `cancel` and `report` may be NULL; that is JSON, with "changes", "merged",
+/// "refs", "omitted" and "withheld".
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_sync(
+    sandbox: Option<&sandboxer_sandbox>,
+    options: Text,
+    cancel: Option<&sandboxer_cancel>,
+    report: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(report, error, || {
+        let sync = inner(sandbox)?.sync().with_options(options::parse(&options)?);
+        sandboxer_buffer::json(until(cancel, sync)?)
     })
 }
 

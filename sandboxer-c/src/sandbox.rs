@@ -9,7 +9,7 @@ use crate::buffer::sandboxer_buffer;
 use crate::cancel::{sandboxer_cancel, triggered};
 use crate::error::sandboxer_error;
 use crate::guard::{block_on, guard, offer, produce};
-use crate::options;
+use crate::options::{self, Nothing};
 use crate::pointer::{Text, required};
 
 /// A handle on a sandbox, with the identity that its requests give.
@@ -30,9 +30,9 @@ pub(crate) fn inner(sandbox: Option<&sandboxer_sandbox>) -> sandboxer_core::Resu
 
 /// Creates a sandbox. `cancel` may be NULL; a create that it cancels is undone, and is "cancelled".
 ///
-/// Options: "profile", "repo", "snapshot", "backend", "image", "ttl", "overrides" (keys of a profile),
-/// "identity" (with "actor", "project", "session_id", "run_id"), "detach", "allow_unisolated",
-/// "state_dir".
+/// Options: "name", "profile", "repo", "snapshot", "backend", "image", "ttl", "overrides" (keys of a
+/// profile), "identity" (with "actor", "project", "session_id", "run_id"), "detach",
+/// "allow_unisolated", "state_dir".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_create(
     options: Text,
@@ -53,7 +53,8 @@ struct AttachOptions {
     state_dir: Option<PathBuf>,
 }
 
-/// Gives a handle on an existing sandbox. Options: "identity", "state_dir".
+/// Gives a handle on an existing sandbox, by its id or by its name in the identity's project.
+/// Options: "identity", "state_dir".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_attach(
     sandbox_id: Text,
@@ -108,6 +109,37 @@ pub extern "C" fn sandboxer_set_ttl(
     offer(status, error, || {
         let ttl = parse_duration(&format!("{seconds:.9}"))?;
         sandboxer_buffer::json(block_on(inner(sandbox)?.set_ttl(ttl))?)
+    })
+}
+
+/// Ends every process and keeps the files. It can be repeated, and has no options. `status` may be
+/// NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_stop(
+    sandbox: Option<&sandboxer_sandbox>,
+    options: Text,
+    status: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(status, error, || {
+        let Nothing {} = options::parse(&options)?;
+        sandboxer_buffer::json(block_on(inner(sandbox)?.stop())?)
+    })
+}
+
+/// Starts a sandbox that has stopped or expired, on the same files. One that runs is left as it is.
+/// Options: "ttl", "detach". `status` may be NULL; it has "unclean_stop" if the last writes may be
+/// missing.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_resume(
+    sandbox: Option<&sandboxer_sandbox>,
+    options: Text,
+    status: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(status, error, || {
+        let resume = inner(sandbox)?.resume().with_options(options::parse(&options)?);
+        sandboxer_buffer::json(block_on(resume)?)
     })
 }
 

@@ -58,8 +58,24 @@ pub extern "C" fn sandboxer_rollback_report(
     })
 }
 
-/// Creates a sandbox with the files that this one has now. Options: "identity" (by default the
-/// same), "detach". `cancel` may be NULL.
+/// Undoes all that a diff shows, and ends every process. It has no options. `cancel` and `replaced`
+/// may be NULL; that is a snapshot of what was replaced.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_rollback_to_start(
+    sandbox: Option<&sandboxer_sandbox>,
+    options: Text,
+    cancel: Option<&sandboxer_cancel>,
+    replaced: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(replaced, error, || {
+        let Nothing {} = options::parse(&options)?;
+        sandboxer_buffer::json(until(cancel, inner(sandbox)?.rollback_to_start())?)
+    })
+}
+
+/// Creates a sandbox with the files that this one has now. Options: "name", "identity" (by default
+/// the same), "detach". `cancel` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_fork(
     sandbox: Option<&sandboxer_sandbox>,

@@ -120,6 +120,19 @@ inside! {
 }
 
 inside! {
+    /// A stop, which ends every process and keeps the files.
+    StopRequest {}
+}
+
+inside! {
+    /// A new start, on the same files.
+    ResumeRequest {
+        /// Counted from now, and within a `max_ttl` that counts from the create. The default is the profile's.
+        pub ttl: Option<Seconds>,
+    }
+}
+
+inside! {
     /// A file or a folder.
     PathRequest {
         #[serde(default = "workdir")]

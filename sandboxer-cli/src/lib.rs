@@ -2,6 +2,7 @@
 
 mod api;
 mod commands;
+mod completion;
 mod http;
 mod terminal;
 
@@ -19,9 +20,11 @@ use tracing_subscriber::prelude::*;
 const EXAMPLES: &str = "\
 Examples:
   sandboxer run --repo . -- python3 -m unittest     create, run, destroy
-  sandboxer create --repo . --ttl 1h                keep one for an hour
-  sandboxer exec sbx-... -- sh -c 'make | tail'     run something in it
-  sandboxer diff sbx-...                            see what has changed in it
+  sandboxer create --repo . --name fix --ttl 1h     keep one for an hour
+  sandboxer exec fix -- sh -c 'make | tail'         run something in it
+  sandboxer diff fix                                see what has changed in it
+  sandboxer apply fix                               bring that to the repo
+  sandboxer resume fix && sandboxer sync fix        go on the next day, with your own edits
   sandboxer doctor                                  see what works on this host
 
 Set SANDBOXER_LOG=debug for a trace on stderr.";
@@ -58,6 +61,11 @@ enum Verb {
 /// reading stdin. Exit when it returns.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let args: Vec<_> = args.into_iter().collect();
+    match completion::answer(&args) {
+        Ok(false) => {}
+        Ok(true) => return 0,
+        Err(error) => return usage(&error, &args),
+    }
     let cli = match Cli::try_parse_from(&args) {
         Ok(cli) => cli,
         Err(error) => return usage(&error, &args),
@@ -70,9 +78,9 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         output.error(&error);
         if runs_a_command { commands::CANNOT_RUN } else { 1 }
     };
-    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+    let runtime = match runtime() {
         Ok(runtime) => runtime,
-        Err(error) => return failed(error.into()),
+        Err(error) => return failed(error),
     };
     let code = runtime.block_on(run(cli, output));
     if runs_a_command {
@@ -82,20 +90,23 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     code.unwrap_or_else(failed)
 }
 
-async fn run(cli: Cli, output: Output) -> Result<u8, Error> {
-    let mut builder = Broker::builder();
-    if let Some(path) = cli.state_dir {
-        builder = builder.state_dir(path);
+fn runtime() -> Result<tokio::runtime::Runtime, Error> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+}
+
+fn broker(state_dir: Option<PathBuf>) -> Result<Broker, Error> {
+    match state_dir {
+        Some(path) => Broker::builder().state_dir(path).build(),
+        None => Broker::new(),
     }
-    let cx = Context { broker: builder.build()?, output };
+}
+
+async fn run(cli: Cli, output: Output) -> Result<u8, Error> {
+    let cx = Context { broker: broker(cli.state_dir)?, output };
     match cli.verb {
         Verb::Command(verb) => return verb.run(&cx).await,
         Verb::Serve(args) => http::run(&cx, args).await?,
-        Verb::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "sandboxer", &mut script);
-            output::print(script)?;
-        }
+        Verb::Completions { shell } => output::print(completion::script(shell)?)?,
     }
     Ok(0)
 }

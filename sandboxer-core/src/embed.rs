@@ -6,7 +6,7 @@ use sandboxer_guest::error::Context;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::model::options::*;
-use crate::{Result, SnapKind};
+use crate::{Broker, Result, SandboxId, SnapKind};
 
 pub use bytes::Bytes;
 
@@ -97,6 +97,15 @@ options! {
         /// Takes the label from any snapshot that has it.
         pub replace: bool,
     }
+}
+
+/// Whether a sandbox's diff would show anything, for a listing. It writes nothing to the audit log.
+/// `None` if that cannot be told, or only by starting a container or a machine.
+pub async fn has_changes(broker: &Broker, id: &SandboxId) -> Option<bool> {
+    let status = broker.get(id).await.ok()?;
+    let sandbox = broker.attach(id, status.identity).ok()?;
+    let record = sandbox.manager().folder(id).ok()?.read().ok()?;
+    sandbox.has_changes(&record).await.ok()
 }
 
 /// The work is waiting, and copying bytes between sockets. More threads would only sit idle.

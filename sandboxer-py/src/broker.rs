@@ -97,6 +97,12 @@ impl Broker {
         })
     }
 
+    fn stop(&self, py: Python, sandbox_id: String) -> PyResult<Call> {
+        self.call(py, |broker| async move {
+            Ok(Outcome::record("Status", &broker.stop(sandbox_id).await?))
+        })
+    }
+
     fn destroy(&self, py: Python, sandbox_id: String) -> PyResult<Call> {
         self.call(py, |broker| async move { broker.destroy(sandbox_id).await.map(Outcome::none) })
     }

@@ -54,7 +54,7 @@ impl Sandbox {
         )
     }
 
-    /// This and `destroy` go on if Python gives up, so that neither is left half done.
+    /// This, `stop`, `resume` and `destroy` go on if Python gives up, so that none is left half done.
     fn set_ttl(&self, py: Python, duration: Any) -> PyResult<Call> {
         let sandbox = self.0.clone();
         let Seconds(ttl) = options::one("duration", duration)?;
@@ -62,6 +62,20 @@ impl Sandbox {
             py,
             |_| async move { Ok(Outcome::record("Status", &sandbox.set_ttl(ttl).await?)) },
         )
+    }
+
+    fn stop(&self, py: Python) -> PyResult<Call> {
+        let sandbox = self.0.clone();
+        Call::start(py, |_| async move { Ok(Outcome::record("Status", &sandbox.stop().await?)) })
+    }
+
+    #[pyo3(signature = (**options))]
+    fn resume(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
+        let sandbox = self.0.clone();
+        let options = options::parse(py, options)?;
+        Call::start(py, |_| async move {
+            Ok(Outcome::record("Status", &sandbox.resume().with_options(options).await?))
+        })
     }
 
     fn destroy(&self, py: Python) -> PyResult<Call> {
@@ -231,6 +245,25 @@ impl Sandbox {
     }
 
     #[pyo3(signature = (**options))]
+    fn sync(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
+        self.call(py, |sandbox| async move {
+            Ok(Outcome::record("SyncReport", &sandbox.sync().with_options(options).await?))
+        })
+    }
+
+    fn fetch(&self, py: Python, folder: Option<Any>) -> PyResult<Call> {
+        let folder = folder.map(|folder| argument::host_path("dir", &folder)).transpose()?;
+        self.call(py, |sandbox| async move {
+            let mut fetch = sandbox.fetch();
+            if let Some(folder) = folder {
+                fetch = fetch.to(folder);
+            }
+            Ok(Outcome::record("ApplyReport", &fetch.await?))
+        })
+    }
+
+    #[pyo3(signature = (**options))]
     fn snapshot(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
         let options = options::parse(py, options)?;
         self.call(py, |sandbox| async move {
@@ -242,6 +275,12 @@ impl Sandbox {
         let snapshot = argument::snapshot(&snapshot)?;
         self.call(py, |sandbox| async move {
             Ok(Outcome::record("Snapshot", &sandbox.rollback(snapshot).await?))
+        })
+    }
+
+    fn rollback_to_start(&self, py: Python) -> PyResult<Call> {
+        self.call(py, |sandbox| async move {
+            Ok(Outcome::record("Snapshot", &sandbox.rollback_to_start().await?))
         })
     }
 

@@ -17,6 +17,9 @@ use crate::terminal::signals::Signals;
 
 #[derive(Args)]
 pub struct SandboxArgs {
+    /// A name to use in place of its id, which no other sandbox of the project has
+    #[arg(long)]
+    pub name: Option<String>,
     /// The folder to copy into the workspace
     #[arg(long, value_name = "PATH", value_hint = ValueHint::DirPath, conflicts_with = "input")]
     pub repo: Option<PathBuf>,
@@ -67,6 +70,7 @@ pub async fn create(
         create = create.set(key, value);
     }
     let create = create.with_options(CreateOptions {
+        name: args.name,
         profile: args.profile,
         repo: args.repo.or(args.input),
         snapshot: args.snapshot,

@@ -12,8 +12,9 @@ use serde_json::json;
 use super::Context;
 use super::run::{CANNOT_RUN, EXIT_CODES, StartArgs, conclude};
 use super::target::Target;
+use crate::terminal::output::is_broken_pipe;
 use crate::terminal::signals::Signals;
-use crate::terminal::{interactive, table};
+use crate::terminal::{interactive, logs, table};
 
 #[derive(Subcommand)]
 pub enum Verb {
@@ -32,6 +33,16 @@ pub enum Verb {
     },
     /// List a sandbox's background processes
     Processes(Target),
+    /// Print the output that is kept of a background process
+    Logs {
+        #[command(flatten)]
+        target: Target,
+        /// The process's id
+        process: String,
+        /// Go on printing until the process ends
+        #[arg(long, short)]
+        follow: bool,
+    },
     /// Join a background process or a shared terminal; `~.` at the start of a line leaves a terminal
     #[command(after_help = EXIT_CODES)]
     Attach {
@@ -75,6 +86,9 @@ impl Verb {
                 cx.output.show_record(process.info())?;
             }
             Self::Processes(target) => processes(cx, &cx.attach(target)?).await?,
+            Self::Logs { target, process, follow } => {
+                show_logs(&cx.attach(target)?.process(process).await?, follow).await?
+            }
             Self::Attach { target, process } => {
                 return attach(cx, &cx.attach(target)?, &process).await;
             }
@@ -134,6 +148,14 @@ async fn attach(cx: &Context, sandbox: &Sandbox, id: &str) -> Result<u8> {
     match interactive::join(&process, false, &mut signals).await.transpose() {
         Some(ended) => conclude(cx, ended, &mut signals).await,
         None => Ok(signals.exit_code().unwrap_or(0)),
+    }
+}
+
+async fn show_logs(process: &Process, follow: bool) -> Result<()> {
+    let shown = if follow { logs::follow(process).await } else { logs::so_far(process).await };
+    match shown {
+        Err(error) if is_broken_pipe(&error) => Ok(()),
+        shown => shown,
     }
 }
 

@@ -5,6 +5,8 @@ mod changes;
 mod create;
 mod host;
 mod install;
+mod lifecycle;
+mod list;
 mod live;
 mod members;
 mod operate;
@@ -16,7 +18,8 @@ pub mod values;
 
 use clap::Subcommand;
 pub use run::CANNOT_RUN;
-use sandboxer_core::{Broker, ErrorCode, Result, Sandbox, cancellable};
+use sandboxer_core::{Broker, ErrorCode, Identity, Result, Sandbox, cancellable};
+pub use target::SANDBOX;
 use target::Target;
 
 use crate::terminal::output::Output;
@@ -31,6 +34,8 @@ pub enum Verb {
     Live(live::Verb),
     #[command(flatten)]
     Members(members::Verb),
+    #[command(flatten)]
+    Lifecycle(lifecycle::Verb),
     #[command(flatten)]
     Operate(operate::Verb),
     #[command(flatten)]
@@ -56,7 +61,11 @@ impl Verb {
 
     /// Whether a pipe is there for something other than JSON.
     pub fn has_own_output(&self) -> bool {
-        self.runs_a_command() || matches!(self, Self::Changes(changes::Verb::Diff { .. }))
+        self.runs_a_command()
+            || matches!(
+                self,
+                Self::Changes(changes::Verb::Diff { .. }) | Self::Live(live::Verb::Logs { .. })
+            )
     }
 
     /// Returns the exit code.
@@ -65,6 +74,7 @@ impl Verb {
             Self::Run(verb) => verb.run(cx).await,
             Self::Live(verb) => verb.run(cx).await,
             Self::Members(verb) => verb.run(cx).await,
+            Self::Lifecycle(verb) => verb.run(cx).await,
             Self::Operate(verb) => verb.run(cx).await,
             Self::Transfer(verb) => verb.run(cx).await,
             Self::Changes(verb) => verb.run(cx).await,
@@ -82,7 +92,9 @@ pub struct Context {
 
 impl Context {
     fn attach(&self, target: Target) -> Result<Sandbox> {
-        let sandbox = self.broker.attach(target.id, target.identity.into())?;
+        let identity = Identity::from(target.identity);
+        let id = self.broker.resolve(&target.id, Some(&identity.project))?;
+        let sandbox = self.broker.attach(id, identity)?;
         match target.member {
             Some(member) => sandbox.as_member(member),
             None => Ok(sandbox),

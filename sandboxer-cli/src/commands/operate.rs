@@ -4,40 +4,26 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use sandboxer_core::embed::WithOptions;
-use sandboxer_core::options::{GcOptions, ListOptions};
-use sandboxer_core::{AuditEntry, Result, State, Status, build_reachability_report};
-use serde_json::json;
+use sandboxer_core::options::GcOptions;
+use sandboxer_core::{AuditEntry, Result, SandboxId, build_reachability_report};
 
 use super::Context;
-use super::target::{Operator, Target};
+use super::list::{self, ListArgs};
+use super::target::Operator;
 use super::values::duration;
 use crate::terminal::table;
+
+const UNSAVED: &str = "its changes were never applied, pulled or snapshotted; --all removes it";
 
 #[derive(Subcommand)]
 pub enum Verb {
     /// Show a sandbox's status
     Get(Operator),
-    /// List sandboxes, oldest first
-    List {
-        /// Only those in this state
-        #[arg(long)]
-        state: Option<State>,
-        /// Only those of this project
-        #[arg(long)]
-        project: Option<String>,
-    },
+    /// List the sandboxes that are not destroyed, oldest first
+    List(ListArgs),
     /// Show where a sandbox is and how commands get to it
     Reachability(Operator),
-    /// Move a sandbox's expiry
-    SetTtl {
-        #[command(flatten)]
-        target: Target,
-        /// Its time to live from now, such as 30m
-        #[arg(value_parser = duration)]
-        ttl: Duration,
-    },
-    /// Kill what runs in a sandbox and remove its files
-    Destroy(Operator),
+
     /// Remove the sandboxes that ended long ago, and what crashes left
     Gc {
         /// How long ago they must have ended [default: 24h]
@@ -59,81 +45,43 @@ impl Verb {
     pub async fn run(self, cx: &Context) -> Result<u8> {
         let Context { broker, output } = cx;
         match self {
-            Self::Get(sandbox) => output.show_record(&broker.get(sandbox.id).await?)?,
-            Self::List { state, project } => list(cx, ListOptions { state, project }).await?,
+            Self::Get(sandbox) => {
+                output.show_record(&broker.get(sandbox.resolve(broker)?).await?)?
+            }
+            Self::List(args) => list::run(cx, args).await?,
             Self::Reachability(sandbox) => {
-                output.show_record(&build_reachability_report(&broker.get(sandbox.id).await?))?
+                let status = broker.get(sandbox.resolve(broker)?).await?;
+                output.show_record(&build_reachability_report(&status))?
             }
-            Self::SetTtl { target, ttl } => {
-                output.show_record(&cx.attach(target)?.set_ttl(ttl).await?)?
-            }
-            Self::Destroy(sandbox) => destroy(cx, &sandbox.id).await?,
             Self::Gc { older_than, dry_run, all } => {
                 return gc(cx, GcOptions { older_than, dry_run, all }).await;
             }
-            Self::Audit(sandbox) => audit(cx, &sandbox.id).await?,
+            Self::Audit(sandbox) => audit(cx, &sandbox.resolve(broker)?).await?,
         }
         Ok(0)
     }
-}
-
-async fn list(cx: &Context, options: ListOptions) -> Result<()> {
-    let statuses = cx.broker.list().with_options(options).await?;
-    let row = |status: &Status| {
-        [
-            status.sandbox_id.to_string(),
-            status
-                .reason
-                .as_ref()
-                .map_or(status.state.to_string(), |reason| format!("{} ({reason})", status.state)),
-            match &status.host {
-                Some(host) => format!("{} on {host}", status.backend),
-                None => status.backend.clone(),
-            },
-            status.identity.actor.clone(),
-            status.identity.project.clone(),
-            status.created_at.to_string(),
-            status
-                .expires_at
-                .filter(|_| status.state == State::Ready)
-                .map(|at| at.to_string())
-                .unwrap_or_default(),
-        ]
-    };
-    let heading = ["ID", "STATE", "BACKEND", "ACTOR", "PROJECT", "CREATED", "EXPIRES"];
-    cx.output.show(&statuses, || table::rows(heading, statuses.iter().map(row)))
-}
-
-async fn destroy(cx: &Context, id: &str) -> Result<()> {
-    cx.broker.destroy(id).await?;
-    // A record that was damaged is gone by now.
-    let status = match cx.broker.get(id).await {
-        Ok(status) => json!(status),
-        Err(_) => json!({ "sandbox_id": id, "state": State::Destroyed }),
-    };
-    cx.output.show(&status, || format!("destroyed {id}\n"))
 }
 
 async fn gc(cx: &Context, options: GcOptions) -> Result<u8> {
     let verb = if options.dry_run { "would remove" } else { "removed" };
     let report = cx.broker.gc().with_options(options).await?;
     cx.output.show(&report, || {
-
         let removed = report.removed.iter().map(|id| format!("{verb} {id}\n"));
         let failed = report
             .failed
             .iter()
             .map(|it| format!("cannot remove {}: {}\n", it.sandbox_id, it.error));
         let spared = report.spared.iter().map(|it| {
-    let (id, size) = (&it.sandbox_id, indicatif::HumanBytes(it.size));
-    format!("spared {id} ({size}): its changes were never applied, pulled or snapshotted; --all removes it\n")
-});
-let text: String = removed.chain(spared).chain(failed).collect(); if text.is_empty() { "nothing to remove\n".into() } else { text }
+            let size = indicatif::HumanBytes(it.size);
+            format!("spared {} ({size}): {UNSAVED}\n", it.sandbox_id)
+        });
+        let text: String = removed.chain(spared).chain(failed).collect();
+        if text.is_empty() { "nothing to remove\n".into() } else { text }
     })?;
     Ok((!report.failed.is_empty()).into())
 }
 
-async fn audit(cx: &Context, id: &str) -> Result<()> {
+async fn audit(cx: &Context, id: &SandboxId) -> Result<()> {
     let entries = cx.broker.audit(id).await?;
     let row = |entry: &AuditEntry| {
         let number =

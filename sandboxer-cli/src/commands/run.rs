@@ -12,7 +12,7 @@ use sandboxer_core::profile::Limit;
 use sandboxer_core::{ErrorCode, ExecResult, Identity, Outcome, Result, Sandbox};
 
 use super::create::SandboxArgs;
-use super::target::{IdentityArgs, Target};
+use super::target::{IdentityArgs, Target, name_or_id};
 use super::values::{duration, size, variable};
 use super::{Context, create, live};
 use crate::terminal::output::{self, Output, is_broken_pipe};
@@ -44,6 +44,9 @@ pub enum Verb {
     Run {
         #[command(flatten)]
         sandbox: SandboxArgs,
+        /// Do not destroy it: it lasts as one from `create` does
+        #[arg(long)]
+        keep: bool,
         #[command(flatten)]
         command: CommandArgs,
         #[command(flatten)]
@@ -131,8 +134,8 @@ impl Verb {
     /// Returns the exit code.
     pub async fn run(self, cx: &Context) -> Result<u8> {
         match self {
-            Self::Run { sandbox, command, identity } => {
-                run(cx, sandbox, identity.into(), command).await
+            Self::Run { sandbox, keep, command, identity } => {
+                run(cx, sandbox, keep, identity.into(), command).await
             }
             Self::Create { sandbox, identity } => {
                 create::detached(cx, sandbox, identity.into()).await
@@ -151,16 +154,20 @@ impl Verb {
 async fn run(
     cx: &Context,
     sandbox: SandboxArgs,
+    keep: bool,
     identity: Identity,
     command: CommandArgs,
 ) -> Result<u8> {
     let mut signals = Signals::catch()?;
-    let sandbox = match create::create(cx, sandbox, identity, false, &mut signals).await {
-        Ok((sandbox, _)) => sandbox,
+    let (sandbox, status) = match create::create(cx, sandbox, identity, keep, &mut signals).await {
+        Ok(created) => created,
         Err(error) => return signals.exit_code().ok_or(error),
     };
     let code = execute(cx, &sandbox, command, &mut signals).await;
-    if let Err(error) = sandbox.destroy().await {
+    if keep {
+        let name = name_or_id(&status);
+        output::note(format_args!("kept {name}; `sandboxer destroy {name}` removes it"));
+    } else if let Err(error) = sandbox.destroy().await {
         output::warn(format_args!("cannot destroy {}: {error}", sandbox.id()));
     }
     code

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use indicatif::HumanBytes;
 use sandboxer_core::embed::{SnapshotOptions, WithOptions};
-use sandboxer_core::options::ImportOptions;
+use sandboxer_core::options::{ForkOptions, ImportOptions};
 use sandboxer_core::{Identity, Result, Sandbox, SnapKind, Snapshot};
 use serde_json::json;
 
@@ -36,17 +36,24 @@ pub enum Verb {
         #[command(subcommand)]
         verb: Option<SnapshotsVerb>,
     },
-    /// Return a sandbox's files to a snapshot, and end every process
+    /// Return a sandbox's files to a snapshot or to the start, and end every process
     Rollback {
         #[command(flatten)]
         target: Target,
         /// The id or the label of the snapshot
-        snapshot: String,
+        #[arg(required_unless_present = "start")]
+        snapshot: Option<String>,
+        /// Undo all that `diff` shows, with no need of a snapshot
+        #[arg(long, conflicts_with = "snapshot")]
+        start: bool,
     },
     /// Create a sandbox with the files that another has now
     Fork {
         #[command(flatten)]
         target: Target,
+        /// A name for the fork
+        #[arg(long)]
+        name: Option<String>,
         #[command(flatten)]
         new: ForkIdentity,
     },
@@ -115,10 +122,10 @@ impl Verb {
                 take(cx, &cx.attach(target)?, SnapshotOptions { label, kind, replace }).await
             }
             Self::Snapshots { verb } => manage(cx, verb.unwrap_or(SnapshotsVerb::List)).await,
-            Self::Rollback { target, snapshot } => {
-                rollback(cx, &cx.attach(target)?, &snapshot).await
+            Self::Rollback { target, snapshot, .. } => {
+                rollback(cx, &cx.attach(target)?, snapshot.as_deref()).await
             }
-            Self::Fork { target, new } => fork(cx, target, new).await,
+            Self::Fork { target, name, new } => fork(cx, target, name, new).await,
         }
     }
 }
@@ -142,21 +149,26 @@ async fn take(cx: &Context, sandbox: &Sandbox, options: SnapshotOptions) -> Resu
     .await
 }
 
-async fn rollback(cx: &Context, sandbox: &Sandbox, snapshot: &str) -> Result<u8> {
+/// With no snapshot, it goes back to the start.
+async fn rollback(cx: &Context, sandbox: &Sandbox, snapshot: Option<&str>) -> Result<u8> {
     let id = sandbox.id();
-    super::long(
-        |meter| sandbox.rollback(snapshot).on_progress(meter.listener()),
-        |Snapshot { snapshot_id: replaced, .. }| {
-            let report = json!({ "sandbox_id": id, "snapshot": snapshot, "replaced": replaced });
-            cx.output.show(&report, || {
-                format!("rolled {id} back to {snapshot}; to undo that, roll back to {replaced}\n")
-            })
-        },
-    )
-    .await
+    let show = |Snapshot { snapshot_id: replaced, .. }| {
+        let report = json!({ "sandbox_id": id, "snapshot": snapshot, "replaced": replaced });
+        cx.output.show(&report, || {
+            let to = snapshot.unwrap_or("the start");
+            format!("rolled {id} back to {to}; to undo that, roll back to {replaced}\n")
+        })
+    };
+    match snapshot {
+        Some(snapshot) => {
+            super::long(|meter| sandbox.rollback(snapshot).on_progress(meter.listener()), show)
+                .await
+        }
+        None => super::long(|_| sandbox.rollback_to_start(), show).await,
+    }
 }
 
-async fn fork(cx: &Context, target: Target, new: ForkIdentity) -> Result<u8> {
+async fn fork(cx: &Context, target: Target, name: Option<String>, new: ForkIdentity) -> Result<u8> {
     let mut identity = Identity::from(target.identity.clone());
     let sandbox = cx.attach(target)?;
     identity.actor = new.new_actor.unwrap_or(identity.actor);
@@ -166,7 +178,8 @@ async fn fork(cx: &Context, target: Target, new: ForkIdentity) -> Result<u8> {
 
     let mut signals = Signals::catch()?;
     let meter = Meter::new();
-    let fork = sandbox.fork().identity(identity).detach(true).on_progress(meter.listener());
+    let options = ForkOptions { name, identity: Some(identity), detach: true };
+    let fork = sandbox.fork().with_options(options).on_progress(meter.listener());
     let forked = fork.cancel_on(signals.arrival()).await;
     drop(meter);
     match forked {

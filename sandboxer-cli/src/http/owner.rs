@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use blake3::Hash;
 use sandboxer_core::embed::WithOptions;
-use sandboxer_core::options::CreateOptions;
+use sandboxer_core::options::{CreateOptions, ResumeOptions};
 use sandboxer_core::{
-    Broker, Error, ErrorCode, Identity, Result, Sandbox, SandboxId, Snapshot, State,
+    Broker, Error, ErrorCode, Identity, Result, Sandbox, SandboxId, Snapshot, State, Status,
 };
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 
 use super::ServeArgs;
 use super::refusal::Refusal;
@@ -29,12 +29,15 @@ pub struct Owner {
     max_sandboxes: usize,
 }
 
+#[derive(Default)]
 struct Tenant {
     hash: Option<Hash>,
     /// Counts against `--max-sandboxes` for as long as the sandbox may be live.
     permit: Option<OwnedSemaphorePermit>,
     /// Kept for its connection, with the identity that it gives.
     handle: Option<(Identity, Sandbox)>,
+    /// A resume locks this alone. A review would otherwise see the sandbox still stopped, and take its permit.
+    resuming: Arc<RwLock<()>>,
 }
 
 impl Tenant {
@@ -69,7 +72,7 @@ impl Owner {
             broker,
         };
         owner.profiles.iter().try_for_each(|name| owner.check_profile(name))?;
-        let tenant = |(id, hash)| (id, Tenant { hash, permit: None, handle: None });
+        let tenant = |(id, hash)| (id, Tenant { hash, ..Tenant::default() });
         owner.tenants().extend(owner.tokens.all()?.into_iter().map(tenant));
         Ok(owner)
     }
@@ -139,12 +142,7 @@ impl Owner {
         &self,
         make: impl IntoFuture<Output = Result<Sandbox>>,
     ) -> Result<Created, Refusal> {
-        if self.permits.available_permits() == 0 {
-            self.review().await;
-        }
-        let permit = Arc::clone(&self.permits).try_acquire_owned();
-        let permit = permit
-            .map_err(|_| Refusal::over("live sandboxes", self.max_sandboxes, "--max-sandboxes"))?;
+        let permit = self.permit().await?;
         let sandbox = make.await?;
         let (token, hash) = match self.tokens.issue(sandbox.id()) {
             Ok(issued) => issued,
@@ -153,9 +151,38 @@ impl Owner {
                 return Err(error.into());
             }
         };
-        let tenant = Tenant { hash: Some(hash), permit: Some(permit), handle: None };
+        let tenant = Tenant { hash: Some(hash), permit: Some(permit), ..Tenant::default() };
         self.tenants().insert(sandbox.id().clone(), tenant);
         Ok(Created { status: sandbox.status().await?, token })
+    }
+
+    /// Starts a sandbox again, if the limit allows one more. If that fails, the next review frees its permit.
+    pub async fn resume(
+        &self,
+        sandbox: &Sandbox,
+        ttl: Option<Duration>,
+    ) -> Result<Status, Refusal> {
+        let id = sandbox.id();
+        let resuming = self.tenants().get(id).map(|tenant| Arc::clone(&tenant.resuming));
+        let _alone = resuming.unwrap_or_default().write_owned().await;
+        let is_counted = self.tenants().get(id).is_some_and(|tenant| tenant.permit.is_some());
+        if !is_counted {
+            let permit = self.permit().await?;
+            if let Some(tenant) = self.tenants().get_mut(id) {
+                tenant.permit = Some(permit);
+            }
+        }
+        let resume = sandbox.resume().with_options(ResumeOptions { ttl, detach: true });
+        Ok(resume.keep_max_ttl(true).await?)
+    }
+
+    /// The right to one more live sandbox.
+    async fn permit(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+        if self.permits.available_permits() == 0 {
+            self.review().await;
+        }
+        let permit = Arc::clone(&self.permits).try_acquire_owned();
+        permit.map_err(|_| Refusal::over("live sandboxes", self.max_sandboxes, "--max-sandboxes"))
     }
 
     pub async fn destroy(&self, id: &SandboxId) -> Result<()> {
@@ -180,8 +207,13 @@ impl Owner {
 
     /// Gives a permit to each sandbox that is live, and to no other. Forgets those that are gone.
     async fn review(&self) {
-        let ids: Vec<_> = self.tenants().keys().cloned().collect();
-        for id in ids {
+        let known: Vec<_> = self
+            .tenants()
+            .iter()
+            .map(|(id, tenant)| (id.clone(), Arc::clone(&tenant.resuming)))
+            .collect();
+        for (id, resuming) in known {
+            let Ok(_no_resume) = resuming.try_read() else { continue };
             let state = self.broker.get(&id).await.map(|status| status.state);
             let mut tenants = self.tenants();
             let Some(tenant) = tenants.get_mut(&id) else { continue };

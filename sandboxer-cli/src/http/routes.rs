@@ -29,6 +29,8 @@ pub fn all() -> Table {
         .route(Method::DELETE, &at(""), "Destroy it", destroy)
         .route(Method::GET, &at("/reachability"), "Say how it is reached", reachability)
         .route(Method::POST, &at("/ttl"), "Move its expiry", set_ttl)
+        .route(Method::POST, &at("/stop"), "End its processes and keep its files", stop)
+        .route(Method::POST, &at("/resume"), "Start it again", resume)
         .route(Method::POST, &at("/exec"), "Run a command", exec)
         .route(Method::POST, &at("/files/read"), "Read a file", read)
         .route(Method::POST, &at("/files/write"), "Write a file", write)
@@ -67,6 +69,18 @@ async fn reachability(call: Call, (): ()) -> Result<ReachabilityReport> {
 
 async fn set_ttl(call: Call, request: TtlRequest) -> Result<Status> {
     Ok(call.attach(request.identity)?.set_ttl(request.ttl.0).await?)
+}
+
+async fn stop(call: Call, request: StopRequest) -> Result<Status> {
+    Ok(call.attach(request.identity)?.stop().await?)
+}
+
+async fn resume(call: Call, request: ResumeRequest) -> Result<Status> {
+    let sandbox = call.attach(request.identity)?;
+    let ttl = request.ttl.map(|ttl| ttl.0);
+    // A resume goes on when its client has left, so the counting of it must too.
+    let resumed = tokio::spawn(async move { call.owner.resume(&sandbox, ttl).await });
+    resumed.await.map_err(|error| Error::new(ErrorCode::Internal, error.to_string()))?
 }
 
 /// A result, or a stream of lines.

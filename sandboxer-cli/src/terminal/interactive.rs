@@ -5,9 +5,10 @@ use std::io::{self, Write};
 use rustix::stdio::{stdin, stdout};
 use rustix::termios::{self, OptionalActions, Termios};
 use sandboxer_core::{ExecResult, Process, Result};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::terminal::logs;
 use crate::terminal::signals::Signals;
 
 const DEFAULT_SIZE: (u16, u16) = (24, 80);
@@ -90,11 +91,7 @@ pub async fn join(
         std::future::pending().await
     };
     let show = async {
-        use sandboxer_core::OutputStream::{Stderr, Stdout};
-        let errors = async {
-            if has_terminal { Ok(()) } else { copy(process, Stderr, tokio::io::stderr()).await }
-        };
-        tokio::try_join!(copy(process, Stdout, tokio::io::stdout()), errors)?;
+        logs::follow(process).await?;
         process.wait().await
     };
     let result = tokio::select! {
@@ -108,29 +105,6 @@ pub async fn join(
         raw.was_cut_short = result.as_ref().is_none_or(|it| it.exit_code.is_none());
     }
     Ok(result)
-}
-
-async fn copy(
-    process: &Process,
-    stream: sandboxer_core::OutputStream,
-    mut to: impl AsyncWriteExt + Unpin,
-) -> Result<()> {
-    loop {
-        let chunk = process.read().stream(stream).await?;
-        if chunk.lost > 0 && process.info().pty.is_none() {
-            crate::terminal::output::warn(format_args!(
-                "{} bytes of {stream} are no longer kept",
-                chunk.lost
-            ));
-        }
-        if chunk.data.is_empty() {
-            return Ok(());
-        }
-        let shown = async { to.write_all(&chunk.data).await.and(to.flush().await) };
-        shown.await.map_err(|error| {
-            sandboxer_core::Error::from(io::Error::from(error.kind())).with_source(error)
-        })?;
-    }
 }
 
 /// `~.` at the start of a line leaves, and `~~` there is one `~`.

@@ -2,6 +2,7 @@
 //! coming in.
 
 pub mod interactive;
+pub mod logs;
 pub mod output;
 pub mod patch;
 pub mod progress;

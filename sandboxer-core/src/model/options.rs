@@ -119,6 +119,7 @@ options! {
         /// Whether files that git would ignore count.
         pub ignored: bool,
         /// Only these files and folders, relative to the workspace.
+        #[serde(deserialize_with = "forms::paths")]
         pub paths: Vec<PathBuf>,
     }
 

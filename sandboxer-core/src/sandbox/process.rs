@@ -186,6 +186,13 @@ impl Process {
         self.0.cursors[stream as usize].fetch_sub(length, Ordering::SeqCst);
     }
 
+    /// How many bytes of each stream are kept.
+    #[cfg(feature = "embed")]
+    #[doc(hidden)]
+    pub fn ring_size(&self) -> usize {
+        self.0.ring
+    }
+
     pub(crate) fn next_frame(&self) -> &Mutex<Instant> {
         &self.0.next_frame
     }

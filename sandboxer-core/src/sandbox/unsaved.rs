@@ -87,6 +87,20 @@ impl Sandbox {
         Ok(Some(sizes.fold(0, u64::saturating_add)))
     }
 
+    /// Whether a diff would show anything. This is not logged, and starts no container and no machine.
+    #[cfg(feature = "embed")]
+    pub(crate) async fn has_changes(&self, record: &Record) -> Result<bool> {
+        let (channel, _lease) =
+            if matches!(record.enforced.isolation.as_str(), "namespace" | "none") {
+                let (_, channel, lease) = self.channel_for_reading().await?;
+                (channel, lease)
+            } else {
+                let running = self.admit().await?;
+                (self.channel(&running).await?, None)
+            };
+        Ok(!is_empty(&self.diff().through(&channel, record).await?))
+    }
+
     /// The files outside the workspace that the workload may have written.
     async fn files_elsewhere(
         &self,

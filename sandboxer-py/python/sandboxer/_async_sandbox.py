@@ -66,6 +66,8 @@ class AsyncSandbox(Handle, Awaiting):
     processes = awaited_as(Sandbox.processes, _async_processes)
     status = awaited(Sandbox.status)
     set_ttl = awaited(Sandbox.set_ttl)
+    stop = awaited(Sandbox.stop)
+    resume = awaited(Sandbox.resume)
     destroy = awaited(Sandbox.destroy)
     exec = awaited(Sandbox.exec)
     forward = awaited(Sandbox.forward)
@@ -81,8 +83,11 @@ class AsyncSandbox(Handle, Awaiting):
     upload = awaited(Sandbox.upload)
     download = awaited(Sandbox.download)
     diff = awaited(Sandbox.diff)
+    sync = awaited(Sandbox.sync)
+    fetch = awaited(Sandbox.fetch)
     snapshot = awaited(Sandbox.snapshot)
     rollback = awaited(Sandbox.rollback)
+    rollback_to_start = awaited(Sandbox.rollback_to_start)
 
     @classmethod
     def attach(

@@ -14,6 +14,8 @@ from .records import ApplyReport, AuditEntry, Diagnosis, GcReport, Snapshot, Sta
 class Broker:
     """Every sandbox of one state directory, whichever process made it. It needs no identity.
 
+    An `id` may also be a name that only one project has.
+
     Its methods block. From asyncio, call them through `asyncio.to_thread`.
     """
 
@@ -32,6 +34,10 @@ class Broker:
     def get(self, id: str) -> Status:
         """One sandbox's status."""
         return wait(self._inner.get(id))
+
+    def stop(self, id: str) -> Status:
+        """Ends every process of a sandbox and keeps its files, for `Sandbox.resume`."""
+        return wait_for_change(self._inner.stop(id))
 
     def destroy(self, id: str) -> None:
         """Kills what runs in a sandbox and removes its files. Its record stays until `gc`."""

@@ -40,20 +40,24 @@ class Diff:
         """What `git apply` takes, with binaries, modes and links. It is made when first read."""
         return wait(self._inner.patch())
 
-    def apply(self, dir: Text | None = None, *, dry_run: bool = False) -> ApplyReport:
+    def apply(
+        self, dir: Text | None = None, *, merge: bool = False, dry_run: bool = False
+    ) -> ApplyReport:
         """Makes a folder of the host match the sandbox, wholly or not at all. It blocks.
 
-        It brings the branches to `refs/remotes/sandboxer/ID/`, and takes back what an earlier apply
-        wrote and the sandbox has since undone. `Broker.undo` puts back what it replaced.
+        It brings the branches to `refs/remotes/sandboxer/NAME/`, and takes back what an earlier
+        apply wrote and the sandbox has since undone. `Broker.undo` puts back what it replaced.
 
         Args:
             dir: By default, the repo that the sandbox was created on.
+            merge: Merges a text file that both sides have changed, three ways.
             dry_run: Only checks, and says what would be done.
 
         Raises:
-            ConflictError: The host has its own changes to a path that it would write.
+            ConflictError: The host has its own changes to a path that it would write, or with
+                `merge` to the same lines.
         """
-        return wait_for_change(self._inner.apply(dir, dry_run=dry_run))
+        return wait_for_change(self._inner.apply(dir, merge=merge, dry_run=dry_run))
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which has no patch."""

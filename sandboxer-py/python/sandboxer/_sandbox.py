@@ -14,7 +14,17 @@ from ._process import Forward, Process
 from ._twins import Blocking
 from ._types import Argv, Data, Duration, Env, Size, Text
 from .errors import SandboxNotFoundError
-from .records import ExecResult, FileInfo, Identity, Member, Snapshot, Status, TransferReport
+from .records import (
+    ApplyReport,
+    ExecResult,
+    FileInfo,
+    Identity,
+    Member,
+    Snapshot,
+    Status,
+    SyncReport,
+    TransferReport,
+)
 
 
 class Sandbox(Handle, Blocking):
@@ -34,6 +44,7 @@ class Sandbox(Handle, Blocking):
         cls,
         profile: Text | None = None,
         *,
+        name: str | None = None,
         repo: Text | None = None,
         snapshot: Snapshot | str | None = None,
         backend: str | None = None,
@@ -49,6 +60,8 @@ class Sandbox(Handle, Blocking):
 
         Args:
             profile: A profile's name or path. The default is `agent-dev`.
+            name: What `attach` and `Broker` take in place of its id: 1 to 64 of `A-Za-z0-9._-`. No
+                other sandbox of its project has it until this one is destroyed.
             repo: The folder that the workspace is a copy of. Without one, it starts empty.
             snapshot: What it starts from instead. `setup` is skipped, and the default profile is
                 that of the snapshot's sandbox.
@@ -71,6 +84,7 @@ class Sandbox(Handle, Blocking):
             snapshot,
             to_json(overrides),
             identity,
+            name=name,
             backend=backend,
             image=image,
             ttl=ttl,
@@ -83,9 +97,10 @@ class Sandbox(Handle, Blocking):
     def attach(
         cls, sandbox_id: str, *, identity: Identity | None = None, state_dir: Text | None = None
     ) -> Sandbox:
-        """A handle on an existing sandbox. Leaving a `with` block on it only lets go.
+        """A handle on an existing sandbox, by its id or by its name in the identity's project.
 
-        Each request gives `identity`, and is refused unless that is the sandbox's.
+        Each request gives `identity`, and is refused unless that is the sandbox's. Leaving a `with`
+        block on it only lets go.
         """
         return cls._attach(sandbox_id, identity, state_dir)
 
@@ -104,6 +119,24 @@ class Sandbox(Handle, Blocking):
     def set_ttl(self, duration: Duration) -> Status:
         """Moves the expiry to `duration` from now, within the profile's `max_ttl`."""
         return self._wait_for_change(self._inner.set_ttl(duration))
+
+    def stop(self) -> Status:
+        """Ends every process and keeps the files, for `resume`. It can be repeated."""
+        return self._wait_for_change(self._inner.stop())
+
+    def resume(self, *, ttl: Duration | None = None) -> Status:
+        """Starts a sandbox that has stopped or expired, also after a reboot or an upgrade.
+
+        It has the same id, files, diff base and members, and `setup` does not run again. One that
+        runs is left as it is. One that was not detached now ends with this process.
+
+        Args:
+            ttl: How long it is to live from now. The default is the profile's.
+
+        Returns:
+            Its status, whose `unclean_stop` is set if its last writes may be missing.
+        """
+        return self._wait_for_change(self._inner.resume(ttl=ttl))
 
     def destroy(self) -> None:
         """Kills what runs in the sandbox and removes its files. It can be repeated."""
@@ -258,14 +291,39 @@ class Sandbox(Handle, Blocking):
         call = self._inner.download(path, host_path, overwrite=overwrite, max_bytes=max_bytes)
         return self._wait_for_change(call)
 
-    def diff(self, since: Snapshot | str | None = None, *, ignored: bool = False) -> Diff:
+    def diff(
+        self,
+        since: Snapshot | str | None = None,
+        *,
+        paths: Iterable[Text] = (),
+        ignored: bool = False,
+    ) -> Diff:
         """What has changed in the workspace, through every fork and snapshot, or `since` one.
 
         Untracked files that git would ignore are only named, unless `ignored`. It also works after
-        the expiry.
+        the expiry. With `paths` it looks only at those files and folders, and has no branches.
         """
-        compared = self._wait(self._inner.diff(since, ignored=ignored))
+        compared = self._wait(self._inner.diff(since, paths=paths, ignored=ignored))
         return self._then(compared, lambda found: Diff(found, self._state_dir))
+
+    def sync(self, *, merge: bool = False) -> SyncReport:
+        """Brings the source repo's edits and commits into the sandbox, wholly or not at all.
+
+        The diff's base moves with them. With `merge`, a text file that both sides have changed is
+        merged three ways.
+
+        Raises:
+            ConflictError: Both sides have changed a file, or with `merge` the same lines of one.
+        """
+        return self._wait_for_change(self._inner.sync(merge=merge))
+
+    def fetch(self, dir: Text | None = None) -> ApplyReport:
+        """Brings the sandbox's branches to `refs/remotes/sandboxer/NAME/`, and no file.
+
+        `dir` is a clone, by default the repo that the sandbox was created on. It also works after
+        a stop or the expiry.
+        """
+        return self._wait_for_change(self._inner.fetch(dir))
 
     def snapshot(
         self, label: str | None = None, *, kind: str | None = None, replace: bool = False
@@ -286,12 +344,21 @@ class Sandbox(Handle, Blocking):
         """
         return self._wait_for_change(self._inner.rollback(snapshot))
 
-    def fork(self, *, identity: Identity | None = None, detach: bool = False) -> Sandbox:
+    def rollback_to_start(self) -> Snapshot:
+        """Undoes all that `diff` shows, and ends every process. It needs no snapshot.
+
+        As with `rollback`, the result is a snapshot of what was replaced.
+        """
+        return self._wait_for_change(self._inner.rollback_to_start())
+
+    def fork(
+        self, *, name: str | None = None, identity: Identity | None = None, detach: bool = False
+    ) -> Sandbox:
         """A new sandbox with this one's files and profile, and by default its identity.
 
         Leaving a `with` block on it destroys it.
         """
-        call = self._inner.fork(identity, detach=detach)
+        call = self._inner.fork(identity, name=name, detach=detach)
         return self._adopt(call, self._state_dir, identity or self._identity)
 
     @classmethod

@@ -32,6 +32,7 @@ __all__ = [
     "Snapshot",
     "Spared",
     "Status",
+    "SyncReport",
     "TransferReport",
     "build_reachability_report",
 ]
@@ -201,10 +202,11 @@ class Branch(Record):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ApplyReport(Record):
-    """What an `apply` or an `undo` did, or would do.
+    """What an `apply`, a `fetch` or an `undo` did, or would do.
 
     Attributes:
         changes: What was written or deleted in `folder`.
+        merged: The files in which both sides' changes were merged.
         refs: The refs that now hold the sandbox's commits.
         omitted: What stayed behind: all that the diff omits, and the `.git` of each repository
             whose commits could not be brought.
@@ -213,9 +215,30 @@ class ApplyReport(Record):
 
     folder: str
     changes: list[Change]
+    merged: list[str]
     refs: list[str]
     omitted: list[str]
     kept: str | None = None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class SyncReport(Record):
+    """What a `sync` did.
+
+    Attributes:
+        changes: What was written or deleted in the workspace.
+        merged: The files in which both sides' changes were merged.
+        refs: The refs inside that now hold the source's commits.
+        omitted: What has changed in the source and was not brought: what git ignores or cannot be
+            read, and the `.git` of each repository whose commits could not be brought.
+        withheld: The credentials that were left out, as they are from the first copy.
+    """
+
+    changes: list[Change]
+    merged: list[str]
+    refs: list[str]
+    omitted: list[str]
+    withheld: list[str]
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -325,6 +348,10 @@ class Status(Record):
     Attributes:
         state: `provisioning`, `ready`, `expired`, `stopped`, `failed` or `destroyed`.
         reason: Why it is in that state, such as `creator_exited`.
+        unclean_stop: After a resume: how it had ended, such as `guest_killed`, if that was no clean
+            stop. Its last writes may then be missing or cut short.
+        repo: The folder of this host that it, or its first ancestor, was created on.
+        parent: The sandbox that it was forked from, or whose snapshot it was created from.
         expires_at: When it stops by itself. It has none until it is ready.
         workdir: Where commands start, inside.
         warnings: What will not work inside, each with its fix.
@@ -333,8 +360,12 @@ class Status(Record):
     """
 
     sandbox_id: str
+    name: str | None = None
     state: str
     reason: str | None = None
+    unclean_stop: str | None = None
+    repo: str | None = None
+    parent: str | None = None
     profile: str
     backend: str
     identity: Identity

@@ -65,6 +65,10 @@ pub fn path<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Er
     Ok(Option::deserialize(from)?.map(|OsText(path)| path.into()))
 }
 
+pub fn paths<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<PathBuf>, D::Error> {
+    Ok(Vec::deserialize(from)?.into_iter().map(|OsText(path)| path.into()).collect())
+}
+
 pub fn env<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(OsString, OsString)>, D::Error> {
     from.deserialize_map(Variables)
 }
