@@ -33,8 +33,8 @@ super::words! {
         Reopen,
         /// A sandbox can be stopped, and started again for work on the same files.
         Resume,
-        /// The workload's home and temporary folders are the sandbox's own, so that a `filesystem`
-        /// snapshot may hold them and a rollback replace them.
+        /// The workload's home and temporary folders are the sandbox's own, so that a `filesystem` snapshot
+        /// may hold them and a rollback replace them.
         PrivateFolders,
 /// A snapshot of its own kind restarts the machine. It leaves a new guest, for the broker to claim.
         ColdSnapshots,

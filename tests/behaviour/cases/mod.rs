@@ -6,6 +6,7 @@ mod cancelling;
 mod caps;
 mod changes;
 mod cli;
+mod cli_names;
 mod collecting;
 mod compose;
 mod containers;
@@ -21,6 +22,7 @@ mod hosts;
 mod images;
 mod inheriting;
 mod inside;
+mod interrupting;
 mod isolation;
 mod keeping;
 mod killing;
@@ -37,10 +39,12 @@ mod output;
 mod processes;
 mod pulling;
 mod refusals;
+mod resuming;
 mod sharing_state;
 mod snapshots;
 mod ssh;
 mod state;
+mod syncing;
 mod transfer;
 mod workspace;
 
@@ -48,7 +52,7 @@ use crate::harness::Case;
 use crate::harness::role::Role;
 
 pub fn role(name: &str) -> Option<Role> {
-    [faults::CALLER, exhaustion::STARVED, images::DETACHER]
+    [faults::CALLER, interrupting::CALLER, exhaustion::STARVED, images::DETACHER]
         .iter()
         .find(|role| role.0 == name)
         .map(|role| role.1)
@@ -83,6 +87,8 @@ pub fn on_every_backend() -> Vec<Case> {
         output::cases,
         processes::cases,
         refusals::cases,
+        resuming::cases,
+        syncing::cases,
         snapshots::cases,
         transfer::cases,
         workspace::cases,
@@ -92,8 +98,12 @@ pub fn on_every_backend() -> Vec<Case> {
 
 pub fn only_on(backend: &str) -> Vec<Case> {
     let modules: &[fn() -> Vec<Case>] = match backend {
-        "podman" | "docker" => &[containers::cases, images::cases, faults::cases, model::cases],
-        "namespace" | "bwrap" => &[exhaustion::cases, faults::cases, model::cases],
+        "podman" | "docker" => {
+            &[containers::cases, images::cases, faults::cases, interrupting::cases, model::cases]
+        }
+        "namespace" | "bwrap" => {
+            &[exhaustion::cases, faults::cases, interrupting::cases, model::cases]
+        }
         "compose-ssh" => &[ssh::cases, compose::cases],
         "vm-packer" => &[ssh::cases, machines::cases],
         "multipass" => &[multipass::cases],
@@ -104,7 +114,7 @@ pub fn only_on(backend: &str) -> Vec<Case> {
 }
 
 pub fn once() -> Vec<Case> {
-    [cli::cases, engines::cases, hosts::cases, keeping::cases, state::cases]
+    [cli::cases, cli_names::cases, engines::cases, hosts::cases, keeping::cases, state::cases]
         .iter()
         .flat_map(|cases| cases())
         .collect()
