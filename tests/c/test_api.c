@@ -309,6 +309,45 @@ static void work_is_diffed_applied_and_undone(sandboxer_sandbox *sandbox) {
   CHECK(unlink(path) == 0 && rmdir(folder) == 0);
 }
 
+static void a_named_sandbox_is_stopped_resumed_and_synced(sandboxer_sandbox *unused) {
+  sandboxer_sandbox *created, *sandbox;
+  sandboxer_broker *broker;
+  sandboxer_changes *changes;
+  sandboxer_buffer *buffer;
+  (void)unused;
+  CHECK(system("git init -qb main repo && seq 9 >repo/file") == 0);
+  OK(sandboxer_create("{\"name\": \"fix\", \"repo\": \"repo\"}", NULL, &created, &error));
+  OK(sandboxer_attach("fix", NULL, &sandbox, &error));
+  CHECK(strcmp(sandboxer_id(sandbox), sandboxer_id(created)) == 0);
+  CHECK(exit_code_of(sandbox, "sed -i s/1/one/ file; touch other; git commit -q --allow-empty -m inside") == 0);
+  OK(sandboxer_stop(sandbox, NULL, &buffer, &error));
+  CHECK(holds(buffer, "\"state\":\"stopped\""));
+  OK(sandboxer_fetch(sandbox, NULL, NULL, NULL, &buffer, &error));
+  CHECK(holds(buffer, "refs/remotes/sandboxer/fix/main"));
+  FAILS(sandboxer_fetch(sandbox, "missing", NULL, NULL, NULL, &error), "file_not_found");
+  OK(sandboxer_resume(sandbox, "{\"ttl\": \"1m\"}", &buffer, &error));
+  CHECK(holds(buffer, "\"state\":\"ready\""));
+
+  CHECK(system("sed -i s/9/nine/ repo/file") == 0);
+  FAILS(sandboxer_sync(sandbox, NULL, NULL, NULL, &error), "conflict");
+  OK(sandboxer_sync(sandbox, "{\"merge\": true}", NULL, &buffer, &error));
+  CHECK(holds(buffer, "\"merged\":[\"file\"]"));
+  OK(sandboxer_diff(sandbox, "{\"paths\": [\"other\"]}", NULL, &changes, &error));
+  OK(sandboxer_changes_json(changes, &buffer, &error));
+  CHECK(holds(buffer, "\"changes\":[{\"path\":\"other\",\"kind\":\"added\"}]"));
+  sandboxer_changes_free(changes);
+  OK(sandboxer_rollback_to_start(sandbox, NULL, NULL, NULL, &error));
+  CHECK(exit_code_of(sandbox, "grep nine file && ! grep one file") == 0);
+
+  OK(sandboxer_broker_new(NULL, &broker, &error));
+  OK(sandboxer_broker_stop(broker, "fix", NULL, &buffer, &error));
+  CHECK(holds(buffer, "\"state\":\"stopped\""));
+  OK(sandboxer_broker_destroy(broker, "fix", &error));
+  sandboxer_broker_free(broker);
+  sandboxer_sandbox_free(sandbox);
+  sandboxer_sandbox_free(created);
+}
+
 static void a_member_drives_a_terminal(sandboxer_sandbox *sandbox) {
   const char *argv[] = {"sh", "-c", "read line; stty size; exit $line"};
   sandboxer_sandbox *bob;
@@ -373,6 +412,7 @@ int main(void) {
   passed += RUN(another_thread_can_cancel_even_a_flood);
   passed += RUN(files_go_in_and_out);
   passed += RUN(work_is_diffed_applied_and_undone);
+  passed += RUN(a_named_sandbox_is_stopped_resumed_and_synced);
   passed += RUN(a_member_drives_a_terminal);
   passed += RUN(the_broker_sees_a_sandbox_through_its_life);
   passed += RUN(bad_input_is_an_error_object);

@@ -41,7 +41,12 @@ def test_the_service_keeps_to_its_document(tmp_path, broker):
         # A request that fits the schema can still name no file, or another identity.
         checks.positive_data_acceptance.enabled = false
         [[operations]]
-        include-name = ["DELETE /v1/sandboxes/{{id}}", "POST /v1/sandboxes/{{id}}/ttl"]
+        include-name = [
+            "DELETE /v1/sandboxes/{{id}}",
+            "POST /v1/sandboxes/{{id}}/ttl",
+            "POST /v1/sandboxes/{{id}}/stop",
+            "POST /v1/sandboxes/{{id}}/resume",
+        ]
         headers = {{ Authorization = "Bearer {doomed.token}" }}
         parameters = {{ "path.id" = "{doomed.id}" }}
     """)
@@ -55,5 +60,5 @@ def test_the_service_keeps_to_its_document(tmp_path, broker):
         relay.shutdown()
     assert service.stop() == 0
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 17" in done.stdout, done.stdout
+    assert "Tested: 19" in done.stdout, done.stdout
     assert {"exec", "write_file", "diff", "snapshot"} <= {it.op for it in broker.audit(box.id)}

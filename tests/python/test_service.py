@@ -20,6 +20,7 @@ def serve(tmp_path, monkeypatch):
     profiles = tmp_path / "config/sandboxer/profiles"
     profiles.mkdir(parents=True)
     (profiles / "shared.toml").write_text('exec.when_busy = "wait"\ncredentials.routes = ["git"]')
+    (profiles / "brief.toml").write_text('ttl = "3s"\nmax_ttl = "3s"')
     (profiles / "bound.toml").write_text('workspace.mode = "bind"')
     (profiles / "host.toml").write_text('backend = "local"')
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
@@ -92,6 +93,8 @@ def test_a_client_sets_only_the_options_that_are_offered(serve):
         ("/exec", {"argv": ["true"], "merge_stderr": 1}, "merge_stderr"),
         ("/exec", {"argv": ["true"], "max_output": "33MiB"}, "max_output"),
         ("/files/read", {"path": "a", "max_bytes": 1 << 30}, "max_bytes"),
+        ("/fork", {"name": "mine"}, "name"),
+        ("/resume", {"detach": False}, "detach"),
         ("/snapshots", {"label": "mine"}, "label"),
     ]:
         answer = box.call(route, **body)
@@ -173,6 +176,45 @@ def test_a_client_that_leaves_cancels_its_exec(serve, sleeper, stream, first):
         sleeper.starts()
     sleeper.ends()
     assert box.ok("/exec", argv=["true"])["exit_code"] == 0
+
+
+def test_a_resumed_sandbox_has_its_files_and_counts_against_the_limit_again(serve):
+    service = serve("--max-sandboxes", "1")
+    box = service.create()
+    box.ok("/exec", argv=["touch", "a", "b"])
+    assert code(box.call("/stop", identity={"actor": "other"})) == (403, "identity_mismatch")
+    assert box.ok("/stop")["state"] == "stopped"
+    assert box.ok("/diff", paths=["b"])["changes"] == [{"path": "b", "kind": "added"}]
+
+    other = service.create()
+    assert code(box.call("/resume")) == (429, "resource_exhausted")
+    other.ok("/stop")
+    assert box.ok("/resume", ttl="1m")["state"] == box.ok("/resume")["state"] == "ready"
+    assert box.ok("/exec", argv=["ls"])["stdout"] == "a\nb\n"
+    assert code(service.call(*CREATE, {})) == (429, "resource_exhausted")
+
+    for _ in range(5):
+        box.ok("/stop")
+        other.ok("/stop")
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda it: it.call("/resume"), [box, other] * 3))
+        assert sorted(it.ok("", "GET")["state"] for it in (box, other)) == ["ready", "stopped"]
+
+
+def test_a_resume_does_not_renew_max_ttl(serve):
+    box = serve("--allow-profile", "brief").create(profile="brief")
+    eventually(lambda: box.ok("", "GET")["state"] == "expired")
+    assert code(box.call("/resume")) == (410, "expired")
+
+
+def test_a_path_takes_only_a_whole_id(serve):
+    service = serve()
+    box = service.create()
+    for prefix in (box.id[:12], box.id[4:]):
+        answer = service.call("GET", f"/v1/sandboxes/{prefix}", None, box.token)
+        assert code(answer) == (401, "unauthenticated")
+    assert code(service.call(*CREATE, {"name": "fix"})) == (400, "invalid_request")
+    assert box.call("/sync")[0] == box.call("/fetch")[0] == 404
 
 
 def test_sandboxes_and_tokens_outlive_the_service(serve):
