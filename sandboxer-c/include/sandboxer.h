@@ -28,7 +28,8 @@
 #include <stdint.h>
 
 /**
- * The operator's view of a state directory. It needs no identity.
+ * The operator's view of a state directory. It needs no identity. A `sandbox_id` may also be a name
+ * that only one project has.
  */
 typedef struct sandboxer_broker sandboxer_broker;
 
@@ -112,6 +113,15 @@ int sandboxer_broker_get(const sandboxer_broker *broker,
                          sandboxer_error **error);
 
 /**
+ * Ends every process of a sandbox and keeps its files. It has no options. `status` may be NULL.
+ */
+int sandboxer_broker_stop(const sandboxer_broker *broker,
+                          const char *sandbox_id,
+                          const char *options,
+                          sandboxer_buffer **status,
+                          sandboxer_error **error);
+
+/**
  * Kills what runs in a sandbox and removes its files.
  */
 int sandboxer_broker_destroy(const sandboxer_broker *broker,
@@ -175,7 +185,8 @@ void sandboxer_cancel_free(sandboxer_cancel *cancel);
 
 /**
  * Gives what has changed in the workspace through every fork and snapshot, also after the expiry.
- * Options: "since", a snapshot to compare with instead; "ignored". `cancel` may be NULL.
+ * Options: "since", a snapshot to compare with instead; "ignored"; "paths", a list of the only files
+ * and folders to look at. `cancel` may be NULL.
  */
 int sandboxer_diff(const sandboxer_sandbox *sandbox,
                    const char *options,
@@ -200,7 +211,8 @@ int sandboxer_changes_patch(const sandboxer_changes *changes,
 /**
  * Makes a folder of the host match the sandbox, wholly or not at all, and brings its branches:
  * "conflict" if the host has its own changes to one of those paths. `folder` may be NULL, for
- * the repo that the sandbox was created on. Options: "dry_run".
+ * the repo that the sandbox was created on. Options: "dry_run"; "merge", with which only
+ * overlapping lines are a conflict.
  */
 int sandboxer_changes_apply(const sandboxer_changes *changes,
                             const char *folder,
@@ -208,14 +220,38 @@ int sandboxer_changes_apply(const sandboxer_changes *changes,
                             sandboxer_error **error);
 
 /**
- * `sandboxer_changes_apply` with a report: JSON with "folder", "changes", "refs" and "omitted".
- * `report` may be NULL.
+ * `sandboxer_changes_apply` with a report: JSON with "folder", "changes", "merged", "refs" and
+ * "omitted". `report` may be NULL.
  */
 int sandboxer_changes_apply_report(const sandboxer_changes *changes,
                                    const char *folder,
                                    const char *options,
                                    sandboxer_buffer **report,
                                    sandboxer_error **error);
+
+/**
+ * Brings the sandbox's branches to `refs/remotes/sandboxer/NAME/` of a clone, and no file. `folder`
+ * may be NULL, for the repo that the sandbox was created on. It has no options. `cancel` and
+ * `report` may be NULL; that is as the report of an apply.
+ */
+int sandboxer_fetch(const sandboxer_sandbox *sandbox,
+                    const char *folder,
+                    const char *options,
+                    const sandboxer_cancel *cancel,
+                    sandboxer_buffer **report,
+                    sandboxer_error **error);
+
+/**
+ * Brings the source repo's edits and commits into the sandbox, wholly or not at all: "conflict" if
+ * the sandbox has changed one of those files too. Options: "merge", with which only overlapping
+ * lines are a conflict. `cancel` and `report` may be NULL; that is JSON, with "changes", "merged",
+ * "refs", "omitted" and "withheld".
+ */
+int sandboxer_sync(const sandboxer_sandbox *sandbox,
+                   const char *options,
+                   const sandboxer_cancel *cancel,
+                   sandboxer_buffer **report,
+                   sandboxer_error **error);
 
 /**
  * Puts back what the last apply or pull in `folder` replaced or deleted, and removes what it added. It
@@ -564,9 +600,9 @@ void sandboxer_process_free(sandboxer_process *process);
 /**
  * Creates a sandbox. `cancel` may be NULL; a create that it cancels is undone, and is "cancelled".
  *
- * Options: "profile", "repo", "snapshot", "backend", "image", "ttl", "overrides" (keys of a profile),
- * "identity" (with "actor", "project", "session_id", "run_id"), "detach", "allow_unisolated",
- * "state_dir".
+ * Options: "name", "profile", "repo", "snapshot", "backend", "image", "ttl", "overrides" (keys of a
+ * profile), "identity" (with "actor", "project", "session_id", "run_id"), "detach",
+ * "allow_unisolated", "state_dir".
  */
 int sandboxer_create(const char *options,
                      const sandboxer_cancel *cancel,
@@ -574,7 +610,8 @@ int sandboxer_create(const char *options,
                      sandboxer_error **error);
 
 /**
- * Gives a handle on an existing sandbox. Options: "identity", "state_dir".
+ * Gives a handle on an existing sandbox, by its id or by its name in the identity's project.
+ * Options: "identity", "state_dir".
  */
 int sandboxer_attach(const char *sandbox_id,
                      const char *options,
@@ -607,6 +644,25 @@ int sandboxer_set_ttl(const sandboxer_sandbox *sandbox,
                       double seconds,
                       sandboxer_buffer **status,
                       sandboxer_error **error);
+
+/**
+ * Ends every process and keeps the files. It can be repeated, and has no options. `status` may be
+ * NULL.
+ */
+int sandboxer_stop(const sandboxer_sandbox *sandbox,
+                   const char *options,
+                   sandboxer_buffer **status,
+                   sandboxer_error **error);
+
+/**
+ * Starts a sandbox that has stopped or expired, on the same files. One that runs is left as it is.
+ * Options: "ttl", "detach". `status` may be NULL; it has "unclean_stop" if the last writes may be
+ * missing.
+ */
+int sandboxer_resume(const sandboxer_sandbox *sandbox,
+                     const char *options,
+                     sandboxer_buffer **status,
+                     sandboxer_error **error);
 
 /**
  * Kills what runs in the sandbox and removes its files. It can be repeated, and frees no handle.
@@ -651,8 +707,18 @@ int sandboxer_rollback_report(const sandboxer_sandbox *sandbox,
                               sandboxer_error **error);
 
 /**
- * Creates a sandbox with the files that this one has now. Options: "identity" (by default the
- * same), "detach". `cancel` may be NULL.
+ * Undoes all that a diff shows, and ends every process. It has no options. `cancel` and `replaced`
+ * may be NULL; that is a snapshot of what was replaced.
+ */
+int sandboxer_rollback_to_start(const sandboxer_sandbox *sandbox,
+                                const char *options,
+                                const sandboxer_cancel *cancel,
+                                sandboxer_buffer **replaced,
+                                sandboxer_error **error);
+
+/**
+ * Creates a sandbox with the files that this one has now. Options: "name", "identity" (by default
+ * the same), "detach". `cancel` may be NULL.
  */
 int sandboxer_fork(const sandboxer_sandbox *sandbox,
                    const char *options,
