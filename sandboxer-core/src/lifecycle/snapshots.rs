@@ -52,10 +52,11 @@ impl Manager {
         let storage = names.find_anywhere(snapshot.as_ref()).await?;
         let key = storage.key().to_owned();
         let lock = names.lock().await?;
-        match self.store_holding(&storage)? {
-            Some(store) => store.take_names(&storage).await?,
-            None => drop(storage),
+        if let Some(store) = self.store_holding(&storage)? {
+            store.take_names(&storage).await?;
         }
+        // Storage that is open is not collected.
+        drop(storage);
         names.of(&key)?.iter().try_for_each(|name| names.remove(&lock, name))?;
         names.sync();
         drop(lock);
