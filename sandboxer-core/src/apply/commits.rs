@@ -116,7 +116,9 @@ impl Repository {
             let wanted = match &self.subfolder {
                 Some(subfolder) => {
                     let scratch = self.scratch(diff, moved).await?;
-                    Grafter::new(self.git.in_scratch(scratch), scratch, subfolder).graft(inside).await?
+                    Grafter::new(self.git.in_scratch(scratch), scratch, subfolder)
+                        .graft(inside)
+                        .await?
                 }
                 None => inside.clone(),
             };
@@ -144,7 +146,8 @@ impl Repository {
                 Ok(false)
             }
             Err(error) => {
-                Err(error.because(&format!("nothing was written: cannot bring commits to {folder:?}")))
+                Err(error
+                    .because(&format!("nothing was written: cannot bring commits to {folder:?}")))
             }
             brought => brought,
         }
@@ -228,7 +231,10 @@ fn scratch_repository(diff: &Diff, top: &[u8], common: &Path) -> Result<TempDir>
         fs::create_dir_all(at("objects/info"))?;
         fs::write(at("HEAD"), "ref: refs/heads/main\n")?;
         fs::write(at("config"), format.config())?;
-        fs::write(at("objects/info/alternates"), alternates.join("\n".as_ref()).as_encoded_bytes())?;
+        fs::write(
+            at("objects/info/alternates"),
+            alternates.join("\n".as_ref()).as_encoded_bytes(),
+        )?;
         if common.join("shallow").is_file() {
             fs::copy(common.join("shallow"), at("shallow"))?;
         }

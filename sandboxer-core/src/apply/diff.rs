@@ -139,7 +139,7 @@ async fn apply(
     // Before the files: the repository's config may include one of those.
     let mut commits = Vec::new();
     for moved in &contents.commits {
-        let brought = match Repository::open(state, &report.folder, &moved.top)? {
+        let brought = match Repository::taking(state, &report.folder, moved)? {
             Some(repository) => repository.bring(diff, moved, dry_run).await?,
             None => Refs::new(),
         };

@@ -17,7 +17,9 @@ use crate::profile::WorkspaceMode;
 use crate::snapshot::{self, SnapshotStorage};
 use crate::state::{Base, Lock, SNAPSHOTS, remove_tree};
 use crate::task::blocking;
-use crate::workspace::{self, LeftOut, Selection, View};
+use crate::workspace::git::settings::Settings;
+use crate::workspace::git::subfolder::{self, Subfolder};
+use crate::workspace::{self, ForGit, LeftOut, Selection, View};
 use crate::{Error, ErrorCode, Result};
 
 /// In the sandbox's folder of changes, while `setup` runs.
@@ -46,7 +48,7 @@ impl Unfinished {
                 Ok(None)
             }
             (None, Some(source)) => {
-                let files = self.select(backend, source, request)?;
+                let files = self.select(backend, source, request).await?;
                 match mode {
                     WorkspaceMode::Copy => return Ok(Some(files)),
                     WorkspaceMode::Layered => self.rest_on_repo(files, request).await?,
@@ -58,7 +60,7 @@ impl Unfinished {
         }
     }
 
-    fn select(
+    async fn select(
         &mut self,
         backend: &dyn Backend,
         source: &Path,
@@ -73,8 +75,36 @@ impl Unfinished {
         let mut files = files.without_credentials_but(&profile.workspace.include)?;
         files.exclude(&profile.workspace.exclude)?;
         let is_copy = profile.workspace.mode != WorkspaceMode::Bind;
+        if is_copy {
+            let for_git = self.prepare_git(&files).await?;
+            files = files.with_working_git(for_git);
+        }
         self.record.warnings.extend(workspace::advise(&mut files, &view, is_copy));
         Ok(files)
+    }
+
+    /// What the copy of a repo needs so that git works in it as it does in the source.
+    async fn prepare_git(&mut self, files: &Selection) -> Result<ForGit> {
+        let state = self.manager.state();
+        let source = files.root();
+        let Some(top) = subfolder::top_of(source) else { return Ok(ForGit::default()) };
+        let mut for_git = ForGit { settings: Settings::of(state, top).await?, repository: None };
+        if top != source
+            && files.copies_folder(".git/objects".as_ref())
+            && let Some(inherited) = Outer::of(source).and_then(|outer| outer.inherited())
+            && let Some(subfolder) = Subfolder::of(state, source)?
+        {
+            match subfolder.make_repository(state, &inherited, &for_git.settings).await {
+                Err(error) if error.code() == ErrorCode::BackendFailed => {
+                    self.record.warnings.push(format!(
+"git will not work inside: cannot read the enclosing repository {top:?}: {}",
+error.message()
+));
+                }
+                made => for_git.repository = made?,
+            }
+        }
+        Ok(for_git)
     }
 
     /// Settles what is shown in place of a bound folder's credentials, hooks and git configuration.
@@ -143,7 +173,13 @@ impl Unfinished {
         let writing = Arc::clone(&self.writing).lock_owned().await;
         let frozen = blocking(move |unwanted| {
             let (_writing, filled) = (writing, filled);
-            Ok(snapshot::freeze(&mut files.pack(), &filled.tree(), u64::MAX, &listener, unwanted)?)
+            Ok(snapshot::freeze(
+                &mut files.copied(),
+                &filled.tree(),
+                u64::MAX,
+                &listener,
+                unwanted,
+            )?)
         });
         self.note_copy(frozen.await)?;
         match name {

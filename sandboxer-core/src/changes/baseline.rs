@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::base_contents::{BaseContents, Checksums, checksum, damaged, unreadable};
 use super::git::branches::{self, Refs};
+use super::git::marks;
 use super::git::repository::{self, Indexes, Outer};
 use super::left_out::gitignore::{MAX_RULES, OuterRules, Rules};
 use super::left_out::ignored::{self, Listing};
@@ -24,6 +25,7 @@ use super::version::Known;
 use super::view::{Fetched, Place, View};
 use super::{RelPath, to_path};
 use crate::Result;
+use crate::workspace::git_index::MAX_INDEX;
 
 /// Ends an index that has [`Checksums`] after its [`Extras`], and then the CRC-32 of all three.
 const CHECKSUMMED: [u8; 8] = *b"sbxcrc32";
@@ -100,7 +102,9 @@ impl Baseline {
         let mut rules = Rules::new(&exclude, &extras.outer_rules);
         let seen = walk(view, &HashMap::new(), &mut rules, &mut Indexes::new(outer))?;
         for top in rules.into_repositories() {
-            let refs = branches::read(view, &top)?;
+            let mut refs = branches::read(view, &top)?;
+            let earlier = before_setup.and_then(|before| before.extras.refs.get(&top));
+            refs.extend(marks::read(view, &top, earlier)?);
             extras.refs.insert(top, refs);
         }
 
@@ -152,6 +156,17 @@ impl Baseline {
             crc.reset();
             Ok(())
         })?;
+        for (top, refs) in extras.refs.iter_mut().filter(|(_, refs)| !refs.is_empty()) {
+            let bytes = repository::git_file(view, top, "index", MAX_INDEX)?;
+            if !bytes.is_empty() {
+                let blob =
+                    Blob { kind: Kind::File, offset: writer.end(), length: bytes.len() as u64 };
+                writer.append(&bytes).context(action)?;
+                checksums.add(blob, checksum(&bytes));
+                marks::note_index(refs, blob);
+            }
+        }
+
         let index = Index { exclude, nodes };
         if let Some(before) = before_setup {
             let file = writer.file().and_then(File::try_clone).context(action)?;
@@ -189,9 +204,12 @@ impl Baseline {
         }
         let Extras { outer_rules, refs, copied, newest, .. } = &self.extras;
         let copied = copied.iter().filter(|(path, _)| keep(path));
+        let mut refs = refs.clone();
+        // Git's indexes are not copied.
+        refs.values_mut().for_each(|refs| _ = refs.remove(marks::INDEX));
         let extras = Extras {
             outer_rules: outer_rules.clone(),
-            refs: refs.clone(),
+            refs,
             copied: copied.map(|(path, known)| (path.clone(), *known)).collect(),
             newest: *newest,
             listing: None,
@@ -209,6 +227,11 @@ impl Baseline {
             Ok(known)
         };
         paths.map(known).collect()
+    }
+
+    /// Whether a repository that is not among the refs was not there. A bundle of version 1 has no refs.
+    pub fn has_every_repository(&self) -> bool {
+        self.contents.is_none() || self.extras.listing.is_some()
     }
 
     pub(super) fn blob(&self, path: &[u8]) -> Option<Blob> {

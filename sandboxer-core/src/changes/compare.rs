@@ -14,8 +14,8 @@ use sandboxer_guest::tree::{MAX_OMITTED, Mtime, ancestors};
 use super::baseline::{Baseline, Node};
 use super::diff::{Commits, Contents, Delta, Origin};
 use super::draft::Draft;
-use super::git::branches;
 use super::git::repository::{Indexes, Outer};
+use super::git::{branches, encoding, marks};
 use super::left_out::gitignore::Rules;
 use super::left_out::ignored::{self, Gone, Listing};
 use super::left_out::walk::{Seen, walk};
@@ -89,7 +89,10 @@ pub(crate) fn compare(
     let mut commits = Vec::new();
     // A commit holds other paths too.
     for top in repositories.into_iter().filter(|_| scope.origin.paths.is_empty()) {
-        commits.extend(comparison.commits(view, &mut draft, top)?);
+        commits.extend(match &scope.source {
+            Some(source) => moved_in_source(source.root(), base, top, unwanted)?,
+            None => comparison.commits(view, &mut draft, top)?,
+        });
     }
 
     let ignored = comparison.names_of_ignored(&deltas);
@@ -99,11 +102,12 @@ pub(crate) fn compare(
     omitted.truncate(MAX_OMITTED);
     let top_refs = base.extras.refs.get(&b""[..]);
     let contents = Contents {
+        encodings: encoding::of_changes(base, &deltas)?,
         deltas,
         private_folders,
         commits,
         omitted,
-        base_commit: top_refs.and_then(|refs| refs.values().next().cloned()),
+        base_commit: top_refs.and_then(|refs| marks::real(refs).next()).map(|(_, id)| id.clone()),
         origin: scope.origin.clone(),
     };
     let bundle = draft.writer.seal(&contents).context(|| CANNOT_KEEP)?;
@@ -368,31 +372,63 @@ impl Comparison<'_> {
     /// `None` if no ref of the repository at `top` has been made or moved.
     fn commits(&self, view: &mut View, draft: &mut Draft, top: RelPath) -> Result<Option<Commits>> {
         let mut refs = branches::read(view, &top)?;
-        if let Some(before) = self.base.extras.refs.get(&top) {
+        let before = self.base.extras.refs.get(&top);
+        if let Some(before) = before {
             refs.retain(|name, id| before.get(name) != Some(id));
         }
         if refs.is_empty() {
             return Ok(None);
         }
-        if self.scope.source.is_some() {
-            return Ok(Some(Commits { top, refs, objects: Vec::new() }));
-        }
         let source = self.scope.origin.source.as_deref();
-        let (paths, names): (Vec<_>, Vec<_>) =
-            branches::new_objects(view, &top, source)?.into_iter().unzip();
-        let mut objects = Vec::<(String, Blob)>::new();
-        view.fetch(&paths, |index, fetched| {
-            let taken = match fetched {
-                Fetched::Data(data) => draft.feed(None, data),
-                Fetched::Whole(_) => draft.keep(None, Some(Kind::File)).map(|[_, blob]| {
-                    objects.extend(blob.map(|blob| (names[index].clone(), blob)));
-                }),
-                Fetched::Missing | Fetched::Denied => draft.skip(),
-            };
-            taken.context(|| format!("cannot keep the commits of {:?}", to_path(&top)))
-        })?;
-        Ok(Some(Commits { top, refs, objects }))
+        let objects = branches::new_objects(view, &top, source)?;
+        let lfs_objects = branches::new_lfs_objects(view, &top, source)?;
+        Ok(Some(Commits {
+            refs,
+            objects: keep_objects(view, draft, objects)?,
+            lfs_objects: keep_objects(view, draft, lfs_objects)?,
+            is_of_subfolder: before.is_some_and(|marks| marks.contains_key(marks::SOURCE_COMMIT)),
+            top,
+        }))
     }
+}
+
+/// Puts these files of a git directory into the diff. Each is given by its path, and has a name.
+fn keep_objects(
+    view: &mut View,
+    draft: &mut Draft,
+    files: Vec<(RelPath, String)>,
+) -> Result<Vec<(String, Blob)>> {
+    let (paths, names): (Vec<_>, Vec<_>) = files.into_iter().unzip();
+    let mut objects = Vec::new();
+    view.fetch(&paths, |index, fetched| {
+        let taken = match fetched {
+            Fetched::Data(data) => draft.feed(None, data),
+            Fetched::Whole(_) => draft.keep(None, Some(Kind::File)).map(|[_, blob]| {
+                objects.extend(blob.map(|blob| (names[index].clone(), blob)));
+            }),
+            Fetched::Missing | Fetched::Denied => draft.skip(),
+        };
+        taken.context(|| format!("cannot keep {:?}", to_path(&paths[index])))
+    })?;
+    Ok(objects)
+}
+
+/// The refs of the source's repository at `top` that differ from the base, and its `HEAD` if that does.
+fn moved_in_source(
+    source: &Path,
+    base: &Baseline,
+    top: RelPath,
+    unwanted: &AtomicBool,
+) -> Result<Option<Commits>> {
+    let mut refs =
+        branches::refs_on_host(&source.join(to_path(&top)), source, unwanted)?.unwrap_or_default();
+    if let Some(before) = base.extras.refs.get(&top) {
+        // Not every base knows what was checked out.
+        refs.retain(|name, id| {
+            before.get(name).map_or(name != marks::SOURCE_HEAD, |old| old != id)
+        });
+    }
+    Ok((!refs.is_empty()).then(|| Commits { top, refs, ..Commits::default() }))
 }
 
 fn write_stamps(path: &Path, stamps: &Stamps) -> io::Result<()> {

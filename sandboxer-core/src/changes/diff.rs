@@ -13,11 +13,12 @@ use sandboxer_guest::tree::bundle::Blob;
 use serde::{Deserialize, Serialize};
 
 use super::git::branches::{Branch, Refs};
-use super::git::patch;
+use super::git::patch::Patcher;
 use super::version::{Known, Version};
 use super::{RelPath, SyncTimes, to_path};
 use crate::model::lossy;
 use crate::state::{Ancestor, StateDir};
+use crate::workspace::git::object::Format;
 use crate::{Error, Result, SandboxId};
 
 crate::model::words! {
@@ -91,6 +92,8 @@ pub(crate) struct Contents {
     pub omitted: Vec<RelPath>,
     /// A commit of the base, by which a clone of the source is known.
     pub base_commit: Option<String>,
+    /// The `working-tree-encoding` of each delta that has one.
+    pub encodings: BTreeMap<RelPath, String>,
     pub origin: Origin,
 }
 
@@ -113,12 +116,16 @@ pub(crate) struct Delta {
 }
 
 /// The refs that have moved in one repository.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Commits {
     pub top: RelPath,
     pub refs: Refs,
     /// The files of its `objects` folder that the source lacks.
     pub objects: Vec<(String, Blob)>,
+    /// The objects of git LFS that the source lacks, by id.
+    pub lfs_objects: Vec<(String, Blob)>,
+    /// Whether the repository was made for a subfolder, so that its commits belong in the enclosing one.
+    pub is_of_subfolder: bool,
 }
 
 /// Where a diff comes from.
@@ -195,19 +202,27 @@ impl Diff {
 
     /// Writes the patch, in memory that does not grow with it. This blocks.
     pub fn write_patch(&self, mut to: impl Write) -> Result<()> {
-        let bundle = &self.held.bundle;
-        let written = self.deltas().try_for_each(|delta| patch::write(bundle, delta, &mut to));
+        let written = self.deltas().try_for_each(|delta| self.patcher(delta).write(delta, &mut to));
         written.map_err(|error| {
             let kind = error.kind();
             Error::os("cannot write the patch", error).with_source(std::io::Error::from(kind))
         })
     }
 
+    fn patcher(&self, delta: &Delta) -> Patcher<'_> {
+        let Held { bundle, contents, .. } = &*self.held;
+        Patcher {
+            bundle,
+            format: contents.base_commit.as_deref().map(Format::of).unwrap_or_default(),
+            encoding: contents.encodings.get(&delta.path).map(String::as_str),
+        }
+    }
+
     /// One for each change, in their order: `None` for a binary file. This blocks.
     #[doc(hidden)]
     pub fn line_counts(&self) -> Result<Vec<Option<LineCounts>>> {
         let counts: std::io::Result<_> =
-            self.deltas().map(|delta| patch::count(&self.held.bundle, delta)).collect();
+            self.deltas().map(|delta| self.patcher(delta).count(delta)).collect();
         Ok(counts.context(|| "cannot read the diff")?)
     }
 

@@ -22,6 +22,9 @@ const MAX_LATE_BYTES: usize = 16 << 20;
 
 const STDIN_CHUNK: usize = 64 << 10;
 
+/// How much is kept of the output of a command of our own.
+const MAX_UPKEEP_OUTPUT: usize = 64 << 20;
+
 /// A command that has passed the profile's checks.
 pub struct Approved {
     pub exec: Exec,
@@ -109,6 +112,22 @@ pub async fn run(
         }
         ended => ended,
     }
+}
+
+/// Runs a command of our own, which takes no slot. Its timeout also bounds the pauses.
+pub async fn upkeep(channel: &Channel, exec: Exec, stdin: Option<Input<'_>>) -> Result<ExecResult> {
+    let timeout = exec.timeout.unwrap_or_default();
+    let stream = channel.request(Request::Upkeep(exec))?;
+    let mut exchange = Exchange {
+        stream: &stream,
+        sinks: [None, None],
+        output: Output::new(MAX_UPKEEP_OUTPUT, false),
+        deadline: Deadline::new(timeout, timeout),
+        queue: Some((timeout, timeout)),
+        queued: None,
+        started: Instant::now(),
+    };
+    exchange.drive(stdin, None).await
 }
 
 fn caller_failed(action: &str, error: io::Error) -> Error {

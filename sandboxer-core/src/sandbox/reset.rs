@@ -5,7 +5,7 @@ use sandboxer_guest::wire::Request;
 use super::Sandbox;
 use super::rollback::KEPT;
 use super::snapshots::Options;
-use crate::apply::Inbound;
+use crate::apply::{Inbound, RefsReset};
 use crate::changes::{Place, to_path};
 use crate::connection::{IDLE_TIMEOUT, within};
 use crate::profile::WorkspaceMode;
@@ -14,7 +14,7 @@ use crate::{Error, ErrorCode, Result, SnapKind, Snapshot};
 
 impl Sandbox {
     /// Returns the workspace to the diff's base, and ends every process: all that a diff shows is undone, and new
-    /// ignored files are removed. Files outside the workspace stay.
+    /// ignored files are removed. Git's branches, `HEAD` and index return too. Files outside the workspace stay.
     ///
     /// As with [`rollback`](Self::rollback), the result is a snapshot of what was replaced.
     #[tracing::instrument(skip_all, fields(sandbox = %self.id()))]
@@ -40,9 +40,12 @@ impl Sandbox {
         // The diff comes before the snapshot. A file that changes after it is a conflict, and so is not lost.
         let diff = cancel.or(self.diff().ignored(true).through(&channel, &record)).await?;
         let inside = Place::workspace(channel.clone(), None);
-        let (files, left) = cancel
-            .or(blocking(move |unwanted| Inbound::reverting(&diff, &inside, unwanted)))
-            .await?;
+        let base = cancel.or(self.base(&record)).await?;
+        let planned = blocking(move |unwanted| {
+            let refs = RefsReset::plan(&diff, &base.open()?)?;
+            Ok((Inbound::reverting(&diff, &inside, unwanted)?, refs))
+        });
+        let ((files, left), refs) = cancel.or(planned).await?;
         for path in left {
             tracing::warn!(
                 "{:?} stays as it is: git ignores it, so the base does not have its contents",
@@ -59,6 +62,7 @@ impl Sandbox {
         });
         let replaced = replaced.await?;
         files.write(&channel, cancel).await?;
+        refs.run(&channel).await?;
         if let Err(error) = manager.drop_automatic_snapshots(folder, KEPT).await {
             tracing::warn!(%error, "cannot delete what an earlier rollback replaced");
         }

@@ -1,6 +1,7 @@
 //! Bringing what has changed in the source repo into a sandbox.
 //!
-//! The files are written first, and the base moves after them. A base that is older than the files makes the
+//! Conflicts are found first. Then come the objects of commits, the files and the branches, and the base moves
+//! last. A base that is older than the files makes the
 //! host's edits look like the sandbox's, which harms nothing. One that was newer would make them look undone.
 
 use std::collections::BTreeMap;
@@ -9,13 +10,13 @@ use std::sync::atomic::AtomicBool;
 
 use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Force;
+use sandboxer_guest::tree::bundle::Blob;
 use serde::Serialize;
-use tempfile::TempPath;
 
 use super::Sandbox;
 use super::changes::{compare_in, history_since_syncs, origin_of};
-use crate::apply::{Inbound, existing_folder, refuse_sandbox_links};
-use crate::changes::{Baseline, Place, Scope, synced_path};
+use crate::apply::{Inbound, Incoming, existing_folder, refuse_sandbox_links};
+use crate::changes::{Baseline, Place, Refs, RelPath, Scope, synced_path};
 use crate::connection::Channel;
 use crate::model::lossy;
 use crate::model::options::SyncOptions;
@@ -23,7 +24,7 @@ use crate::profile::WorkspaceMode;
 use crate::state::{Folder, Record, StateDir};
 use crate::task::{Cancel, blocking};
 use crate::workspace::Selection;
-use crate::{Change, Error, ErrorCode, Result};
+use crate::{Change, Diff, Error, ErrorCode, Result};
 
 /// A sync, from [`Sandbox::sync`]. Await it.
 #[must_use = "nothing happens until it is awaited"]
@@ -87,22 +88,25 @@ async fn sync(sandbox: &Sandbox, options: SyncOptions, cancel: &Cancel) -> Resul
     let _lock = cancel.or(sandbox.lock_base()).await?;
     cancel.or(sandbox.own_base(&record)).await?;
     let channel = cancel.or(sandbox.channel(&record)).await?;
+    let state = sandbox.0.manager.state();
     let job = Job {
-        state: sandbox.0.manager.state().clone(),
+        state: state.clone(),
         folder: sandbox.0.folder.clone(),
         record: Record::clone(&record),
-        source,
+        source: source.clone(),
         channel: channel.clone(),
         merge: options.merge,
     };
-    let prepared = cancel.or(blocking(move |unwanted| job.prepare(unwanted))).await?;
-    prepared.files.write(&channel, cancel).await?;
-    if let Some(base) = prepared.base {
-        let moved =
-            base.persist(synced_path(&sandbox.0.folder.baseline())).map_err(|error| error.error);
-        moved.context(|| "the files were synced, but cannot move the diff's base")?;
-    }
-    Ok(prepared.report)
+    let Prepared { files, mut commits, base, mut report } =
+        cancel.or(blocking(move |unwanted| job.prepare(unwanted))).await?;
+    cancel.or(commits.bring_objects(state, &source, &channel)).await?;
+    files.write(&channel, cancel).await?;
+    commits.move_branches(&channel).await?;
+    let folder = sandbox.0.folder.clone();
+    blocking(move |_| base.finish(&commits.for_base, &folder)).await?;
+    report.refs = commits.refs;
+    report.omitted.splice(..0, commits.omitted);
+    Ok(report)
 }
 
 /// The real path of the repo that a sandbox can be synced with.
@@ -141,9 +145,31 @@ struct Job {
 /// A sync that has found no conflict, and has changed nothing yet.
 struct Prepared {
     files: Inbound,
-    /// What the base is to become, if it is to move.
-    base: Option<TempPath>,
+    commits: Incoming,
+    base: BaseMove,
     report: SyncReport,
+}
+
+/// What the base is to have after a sync.
+struct BaseMove {
+    base: Baseline,
+    files: BTreeMap<RelPath, Option<Blob>>,
+    /// It holds the contents of those files.
+    diff: Diff,
+}
+
+impl BaseMove {
+    /// Moves the base to the files, and to `refs`. This blocks.
+    fn finish(self, refs: &BTreeMap<RelPath, Refs>, folder: &Folder) -> Result<()> {
+        if self.files.is_empty() && refs.is_empty() {
+            return Ok(());
+        }
+        let staged =
+            self.base.stage_move(&self.files, &self.diff.held.bundle, refs, &folder.changes());
+        let staged = staged.map_err(|error| error.because("the files were synced"))?;
+        let moved = staged.persist(synced_path(&folder.baseline())).map_err(|error| error.error);
+        Ok(moved.context(|| "the files were synced, but cannot move the diff's base")?)
+    }
 }
 
 impl Job {
@@ -169,9 +195,10 @@ impl Job {
 
         let inside = Place::workspace(self.channel.clone(), None);
         let (files, moves) = Inbound::from_source(&diff, &history, &inside, self.merge, unwanted)?;
-        let staged = (!moves.is_empty()).then(|| {
-            base.stage_move(&moves, &diff.held.bundle, &BTreeMap::new(), &self.folder.changes())
-        });
+        let commits = match &scope.source {
+            Some(selection) => Incoming::find(&diff, &base, selection, unwanted)?,
+            None => Incoming::default(),
+        };
         let report = SyncReport {
             changes: files.changes.clone(),
             merged: files.merged.clone(),
@@ -183,6 +210,6 @@ impl Job {
                 .map(|path| path.to_string_lossy().into())
                 .collect(),
         };
-        Ok(Prepared { files, base: staged.transpose()?, report })
+        Ok(Prepared { files, commits, base: BaseMove { base, files: moves, diff }, report })
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use sandboxer_guest::error::Context;
-use sandboxer_guest::tree::Tally;
+use sandboxer_guest::tree::{Tally, transfer};
 use sandboxer_guest::wire::FileAction;
 use serde::Serialize;
 
@@ -17,8 +17,8 @@ use crate::model::options::TransferOptions;
 use crate::model::{Listener, lossy};
 use crate::state::Record;
 use crate::task::Cancel;
-use crate::workspace::{self, Selection};
-use crate::{AuditEntry, Progress, Result};
+use crate::workspace::{self, LoneLink, Selection};
+use crate::{AuditEntry, Error, Progress, Result};
 
 const MAX_DOWNLOAD: u64 = 16 << 30;
 
@@ -70,6 +70,8 @@ impl Sandbox {
     ///
     /// The credentials in a tree stay behind, as those of a repo do, unless the profile's
     /// `workspace.include` has them. One that `host_path` itself names is copied.
+    ///
+    /// As with `docker cp`, a `host_path` that is a link is copied as a link, unless it ends in `/` or `/.`.
     pub fn upload(&self, host_path: impl AsRef<Path>, path: impl AsRef<Path>) -> Transfer<'_> {
         self.transfer(true, path.as_ref(), host_path.as_ref())
     }
@@ -116,6 +118,8 @@ impl Transfer<'_> {
     #[tracing::instrument(name = "transfer", skip_all, fields(sandbox = %self.sandbox.id(), self.job.is_upload))]
     async fn send(self) -> Result<TransferReport> {
         let Self { sandbox, mut job, options } = self;
+        // Before the path is made absolute, which drops the `/.` that asks for a link's target.
+        let is_link = job.host_path.is_symlink();
         let host_path = std::path::absolute(&job.host_path);
         let entry = AuditEntry {
             path: Some(AuditEntry::text(&job.path)),
@@ -125,7 +129,9 @@ impl Transfer<'_> {
         let moved = sandbox.change(entry, |sandbox, cancel| async move {
             job.host_path =
                 host_path.context(|| format!("cannot use {:?} on the host", job.host_path))?;
-            if job.is_upload {
+            if job.is_upload && is_link {
+                upload_link(&sandbox, job, &cancel).await.map(TransferReport::of)
+            } else if job.is_upload {
                 upload(&sandbox, job, options, &cancel).await
             } else {
                 download(&sandbox, job, options, &cancel).await.map(TransferReport::of)
@@ -154,6 +160,27 @@ async fn upload(
     let sent = workspace::upload(files, Arc::clone(&stream), listener, options.max_bytes);
     let tally = sandbox.explained(cancel.interrupting(&stream, sent).await).await?;
     Ok(TransferReport { withheld: left_out.credentials(), ..TransferReport::of(tally) })
+}
+
+async fn upload_link(sandbox: &Sandbox, job: Job, cancel: &Cancel) -> Result<Tally> {
+    let Job { path, host_path, .. } = job;
+    refuse_sandbox_links(&host_path)?;
+    let Some((folder, name)) = path.parent().zip(path.file_name()) else {
+        let message =
+            format!("{host_path:?} is a link, which cannot take the place of the folder {path:?}");
+        return Err(Error::invalid(message)
+            .with_hint("add `/.` to its path to copy the folder that it leads to"));
+    };
+    let mut link = LoneLink::read(&host_path, name)?;
+    let call = Call { path: Path::new(".").join(folder), action: FileAction::Upload, user: None };
+    let stream = Arc::new(cancel.or(sandbox.open(call)).await?);
+    let never = Cancel::default();
+    let sent = workspace::relayed(Arc::clone(&stream), &never, move |relay, _| {
+        let tally = transfer(&mut link, relay, |_| Ok(()))?;
+        relay.recv_done()?;
+        Ok(tally)
+    });
+    sandbox.explained(cancel.interrupting(&stream, sent).await).await
 }
 
 /// Whether `folder` is itself one such as `~/.ssh` or `~/.config/gh`, and not just somewhere in one.

@@ -15,6 +15,7 @@ pub(crate) fn fingerprint(files: &Selection) -> Result<Option<String>> {
     hasher.update(files.root().as_os_str().as_bytes());
     // A frozen repo is not synced to disk, so none from before a restart is trusted.
     hasher.update(crate::state::pid_scope().unwrap_or_default().0.as_bytes());
+    let mut git_dirs = Vec::new();
     let mut folders = vec![Vec::new()];
     while !folders.is_empty() {
         let (mut below, mut index) = (Vec::new(), 0);
@@ -31,11 +32,24 @@ pub(crate) fn fingerprint(files: &Selection) -> Result<Option<String>> {
                     .update(&path)
                     .update(&[0])
                     .update(serde_json::json!(stamp).to_string().as_bytes());
-                below.extend((kind == Kind::Folder).then_some(path));
+                if kind == Kind::Folder {
+                    below.push(path);
+                } else if let Some(borrowed) =
+                    files.borrowed(std::ffi::OsStr::from_bytes(&path).as_ref())
+                {
+                    git_dirs.extend(borrowed.folders());
+                }
             }
             Ok(())
         })?;
         folders = below;
+    }
+    for git_dir in git_dirs {
+        let Some(name) = fingerprint(&Selection::all(&git_dir))? else { return Ok(None) };
+        hasher.update(name.as_bytes());
+    }
+    if let Some(for_git) = files.for_git() {
+        hasher.update(&for_git.fingerprint());
     }
     Ok(is_settled.then(|| format!(".{}", hasher.finalize().to_hex())))
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::Selection;
-use super::git::repositories::read_start;
+use super::git::repositories::{common_dir, read_start};
 use crate::host::SYSTEM_PATHS;
 
 /// What a sandbox sees of the host.
@@ -44,11 +44,19 @@ impl View<'_> {
 pub fn advise(source: &mut Selection, view: &View, is_copy: bool) -> Vec<String> {
     let root = source.root().to_owned();
     let mut warnings = Vec::new();
-    if let Some(git_dir) = foreign_git_dir(&root).filter(|_| source.keeps(".git".as_ref(), false)) {
-        let cause = format!(
-            "the repo is a linked worktree or a submodule, whose git directory {git_dir:?} lies outside it"
-        );
-        let fix = "create the sandbox on a full clone";
+    let is_out_of_reach = |_: &_| !source.gets_git_dir() && source.keeps(".git".as_ref(), false);
+    if let Some(git_dir) = foreign_git_dir(&root).filter(is_out_of_reach) {
+        let (cause, fix) = if is_copy {
+            let cause = format!(
+                "the repo's git directory {git_dir:?} lies outside it, and has a reftable or does not name it as its work tree"
+            );
+            (cause, "run `git worktree repair` in it, or create the sandbox on a full clone")
+        } else {
+            let cause = format!(
+                "the repo is a linked worktree or a submodule, whose git directory {git_dir:?} lies outside it"
+            );
+            (cause, "copy the repo and do not bind it, or bind a full clone")
+        };
         match view {
             View::Everything if is_copy => {
                 source.leave_out(".git");
@@ -61,7 +69,7 @@ pub fn advise(source: &mut Selection, view: &View, is_copy: bool) -> Vec<String>
             _ => warnings.push(format!("git will not work inside: {cause}; {fix}")),
         }
     }
-    let alternates = read(&root.join(".git/objects/info/alternates"));
+    let alternates = read(&common_dir(&git_dir(&root)).join("objects/info/alternates"));
     for objects in
         alternates.lines().map(Path::new).filter(|it| it.is_absolute() && !view.shows(it, &root))
     {

@@ -14,6 +14,7 @@ use super::git::borrowed::{Borrowed, without_work_tree};
 use super::git::repositories::is_git_dir;
 use super::git::secrets::{self, GitFile};
 use super::git::settings::Settings;
+use super::git::subfolder;
 
 /// What a copy of a repo gets so that git works in it.
 #[derive(Default)]
@@ -21,6 +22,21 @@ pub struct ForGit {
     pub settings: Settings,
     /// A folder whose `.git` is added, if the repo is a subfolder.
     pub repository: Option<TempDir>,
+}
+
+impl ForGit {
+    /// Bytes that differ if a copy would get something else.
+    pub fn fingerprint(&self) -> Vec<u8> {
+        let mut bytes = format!("{:?}", self.settings).into_bytes();
+        if let Some(made) = &self.repository {
+            for name in subfolder::DEFINING_FILES {
+                bytes.push(0);
+                bytes
+                    .extend(std::fs::read(made.path().join(".git").join(name)).unwrap_or_default());
+            }
+        }
+        bytes
+    }
 }
 
 /// A [`Selection`], as a [`Source`].
@@ -156,7 +172,8 @@ fn packs_of<'a>(files: &'a Selection, borrowed: Borrowed, dot_git: &Path) -> Vec
     let borrowed = Rc::new(borrowed);
     let pack_of = |folder: PathBuf| {
         let keep = {
-            let (borrowed, folder, dot_git) = (Rc::clone(&borrowed), folder.clone(), dot_git.to_owned());
+            let (borrowed, folder, dot_git) =
+                (Rc::clone(&borrowed), folder.clone(), dot_git.to_owned());
             move |path: &Path, is_folder| {
                 borrowed.takes(&folder, path) && files.keeps(&dot_git.join(path), is_folder)
             }

@@ -88,7 +88,7 @@ impl Screen {
         self.includes_any(path, is_folder) || repositories.tracking(&self.root.join(path)).is_some()
     }
 
-    fn includes_any(&self, path: &Path, is_folder: bool) -> bool {
+    pub fn includes_any(&self, path: &Path, is_folder: bool) -> bool {
         if self.includes.is_empty() {
             return false;
         }

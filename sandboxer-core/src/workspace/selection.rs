@@ -12,6 +12,8 @@ use sandboxer_guest::error::{Context, Fault};
 use sandboxer_guest::tree::Pack;
 
 use super::LeftOut;
+use super::copied::{Copied, ForGit};
+use super::git::borrowed::Borrowed;
 use super::git::repositories::Repositories;
 use super::git::secrets::GitFile;
 use super::screen::Screen;
@@ -68,6 +70,8 @@ pub struct Selection {
     screen: Option<Mutex<Screen>>,
     repositories: Mutex<Repositories>,
     left_out: LeftOut,
+    /// Set if this is the repo of a new sandbox.
+    for_git: Option<ForGit>,
 }
 
 impl Selection {
@@ -98,6 +102,7 @@ impl Selection {
             screen: None,
             repositories: Mutex::default(),
             left_out: LeftOut::default(),
+            for_git: None,
         }
     }
 
@@ -115,6 +120,21 @@ impl Selection {
     /// Like [`Self::without_credentials`], but keeps the credentials that match one of `patterns`.
     pub fn without_credentials_but(self, patterns: &[String]) -> Result<Self> {
         Ok(Self { includes: self.compile(patterns)?, ..self }.without_credentials())
+    }
+
+    /// Has [`Self::copied`] give a git directory to each work tree whose own lies outside, and add `for_git`.
+    pub fn with_working_git(self, for_git: ForGit) -> Self {
+        Self { for_git: Some(for_git), ..self }
+    }
+
+    pub fn for_git(&self) -> Option<&ForGit> {
+        self.for_git.as_ref()
+    }
+
+    /// The git directory that takes the place of the file or link at `path`, if one does.
+    pub fn borrowed(&self, path: &Path) -> Option<Borrowed> {
+        let top = path.parent().filter(|_| self.for_git.is_some() && path.ends_with(".git"))?;
+        Borrowed::of(&self.root.join(top), &self.root)
     }
 
     pub fn exclude(&mut self, patterns: &[String]) -> Result<()> {
@@ -168,12 +188,17 @@ impl Selection {
         withheld.is_none()
     }
 
+    /// Whether a copy has the folder at `path`.
+    pub fn copies_folder(&self, path: &Path) -> bool {
+        let folders: Vec<_> = path.ancestors().filter(|it| *it != Path::new("")).collect();
+        folders.iter().rev().all(|folder| self.keeps(folder, true))
+    }
+
     /// Whether a copy has the file at `path`, with nothing taken out of it.
     pub fn copies_as_it_is(&self, path: &Path) -> bool {
-        let mut folders: Vec<_> =
-            path.ancestors().skip(1).filter(|it| *it != Path::new("")).collect();
-        folders.reverse();
-        if !folders.iter().all(|folder| self.keeps(folder, true)) || !self.keeps(path, false) {
+        if !path.parent().is_none_or(|folder| self.copies_folder(folder))
+            || !self.keeps(path, false)
+        {
             return false;
         }
         let git_file =
@@ -195,18 +220,54 @@ impl Selection {
     fn is_in_copied_history(&self, path: &Path) -> bool {
         let mut repositories = lock(&self.repositories);
         let Some(git_dir) = repositories.tracking(&self.root.join(path)) else { return false };
-        let Ok(git_dir) = git_dir.strip_prefix(&self.root) else { return false };
+        let git_dir = match git_dir.strip_prefix(&self.root) {
+            Ok(git_dir) => git_dir,
+            Err(_) if self.gets_git_dir() => Path::new(".git"),
+            Err(_) => return false,
+        };
         !self.excludes.matched_path_or_any_parents(git_dir.join("objects"), true).is_ignore()
     }
 
+    /// Whether the copy's top gets a git directory that the root does not hold.
+    pub(super) fn gets_git_dir(&self) -> bool {
+        self.for_git.as_ref().is_some_and(|git| git.repository.is_some())
+            || self.borrowed(".git".as_ref()).is_some()
+    }
+
+    /// The selected files, and nothing else.
     pub fn pack(&self) -> Pack<'_> {
         let pack = Pack::filtered(&self.root, |path, is_folder| self.keeps(path, is_folder))
             .linkless(self.is_resolved);
-        let Some(screen) = &self.screen else { return pack };
-        pack.rewriting(|path, file| {
-            let kind = lock(screen).git_files.get(path).copied();
-            kind.map_or(Ok(None), |kind| self.scrub(kind, path, file))
-        })
+        if self.screen.is_none() {
+            return pack;
+        }
+        pack.rewriting(|path, file| self.scrubbed(path, file))
+    }
+
+    /// The selected files, with what [`Self::with_working_git`] adds.
+    pub fn copied(&self) -> Copied<'_> {
+        Copied::new(self)
+    }
+
+    /// The contents of `file` without its secrets, if it is one of git's and has any. [`Self::keeps`] must have
+    /// seen its `path`.
+    pub(super) fn scrubbed(&self, path: &Path, file: &File) -> Result<Option<Vec<u8>>, Fault> {
+        let kind =
+            self.screen.as_ref().and_then(|screen| lock(screen).git_files.get(path).copied());
+        kind.map_or(Ok(None), |kind| self.scrub(kind, path, file))
+    }
+
+    /// Like [`Self::scrubbed`], for a file whose path does not tell its `kind`.
+    pub(super) fn scrubbed_unless_included(
+        &self,
+        kind: GitFile,
+        path: &Path,
+        file: &File,
+    ) -> Result<Option<Vec<u8>>, Fault> {
+        match &self.screen {
+            Some(screen) if !lock(screen).includes_any(path, false) => self.scrub(kind, path, file),
+            _ => Ok(None),
+        }
     }
 
     /// For a tree that was walked with [`Self::keeps`] and not packed: those of git's files that hold

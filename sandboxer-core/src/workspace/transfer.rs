@@ -35,7 +35,7 @@ pub async fn copy(
         if owner.uid() != rustix::process::geteuid().as_raw() {
             unpack = unpack.owned_by(owner.uid(), owner.gid());
         }
-        Ok(transfer(&mut from.pack(), &mut unpack, observer(&listener, unwanted))?)
+        Ok(transfer(&mut from.copied(), &mut unpack, observer(&listener, unwanted))?)
     })
     .await
 }
@@ -48,7 +48,7 @@ pub async fn upload(
 ) -> Result<Tally> {
     relayed(stream, &Cancel::default(), move |relay, unwanted| {
         let bound = bounded("the upload", max_bytes.unwrap_or(u64::MAX), &listener, unwanted);
-        let tally = transfer(&mut from.pack(), relay, bound)?;
+        let tally = transfer(&mut from.copied(), relay, bound)?;
         relay.recv_done()?;
         Ok(tally)
     })

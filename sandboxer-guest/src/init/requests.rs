@@ -117,13 +117,20 @@ impl Guest {
         stream: &Arc<Stream>,
     ) -> Result<(), Fault> {
         let Claimed { commands, background, .. } = claimed;
-        if matches!(request, Request::Exec(_) | Request::Spawn(_) | Request::File(_)) {
+        if matches!(
+            request,
+            Request::Exec(_) | Request::Upkeep(_) | Request::Spawn(_) | Request::File(_)
+        ) {
             claimed.changes.settled().await;
         }
         match request {
             Request::Exec(exec) => {
                 let actor = claimed.actor(exec.user.as_deref(), member)?;
                 commands.run(exec, actor, stream).await
+            }
+            Request::Upkeep(exec) => {
+                let actor = claimed.actor(exec.user.as_deref(), member)?;
+                commands.run_upkeep(exec, actor, stream).await
             }
             Request::Spawn(spawn) => {
                 let actor = claimed.actor(spawn.exec.user.as_deref(), member)?;

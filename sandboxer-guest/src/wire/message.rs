@@ -73,6 +73,8 @@ pub enum Request {
     Replace(Vec<OsString>),
     /// As `Clear`, but each process first gets `SIGTERM` and a short grace.
     Terminate,
+    /// As `Exec`, for a command of sandboxer's own. It takes no slot, so it runs beside the workload's.
+    Upkeep(Exec),
 }
 
 /// A call on one path.

@@ -65,7 +65,13 @@ impl Delivered {
         Ok(Followed { refs: moves.into_keys().collect(), is_settled })
     }
 
-    async fn may_move(&self, git: &GitInside<'_>, now: &State, name: &str, full_name: &str) -> Result<bool> {
+    async fn may_move(
+        &self,
+        git: &GitInside<'_>,
+        now: &State,
+        name: &str,
+        full_name: &str,
+    ) -> Result<bool> {
         let new = &self.moved[name];
         match now.refs.get(full_name) {
             // One that the workload has deleted stays deleted.
@@ -86,7 +92,12 @@ impl Delivered {
 
     /// The branch (or none) and the commit that `HEAD` is to change to, since the source's has changed. It stays
     /// if the workload has checked out something else, or has made commits there.
-    async fn new_head(&self, git: &GitInside<'_>, now: &State, moves: &Refs) -> Result<Option<(&String, &String)>> {
+    async fn new_head(
+        &self,
+        git: &GitInside<'_>,
+        now: &State,
+        moves: &Refs,
+    ) -> Result<Option<(&String, &String)>> {
         let in_source = |name: &str| self.moved.get(name).or(self.base.get(name));
         let Some(branch) = in_source(marks::SOURCE_HEAD) else { return Ok(None) };
         let Some(commit) = in_source(or_head(branch)) else { return Ok(None) };

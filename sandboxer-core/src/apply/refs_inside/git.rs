@@ -117,7 +117,8 @@ impl GitInside<'_> {
             }
         }
         state.commit = match head {
-            "" => Some(self.run(&["rev-parse", "HEAD"]).await?.trim().into()).filter(|id: &String| is_id(id)),
+            "" => Some(self.run(&["rev-parse", "HEAD"]).await?.trim().into())
+                .filter(|id: &String| is_id(id)),
             _ => state.refs.get(head).cloned(),
         };
         Ok(state)
@@ -142,7 +143,9 @@ impl GitInside<'_> {
         };
         let refused = |why: &str| Error::new(ErrorCode::BackendFailed, why);
         match exec::upkeep(self.channel, command, stdin).await {
-            Ok(result) => Ok(result.check().map_err(|error| refused(error.message()))?.stdout_text()),
+            Ok(result) => {
+                Ok(result.check().map_err(|error| refused(error.message()))?.stdout_text())
+            }
             Err(error) if error.code() == ErrorCode::ProgramNotFound => {
                 Err(refused("the sandbox has no git"))
             }

@@ -51,7 +51,12 @@ struct Moved {
 
 impl Incoming {
     /// Finds what has moved, given the diff of the source, of which `files` are copied. This blocks.
-    pub fn find(diff: &Diff, base: &Baseline, files: &Selection, unwanted: &AtomicBool) -> Result<Self> {
+    pub fn find(
+        diff: &Diff,
+        base: &Baseline,
+        files: &Selection,
+        unwanted: &AtomicBool,
+    ) -> Result<Self> {
         let mut incoming = Self::default();
         for commits in &diff.held.contents.commits {
             let top = &commits.top;
@@ -84,7 +89,12 @@ impl Incoming {
     }
 
     /// Brings the objects, and sets `refs/remotes/host/`. No branch moves yet.
-    pub async fn bring_objects(&mut self, state: &StateDir, source: &Path, channel: &Channel) -> Result<()> {
+    pub async fn bring_objects(
+        &mut self,
+        state: &StateDir,
+        source: &Path,
+        channel: &Channel,
+    ) -> Result<()> {
         for moved in std::mem::take(&mut self.waiting) {
             let inside = GitInside { channel, top: &moved.top };
             let delivered = match &moved.refs {
@@ -92,7 +102,9 @@ impl Incoming {
                 None => deliver_subfolder(state, source, &inside, moved.base.as_ref()).await,
             };
             if let Some(delivered) = self.unless_refused(&moved.top, delivered)? {
-                self.refs.extend(marks::real(&delivered.moved).map(|(name, _)| format!("{REMOTE}{name}")));
+                self.refs.extend(
+                    marks::real(&delivered.moved).map(|(name, _)| format!("{REMOTE}{name}")),
+                );
                 self.delivered.push(delivered);
             }
         }
@@ -180,7 +192,8 @@ async fn deliver_subfolder(
         let range = format!("{earlier}..{}", commit.id);
         let log = subfolder.git.read(&["rev-list", "--header", &range], b"").await?;
         let log = String::from_utf8_lossy(&log);
-        let originals = log.lines().filter_map(|line| line.strip_prefix(ORIGINAL)?.strip_prefix(' '));
+        let originals =
+            log.lines().filter_map(|line| line.strip_prefix(ORIGINAL)?.strip_prefix(' '));
         parents.extend(originals.filter(|id| is_id(id)).map(String::from));
     }
     let present = ids_in(&inside.tell(&CHECK_PRESENCE, parents.join("\n") + "\n").await?);
@@ -189,7 +202,9 @@ async fn deliver_subfolder(
     let parents = ids_in(&inside.run(&args).await?);
 
     let mut tip = parents.first().cloned().unwrap_or_default();
-    if parents.len() > 1 || inside.run(&["rev-parse", &format!("{tip}^{{tree}}")]).await?.trim() != tree {
+    if parents.len() > 1
+        || inside.run(&["rev-parse", &format!("{tip}^{{tree}}")]).await?.trim() != tree
+    {
         send(inside, subfolder.git.pack([&tree], &earlier_tree).await?).await?;
         let text = stand_in(&commit, &tree, &parents);
         let stored = inside.tell(&["hash-object", "-t", "commit", "-w", "--stdin"], text).await?;
@@ -215,11 +230,14 @@ async fn send(inside: &GitInside<'_>, pack: File) -> Result<()> {
 }
 
 async fn set_remote_refs(inside: &GitInside<'_>, now: &State, moved: &Refs) -> Result<()> {
-    let wanted: Refs = marks::real(moved).map(|(name, id)| (format!("{REMOTE}{name}"), id.clone())).collect();
+    let wanted: Refs =
+        marks::real(moved).map(|(name, id)| (format!("{REMOTE}{name}"), id.clone())).collect();
     let earlier = now.refs.keys().filter(|name| name.starts_with(REMOTE));
     let in_the_way = earlier.filter(|name| wanted.keys().any(|new| is_nested(name, new)));
     inside.update(in_the_way.map(|name| format!("delete {name}\n")).collect(), REASON).await?;
-    inside.update(wanted.iter().map(|(name, id)| format!("update {name} {id}\n")).collect(), REASON).await
+    inside
+        .update(wanted.iter().map(|(name, id)| format!("update {name} {id}\n")).collect(), REASON)
+        .await
 }
 
 fn no_git() -> Error {
@@ -230,7 +248,11 @@ fn no_git() -> Error {
 struct FreshFile(File);
 
 impl AsyncRead for FreshFile {
-    fn poll_read(mut self: Pin<&mut Self>, _: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        _: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         let read = self.0.read(buffer.initialize_unfilled());
         Poll::Ready(read.map(|length| buffer.advance(length)))
     }

@@ -96,16 +96,23 @@ impl Repository {
     }
 
     async fn reset_refs(&self, git: &GitInside<'_>, now: &State) -> Result<()> {
-        let plain = marks::real(&self.refs).filter(|(name, _)| *name != "HEAD" && !is_stash_or_work_tree(name));
-        let wanted: Refs = plain.map(|(name, id)| (full_name(name, &now.refs), id.clone())).collect();
-        let is_work = |name: &&String| ["refs/heads/", "refs/tags/", "refs/notes/"].iter().any(|it| name.starts_with(it));
+        let plain = marks::real(&self.refs)
+            .filter(|(name, _)| *name != "HEAD" && !is_stash_or_work_tree(name));
+        let wanted: Refs =
+            plain.map(|(name, id)| (full_name(name, &now.refs), id.clone())).collect();
+        let is_work = |name: &&String| {
+            ["refs/heads/", "refs/tags/", "refs/notes/"].iter().any(|it| name.starts_with(it))
+        };
         let made = now.refs.keys().filter(is_work).filter(|name| !wanted.contains_key(*name));
         // Deletions go first and apart, since `a/b` may have taken the place of `a`.
         git.update(made.map(|name| format!("delete {name}\n")).collect(), REASON).await?;
         let differing = wanted.iter().filter(|(name, id)| now.refs.get(*name) != Some(id));
-        git.update(differing.map(|(name, id)| format!("update {name} {id}\n")).collect(), REASON).await?;
+        git.update(differing.map(|(name, id)| format!("update {name} {id}\n")).collect(), REASON)
+            .await?;
 
-        for name in self.moved.keys().filter(|it| it.starts_with("worktrees/") && it.ends_with("/HEAD")) {
+        for name in
+            self.moved.keys().filter(|it| it.starts_with("worktrees/") && it.ends_with("/HEAD"))
+        {
             let command = match self.refs.get(name) {
                 Some(id) => format!("update {name} {id}\n"),
                 None => format!("delete {name}\n"),
@@ -135,11 +142,23 @@ impl Repository {
         Ok(())
     }
 
-    async fn reset_index(&self, git: &GitInside<'_>, now: &State, commit: Option<&String>) -> Result<()> {
+    async fn reset_index(
+        &self,
+        git: &GitInside<'_>,
+        now: &State,
+        commit: Option<&String>,
+    ) -> Result<()> {
         if let Some(index) = &self.index {
-            write_file(git.channel, to_path(&self.top).join(&now.git_dir).join("index"), &index.bytes).await?;
+            write_file(
+                git.channel,
+                to_path(&self.top).join(&now.git_dir).join("index"),
+                &index.bytes,
+            )
+            .await?;
             // A sync may have moved the base since that index was kept.
-            let Some(commit) = commit.filter(|commit| **commit != index.commit) else { return Ok(()) };
+            let Some(commit) = commit.filter(|commit| **commit != index.commit) else {
+                return Ok(());
+            };
             let from = Some(&*index.commit).filter(|it| !it.is_empty());
             if git.move_index(from, commit).await? {
                 return Ok(());

@@ -2,16 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
 use sandboxer_guest::tree::inventory::Kind;
-use sandboxer_guest::tree::{ancestors, is_one_name, join};
+use sandboxer_guest::tree::{Force, ancestors, is_one_name, join};
 use serde::Serialize;
 
 use super::reftable::{self, Value};
-use super::repository;
-use crate::changes::view::View;
+use super::{marks, repository};
+use crate::changes::left_out::gitignore::below;
+use crate::changes::view::{Place, View};
 use crate::changes::{RelPath, to_path};
 use crate::model::lossy;
+use crate::workspace::git::borrowed::Borrowed;
+use crate::workspace::git::object::{is_hex, is_id, to_hex};
+use crate::workspace::git::repositories::{common_dir, git_dir_of, read_start};
 use crate::{Result, workspace};
 
 /// The size limit for the refs of one repository, stored and expanded.
@@ -39,7 +44,49 @@ pub(crate) type Refs = BTreeMap<String, String>;
 /// The refs of the repository at `top`.
 pub fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
     let git_dir = repository::git_dir(view, top)?;
-    let in_git_dir = |name: &[u8]| join(&git_dir, name);
+    read_in(view, &git_dir)
+}
+
+/// The refs that a sync brings from the host's repository at `top`, with the mark [`marks::SOURCE_HEAD`]. `None`
+/// if a copy of `root` does not get that repository. Both are real paths.
+pub fn refs_on_host(top: &Path, root: &Path, unwanted: &AtomicBool) -> Result<Option<Refs>> {
+    let Some(own) = git_dir_of(top) else { return Ok(None) };
+    let common = common_dir(&own);
+    // A linked worktree within `root` has the refs of another repository there.
+    let is_copied = own == common && own.starts_with(root) || Borrowed::of(top, root).is_some();
+    if !is_copied {
+        return Ok(None);
+    }
+    let place = Place::Folder(common.clone(), Force::No);
+    let mut refs = read_in(&mut View::new(&place, unwanted), b"")?;
+    refs.retain(|name, _| !is_stash_or_work_tree(name));
+    let head = read_start(&own.join("HEAD"), 4096);
+    if own != common {
+        refs.remove("HEAD");
+        let commit = str::from_utf8(head.trim_ascii()).ok().filter(|id| is_id(id));
+        refs.extend(commit.map(|id| ("HEAD".into(), id.into())));
+    }
+    refs.extend(marks::head(&head).map(|branch| (marks::SOURCE_HEAD.into(), branch)));
+    Ok(Some(refs))
+}
+
+/// Whether `name` is that of a stash, or of another work tree's `HEAD`.
+pub fn is_stash_or_work_tree(name: &str) -> bool {
+    name == "stash"
+        || name.strip_prefix("stashes/").is_some_and(is_id)
+        || name.starts_with("worktrees/") && name.ends_with("/HEAD")
+}
+
+/// Whether one name lies below the other. Git cannot have both the refs `a` and `a/b`.
+pub fn is_nested(one: &str, other: &str) -> bool {
+    let is_below = |outer: &str, inner: &str| {
+        inner.strip_prefix(outer).is_some_and(|rest| rest.starts_with('/'))
+    };
+    is_below(one, other) || is_below(other, one)
+}
+
+fn read_in(view: &mut View, git_dir: &[u8]) -> Result<Refs> {
+    let in_git_dir = |name: &[u8]| join(git_dir, name);
     let mut budget = MAX_REFS;
     // By their full names. A later source overrides an earlier one, as in git.
     let mut found = BTreeMap::<Vec<u8>, Vec<u8>>::new();
@@ -63,7 +110,7 @@ pub fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
     loose.extend(view.leaves_below(folders, |_, _| true)?.into_iter().map(|(path, _)| path));
     for (path, text) in loose.iter().zip(view.read(&loose, &mut budget)?) {
         if !text.is_empty() {
-            found.insert(path[git_dir.len() + 1..].into(), text.trim_ascii().into());
+            found.insert(below(git_dir, path).into(), text.trim_ascii().into());
         }
     }
 
@@ -73,7 +120,7 @@ pub fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
     let files = view.leaves_below(vec![work_trees.clone()], is_near)?.into_iter();
     let heads: Vec<_> = files.map(|(path, _)| path).filter(|it| it.ends_with(b"/HEAD")).collect();
     for (path, text) in heads.iter().zip(view.read(&heads, &mut budget)?) {
-        found.insert(join(b"refs", &path[git_dir.len() + 1..]), text.trim_ascii().into());
+        found.insert(join(b"refs", below(git_dir, path)), text.trim_ascii().into());
     }
 
     let names = lists[1].split(|byte| *byte == b'\n');
@@ -90,15 +137,6 @@ pub fn read(view: &mut View, top: &[u8]) -> Result<Refs> {
     let refs = found.iter().rev().filter(|(_, id)| is_hex(id, &[40, 64]));
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     Ok(refs.filter_map(|(name, id)| Some((short_name(&text(name))?, text(id)))).collect())
-}
-
-fn to_hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn is_hex(text: &[u8], lengths: &[usize]) -> bool {
-    lengths.contains(&text.len())
-        && text.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// `None` for a ref that is no work of the workload's, or whose name git would refuse.
@@ -127,8 +165,7 @@ pub fn new_objects(
     source: Option<&Path>,
 ) -> Result<Vec<(RelPath, String)>> {
     let folder = join(&repository::git_dir(view, top)?, b"objects");
-    let source_objects =
-        source.map(|source| workspace::git_dir(&source.join(to_path(top))).join("objects"));
+    let source_objects = source.map(|source| git_dir_in(source, top).join("objects"));
     let is_near = |path: &[u8], _: &_| ancestors(path).next() == Some(&folder);
     let mut objects = Vec::new();
     for (path, info) in view.leaves_below(vec![folder.clone()], is_near)? {
@@ -141,6 +178,35 @@ pub fn new_objects(
         }
     }
     Ok(objects)
+}
+
+/// The LFS objects of the repository at `top` that its counterpart in `source` lacks. Each comes as its path in
+/// the tree, and its id.
+pub fn new_lfs_objects(
+    view: &mut View,
+    top: &[u8],
+    source: Option<&Path>,
+) -> Result<Vec<(RelPath, String)>> {
+    let folder = join(&repository::git_dir(view, top)?, b"lfs/objects");
+    let source_objects = source.map(|source| git_dir_in(source, top).join("lfs/objects"));
+    let mut objects = Vec::new();
+    for (path, info) in view.leaves_below(vec![folder.clone()], |_, _| true)? {
+        let name = to_path(below(&folder, &path));
+        let id = name.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if info.kind != Kind::Link
+            && is_hex(id.as_bytes(), &[64])
+            && !source_objects.as_ref().is_some_and(|objects| objects.join(name).exists())
+        {
+            objects.push((path, id));
+        }
+    }
+    Ok(objects)
+}
+
+/// The git directory of the host that has the objects of the repository at `top` in `source`.
+fn git_dir_in(source: &Path, top: &[u8]) -> PathBuf {
+    let enclosing = workspace::git::subfolder::top_of(source).filter(|_| top.is_empty());
+    common_dir(&workspace::git_dir(&enclosing.unwrap_or(source).join(to_path(top))))
 }
 
 /// Nothing else of a git directory may reach the host's git: `info/alternates`, say, names other folders.

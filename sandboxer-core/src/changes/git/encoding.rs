@@ -48,7 +48,8 @@ fn read_rules(base: &Baseline, folder: &[u8]) -> Result<Vec<Rule>> {
     let rule = |line: &str| {
         let mut words = line.split_whitespace();
         let glob = words.next()?;
-        let value = words.rev().find_map(|it| it.trim_start_matches(['-', '!']).strip_prefix(NAME))?;
+        let value =
+            words.rev().find_map(|it| it.trim_start_matches(['-', '!']).strip_prefix(NAME))?;
         Some((pattern::compile([glob]), value.trim_start_matches('=').to_ascii_uppercase()))
     };
     Ok(String::from_utf8_lossy(&text).lines().filter_map(rule).take(MAX_LINES).collect())

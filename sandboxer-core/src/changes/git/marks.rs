@@ -7,8 +7,8 @@ use sandboxer_guest::tree::inventory::Kind;
 use super::branches::Refs;
 use super::repository::git_file;
 use crate::Result;
-use crate::changes::view::View;
 use crate::changes::Baseline;
+use crate::changes::view::View;
 use crate::workspace::git::object::is_id;
 use crate::workspace::git::subfolder::SOURCE_FILE;
 

@@ -2,6 +2,8 @@
 
 mod base85;
 pub mod branches;
+pub mod encoding;
+pub mod marks;
 pub mod patch;
 mod reftable;
 pub mod repository;

@@ -1,17 +1,18 @@
 //! One changed path, in git's patch format.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use imara_diff::{Algorithm, Hunk, InternedInput, Token};
 use sandboxer_guest::tree::bundle::Blob;
 use sandboxer_guest::tree::inventory::Kind;
-use sha1_smol::Sha1;
 
 use super::base85::Base85;
+use super::encoding;
 use crate::changes::{Delta, LineCounts};
+use crate::workspace::git::object::Format;
 
 /// A larger file is written as a binary one, which takes no memory.
 const MAX_TEXT: u64 = 4 << 20;
@@ -19,56 +20,98 @@ const MAX_TEXT: u64 = 4 << 20;
 const CONTEXT: u32 = 3;
 const SHORT_ID: usize = 12;
 
-pub fn write(bundle: &File, delta: &Delta, to: &mut dyn Write) -> io::Result<()> {
-    match (delta.old, delta.new) {
-        // Git has no way to say that a file became a link.
-        (Some(old), Some(new)) if (old.kind == Kind::Link) != (new.kind == Kind::Link) => {
-            section(bundle, &delta.path, Some(old), None, to)?;
-            section(bundle, &delta.path, None, Some(new), to)
+/// Writes the patch of one path.
+pub struct Patcher<'a> {
+    /// It holds the contents.
+    pub bundle: &'a File,
+    /// Git checks the ids of a binary patch.
+    pub format: Format,
+    /// The path's `working-tree-encoding`.
+    pub encoding: Option<&'a str>,
+}
+
+impl Patcher<'_> {
+    pub fn write(&self, delta: &Delta, to: &mut dyn Write) -> io::Result<()> {
+        match (delta.old, delta.new) {
+            // Git has no way to say that a file became a link.
+            (Some(old), Some(new)) if (old.kind == Kind::Link) != (new.kind == Kind::Link) => {
+                self.section(&delta.path, Some(old), None, to)?;
+                self.section(&delta.path, None, Some(new), to)
+            }
+            (old, new) => self.section(&delta.path, old, new, to),
         }
-        (old, new) => section(bundle, &delta.path, old, new, to),
     }
-}
 
-pub fn count(bundle: &File, delta: &Delta) -> io::Result<Option<LineCounts>> {
-    let texts = text(bundle, delta.old)?.zip(text(bundle, delta.new)?);
-    Ok(texts.map(|(old, new)| {
-        let diff = by_line(&InternedInput::new(&old[..], &new[..]));
-        LineCounts { added: diff.count_additions().into(), removed: diff.count_removals().into() }
-    }))
-}
+    pub fn count(&self, delta: &Delta) -> io::Result<Option<LineCounts>> {
+        let texts = self.text(delta.old)?.zip(self.text(delta.new)?);
+        Ok(texts.map(|(old, new)| {
+            let diff = by_line(&InternedInput::new(&old[..], &new[..]));
+            LineCounts {
+                added: diff.count_additions().into(),
+                removed: diff.count_removals().into(),
+            }
+        }))
+    }
 
-fn section(
-    bundle: &File,
-    path: &[u8],
-    old: Option<Blob>,
-    new: Option<Blob>,
-    to: &mut dyn Write,
-) -> io::Result<()> {
-    let (a, b) = (quote("a/", path), quote("b/", path));
-    writeln!(to, "diff --git {a} {b}")?;
-    let mut same_mode = String::new();
-    match (old.map(mode), new.map(mode)) {
-        (None, Some(new)) => writeln!(to, "new file mode {new}")?,
-        (Some(old), None) => writeln!(to, "deleted file mode {old}")?,
-        (Some(old), Some(new)) if old != new => writeln!(to, "old mode {old}\nnew mode {new}")?,
-        (_, mode) => same_mode = format!(" {}", mode.unwrap_or_default()),
+    fn section(
+        &self,
+        path: &[u8],
+        old: Option<Blob>,
+        new: Option<Blob>,
+        to: &mut dyn Write,
+    ) -> io::Result<()> {
+        let (a, b) = (quote("a/", path), quote("b/", path));
+        writeln!(to, "diff --git {a} {b}")?;
+        let mut same_mode = String::new();
+        match (old.map(mode), new.map(mode)) {
+            (None, Some(new)) => writeln!(to, "new file mode {new}")?,
+            (Some(old), None) => writeln!(to, "deleted file mode {old}")?,
+            (Some(old), Some(new)) if old != new => writeln!(to, "old mode {old}\nnew mode {new}")?,
+            (_, mode) => same_mode = format!(" {}", mode.unwrap_or_default()),
+        }
+        let (old_id, new_id) = (self.object_id(old)?, self.object_id(new)?);
+        if old_id == new_id {
+            return Ok(());
+        }
+        let Some((before, after)) = self.text(old)?.zip(self.text(new)?) else {
+            writeln!(to, "index {old_id}..{new_id}{same_mode}\nGIT binary patch")?;
+            return [new, old].into_iter().try_for_each(|blob| literal(self.bundle, blob, to));
+        };
+        writeln!(to, "index {}..{}{same_mode}", &old_id[..SHORT_ID], &new_id[..SHORT_ID])?;
+        if before != after {
+            let or_null = |name, blob: Option<Blob>| blob.map_or("/dev/null", |_| name);
+            writeln!(to, "--- {}\n+++ {}", or_null(&*a, old), or_null(&*b, new))?;
+            hunks(&InternedInput::new(&before[..], &after[..]), to)?;
+        }
+        Ok(())
     }
-    let (old_id, new_id) = (object_id(bundle, old)?, object_id(bundle, new)?);
-    if old_id == new_id {
-        return Ok(());
+
+    fn object_id(&self, blob: Option<Blob>) -> io::Result<String> {
+        let Some(blob) = blob else { return Ok(self.format.null_id()) };
+        let header = |length: u64| io::Cursor::new(format!("blob {length}\0"));
+        match self.decoded(blob)? {
+            Some(text) => self.format.hash(header(text.len() as u64).chain(&text[..])),
+            None => self.format.hash(header(blob.length).chain(blob.reader(self.bundle))),
+        }
     }
-    let Some((before, after)) = text(bundle, old)?.zip(text(bundle, new)?) else {
-        writeln!(to, "index {old_id}..{new_id}{same_mode}\nGIT binary patch")?;
-        return [new, old].into_iter().try_for_each(|blob| literal(bundle, blob, to));
-    };
-    writeln!(to, "index {}..{}{same_mode}", &old_id[..SHORT_ID], &new_id[..SHORT_ID])?;
-    if before != after {
-        let or_null = |name, blob: Option<Blob>| blob.map_or("/dev/null", |_| name);
-        writeln!(to, "--- {}\n+++ {}", or_null(&*a, old), or_null(&*b, new))?;
-        hunks(&InternedInput::new(&before[..], &after[..]), to)?;
+
+    /// `None` for a binary file. One that is not there is empty.
+    fn text(&self, blob: Option<Blob>) -> io::Result<Option<Vec<u8>>> {
+        let bytes = match blob {
+            None => Vec::new(),
+            Some(blob) if blob.length > MAX_TEXT => return Ok(None),
+            Some(blob) => self.decoded(blob)?.map_or_else(|| blob.read(self.bundle), Ok)?,
+        };
+        Ok(Some(bytes).filter(|bytes| !bytes.contains(&0)))
     }
-    Ok(())
+
+    /// The contents in UTF-8, if the file has an encoding and is in it.
+    fn decoded(&self, blob: Blob) -> io::Result<Option<Vec<u8>>> {
+        match self.encoding.filter(|_| blob.kind != Kind::Link && blob.length <= MAX_TEXT) {
+            Some(name) => Ok(encoding::decode(&blob.read(self.bundle)?, name).map(Into::into)),
+            None => Ok(None),
+        }
+    }
 }
 
 fn mode(blob: Blob) -> &'static str {
@@ -89,25 +132,6 @@ fn quote(prefix: &str, path: &[u8]) -> String {
     let escaped: String = path.iter().map(escape).collect();
     let marker = if escaped.contains(['\\', ' ']) { "\"" } else { "" };
     format!("{marker}{prefix}{escaped}{marker}")
-}
-
-fn object_id(bundle: &File, blob: Option<Blob>) -> io::Result<String> {
-    let Some(blob) = blob else { return Ok("0".repeat(40)) };
-    let mut hash = Sha1::from(format!("blob {}\0", blob.length));
-    let (mut reader, mut chunk) = (blob.reader(bundle), [0; 32 << 10]);
-    while let length @ 1.. = io::Read::read(&mut reader, &mut chunk)? {
-        hash.update(&chunk[..length]);
-    }
-    Ok(hash.digest().to_string())
-}
-
-/// `None` for a binary file. One that is not there is empty.
-fn text(bundle: &File, blob: Option<Blob>) -> io::Result<Option<Vec<u8>>> {
-    match blob {
-        None => Ok(Some(Vec::new())),
-        Some(blob) if blob.length > MAX_TEXT => Ok(None),
-        Some(blob) => Ok(Some(blob.read(bundle)?).filter(|bytes| !bytes.contains(&0))),
-    }
 }
 
 fn literal(bundle: &File, blob: Option<Blob>, to: &mut dyn Write) -> io::Result<()> {

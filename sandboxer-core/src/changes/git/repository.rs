@@ -7,15 +7,19 @@ use std::path::{Path, PathBuf};
 
 use sandboxer_guest::tree::{ancestors, is_one_name, join, split};
 
+use super::encoding::ATTRIBUTES;
 use crate::changes::left_out::gitignore::{self, MAX_RULES, OuterRules, below};
+use crate::changes::left_out::pattern;
 use crate::changes::view::View;
 use crate::changes::{RelPath, to_path};
+use crate::workspace::git::repositories::common_dir;
+use crate::workspace::git::subfolder::{Inherited, top_of};
 use crate::workspace::git_index::{MAX_INDEX, Tracked};
 use crate::workspace::read_start;
 use crate::{Result, workspace};
 
-/// The repository of this host that a workspace's source belongs to, and whose git directory was not
-/// copied: the source is a subfolder of it, a linked worktree or a submodule.
+/// The repository of this host that a workspace's source belongs to, and whose git directory lies
+/// outside it: the source is a subfolder of it, a linked worktree or a submodule.
 #[derive(Clone)]
 pub(crate) struct Outer {
     top: PathBuf,
@@ -26,7 +30,7 @@ pub(crate) struct Outer {
 
 impl Outer {
     pub fn of(source: &Path) -> Option<Self> {
-        let top = source.ancestors().find(|it| it.join(".git").symlink_metadata().is_ok())?;
+        let top = top_of(source)?;
         let foreign = workspace::foreign_git_dir(top);
         let git_dir = if top == source { foreign? } else { foreign.unwrap_or(top.join(".git")) };
         let prefix = source.strip_prefix(top).ok()?.as_os_str().as_bytes().into();
@@ -36,14 +40,8 @@ impl Outer {
     /// This repository's ignore rules that apply to the source.
     pub fn rules(&self) -> Vec<OuterRules> {
         // A linked worktree shares `info` with the main one.
-        let common = read_start(&self.git_dir.join("commondir"), 4096);
-        let exclude = self.git_dir.join(to_path(common.trim_ascii())).join("info/exclude");
-        let above = ancestors(&self.prefix).chain((!self.prefix.is_empty()).then_some(&b""[..]));
-        let in_folder = |folder: &[u8]| OuterRules {
-            prefix: below(folder, &self.prefix).into(),
-            text: read_start(&self.top.join(to_path(&join(folder, gitignore::FILE))), MAX_RULES),
-        };
-        let mut all: Vec<_> = above.map(in_folder).collect();
+        let exclude = common_dir(&self.git_dir).join("info/exclude");
+        let mut all = self.files_above(gitignore::FILE);
         all.push(OuterRules { prefix: self.prefix.clone(), text: read_start(&exclude, MAX_RULES) });
         // A folder that the repository ignores as a whole is a project of its own.
         if gitignore::hide_the_workspace(&all) {
@@ -51,6 +49,43 @@ impl Outer {
         }
         all
     }
+
+    /// The rules that a repository of the subfolder alone needs. `None` if it is a project of its own.
+    pub fn inherited(&self) -> Option<Inherited> {
+        let rules = Some(self.rules()).filter(|rules| !rules.is_empty())?;
+        Some(Inherited {
+            excludes: from_subfolder(&rules, |line| (line.trim_end_matches(' '), "")),
+            attributes: from_subfolder(&self.files_above(ATTRIBUTES), |line| {
+                let line = line.trim_start();
+                line.split_at(line.find([' ', '\t']).unwrap_or(line.len()))
+            }),
+        })
+    }
+
+    /// The file `name` of each folder above the source, nearest first.
+    fn files_above(&self, name: &[u8]) -> Vec<OuterRules> {
+        let above = ancestors(&self.prefix).chain((!self.prefix.is_empty()).then_some(&b""[..]));
+        let in_folder = |folder: &[u8]| OuterRules {
+            prefix: below(folder, &self.prefix).into(),
+            text: read_start(&self.top.join(to_path(&join(folder, name))), MAX_RULES),
+        };
+        above.map(in_folder).collect()
+    }
+}
+
+/// One file for the subfolder with the lines of `files` that bear on it. `split` parts a line after its pattern.
+fn from_subfolder(files: &[OuterRules], split: fn(&str) -> (&str, &str)) -> String {
+    let mut joined = String::new();
+    // In one file, the last line that matches decides.
+    for OuterRules { prefix, text } in files.iter().rev() {
+        let prefix = String::from_utf8_lossy(prefix);
+        for (pattern, rest) in gitignore::lines(&String::from_utf8_lossy(text)).map(split) {
+            for pattern in pattern::from_subfolder(pattern, &prefix) {
+                joined += &format!("{pattern}{rest}\n");
+            }
+        }
+    }
+    joined
 }
 
 /// The git directory of the repository at `top`.
@@ -79,26 +114,30 @@ pub fn git_file(view: &mut View, top: &[u8], name: &str, mut budget: usize) -> R
 /// What each repository tracks. An index is read when it is first needed.
 pub struct Indexes<'a> {
     outer: Option<&'a Outer>,
+    of_outer: Option<Tracked>,
     read: HashMap<RelPath, Tracked>,
     budget: usize,
 }
 
 impl<'a> Indexes<'a> {
     pub fn new(outer: Option<&'a Outer>) -> Self {
-        Self { outer, read: HashMap::new(), budget: MAX_INDEX }
+        Self { outer, of_outer: None, read: HashMap::new(), budget: MAX_INDEX }
     }
 
     /// Whether the repository at `top` tracks `path`, or anything below it.
     pub fn cover(&mut self, view: &mut View, top: &[u8], path: &[u8]) -> Result<bool> {
-        let outer = self.outer.filter(|_| top.is_empty());
         if !self.read.contains_key(top) {
-            let index = match outer {
-                Some(outer) => read_start(&outer.git_dir.join("index"), self.budget),
-                None => git_file(view, top, "index", self.budget)?,
-            };
+            let index = git_file(view, top, "index", self.budget)?;
             self.read.insert(top.to_vec(), Tracked::parse(&index, &mut self.budget));
         }
-        let prefix = outer.map_or(&[][..], |outer| &outer.prefix);
-        Ok(self.read[top].covers(&join(prefix, below(top, path))))
+        if self.read[top].covers(below(top, path)) {
+            return Ok(true);
+        }
+        let Some(outer) = self.outer.filter(|_| top.is_empty()) else { return Ok(false) };
+        let tracked = self.of_outer.get_or_insert_with(|| {
+            let index = read_start(&outer.git_dir.join("index"), self.budget);
+            Tracked::parse(&index, &mut self.budget)
+        });
+        Ok(tracked.covers(&join(&outer.prefix, path)))
     }
 }

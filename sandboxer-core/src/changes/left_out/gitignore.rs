@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use ignore::gitignore::Gitignore;
 use sandboxer_guest::tree::{ancestors, join, split};
 use serde::{Deserialize, Serialize};
 
+use super::pattern;
 use crate::Result;
 use crate::changes::view::View;
 use crate::changes::{RelPath, to_path};
@@ -144,17 +145,15 @@ pub fn below<'p>(folder: &[u8], path: &'p [u8]) -> &'p [u8] {
     if folder.is_empty() { path } else { &path[folder.len() + 1..] }
 }
 
-/// A line that makes no sense is skipped, as git skips it.
-fn parse(text: &[u8], budget: &mut usize) -> Gitignore {
-    let mut builder = GitignoreBuilder::new(".");
-    let text = String::from_utf8_lossy(text);
+/// The lines of a file of rules that are neither empty nor comments.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
     let lines = text.trim_start_matches('\u{feff}').lines();
-    for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')).take(*budget) {
-        // To git, braces are plain characters.
-        let plain =
-            line.replace("\\{", "{").replace("\\}", "}").replace('{', "\\{").replace('}', "\\}");
-        let _ = builder.add_line(None, &plain);
-        *budget -= 1;
-    }
-    builder.build().unwrap_or_else(|_| Gitignore::empty())
+    lines.filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+fn parse(text: &[u8], budget: &mut usize) -> Gitignore {
+    let text = String::from_utf8_lossy(text);
+    let patterns: Vec<_> = lines(&text).take(*budget).collect();
+    *budget -= patterns.len();
+    pattern::compile(patterns)
 }

@@ -3,4 +3,5 @@
 
 pub mod gitignore;
 pub mod ignored;
+pub mod pattern;
 pub mod walk;

@@ -49,7 +49,8 @@ fn class(rest: &mut &str) -> Option<String> {
         match (next, range_start.take(), named) {
             (']', ..) if !is_first => break,
             ('-', Some(start), _) if !rest.starts_with(']') => {
-                let end = take(rest).and_then(|it| if it == '\\' { take(rest) } else { Some(it) })?;
+                let end =
+                    take(rest).and_then(|it| if it == '\\' { take(rest) } else { Some(it) })?;
                 // Git compares bytes, so a range says nothing useful beyond ASCII.
                 members.extend((start..=end.min('\x7f')).chain((start <= end).then_some(end)));
             }

@@ -9,7 +9,7 @@ use flate2::write::ZlibEncoder;
 use sha2::Digest;
 
 /// The hash that a repository names its objects by.
-#[derive(Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Format {
     #[default]
     Sha1,
@@ -84,7 +84,8 @@ impl Object {
     /// The values of a commit's headers of this name.
     pub fn headers(&self, name: &str) -> Vec<String> {
         let lines = self.split().0.split(|byte| *byte == b'\n');
-        let values = lines.filter_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b" "));
+        let values =
+            lines.filter_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b" "));
         values.map(|value| String::from_utf8_lossy(value).into()).collect()
     }
 }

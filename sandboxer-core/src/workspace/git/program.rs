@@ -108,7 +108,8 @@ impl Git {
         known: impl IntoIterator<Item = &'a String>,
     ) -> Result<File> {
         let tips = tips.into_iter().map(|id| format!("{id}\n"));
-        let revisions: String = tips.chain(known.into_iter().map(|id| format!("^{id}\n"))).collect();
+        let revisions: String =
+            tips.chain(known.into_iter().map(|id| format!("^{id}\n"))).collect();
         let args = ["pack-objects", "--revs", "--quiet", "--delta-base-offset", "--stdout"];
         self.run_to_file(&args, revisions.as_bytes()).await
     }
@@ -139,7 +140,12 @@ impl Git {
         Ok(Path::new(&self.place[1]).join(path.trim_end_matches('\n')))
     }
 
-    async fn start(&self, args: &[&str], stdin: Option<File>, stdout: Option<File>) -> Result<String> {
+    async fn start(
+        &self,
+        args: &[&str],
+        stdin: Option<File>,
+        stdout: Option<File>,
+    ) -> Result<String> {
         let mut argv = Vec::from(self.place.clone());
         argv.extend(RUN_NOTHING.iter().chain(args).map(Into::into));
         let mut tool = self.tool.clone();

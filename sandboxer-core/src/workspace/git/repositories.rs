@@ -11,7 +11,7 @@ use sandboxer_guest::tree::open_regular;
 use super::config;
 use super::index::{MAX_INDEX, Tracked};
 
-const MAX_CONFIG: usize = 1 << 20;
+pub const MAX_CONFIG: usize = 1 << 20;
 
 /// Git gives up on includes that nest deeper.
 const MAX_INCLUDE_DEPTH: usize = 10;
@@ -63,6 +63,13 @@ pub fn git_dir_of(folder: &Path) -> Option<PathBuf> {
     let pointer = read_start(&dot_git, 4096);
     let path = OsStr::from_bytes(pointer.strip_prefix(b"gitdir:")?.trim_ascii());
     folder.join(path).canonicalize().ok()
+}
+
+/// The git directory that has the objects and the refs of `git_dir`. Only a linked worktree's is another.
+pub fn common_dir(git_dir: &Path) -> PathBuf {
+    let pointer = read_start(&git_dir.join("commondir"), 4096);
+    let common = git_dir.join(OsStr::from_bytes(pointer.trim_ascii()));
+    common.canonicalize().unwrap_or(common)
 }
 
 /// Whether `folder` is the git directory of a repository, a submodule or a linked worktree.

@@ -26,6 +26,10 @@ pub const SOURCE_FILE: &str = "sandboxer-source";
 /// In the copy's git directory: the attributes that are set above the subfolder.
 const ATTRIBUTES_FILE: &str = "sandboxer-attributes";
 
+/// The files of a new git directory from which all the others follow.
+pub const DEFINING_FILES: [&str; 5] =
+    ["HEAD", "config", "info/exclude", ATTRIBUTES_FILE, SOURCE_FILE];
+
 /// The message of a stand-in, up to the id.
 const MESSAGE: &str = "The folder as of commit ";
 
@@ -112,7 +116,8 @@ impl Subfolder {
 
 fn config_for(format: Format, enclosing: &Path) -> String {
     let theirs = read_start(&enclosing.join("config"), MAX_CONFIG);
-    let mut config = format!("{}[core]\n\tattributesFile = .git/{ATTRIBUTES_FILE}\n", format.config());
+    let mut config =
+        format!("{}[core]\n\tattributesFile = .git/{ATTRIBUTES_FILE}\n", format.config());
     for key in KEPT_SETTINGS {
         let value = config::values(&theirs, "core", key).pop();
         if let Some(value) = value.filter(|it| it.iter().all(u8::is_ascii_alphanumeric)) {

@@ -48,6 +48,8 @@ pub struct Commands {
     pub monitor: Monitor,
     max_processes: Option<u64>,
     slots: Slots,
+    /// For sandboxer's own commands, which neither wait for the workload's nor hold them up.
+    upkeep_slots: Slots,
     pub gate: Gate,
     pub marks: Marks,
     reaper: Rc<Reaper>,
@@ -110,6 +112,7 @@ impl Commands {
             monitor: Monitor::new(claim),
             max_processes,
             slots: Slots::new(claim.slots, claim.wait_for_slot),
+            upkeep_slots: Slots::new(1, true),
             gate: Gate::default(),
             marks: Marks::new()?,
             reaper,
@@ -122,7 +125,26 @@ impl Commands {
     }
 
     pub async fn run(&self, exec: Exec, actor: Actor, stream: &Arc<Stream>) -> Result<(), Fault> {
-        let Some((slot, pass)) = self.slots.take(&self.gate, stream).await? else {
+        self.run_in(&self.slots, exec, actor, stream).await
+    }
+
+    pub async fn run_upkeep(
+        &self,
+        exec: Exec,
+        actor: Actor,
+        stream: &Arc<Stream>,
+    ) -> Result<(), Fault> {
+        self.run_in(&self.upkeep_slots, exec, actor, stream).await
+    }
+
+    async fn run_in(
+        &self,
+        slots: &Slots,
+        exec: Exec,
+        actor: Actor,
+        stream: &Arc<Stream>,
+    ) -> Result<(), Fault> {
+        let Some((slot, pass)) = slots.take(&self.gate, stream).await? else {
             let reached = Reached::default();
             let ended = Ended { exit: Exit::Cancelled, duration: Duration::ZERO, reached };
             return stream.send(&ended.into()).await;
