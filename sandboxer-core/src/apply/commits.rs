@@ -16,13 +16,13 @@ use tokio::sync::OnceCell;
 
 use super::graft::Grafter;
 use super::lfs;
-use crate::changes::{Commits, Refs, is_nested, to_path};
+use crate::changes::{Commits, Refs, git_dir_in, is_nested, to_path};
 use crate::state::StateDir;
 use crate::task::blocking;
 use crate::workspace::git::borrowed::Borrowed;
 use crate::workspace::git::object::Format;
 use crate::workspace::git::program::{Git, has_objects, input};
-use crate::workspace::git::repositories::common_dir;
+
 use crate::workspace::git::subfolder::Subfolder;
 use crate::{Diff, ErrorCode, Result, workspace};
 
@@ -220,8 +220,7 @@ fn scratch_repository(diff: &Diff, top: &[u8], common: &Path) -> Result<TempDir>
     let moved = contents.commits.iter().filter(|commits| commits.top == top);
     let any_id = moved.clone().find_map(|commits| commits.refs.values().next());
     let format = any_id.map(|id| Format::of(id)).unwrap_or_default();
-    let source = contents.origin.source.as_ref();
-    let source = source.map(|it| common_dir(&workspace::git_dir(&it.join(to_path(top)))));
+    let source = contents.origin.source.as_ref().map(|source| git_dir_in(source, top));
     let alternates = [common.to_owned()].into_iter().chain(source).map(|dir| dir.join("objects"));
     let alternates: Vec<_> = alternates.filter(|dir| dir.is_dir()).map(OsString::from).collect();
     let fill = |folder: &Path| -> io::Result<TempDir> {

@@ -21,7 +21,7 @@ pub(crate) use compare::{Scope, compare};
 pub use diff::{Change, ChangeKind, Diff, LineCounts};
 pub(crate) use diff::{Commits, Contents, Delta, Origin};
 pub use git::branches::Branch;
-pub(crate) use git::branches::{Refs, is_nested, is_stash_or_work_tree, refs_on_host};
+pub(crate) use git::branches::{Refs, git_dir_in, is_nested, is_stash_or_work_tree, refs_on_host};
 pub(crate) use git::marks;
 pub(crate) use git::repository::Outer;
 pub(crate) use synced::{SyncTimes, sync_times, synced_path};

@@ -17,6 +17,8 @@ mod exhaustion;
 mod exposure;
 mod faults;
 mod files;
+mod git_inside;
+mod git_rounds;
 mod hosts;
 mod images;
 mod inheriting;
@@ -75,6 +77,8 @@ pub fn on_every_backend() -> Vec<Case> {
         sharing_state::cases,
         exec::cases,
         files::cases,
+        git_inside::cases,
+        git_rounds::cases,
         inside::cases,
         isolation::cases,
         killing::cases,

@@ -6,7 +6,7 @@ use crate::harness::*;
 cases! {
     the_workspace_is_a_faithful_and_private_copy,
     git_works_on_a_repo_with_an_odd_name_reached_through_a_link,
-    a_linked_worktree_gets_a_warning_and_stays_unchanged,
+    a_git_directory_that_does_not_name_the_repo_is_not_copied,
     excluded_and_special_files_are_not_copied,
     the_state_directory_is_never_copied_into_itself,
     a_missing_repo_creates_nothing,
@@ -39,12 +39,13 @@ async fn git_works_on_a_repo_with_an_odd_name_reached_through_a_link(t: &Fixture
     Ok(())
 }
 
-async fn a_linked_worktree_gets_a_warning_and_stays_unchanged(t: &Fixture) -> Result<()> {
-    let main = t.folder("main", &format!("{GIT_REPO}; git worktree add -q ../linked")).await?;
+async fn a_git_directory_that_does_not_name_the_repo_is_not_copied(t: &Fixture) -> Result<()> {
+    let script = "git worktree add -q ../first; mv ../first ../linked";
+    let main = t.folder("main", &format!("{GIT_REPO}; {script}")).await?;
     let before = fingerprint(t, &main).await?;
     let sandbox = t.create().repo(t.path("linked")).await?;
     let warning = sandbox.status().await?.warnings.pop().unwrap();
-    assert!(warning.contains("linked worktree") && warning.contains("full clone"), "{warning}");
+    assert!(warning.contains("git worktree repair"), "{warning}");
     assert!(
         !sandbox
             .exec(["git", "-c", "user.name=t", "commit", "--allow-empty", "-m", "two"])

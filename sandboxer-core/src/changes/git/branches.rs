@@ -204,7 +204,7 @@ pub fn new_lfs_objects(
 }
 
 /// The git directory of the host that has the objects of the repository at `top` in `source`.
-fn git_dir_in(source: &Path, top: &[u8]) -> PathBuf {
+pub fn git_dir_in(source: &Path, top: &[u8]) -> PathBuf {
     let enclosing = workspace::git::subfolder::top_of(source).filter(|_| top.is_empty());
     common_dir(&workspace::git_dir(&enclosing.unwrap_or(source).join(to_path(top))))
 }
