@@ -14,7 +14,7 @@ cases! {
     a_subfolders_commits_go_round_through_the_enclosing_repository,
     a_merge_in_a_subfolder_takes_back_nothing_outside_it,
     an_ignored_folder_is_a_project_of_its_own,
-    a_frozen_copy_is_not_reused_after_a_commit_elsewhere: HostPaths,
+    a_frozen_copy_is_not_reused_after_a_commit_elsewhere: Layers,
     lfs_content_is_committed_as_a_pointer_and_fetched,
     commits_have_the_author_of_the_source_and_no_other_setting,
     git_applies_a_binary_patch_in_a_sha256_repository,
