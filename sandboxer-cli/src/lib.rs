@@ -13,9 +13,6 @@ use clap::{CommandFactory, Parser, Subcommand};
 use commands::Context;
 use sandboxer_core::{Broker, Error};
 use terminal::output::{self, Output};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::format::FmtSpan;
-use tracing_subscriber::prelude::*;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -70,7 +67,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(cli) => cli,
         Err(error) => return usage(&error, &args),
     };
-    log_if_asked();
+    terminal::log::start(matches!(&cli.verb, Verb::Command(verb) if verb.shows_warnings()));
     let runs_a_command = matches!(&cli.verb, Verb::Command(verb) if verb.runs_a_command());
     let has_own_output = matches!(&cli.verb, Verb::Command(verb) if verb.has_own_output());
     let output = Output::new(cli.json, has_own_output);
@@ -119,17 +116,6 @@ fn usage(error: &clap::Error, args: &[OsString]) -> u8 {
         _ if !error.use_stderr() => 0,
         Some("run" | "exec" | "shell" | "attach") => commands::CANNOT_RUN,
         _ => 2,
-    }
-}
-
-fn log_if_asked() {
-    if let Some(filter) =
-        std::env::var("SANDBOXER_LOG").ok().and_then(|it| it.parse::<Targets>().ok())
-    {
-        let format = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
-            .with_span_events(FmtSpan::CLOSE);
-        let _ = tracing_subscriber::registry().with(format.with_filter(filter)).try_init();
     }
 }
 

@@ -14,7 +14,7 @@ use super::run::{CANNOT_RUN, EXIT_CODES, StartArgs, conclude};
 use super::target::Target;
 use crate::terminal::output::is_broken_pipe;
 use crate::terminal::signals::Signals;
-use crate::terminal::{interactive, logs, table};
+use crate::terminal::{interactive, process_output, table};
 
 #[derive(Subcommand)]
 pub enum Verb {
@@ -152,7 +152,11 @@ async fn attach(cx: &Context, sandbox: &Sandbox, id: &str) -> Result<u8> {
 }
 
 async fn show_logs(process: &Process, follow: bool) -> Result<()> {
-    let shown = if follow { logs::follow(process).await } else { logs::so_far(process).await };
+    let shown = if follow {
+        process_output::follow(process).await
+    } else {
+        process_output::so_far(process).await
+    };
     match shown {
         Err(error) if is_broken_pipe(&error) => Ok(()),
         shown => shown,

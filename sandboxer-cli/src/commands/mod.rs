@@ -68,6 +68,11 @@ impl Verb {
             )
     }
 
+    /// Whether the library's warnings are shown. For these verbs they say what stayed as it was, and why.
+    pub fn shows_warnings(&self) -> bool {
+        matches!(self, Self::Changes(_) | Self::Snapshots(snapshots::Verb::Rollback { .. }))
+    }
+
     /// Returns the exit code.
     pub async fn run(self, cx: &Context) -> Result<u8> {
         match self {

@@ -8,7 +8,7 @@ use sandboxer_core::{ExecResult, Process, Result};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::terminal::logs;
+use crate::terminal::process_output;
 use crate::terminal::signals::Signals;
 
 const DEFAULT_SIZE: (u16, u16) = (24, 80);
@@ -91,7 +91,7 @@ pub async fn join(
         std::future::pending().await
     };
     let show = async {
-        logs::follow(process).await?;
+        process_output::follow(process).await?;
         process.wait().await
     };
     let result = tokio::select! {

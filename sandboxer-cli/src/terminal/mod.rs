@@ -2,9 +2,10 @@
 //! coming in.
 
 pub mod interactive;
-pub mod logs;
+pub mod log;
 pub mod output;
 pub mod patch;
+pub mod process_output;
 pub mod progress;
 pub mod signals;
 pub mod table;

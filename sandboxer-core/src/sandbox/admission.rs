@@ -166,7 +166,8 @@ impl Sandbox {
             record.state = State::Destroyed;
             record.reason = None;
         }
-        let why = record.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+        let reason = record.reason.filter(|reason| reason != record.state.as_str());
+        let why = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
         let not_ready = |what: &str| Error::new(ErrorCode::NotReady, format!("{id} {what}{why}"));
         let read_files =
             "`resume` it; until `destroy` or `gc`, diff, download and snapshot also work as it is";

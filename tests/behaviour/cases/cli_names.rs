@@ -11,6 +11,7 @@ cases! {
     resume_detaches_and_warns_of_a_stop_that_was_not_clean,
     logs_prints_what_is_kept_and_follows_when_asked,
     diff_and_apply_take_paths_and_a_rollback_goes_to_the_start,
+    a_rollback_to_the_start_warns_of_what_it_cannot_put_back,
     bash_completes_names_and_ids,
 }
 
@@ -182,6 +183,15 @@ async fn diff_and_apply_take_paths_and_a_rollback_goes_to_the_start(t: &Fixture)
     for args in [&["fix"][..], &["fix", "label", "--start"]] {
         assert_eq!(t.cli("rollback", args).finish().await?.0, 2);
     }
+    Ok(())
+}
+
+async fn a_rollback_to_the_start_warns_of_what_it_cannot_put_back(t: &Fixture) -> Result<()> {
+    let repo = t.folder("repo", "echo '*.log' >.gitignore; echo old >build.log").await?;
+    let sandbox = t.create().name("fix").repo(&repo).await?;
+    sandbox.write_file("build.log", "changed").await?;
+    let (code, _, stderr) = t.cli("rollback", &["fix", "--start"]).finish().await?;
+    assert!(code == 0 && stderr.starts_with("sandboxer: warning: \"build.log\""), "{stderr}");
     Ok(())
 }
 
