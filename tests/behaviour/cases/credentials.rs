@@ -64,7 +64,7 @@ async fn untracked_credentials_are_withheld_and_named(t: &Fixture) -> Result<()>
 
 async fn a_subfolder_goes_by_its_repos_index(t: &Fixture) -> Result<()> {
     let sandbox = t.create().repo(t.folder("repo", FILES).await?.join("app")).await?;
-    assert_eq!(sh(&sandbox, "ls -A").await?, ".env.test\n");
+    assert_eq!(sh(&sandbox, "ls -A").await?, ".env.test\n.git\n");
     assert_eq!(sandbox.status().await?.withheld, [".env.local"]);
     Ok(())
 }

@@ -13,6 +13,7 @@ cases! {
     a_subfolder_shows_nothing_of_the_rest,
     a_subfolders_commits_go_round_through_the_enclosing_repository,
     a_merge_in_a_subfolder_takes_back_nothing_outside_it,
+    a_submodule_in_a_subfolder_of_a_sha256_repository_works,
     an_ignored_folder_is_a_project_of_its_own,
     a_frozen_copy_is_not_reused_after_a_commit_elsewhere: Layers,
     lfs_content_is_committed_as_a_pointer_and_fetched,
@@ -51,7 +52,7 @@ async fn go_round(t: &Fixture, sandbox: &Sandbox, folder: &str) -> Result<()> {
 
 async fn a_linked_worktree_gets_a_repository_of_its_own(t: &Fixture) -> Result<()> {
     t.folder("lib", REPO).await?;
-    let script = "git config protocol.file.allow always; allow='-c protocol.file.allow=always'
+    let script = "allow='-c protocol.file.allow=always'
         git $allow submodule -q add ../lib lib; git commit -qm lib; git gc -q
         git remote add origin https://me:s3cret@example.invalid/x; git worktree add -q ../linked
         cd ../linked; git $allow submodule -q update --init; git -C lib config http.extraheader s3cret
@@ -133,6 +134,20 @@ async fn a_merge_in_a_subfolder_takes_back_nothing_outside_it(t: &Fixture) -> Re
     let brought = sandbox.fetch().await?.refs.remove(0);
     let look = format!("git merge -q --ff-only {brought}; cat apps/other/file apps/web/*");
     assert_eq!(at_home(t, &look).await?, "host\ninside\nhost\n");
+    Ok(())
+}
+
+async fn a_submodule_in_a_subfolder_of_a_sha256_repository_works(t: &Fixture) -> Result<()> {
+    let sha256 = "export GIT_DEFAULT_HASH=sha256";
+    t.folder("lib", &format!("{sha256}; {REPO}")).await?;
+    let add = "git -c protocol.file.allow=always submodule -q add ../lib apps/web/lib; git commit -qm lib";
+    let repo = t.folder("repo", &format!("{sha256}; {MONOREPO}; {add}")).await?;
+    let sandbox = t.create().repo(repo.join("apps/web")).await?;
+    go_round(t, &sandbox, "repo/apps/web").await?;
+    git(&sandbox, "git -C lib commit -q --allow-empty -m nested").await?;
+    let brought = sandbox.fetch().await?.refs.remove(0);
+    let subject = at_home(t, &format!("git -C apps/web/lib log -1 --format=%s {brought}")).await?;
+    assert_eq!(subject, "nested\n");
     Ok(())
 }
 

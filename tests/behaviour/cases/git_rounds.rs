@@ -14,6 +14,7 @@ cases! {
     a_commit_of_setup_is_not_taken_for_the_sources,
     commits_arrive_beside_a_command_and_run_no_hook,
     git_runs_only_if_a_ref_has_moved_and_is_named_if_it_fails,
+    a_sandbox_without_git_gets_the_files,
     an_excluded_history_stays_out_of_a_sync,
     submodules_and_new_repositories_follow,
     a_rollback_to_the_start_returns_refs_stash_and_index,
@@ -159,6 +160,17 @@ async fn git_runs_only_if_a_ref_has_moved_and_is_named_if_it_fails(t: &Fixture) 
     Ok(())
 }
 
+async fn a_sandbox_without_git_gets_the_files(t: &Fixture) -> Result<()> {
+    let sandbox =
+        t.create().repo(t.folder("repo", REPO).await?).set("env.PATH", "/nowhere").await?;
+    at_home(t, "echo new >file; git commit -qam second").await?;
+    assert_eq!(sandbox.sync().await?.omitted, [Path::new(".git")]);
+    sandbox.write_file("file", "inside").await?;
+    sandbox.rollback_to_start().await?;
+    assert_eq!(sandbox.read_text("file").await?, "new\n");
+    Ok(())
+}
+
 async fn an_excluded_history_stays_out_of_a_sync(t: &Fixture) -> Result<()> {
     let repo = t.folder("repo", REPO).await?;
     let sandbox = t.create().repo(repo).set("workspace.exclude", r#"[".git"]"#).await?;
@@ -192,11 +204,12 @@ async fn a_rollback_to_the_start_returns_refs_stash_and_index(t: &Fixture) -> Re
     let start = git(&sandbox, look).await?;
     let work = "git commit -qam one; git branch -qD old; git checkout -qb old/new; git tag v1
         git notes add -m note; echo x >file; git stash -q; git worktree add -q --detach build/tree
-        git checkout -q --detach; echo y >new; git add new; git rev-parse main";
+        git checkout -q --detach; echo y >new; git add new; touch .git/index.lock; git rev-parse main";
     let commit = git(&sandbox, work).await?;
 
     let replaced = sandbox.rollback_to_start().await?;
     assert_eq!(git(&sandbox, look).await?, start);
+    git(&sandbox, "git add file").await?;
     assert_eq!(sandbox.diff().await?.branches, []);
 
     sandbox.rollback(&replaced.snapshot_id).await?;

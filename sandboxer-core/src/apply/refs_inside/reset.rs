@@ -10,7 +10,7 @@ use crate::changes::marks::{self, Index};
 use crate::changes::{Baseline, Refs, RelPath, is_stash_or_work_tree, to_path};
 use crate::connection::{Channel, IDLE_TIMEOUT, within};
 use crate::workspace::git::program::ids_in;
-use crate::{Diff, Result};
+use crate::{Diff, ErrorCode, Result};
 
 /// What the reflog says.
 const REASON: &str = "sandboxer rollback";
@@ -53,10 +53,7 @@ impl RefsReset {
     /// A repository in which git fails, or a sandbox without git, gets a warning.
     pub async fn run(&self, channel: &Channel) -> Result<()> {
         for top in &self.made {
-            let path = to_path(top).join(".git").into();
-            let action = FileAction::Remove { recursive: true };
-            let stream = channel.request(Request::File(FileCall { path, action, user: None }))?;
-            within(IDLE_TIMEOUT, stream.recv_done()).await?;
+            remove(channel, to_path(top).join(".git")).await?;
         }
         for repository in &self.kept {
             let top = &repository.top;
@@ -72,6 +69,10 @@ impl RefsReset {
 impl Repository {
     async fn reset(&self, git: &GitInside<'_>) -> Result<()> {
         let now = git.state().await?;
+        // Every process has been ended, so a lock is one that a killed git has left.
+        for lock in ["index.lock", "HEAD.lock", "packed-refs.lock"] {
+            remove(git.channel, self.git_file(&now, lock)).await?;
+        }
         // Neither a merge, a rebase nor a pick can go on from the base.
         for command in ["merge", "rebase", "cherry-pick"] {
             git.attempt(&[command, "--quit"]).await?;
@@ -82,7 +83,13 @@ impl Repository {
         let branch = self.head(&now);
         let commit = self.refs.get(if branch.is_empty() { "HEAD" } else { branch });
         git.set_head(branch, commit.map_or("", String::as_str), REASON).await?;
-        self.reset_index(git, &now, commit).await
+        self.reset_index(git, &now, commit).await?;
+        self.reset_work_trees(git, &now).await
+    }
+
+    /// The path in the workspace of a file of the git directory.
+    fn git_file(&self, now: &State, name: &str) -> PathBuf {
+        to_path(&self.top).join(&now.git_dir).join(name)
     }
 
     /// The branch that was checked out. Not every base knows it.
@@ -108,16 +115,17 @@ impl Repository {
         git.update(made.map(|name| format!("delete {name}\n")).collect(), REASON).await?;
         let differing = wanted.iter().filter(|(name, id)| now.refs.get(*name) != Some(id));
         git.update(differing.map(|(name, id)| format!("update {name} {id}\n")).collect(), REASON)
-            .await?;
+            .await
+    }
 
-        for name in
-            self.moved.keys().filter(|it| it.starts_with("worktrees/") && it.ends_with("/HEAD"))
-        {
-            let command = match self.refs.get(name) {
-                Some(id) => format!("update {name} {id}\n"),
-                None => format!("delete {name}\n"),
-            };
-            git.update(command, REASON).await?;
+    /// Takes back the detached `HEAD`s of other work trees. A work tree that had none is forgotten.
+    async fn reset_work_trees(&self, git: &GitInside<'_>, now: &State) -> Result<()> {
+        for name in self.moved.keys().filter(|name| name.starts_with("worktrees/")) {
+            match (self.refs.get(name), name.strip_suffix("/HEAD")) {
+                (Some(id), Some(_)) => git.update(format!("update {name} {id}\n"), REASON).await?,
+                (None, Some(folder)) => remove(git.channel, self.git_file(now, folder)).await?,
+                (_, None) => {}
+            }
         }
         Ok(())
     }
@@ -149,12 +157,7 @@ impl Repository {
         commit: Option<&String>,
     ) -> Result<()> {
         if let Some(index) = &self.index {
-            write_file(
-                git.channel,
-                to_path(&self.top).join(&now.git_dir).join("index"),
-                &index.bytes,
-            )
-            .await?;
+            write_file(git.channel, self.git_file(now, "index"), &index.bytes).await?;
             // A sync may have moved the base since that index was kept.
             let Some(commit) = commit.filter(|commit| **commit != index.commit) else {
                 return Ok(());
@@ -165,6 +168,16 @@ impl Repository {
             }
         }
         git.run(&["read-tree", commit.map_or("--empty", String::as_str)]).await.map(drop)
+    }
+}
+
+/// Removes a file or a folder, if it is there.
+async fn remove(channel: &Channel, path: PathBuf) -> Result<()> {
+    let call =
+        FileCall { path: path.into(), action: FileAction::Remove { recursive: true }, user: None };
+    match within(IDLE_TIMEOUT, channel.request(Request::File(call))?.recv_done()).await {
+        Err(error) if error.code() == ErrorCode::FileNotFound => Ok(()),
+        removed => removed,
     }
 }
 
