@@ -94,7 +94,7 @@ fn rounded(seconds: i64) -> String {
     let units = [("d", 24 * 3600), ("h", 3600), ("m", 60)];
     let (unit, length) =
         units.into_iter().find(|(_, length)| seconds >= 2 * length).unwrap_or(("s", 1));
-    format!("{}{unit}", seconds.max(0) / length)
+    format!("{}{unit}", (seconds.max(0) + length / 2) / length)
 }
 
 fn with_tilde(path: &Path) -> String {
@@ -108,7 +108,7 @@ fn with_tilde(path: &Path) -> String {
 #[test]
 fn an_age_has_one_unit_and_is_never_negative() {
     assert_eq!(
-        [-5, 119, 120, 7199, 7200, 200_000].map(rounded),
-        ["0s", "119s", "2m", "119m", "2h", "2d"]
+        [-5, 119, 120, 7100, 14_399, 200_000].map(rounded),
+        ["0s", "119s", "2m", "118m", "4h", "2d"]
     );
 }

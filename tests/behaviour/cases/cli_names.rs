@@ -12,6 +12,7 @@ cases! {
     logs_prints_what_is_kept_and_follows_when_asked,
     diff_and_apply_take_paths_and_a_rollback_goes_to_the_start,
     a_rollback_to_the_start_warns_of_what_it_cannot_put_back,
+    a_sync_warns_when_both_sides_have_new_commits,
     bash_completes_names_and_ids,
 }
 
@@ -192,6 +193,19 @@ async fn a_rollback_to_the_start_warns_of_what_it_cannot_put_back(t: &Fixture) -
     sandbox.write_file("build.log", "changed").await?;
     let (code, _, stderr) = t.cli("rollback", &["fix", "--start"]).finish().await?;
     assert!(code == 0 && stderr.starts_with("sandboxer: warning: \"build.log\""), "{stderr}");
+    Ok(())
+}
+
+async fn a_sync_warns_when_both_sides_have_new_commits(t: &Fixture) -> Result<()> {
+    let commit = |message| format!("git commit -q --allow-empty -m {message}");
+    let repo = t.folder("repo", &format!("git init -qb main; {}", commit("first"))).await?;
+    let sandbox = t.create().name("fix").repo(&repo).await?;
+    t.folder("repo", &commit("second")).await?;
+    assert_eq!(t.cli("sync", &["fix"]).finish().await?.2, "");
+    sh(&sandbox, &commit("inside")).await?;
+    t.folder("repo", &commit("outside")).await?;
+    let (code, _, stderr) = t.cli("sync", &["fix"]).finish().await?;
+    assert!(code == 0 && stderr.contains("both sides have new commits on \"main\""), "{stderr}");
     Ok(())
 }
 

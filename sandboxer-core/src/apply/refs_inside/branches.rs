@@ -80,7 +80,16 @@ impl Delivered {
             Some(old) if old == new || now.elsewhere.contains(full_name) => Ok(false),
             Some(old) if self.is_untouched(name, old) => Ok(true),
             Some(_) if full_name.starts_with("refs/tags/") => Ok(false),
-            Some(old) => git.is_ancestor(old, new).await,
+            Some(old) => {
+                let is_behind = git.is_ancestor(old, new).await?;
+                if !is_behind && !git.is_ancestor(new, old).await? {
+                    tracing::warn!(
+                        "both sides have new commits on {name:?}, so it stays where it is inside; \
+                         `fetch`, merge on the host, and sync again"
+                    );
+                }
+                Ok(is_behind)
+            }
         }
     }
 
