@@ -1,6 +1,6 @@
 //! Git in the copy of a linked worktree, a submodule, a subfolder and a repo with LFS; and git's own formats.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::applying::{REPO, at_home};
 use super::changes::summary;
@@ -38,13 +38,13 @@ async fn contents_of(t: &Fixture, name: &str) -> Result<String> {
 async fn go_round(t: &Fixture, sandbox: &Sandbox, folder: &str) -> Result<()> {
     git(sandbox, "echo inside >made; git add made; git commit -qm inside").await?;
     let fetched = sandbox.fetch().await?;
-    assert_eq!(fetched.omitted, [Path::new(""); 0]);
+    assert_eq!(fetched.omitted, Vec::<PathBuf>::new());
     let script = format!(
         "cd {folder}; git merge -q --ff-only {}; cat made; echo host >file; git commit -qam host; git fsck --no-dangling",
         fetched.refs[0]
     );
     assert_eq!(t.shell(&script).succeed().await?, "inside\n");
-    assert_eq!(sandbox.sync().await?.omitted, [Path::new(""); 0]);
+    assert_eq!(sandbox.sync().await?.omitted, Vec::<PathBuf>::new());
     let look = "git status --short; git show HEAD:file; git log -1 --format=%s HEAD^";
     assert_eq!(git(sandbox, look).await?, "host\ninside\n");
     Ok(())

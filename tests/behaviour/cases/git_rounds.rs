@@ -1,6 +1,6 @@
 //! The commits that a sync brings, and the refs that a rollback to the start returns to.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::applying::{AUTHOR, REPO, at_home};
 use crate::harness::*;
@@ -189,7 +189,7 @@ async fn submodules_and_new_repositories_follow(t: &Fixture) -> Result<()> {
         "echo new >lib/file; git -C lib commit -qam new; {add} other; git commit -qam bump"
     );
     at_home(t, &script).await?;
-    assert_eq!(sandbox.sync().await?.omitted, [Path::new(""); 0]);
+    assert_eq!(sandbox.sync().await?.omitted, Vec::<PathBuf>::new());
     let look =
         "for dir in . lib other; do git -C $dir status --short; git -C $dir rev-parse HEAD; done";
     assert_eq!(git(&sandbox, look).await?, at_home(t, look).await?);
