@@ -88,7 +88,7 @@ fn files(top: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
     let is_on = |value: &OsStr| !["", "0", "false", "no", "off"].iter().any(|off| value == *off);
     if !var_os("GIT_CONFIG_NOSYSTEM").is_some_and(|value| is_on(&value)) {
-        files.push(var_os("GIT_CONFIG_SYSTEM").unwrap_or("/etc/gitconfig".into()).into());
+        files.extend(var_os("GIT_CONFIG_SYSTEM").map(PathBuf::from).or_else(system_file));
     }
     if let Some(global) = var_os("GIT_CONFIG_GLOBAL") {
         files.push(global.into());
@@ -103,6 +103,13 @@ fn files(top: &Path) -> Vec<PathBuf> {
         files.extend([common_dir(&git_dir).join("config"), git_dir.join("config.worktree")]);
     }
     files
+}
+
+/// A git that was built for another prefix than `/usr` has its system config below that prefix.
+fn system_file() -> Option<PathBuf> {
+    let program = find_program("git")?.canonicalize().ok()?;
+    let below_prefix = program.parent()?.parent()?.join("etc/gitconfig");
+    Some(if below_prefix.exists() { below_prefix } else { "/etc/gitconfig".into() })
 }
 
 fn parse(text: &[u8]) -> Vec<Variable> {
