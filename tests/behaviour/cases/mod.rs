@@ -6,6 +6,7 @@ mod cancelling;
 mod caps;
 mod changes;
 mod cli;
+mod cli_names;
 mod collecting;
 mod compose;
 mod containers;
@@ -17,6 +18,8 @@ mod exhaustion;
 mod exposure;
 mod faults;
 mod files;
+mod git_inside;
+mod git_rounds;
 mod hosts;
 mod images;
 mod inheriting;
@@ -75,6 +78,8 @@ pub fn on_every_backend() -> Vec<Case> {
         sharing_state::cases,
         exec::cases,
         files::cases,
+        git_inside::cases,
+        git_rounds::cases,
         inside::cases,
         isolation::cases,
         killing::cases,
@@ -113,7 +118,7 @@ pub fn only_on(backend: &str) -> Vec<Case> {
 }
 
 pub fn once() -> Vec<Case> {
-    [cli::cases, engines::cases, hosts::cases, keeping::cases, state::cases]
+    [cli::cases, cli_names::cases, engines::cases, hosts::cases, keeping::cases, state::cases]
         .iter()
         .flat_map(|cases| cases())
         .collect()
