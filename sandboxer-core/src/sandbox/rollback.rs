@@ -68,6 +68,8 @@ impl Rollback<'_> {
                 manager.with_new_storage(Some(&sandbox.0.folder), |aside| job.run(aside));
             let replaced = sandbox.explained(replaced.await).await?;
             sandbox.take_syncs_of(&target)?;
+            // It may be among the snapshots that go now, and storage that is open is not collected.
+            drop(target);
             if let Err(error) = manager.drop_automatic_snapshots(&sandbox.0.folder, KEPT).await {
                 tracing::warn!(%error, "cannot delete what an earlier rollback replaced");
             }
