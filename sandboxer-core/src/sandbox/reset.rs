@@ -62,7 +62,9 @@ impl Sandbox {
         });
         let replaced = replaced.await?;
         files.write(&channel, cancel).await?;
-        refs.run(&channel).await?;
+        refs.run(&channel).await.map_err(|error| {
+            error.with_hint(format!("try again, or roll back to {}", replaced.snapshot_id))
+        })?;
         if let Err(error) = manager.drop_automatic_snapshots(folder, KEPT).await {
             tracing::warn!(%error, "cannot delete what an earlier rollback replaced");
         }

@@ -168,6 +168,11 @@ async fn a_sandbox_without_git_gets_the_files(t: &Fixture) -> Result<()> {
     sandbox.write_file("file", "inside").await?;
     sandbox.rollback_to_start().await?;
     assert_eq!(sandbox.read_text("file").await?, "new\n");
+
+    let branch = sandbox.read_text(".git/refs/heads/main").await?;
+    sandbox.write_file(".git/refs/heads/made", branch).await?;
+    let failure = sandbox.rollback_to_start().await.unwrap_err();
+    assert!(failure.message().contains(r#"rolled back, but not ".git""#), "{failure}");
     Ok(())
 }
 

@@ -50,17 +50,21 @@ impl RefsReset {
         Ok(Self { kept, made: made.collect() })
     }
 
-    /// A repository in which git fails, or a sandbox without git, gets a warning.
+    /// Git may be missing or fail only in a repository whose refs are still as in the base.
     pub async fn run(&self, channel: &Channel) -> Result<()> {
         for top in &self.made {
             remove(channel, to_path(top).join(".git")).await?;
         }
         for repository in &self.kept {
             let top = &repository.top;
-            unless_refused(repository.reset(&GitInside { channel, top }).await, |why| {
-                let dot_git = to_path(top).join(".git");
-                tracing::warn!("the files were rolled back, but not {dot_git:?}: {why}");
-            })?;
+            let dot_git = to_path(top).join(".git");
+            let left = format!("the files were rolled back, but not {dot_git:?}");
+            let reset = repository.reset(&GitInside { channel, top }).await;
+            if repository.moved.is_empty() {
+                unless_refused(reset, |why| tracing::warn!("{left}: {why}"))?;
+            } else {
+                reset.map_err(|error| error.because(&left))?;
+            }
         }
         Ok(())
     }
