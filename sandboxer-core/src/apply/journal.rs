@@ -3,11 +3,13 @@
 //! ```text
 //! journal/TIME-SANDBOX_ID.apply    what an apply left at each path; `.pull` for a pull
 //! journal/TIME-SANDBOX_ID.old      the contents that it replaced, kept for a week
+//! journal/TIME-SANDBOX_ID.doing    empty; there while its files are being written or undone
 //! journal/TIME.undone/             what an undo replaced, as plain files, kept for a week
 //! ```
 //!
 //! The first two are bundles. An entry is written before the files are touched, and is removed if they
-//! were not, or when it is undone. So the entries that are there tell what the host may hold.
+//! were not, or when it is undone. So the entries that are there tell what the host may hold, and the
+//! finished ones what it has been given.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::{self, File};
@@ -26,9 +28,10 @@ use crate::state::{Ancestor, JOURNAL, StateDir, remove_tree};
 use crate::{Diff, Error, ErrorCode, Result, SandboxId};
 
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
+const UNFINISHED: &str = "doing";
 
 /// One apply or pull. This and its parts are stored by position.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Entry {
     /// Absolute, and with no links.
     pub folder: Vec<u8>,
@@ -38,6 +41,16 @@ pub struct Entry {
     /// It follows the rest in the index, unless the entry is older than merging.
     #[serde(skip)]
     pub merges: Merges,
+    /// Whether its writer is still at work or was killed, so that any of the files may be as they were.
+    #[serde(skip)]
+    pub is_unfinished: bool,
+}
+
+impl Entry {
+    /// Whether the host is known to have been given `file`.
+    fn has_delivered(&self, file: &FileRecord) -> bool {
+        !self.is_unfinished || matches!(file.replaced, Replaced::Untouched)
+    }
 }
 
 /// What an entry keeps for the sake of merges and syncs.
@@ -139,6 +152,20 @@ impl EntryFile {
         self.path.with_extension("old")
     }
 
+    /// The file that is there for as long as the entry [is unfinished](Entry::is_unfinished).
+    pub fn unfinished(&self) -> PathBuf {
+        self.path.with_extension(UNFINISHED)
+    }
+
+    /// Makes that file, and says whether it is new.
+    pub fn mark_unfinished(&self) -> Result<bool> {
+        let path = self.unfinished();
+        let is_new = !path.exists();
+        let marked = File::create(&path).and_then(|_| File::open(path.with_file_name("")));
+        marked.and_then(|folder| folder.sync_all()).context(|| format!("cannot write {path:?}"))?;
+        Ok(is_new)
+    }
+
     /// Reads the entry. `None` if it has just been removed.
     pub fn read(&self) -> Result<Option<Entry>> {
         let path = &self.path;
@@ -148,6 +175,7 @@ impl EntryFile {
             if !rest.is_empty() {
                 entry.merges = bundle::decode(rest)?.0;
             }
+            entry.is_unfinished = self.unfinished().try_exists()?;
             Ok(entry)
         };
         match read() {
@@ -193,6 +221,9 @@ impl EntryFile {
             if is_durable {
                 file.sync_data()?;
             }
+            if entry.is_unfinished {
+                File::create(self.unfinished())?;
+            }
             name.persist(&self.path)?;
             if is_durable { File::open(&folder)?.sync_all() } else { Ok(()) }
         };
@@ -201,6 +232,7 @@ impl EntryFile {
 
     pub fn remove(&self) -> Result<()> {
         remove_tree(&self.path)?;
+        remove_tree(&self.unfinished())?;
         remove_tree(&self.backup())
     }
 }
@@ -263,14 +295,14 @@ impl Journal {
         for entry_file in
             entry_files.skip_while(|entry_file| !lineage.contains(&entry_file.sandbox))
         {
-            let Some(Entry { folder, files, .. }) = entry_file.read()? else { continue };
-            for file in files {
-                let place = to_path(&folder).join(to_path(&file.path));
+            let Some(entry) = entry_file.read()? else { continue };
+            for file in &entry.files {
+                let place = to_path(&entry.folder).join(to_path(&file.path));
                 if let Purpose::TakeBack | Purpose::Change { displaces: true, .. } = file.purpose {
                     at_places.remove(&place);
                 }
-                if lineage.contains(&entry_file.sandbox) {
-                    let version = file.inside.zip(file.left.map(|left| left.digest));
+                if lineage.contains(&entry_file.sandbox) && entry.has_delivered(file) {
+                    let version = file.inside.clone().zip(file.left.map(|left| left.digest));
                     at_places.entry(place).or_default().extend(version);
                 }
             }
@@ -281,7 +313,9 @@ impl Journal {
     /// Removes the contents that have been kept for a week.
     pub fn expire(&self) {
         for path in self.paths() {
-            if time_of(&path).is_some_and(is_old) && EntryFile::parse(path.clone()).is_none() {
+            let is_of_an_entry = EntryFile::parse(path.clone()).is_some()
+                || path.extension().is_some_and(|kind| kind == UNFINISHED);
+            if time_of(&path).is_some_and(is_old) && !is_of_an_entry {
                 let _ = remove_tree(&path);
             }
         }
@@ -344,7 +378,7 @@ impl History {
     fn standing(&self) -> impl Iterator<Item = (&Path, &EntryFile, &FileRecord)> {
         let mut latest = HashMap::new();
         for (entry_file, entry) in self.0.iter().filter(|(entry_file, _)| entry_file.is_apply()) {
-            for file in &entry.files {
+            for file in entry.files.iter().filter(|file| entry.has_delivered(file)) {
                 latest.insert(
                     (&entry.folder, &file.path),
                     (to_path(&entry.folder), entry_file, file),
@@ -398,10 +432,9 @@ impl History {
 
     /// When `sandbox` itself was last applied.
     pub fn last_apply_of(&self, sandbox: &SandboxId) -> Option<Timestamp> {
-        let own = self
-            .0
-            .iter()
-            .filter(|(entry_file, _)| entry_file.is_apply() && entry_file.sandbox == *sandbox);
+        let own = self.0.iter().filter(|(entry_file, entry)| {
+            entry_file.is_apply() && entry_file.sandbox == *sandbox && !entry.is_unfinished
+        });
         own.map(|(entry_file, _)| entry_file.time).max()
     }
 

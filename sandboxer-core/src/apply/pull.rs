@@ -110,7 +110,7 @@ impl Pull {
             let files = recorder.leaves.into_iter().map(record).collect();
             let folder = folder.as_os_str().as_bytes().into();
             self.new_entry_file()?.write(
-                journal::Entry { folder, files, commits: Vec::new(), merges: Default::default() },
+                journal::Entry { folder, files, ..Default::default() },
                 &self.origin,
                 None,
                 false,

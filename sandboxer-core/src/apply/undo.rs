@@ -48,9 +48,14 @@ async fn undo(journal: Journal, folder: PathBuf, cancel: Cancel) -> Result<Apply
         })
     };
     let (entry_file, checked, backup, kept) = cancel.or(prepare).await?;
+    // If the undo is killed, the entry must no longer say that the host has its files.
+    let was_finished = entry_file.mark_unfinished()?;
     let written = checked.write(&journal.0, backup, Vec::new(), None).await;
     if written.as_ref().is_err_and(|error| error.code() == ErrorCode::Conflict) {
         kept.as_deref().map(remove_tree).transpose()?;
+        if was_finished {
+            remove_tree(&entry_file.unfinished())?;
+        }
     }
     written?;
     entry_file.remove()?;

@@ -173,8 +173,9 @@ impl Checked {
         let merged = merged
             .filter_map(|(wanted, _)| Some((wanted.path.clone(), wanted.version()?)))
             .collect();
-        let entry =
-            Entry { folder, files, commits, merges: Merges { merged, ..Merges::default() } };
+        let merges = Merges { merged, ..Merges::default() };
+        let is_unfinished = self.differing().next().is_some();
+        let entry = Entry { folder, files, commits, merges, is_unfinished };
         entry_file.write(entry, origin, diff, is_durable).inspect_err(|_| _ = entry_file.remove())
     }
 
@@ -217,7 +218,9 @@ impl Checked {
         folders: Vec<(RelPath, u32, Option<Mtime>)>,
         entry_file: Option<&EntryFile>,
     ) -> Result<()> {
-        let Some(plan) = self.plan(folders, 0o777 & !umask()) else { return Ok(()) };
+        let Some(apply) = self.plan(folders, 0o777 & !umask()) else { return Ok(()) };
+        let unfinished = entry_file.map(|entry_file| entry_file.unfinished().into());
+        let plan = apply::JournalledApply { apply, unfinished };
         let answer = run_role(state, "apply", &plan, Some(bundle)).await;
         let answer = answer.map_err(|error| error.with_hint("do the same again to finish it"))?;
         answer.inspect_err(|_| _ = entry_file.map(EntryFile::remove))

@@ -15,6 +15,15 @@ use crate::tree::inventory::Info;
 
 /// The plan of `apply`, whose stdin is the bundle that holds the new contents.
 #[derive(Debug, Serialize, Deserialize)]
+pub struct JournalledApply {
+    /// The changes.
+    pub apply: Apply,
+    /// A file to remove once all are made.
+    pub unfinished: Option<OsString>,
+}
+
+/// Changes to a folder, to be made all together.
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Apply {
     /// The folder that the other paths are relative to.
     pub folder: OsString,

@@ -7,6 +7,7 @@ use super::changes::summary;
 use crate::harness::*;
 
 cases! {
+    an_apply_that_was_killed_before_it_wrote_is_no_edit_of_the_hosts,
     a_sync_brings_every_kind_of_change_and_moves_the_base,
     a_conflict_changes_nothing_and_names_its_paths,
     a_merge_keeps_both_sides_and_their_line_ends,
@@ -248,5 +249,23 @@ async fn a_rollback_to_the_start_can_be_undone(t: &Fixture) -> Result<()> {
     assert_eq!(sh(&sandbox, "ls; cat file test/file").await?, "file\nlines\ntest\nold\nold\n");
     sandbox.rollback(replaced).await?;
     assert_eq!(sh(&sandbox, "cat file new build/out").await?, "new\n".repeat(3));
+    Ok(())
+}
+
+async fn an_apply_that_was_killed_before_it_wrote_is_no_edit_of_the_hosts(
+    t: &Fixture,
+) -> Result<()> {
+    let sandbox = t.create().repo(t.folder("repo", "seq 5 >file").await?).await?;
+    sh(&sandbox, "sed -i s/1/inside/ file").await?;
+    merge_home(&sandbox).await?;
+    let as_if_killed = r#"
+        cd "$SANDBOXER_STATE_DIR/journal"; test -z "$(find . -name '*.doing')"
+        entry=$(ls *.apply); touch "${entry%.apply}.doing""#;
+    t.shell(as_if_killed).succeed().await?;
+    at_home(t, "seq 5 | sed s/5/host/ >file").await?;
+    sandbox.sync().merge(true).await?;
+    assert_eq!(sandbox.read_text("file").await?, "inside\n2\n3\n4\nhost\n");
+    merge_home(&sandbox).await?;
+    assert_eq!(at_home(t, "cat file").await?, "inside\n2\n3\n4\nhost\n");
     Ok(())
 }

@@ -1,12 +1,16 @@
 //! The roles of [`crate::plan::apply`], and the one that lets root run a program as a folder's owner.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
+use rustix::fs::{Mode, OFlags};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Context, Fault};
-use crate::plan::apply::{Apply, Swap, SwapFolder};
+use crate::plan::apply::{JournalledApply, Swap, SwapFolder};
 use crate::role::{Args, usage};
 use crate::{sys, tree};
 
@@ -26,9 +30,21 @@ pub fn run<T: DeserializeOwned>(
     Ok(())
 }
 
-pub fn apply(plan: Apply) -> Result<(), Fault> {
+pub fn apply(JournalledApply { apply, unfinished }: JournalledApply) -> Result<(), Fault> {
     let bundle = rustix::io::dup(rustix::stdio::stdin()).context(|| "cannot read the diff")?;
-    plan.run(&bundle.into())
+    apply.run(&bundle.into())?;
+    if let Some(unfinished) = unfinished {
+        // The journal may be on another disk, and must not be ahead of the files after a loss of power.
+        let paths = apply.steps.iter().map(|step| Path::new(OsStr::from_bytes(&step.path)));
+        for folder in paths.filter_map(Path::parent).collect::<BTreeSet<_>>() {
+            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+            let _ = rustix::fs::open(Path::new(&apply.folder).join(folder), flags, Mode::empty())
+                .and_then(rustix::fs::fsync);
+        }
+        // The files are written, so this is no failure. The next apply records them again.
+        let _ = std::fs::remove_file(unfinished);
+    }
+    Ok(())
 }
 
 pub fn swap(plan: Swap) -> Result<(), Fault> {
