@@ -257,7 +257,7 @@ async fn an_apply_that_was_killed_before_it_wrote_is_no_edit_of_the_hosts(
 ) -> Result<()> {
     let sandbox = t.create().repo(t.folder("repo", "seq 5 >file").await?).await?;
     sh(&sandbox, "sed -i s/1/inside/ file").await?;
-    merge_home(&sandbox).await?;
+    apply(&sandbox, true).await?;
     let as_if_killed = r#"
         cd "$SANDBOXER_STATE_DIR/journal"; test -z "$(find . -name '*.doing')"
         entry=$(ls *.apply); touch "${entry%.apply}.doing""#;
@@ -265,7 +265,7 @@ async fn an_apply_that_was_killed_before_it_wrote_is_no_edit_of_the_hosts(
     at_home(t, "seq 5 | sed s/5/host/ >file").await?;
     sandbox.sync().merge(true).await?;
     assert_eq!(sandbox.read_text("file").await?, "inside\n2\n3\n4\nhost\n");
-    merge_home(&sandbox).await?;
+    apply(&sandbox, true).await?;
     assert_eq!(at_home(t, "cat file").await?, "inside\n2\n3\n4\nhost\n");
     Ok(())
 }

@@ -16,6 +16,7 @@ use super::{read_only, system};
 use crate::backend::{Purpose, SandboxContext};
 use crate::host::{SYSTEM_PATHS, unprivileged_id};
 use crate::profile::{NetworkMode, Profile};
+use crate::state::remove_tree;
 use crate::{Error, ErrorCode, Result, workspace};
 
 pub const HOME: &str = "/home/sandbox";
@@ -152,6 +153,14 @@ fn add(layout: &mut Layout, mount: Mount) -> Result<()> {
         earlier.find_map(|outer| Some((&outer.content, target.strip_prefix(&outer.target).ok()?)));
     match (outer, &mount.content) {
         (Some((Content::Host(folder, Access::Write | Access::WriteAsOwner), below)), _) => {
+            if let (Content::Again(destination), Some(above)) = (&mount.content, below.parent()) {
+                // Bubblewrap makes this one a link, and that of an earlier start is in its way.
+                refuse_links(folder.as_ref(), above, target)?;
+                let link = Path::new(folder).join(below);
+                if link.read_link().is_ok_and(|it| it == Path::new(destination)) {
+                    remove_tree(&link)?;
+                }
+            }
             refuse_links(folder.as_ref(), below, target)?;
         }
         (Some((Content::Layers(_) | Content::Again(_), _)), _) => {
