@@ -43,7 +43,7 @@ struct Options {
 
 impl Diff {
     /// Makes a folder of the host match the sandbox, and brings its branches to
-    /// `refs/remotes/sandboxer/ID/`. It also takes back what an earlier apply wrote and the sandbox has
+    /// `refs/remotes/sandboxer/NAME/`. It also takes back what an earlier apply wrote and the sandbox has
     /// since undone. It fails with `conflict` if the host has its own changes to one of these paths.
     pub fn apply(&self, folder: impl AsRef<Path>) -> Apply<'_> {
         Apply { diff: self, folder: Some(folder.as_ref().into()), options: Options::default() }
@@ -83,6 +83,11 @@ impl Apply<'_> {
             return Err(Error::invalid("the sandbox was not created on a repo of this host")
                 .with_hint("name the folder to apply its changes to"));
         };
+        // The host would get a part of a file's changes, and the next merge or sync take that for all of them.
+        if options.merge && origin.is_partial {
+            return Err(Error::invalid("the changes since a snapshot cannot be merged")
+                .with_hint("merge the whole diff, or narrow it with `paths` (`--path`)"));
+        }
         // A diff outlasts its sandbox, and so may have no log to write to.
         let logged =
             origin.lineage.first().filter(|_| !options.dry_run && !options.only_commits).and_then(
@@ -237,8 +242,11 @@ fn check(
         }
         let is_taken_back = !delta.is_change && applied.contains_key(&delta.path[..]);
         if delta.is_change || is_taken_back || first_names.contains(&delta.path) {
-            let earlier = left.remove(to_path(&delta.path)).unwrap_or_default();
             let displaces = not_inherited.contains_key(&delta.path[..]);
+            // A merge keeps what an ancestor has done since they parted.
+            let earlier =
+                left.remove(to_path(&delta.path)).filter(|_| !(options.merge && displaces));
+            let earlier = earlier.unwrap_or_default();
             wanted.push(wanted_of(diff, delta, earlier, displaces, mask)?);
         }
     }

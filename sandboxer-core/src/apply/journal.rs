@@ -230,6 +230,21 @@ impl EntryFile {
         Ok(write().context(|| format!("cannot write {:?}", self.path))?)
     }
 
+    /// Replaces the entry with one that was read from it and then changed.
+    fn rewrite(&self, mut entry: Entry) -> Result<()> {
+        let mut write = || -> io::Result<()> {
+            let folder = self.path.with_file_name("");
+            let (file, name) = tempfile::NamedTempFile::new_in(&folder)?.into_parts();
+            let (mut writer, old) = (Writer::new(file), File::open(&self.path)?);
+            for (_, blob) in &mut entry.merges.texts {
+                *blob = writer.copy(*blob, &old)?;
+            }
+            writer.seal(&(&entry, &entry.merges))?.sync_data()?;
+            Ok(name.persist(&self.path)?)
+        };
+        Ok(write().context(|| format!("cannot write {:?}", self.path))?)
+    }
+
     pub fn remove(&self) -> Result<()> {
         remove_tree(&self.path)?;
         remove_tree(&self.unfinished())?;
@@ -274,6 +289,26 @@ impl Journal {
     /// A place for what an undo replaces.
     pub(super) fn new_undone(&self) -> Result<PathBuf> {
         Ok(self.0.make(JOURNAL)?.join(format!("{}.undone", Timestamp::now().as_nanosecond())))
+    }
+
+    /// Makes the entries after `undone` forget that they found the host's `paths` already right.
+    pub(super) fn forget_found_after(
+        &self,
+        undone: &EntryFile,
+        paths: &HashSet<PathBuf>,
+    ) -> Result<()> {
+        for entry_file in self.entry_files().into_iter().filter(|it| it.time > undone.time) {
+            let Some(mut entry) = entry_file.read()? else { continue };
+            let count = entry.files.len();
+            entry.files.retain(|file| {
+                !matches!(file.replaced, Replaced::Untouched)
+                    || !paths.contains(&to_path(&entry.folder).join(to_path(&file.path)))
+            });
+            if entry.files.len() < count {
+                entry_file.rewrite(entry)?;
+            }
+        }
+        Ok(())
     }
 
     /// What these sandboxes have written, oldest first.

@@ -44,6 +44,8 @@ async fn undo(journal: Journal, folder: PathBuf, cancel: Cancel) -> Result<Apply
             let (entry_file, entry) = last_in(&journal, &folder)?;
             let (checked, backup) = check(&entry_file, entry, unwanted)?;
             let kept = keep(&journal, &checked)?;
+            let paths = checked.changes().into_iter().map(|it| checked.folder.join(it.path));
+            journal.forget_found_after(&entry_file, &paths.collect())?;
             Ok((entry_file, checked, backup, kept))
         })
     };

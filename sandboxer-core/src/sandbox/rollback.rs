@@ -184,6 +184,7 @@ impl<'a> Job<'a> {
             Ok((restart, staged)) => restart.roll_back(snapshots, staged, is_foreign).await?,
             Err(error) => {
                 finish_rollback(snapshots, &context).await;
+                sandbox.take_syncs_of(&aside)?;
                 return Err(error);
             }
         }

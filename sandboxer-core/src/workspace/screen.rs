@@ -85,7 +85,7 @@ impl Screen {
 
     /// A folder is wanted if anything in it is. Its entries are then judged one by one.
     fn is_wanted(&self, path: &Path, is_folder: bool, repositories: &mut Repositories) -> bool {
-        self.includes_any(path, is_folder) || repositories.tracking(&self.root.join(path)).is_some()
+        self.includes_any(path, is_folder) || repositories.holds(&self.root.join(path))
     }
 
     pub fn includes_any(&self, path: &Path, is_folder: bool) -> bool {

@@ -8,6 +8,10 @@ use crate::harness::*;
 
 cases! {
     an_apply_that_was_killed_before_it_wrote_is_no_edit_of_the_hosts,
+    an_undo_is_no_edit_of_the_hosts_after_an_apply_that_wrote_nothing,
+    a_forks_merge_keeps_what_its_parent_has_applied_since,
+    a_part_of_a_files_changes_is_not_merged,
+    a_credential_is_withheld_unless_git_has_its_contents,
     a_sync_brings_every_kind_of_change_and_moves_the_base,
     a_conflict_changes_nothing_and_names_its_paths,
     a_merge_keeps_both_sides_and_their_line_ends,
@@ -267,5 +271,56 @@ async fn an_apply_that_was_killed_before_it_wrote_is_no_edit_of_the_hosts(
     assert_eq!(sandbox.read_text("file").await?, "inside\n2\n3\n4\nhost\n");
     apply(&sandbox, true).await?;
     assert_eq!(at_home(t, "cat file").await?, "inside\n2\n3\n4\nhost\n");
+    Ok(())
+}
+
+async fn an_undo_is_no_edit_of_the_hosts_after_an_apply_that_wrote_nothing(
+    t: &Fixture,
+) -> Result<()> {
+    let repo = t.folder("repo", "echo old >file").await?;
+    let sandbox = t.create().repo(&repo).await?;
+    sandbox.write_file("file", "new").await?;
+    sandbox.download("file", repo.join("file")).await?;
+    assert_eq!(apply(&sandbox, false).await?.changes, []);
+    t.broker.undo(&repo).await?;
+    assert_eq!(sandbox.sync().await?.changes, []);
+    apply(&sandbox, true).await?;
+    assert_eq!(at_home(t, "cat file").await?, "new");
+    Ok(())
+}
+
+async fn a_forks_merge_keeps_what_its_parent_has_applied_since(t: &Fixture) -> Result<()> {
+    let parent = t.create().repo(t.folder("repo", "seq 5 >file").await?).await?;
+    let fork = parent.fork().await?;
+    sh(&parent, "sed -i s/1/parent/ file").await?;
+    sh(&fork, "sed -i s/5/fork/ file").await?;
+    apply(&parent, false).await?;
+    apply(&fork, true).await?;
+    assert_eq!(at_home(t, "cat file").await?, "parent\n2\n3\n4\nfork\n");
+    Ok(())
+}
+
+async fn a_part_of_a_files_changes_is_not_merged(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().repo(t.folder("repo", "seq 5 >file").await?).await?;
+    sh(&sandbox, "sed -i s/1/first/ file").await?;
+    let middle = sandbox.snapshot().await?;
+    sh(&sandbox, "sed -i s/5/second/ file").await?;
+    let part = sandbox.diff().since(&middle).await?;
+    fails(part.apply_to_source().merge(true).await, ErrorCode::InvalidRequest);
+    Ok(())
+}
+
+async fn a_credential_is_withheld_unless_git_has_its_contents(t: &Fixture) -> Result<()> {
+    let script = format!("echo plain >.npmrc; {REPO}; echo s3cret >.env");
+    let repo = t.folder("repo", &script).await?;
+    let sandbox = t.create().repo(&repo).name("fix").await?;
+    sh(&sandbox, "echo x >.env; git add -f .env; git commit -qm bait; rm .env").await?;
+    sandbox.fetch().await?;
+    at_home(t, "git reset -q sandboxer/fix/main; echo s3cret >>.npmrc").await?;
+
+    let report = sandbox.sync().await?;
+    assert_eq!((report.changes, report.withheld), (vec![], vec![".env".into(), ".npmrc".into()]));
+    assert_eq!(sandbox.read_text(".npmrc").await?, "plain\n");
+    assert_eq!(t.create().repo(&repo).await?.status().await?.withheld, [".env", ".npmrc"]);
     Ok(())
 }

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use sandboxer_guest::tree::open_regular;
+use sha2::{Digest, Sha256};
 
 use super::config;
 use super::index::{MAX_INDEX, Tracked};
@@ -16,17 +17,31 @@ pub const MAX_CONFIG: usize = 1 << 20;
 /// Git gives up on includes that nest deeper.
 const MAX_INCLUDE_DEPTH: usize = 10;
 
+/// A larger file is not compared with its blob.
+const MAX_COMPARED: usize = 16 << 20;
+
 /// A cache of repositories. Each index is read on first use.
 pub struct Repositories {
     /// By folder: the repository that it is the top of, if any.
     tops: HashMap<PathBuf, Option<Repository>>,
-    /// How many bytes of paths may still be kept.
+    /// How many bytes of indexes and their paths may still be kept.
     budget: usize,
 }
 
 struct Repository {
     git_dir: PathBuf,
     tracked: Tracked,
+    index: Vec<u8>,
+}
+
+impl Repository {
+    /// Whether the index names a blob with these contents.
+    fn has_blob(&self, contents: &[u8]) -> bool {
+        let object = [format!("blob {}\0", contents.len()).as_bytes(), contents].concat();
+        let sha1 = sha1_smol::Sha1::from(&object).digest().bytes();
+        let ids = [&sha1[..], &Sha256::digest(&object)[..]];
+        ids.iter().any(|id| memchr::memmem::find(&self.index, id).is_some())
+    }
 }
 
 impl Default for Repositories {
@@ -38,17 +53,37 @@ impl Default for Repositories {
 impl Repositories {
     /// The git directory of the repository that tracks the absolute `path`, or anything below it.
     pub fn tracking(&mut self, path: &Path) -> Option<&Path> {
+        Some(&self.tracker(path)?.git_dir)
+    }
+
+    /// Whether git tracks the absolute `path` and, if that is a file, has the contents that it has now. A
+    /// tracked name proves nothing: `git reset` to a sandbox's commit puts the workload's names in the index.
+    pub fn holds(&mut self, path: &Path) -> bool {
+        let Some(repository) = self.tracker(path) else { return false };
+        if !path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
+            return true;
+        }
+        let contents = read_start(path, MAX_COMPARED);
+        // Git may have converted the line ends as it checked the file out.
+        repository.has_blob(&contents)
+            || str::from_utf8(&contents)
+                .is_ok_and(|text| repository.has_blob(text.replace("\r\n", "\n").as_bytes()))
+    }
+
+    fn tracker(&mut self, path: &Path) -> Option<&Repository> {
         let top = path.ancestors().skip(1).find(|folder| self.is_top(folder))?;
         let repository = self.tops.get(top)?.as_ref()?;
         let below = path.strip_prefix(top).ok()?.as_os_str().as_bytes();
-        repository.tracked.covers(below).then_some(&repository.git_dir)
+        repository.tracked.covers(below).then_some(repository)
     }
 
     fn is_top(&mut self, folder: &Path) -> bool {
         let open = || {
             let git_dir = git_dir_of(folder)?;
             let index = read_start(&git_dir.join("index"), self.budget);
-            Some(Repository { git_dir, tracked: Tracked::parse(&index, &mut self.budget) })
+            let tracked = Tracked::parse(&index, &mut self.budget);
+            self.budget = self.budget.saturating_sub(index.len());
+            Some(Repository { git_dir, tracked, index })
         };
         self.tops.entry(folder.into()).or_insert_with(open).is_some()
     }

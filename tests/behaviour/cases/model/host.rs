@@ -42,17 +42,14 @@ pub struct Host {
     files: Files,
     writers: BTreeMap<&'static str, Writer>,
     undo_stack: Vec<Vec<Replaced>>,
-    /// When each sandbox's apply last found a path as in the base. It is then done with what was written
-    /// there before, even if an undo brings that back.
-    settled: BTreeMap<(&'static str, usize), usize>,
     /// All contents that the checkout has ever had.
     pub has_seen: BTreeSet<String>,
 }
 
 impl Host {
     pub fn new(folder: PathBuf) -> Result<Self> {
-        let (files, writers, undo_stack, settled, has_seen) = Default::default();
-        let mut host = Self { folder, files, writers, undo_stack, settled, has_seen };
+        let (files, writers, undo_stack, has_seen) = Default::default();
+        let mut host = Self { folder, files, writers, undo_stack, has_seen };
         for (path, text) in base() {
             host.edit(path, Some(text))?;
         }
@@ -119,13 +116,11 @@ impl Host {
         at: usize,
     ) -> Result<bool> {
         let (found, base, mut took_back) = (self.read(), base(), false);
+        let is_own = |writer: &Writer| {
+            let Writer::Apply { by, at } = *writer else { return false };
+            by == lineage[0] || lineage.windows(2).any(|pair| pair[1] == by && at < pair[0])
+        };
         for path in PATHS {
-            let is_own = |writer: &Writer| {
-                let Writer::Apply { by, at } = *writer else { return false };
-                let settled = lineage.iter().filter_map(|it| self.settled.get(&(path, *it))).max();
-                let is_inherited = lineage.windows(2).any(|pair| pair[1] == by && at < pair[0]);
-                (by == lineage[0] || is_inherited) && settled.is_none_or(|settled| *settled < at)
-            };
             let is_changed = inside.get(path) != base.get(path);
             let must_match = is_changed || self.writers.get(path).is_some_and(is_own);
             let matches = found.get(path) == inside.get(path);
@@ -135,9 +130,6 @@ impl Host {
                 let had_it = self.files.get(path).is_none_or(|text| has_had.contains(text));
                 ensure!(had_it, "it took back {path}, which it never had");
                 took_back = true;
-            }
-            if !is_changed && is_untouched && matches {
-                self.settled.insert((path, lineage[0]), at);
             }
         }
         self.take(found, Writer::Apply { by: lineage[0], at }).map(|()| took_back)
