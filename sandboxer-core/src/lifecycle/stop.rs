@@ -12,6 +12,7 @@ use super::{Manager, restart};
 use crate::backend::Capability;
 use crate::connection::within;
 use crate::model::{format_duration, unsupported};
+use crate::profile::WorkspaceMode;
 use crate::state::{Folder, Location, Lock, Origin, Presence, ProcessStamp, Record};
 use crate::task::blocking;
 use crate::{Error, ErrorCode, Result, State};
@@ -184,9 +185,9 @@ fn is_detached(record: &Record) -> bool {
 /// An overlay is mounted `volatile` and ignores `fsync`, so the filesystem below it is synced as a whole.
 async fn sync_files(folder: &Folder, record: &Record) -> Result<()> {
     let mut paths = vec![folder.path().to_owned()];
-    paths.extend(
-        record.reachability.workspace_dir.clone().filter(|path| !path.starts_with(folder.path())),
-    );
+    if record.profile.workspace.mode == WorkspaceMode::Bind {
+        paths.extend(record.source.clone().filter(|folder| folder.exists()));
+    }
     blocking(move |_| {
         for path in paths {
             let synced = File::open(&path).and_then(|folder| Ok(rustix::fs::syncfs(folder)?));
