@@ -190,7 +190,7 @@ async fn an_export_has_no_credentials_in_any_layer(t: &Fixture) -> Result<()> {
     let restored = t.broker.create().snapshot(imported).await?;
     let look = format!(
         "cat .npmrc .aws/config .env.test later.env /etc/system.env | uniq; stat -c %u:%g {long}/file
-        git remote get-url origin; git config user.name; echo \"[$TOKEN]\"; test ! -e /tmp/bare; git status --short"
+        git remote get-url origin; git config --global user.name; echo \"[$TOKEN]\"; test ! -e /tmp/bare; git status --short"
     );
     let expected = format!(
         "public\n12:34\nhttps://git.test/a.git\nAnn\n[]\nA  .env.test\nA  later.env\n?? {long}/\n"
