@@ -129,9 +129,7 @@ impl Job {
                 let ended = *within(timeout, "end", self.ending.wait()).await?;
                 return self.result(ended, stream).await;
             }
-            ProcessAction::Write => {
-                self.with_stdin(async |stdin| write(stdin, stream).await).await?
-            }
+            ProcessAction::Write => self.write(stream).await?,
             ProcessAction::CloseStdin => self.close_stdin().await,
             ProcessAction::Resize(size) => {
                 if let Some(terminal) = &*self.terminal.borrow() {
@@ -168,6 +166,30 @@ impl Job {
             biased;
             done = async { work(&mut *self.stdin.lock().await).await } => done,
             _ = self.exited.wait() => Err(closed()),
+        }
+    }
+
+    async fn write(&self, stream: &Stream) -> Result<(), Fault> {
+        let has_written_all = Cell::new(false);
+        let copy = async |stdin: &mut Option<Sender>| {
+            let stdin = stdin.as_mut().ok_or_else(closed)?;
+            while let Some(data) = stream.recv_data().await? {
+                has_written_all.set(false);
+                stdin.write_all(&data).await.map_err(|_| closed())?;
+                has_written_all.set(true);
+            }
+            Ok(())
+        };
+        match self.with_stdin(copy).await {
+            // The process may exit on these very bytes, before the caller has said that they are the last.
+            Err(_)
+                if self.exited.initialized()
+                    && has_written_all.get()
+                    && stream.recv_data().await?.is_none() =>
+            {
+                Ok(())
+            }
+            written => written,
         }
     }
 
@@ -236,14 +258,6 @@ async fn within<T>(
         Fault::new(FaultKind::WaitTimeout, format!("the process did not {what} within {timeout:?}"))
     };
     tokio::time::timeout(timeout, event).await.map_err(late)
-}
-
-async fn write(stdin: &mut Option<Sender>, stream: &Stream) -> Result<(), Fault> {
-    let stdin = stdin.as_mut().ok_or_else(closed)?;
-    while let Some(data) = stream.recv_data().await? {
-        stdin.write_all(&data).await.map_err(|_| closed())?;
-    }
-    Ok(())
 }
 
 fn closed() -> Fault {
