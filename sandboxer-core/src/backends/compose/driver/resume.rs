@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::flavour::Flavour;
 use super::project::{Project, service_of};
 use crate::backend::Started;
 use crate::backends::compose::plan::Settings;
@@ -56,7 +57,12 @@ impl Project<'_> {
         }
         let deadline = Instant::now() + settings.timeout;
         // Not `up`, which would read files of the workspace.
-        let start = self.compose(&self.file(), &[&["start", "--"], &others[..]].concat());
+        let verb: &[&str] = match self.flavour() {
+            // Its `start` has no options, and would take `--` for a service.
+            Flavour::Standalone => &["start"],
+            _ => &["start", "--"],
+        };
+        let start = self.compose(&self.file(), &[verb, &others[..]].concat());
         let started = self.runner.run_with(start, None, settings.timeout).await;
         self.wait_for_health(own, deadline, settings.timeout, started).await
     }
