@@ -278,3 +278,10 @@ def test_two_hundred_clients_at_once_get_no_error(serve):
     with ThreadPoolExecutor(200) as pool:
         said = pool.map(lambda n: box.ok("/exec", argv=["echo", str(n)])["stdout"], range(200))
     assert list(map(int, said)) == list(range(200))
+
+
+def test_a_client_that_is_refused_early_can_still_send_its_body(serve):
+    with closing(serve().connect()) as client:
+        client.sendall(b"POST /v1/nothing HTTP/1.1\r\nContent-Length: 2\r\n\r\n")
+        assert client.makefile("rb", buffering=0).read().startswith(b"HTTP/1.1 404")
+        client.sendall(b"{}")

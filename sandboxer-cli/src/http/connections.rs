@@ -7,8 +7,10 @@ use axum::Router;
 use axum::response::IntoResponse;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
+
 use hyper_util::service::TowerToHyperService;
+use tokio::net::UnixStream;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -26,6 +28,9 @@ const GRACE: Duration = Duration::from_secs(10);
 const MAX_REFUSED: usize = 64;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// How long a client may go on sending a request that has been answered.
+const LINGER: Duration = Duration::from_secs(2);
+
 /// A request's future is dropped when its client leaves, which cancels the work.
 pub async fn serve(socket: Socket, router: Router, limit: usize, stop: impl Future<Output = ()>) {
     let full = Router::new().fallback(async move || {
@@ -35,7 +40,7 @@ pub async fn serve(socket: Socket, router: Router, limit: usize, stop: impl Futu
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT).max_buf_size(MAX_HEADERS);
     let mut open = JoinSet::new();
     let mut refused = JoinSet::new();
-    let graceful = GracefulShutdown::new();
+    let stopping = watch::Sender::new(());
     let mut stop = pin!(stop);
     loop {
         let accepted = tokio::select! {
@@ -50,16 +55,38 @@ pub async fn serve(socket: Socket, router: Router, limit: usize, stop: impl Futu
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let answer = |http: &http1::Builder, router: &Router| {
-            http.serve_connection(TokioIo::new(client), TowerToHyperService::new(router.clone()))
-        };
+        let mut http = http.clone();
         if open.len() < limit {
-            open.spawn(graceful.watch(answer(&http, &router)));
+            open.spawn(answer(client, http, router.clone(), stopping.subscribe()));
         } else if refused.len() < MAX_REFUSED {
-            refused.spawn(timeout(REFUSAL_TIMEOUT, answer(http.clone().keep_alive(false), &full)));
+            http.keep_alive(false);
+            let refusal = answer(client, http, full.clone(), stopping.subscribe());
+            refused.spawn(timeout(REFUSAL_TIMEOUT, refusal));
         }
     }
     drop(socket);
-    let _ = timeout(GRACE, graceful.shutdown()).await;
+    stopping.send_replace(());
+    let _ = timeout(GRACE, stopping.closed()).await;
     open.shutdown().await;
+}
+
+async fn answer(
+    mut client: UnixStream,
+    http: http1::Builder,
+    router: Router,
+    mut stopping: watch::Receiver<()>,
+) {
+    let service = TowerToHyperService::new(router);
+    let mut connection = Box::pin(http.serve_connection(TokioIo::new(&mut client), service));
+    tokio::select! {
+        _ = &mut connection => drop(connection),
+        _ = stopping.changed() => {
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+            return;
+        }
+    }
+    // A refusal can come before the body. A client that is still sending that would get `EPIPE` from a
+    // closed socket, and never read why.
+    let _ = timeout(LINGER, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
 }
