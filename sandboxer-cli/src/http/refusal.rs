@@ -56,9 +56,8 @@ fn status(code: ErrorCode) -> StatusCode {
         IdentityMismatch | NotGranted | CredentialRefused | PermissionDenied => {
             StatusCode::FORBIDDEN
         }
-        SandboxNotFound | SnapshotNotFound | UserNotFound | ProgramNotFound | FileNotFound => {
-            StatusCode::NOT_FOUND
-        }
+        SandboxNotFound | SnapshotNotFound | ImageNotFound | UserNotFound | ProgramNotFound
+        | FileNotFound => StatusCode::NOT_FOUND,
         NotReady | Busy | AlreadyExists | Conflict => StatusCode::CONFLICT,
         Expired => StatusCode::GONE,
         TooLarge => StatusCode::PAYLOAD_TOO_LARGE,

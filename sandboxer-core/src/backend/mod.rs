@@ -28,10 +28,10 @@ pub use results::{Condition, Created, Started};
 pub use snapshots::{Saved, Snapshots};
 
 pub use crate::connection::Transport;
-pub use crate::model::Capability;
+pub use crate::model::{Capability, Ids};
 use crate::profile::Profile;
 pub use crate::snapshot::SnapshotStorage;
-pub use crate::state::{Ids, Plan, StateDir};
+pub use crate::state::{Plan, StateDir};
 use crate::{Reachability, Result, SandboxId};
 
 /// A way to make sandboxes.

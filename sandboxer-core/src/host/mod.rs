@@ -1,5 +1,6 @@
 //! Running programs on this host, and what this host can do.
 
+pub mod ids;
 mod subprocess;
 mod system;
 

@@ -10,7 +10,7 @@ pub(crate) const SYSTEM_PATHS: [&str; 7] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
 /// In the range that neither distributions nor systemd hand out, so no file or process has it.
-const UNUSED_ID: u32 = 1_900_000_000;
+pub const UNUSED_ID: u32 = 1_900_000_000;
 
 /// The overflow id, which the kernel shows for any id that is not mapped.
 pub const NOBODY: u32 = 65_534;
@@ -23,10 +23,7 @@ pub fn unprivileged_id() -> Result<Option<u32>> {
     if !rustix::process::geteuid().is_root() {
         return Ok(None);
     }
-    let maps = ["uid_map", "gid_map"].map(|name| fs::read_to_string(format!("/proc/self/{name}")));
-    let exists =
-        |id: &u32| maps.iter().all(|map| map.as_ref().map_or(true, |map| is_mapped(map, *id)));
-    match [UNUSED_ID, NOBODY].into_iter().find(exists) {
+    match [UNUSED_ID, NOBODY].into_iter().find(|id| has_id(*id)) {
         Some(id) => Ok(Some(id)),
         // The machine's true root owns `/proc/sys`. If that is not us, we are root in name only.
         None if fs::metadata("/proc/sys").is_ok_and(|sys| sys.uid() != 0) => Ok(None),
@@ -36,6 +33,12 @@ pub fn unprivileged_id() -> Result<Option<u32>> {
         )
         .with_hint("run as an ordinary user, or map a range of ids that includes 65534")),
     }
+}
+
+/// Whether a user and a group with this id can exist in this process's user namespace.
+pub fn has_id(id: u32) -> bool {
+    let maps = ["uid_map", "gid_map"].map(|name| fs::read_to_string(format!("/proc/self/{name}")));
+    maps.iter().all(|map| map.as_ref().map_or(true, |map| is_mapped(map, id)))
 }
 
 /// Each line of a map is the first id inside, the first outside, and a count.

@@ -42,6 +42,9 @@ impl Manager {
         }
         record.restarts += u64::from(record.ready_at.is_some());
         record.enforced = started.enforced;
+        if record.has_accounts() {
+            record.enforced.ids = Some(record.plan.ids);
+        }
         record.shares_loopback = started.shares_loopback;
         record.reachability = backend.reachability(context);
         record.warn(started.warnings);

@@ -45,6 +45,8 @@ super::words! {
         SandboxNotFound,
         /// No snapshot has this id or label.
         SnapshotNotFound,
+        /// No image has this name, here or in its registry.
+        ImageNotFound,
         /// No background process has this id.
         ProcessNotFound,
         /// The sandbox has no such account.

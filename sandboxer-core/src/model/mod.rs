@@ -33,7 +33,7 @@ pub use progress::Progress;
 pub(crate) use result::Output;
 pub use result::{ExecResult, Outcome, OutputStream};
 pub use status::{
-    Enforced, Execution, ExecutionMode, Reachability, ReachabilityReport, State, Status,
+    Enforced, Execution, ExecutionMode, Ids, Reachability, ReachabilityReport, State, Status,
     build_reachability_report,
 };
 pub(crate) use units::{MAX_DURATION, format_duration, format_size};

@@ -149,6 +149,24 @@ pub struct Enforced {
     pub guest_protected: bool,
     /// The limits in force: the profile's, and those that hold where it names none.
     pub limits: Limits,
+    /// In an image or a machine: the users that can exist inside.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ids: Option<Ids>,
+    /// The digest of the image that it runs, if that is in the state directory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+}
+
+super::words! {
+    /// The users that can exist in a sandbox.
+    #[derive(Default)]
+    Ids {
+        /// Only the workload's own. Commands run as the guest does.
+        #[default]
+        Single,
+        /// Any. The guest is root, and runs each command as the account that it names.
+        Range,
+    }
 }
 
 impl Default for Enforced {
@@ -159,6 +177,8 @@ impl Default for Enforced {
             seccomp: false,
             guest_protected: false,
             limits: Limits::default(),
+            ids: None,
+            image: None,
         }
     }
 }

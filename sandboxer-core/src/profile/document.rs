@@ -8,9 +8,11 @@ use serde_json::{Map, Value};
 use super::{Profile, catalog, spelling};
 use crate::{Error, ErrorCode, Result};
 
-pub(super) const KEYS: [&str; 14] = [
+pub(super) const KEYS: [&str; 16] = [
     "backend",
     "image",
+    "pull",
+    "ids",
     "user",
     "ttl",
     "max_ttl",

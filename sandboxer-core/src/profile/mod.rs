@@ -55,6 +55,10 @@ pub struct Profile {
     /// The image, on a backend that has images.
     #[serde(with = "value", skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+    /// When the image is fetched from its registry.
+    pub pull: Pull,
+    /// The users that can exist in the image, on `namespace`.
+    pub ids: IdsChoice,
     /// The workload's account, on a backend that has accounts.
     #[serde(with = "value", skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
@@ -95,6 +99,8 @@ impl Default for Profile {
         Self {
             backend: "auto".into(),
             image: None,
+            pull: Pull::default(),
+            ids: IdsChoice::default(),
             user: None,
             ttl: Duration::from_secs(4 * 3600),
             max_ttl: Duration::from_secs(24 * 3600),
@@ -140,6 +146,34 @@ pub(crate) fn duration_setting<'de, D: serde::Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Duration, D::Error> {
     value::deserialize(deserializer)
+}
+
+crate::model::words! {
+    /// When an image is fetched from its registry.
+    #[derive(Default)]
+    Pull {
+        /// If it is not here.
+        #[default]
+        Missing,
+        /// At each create. Only what has changed is downloaded.
+        Always,
+        /// An image that is not here is an error.
+        Never,
+    }
+}
+
+crate::model::words! {
+    /// Which users are to exist in an image.
+    #[derive(Default)]
+    IdsChoice {
+        /// A range where this host has one, and else a single user.
+        #[default]
+        Auto,
+        /// Any.
+        Range,
+        /// Only the workload's own.
+        Single,
+    }
 }
 
 /// How the workspace is made.

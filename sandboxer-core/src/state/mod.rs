@@ -40,7 +40,7 @@ pub(crate) use durable::{Durability, replace_file, sync, sync_tree};
 pub(crate) use folder::{Folder, remove_tree};
 pub(crate) use lock::Lock;
 pub(crate) use origin::{FORMER_HOST, Location, Origin};
-pub use plan::{Ids, Plan};
+pub use plan::Plan;
 pub(crate) use process::{Presence, ProcessStamp, pid_scope};
 pub(crate) use record::{Ancestor, Base, FILE as RECORD, Record, RecordCache};
 pub(crate) use versioned::parse_versioned;

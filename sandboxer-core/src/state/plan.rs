@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use sandboxer_guest::plan::WORKDIR;
 use serde::{Deserialize, Serialize};
 
+use crate::model::Ids;
+
 /// A backend's reading of a profile. It is stored, so every later start of the sandbox has the same.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -23,17 +25,5 @@ pub struct Plan {
 impl Default for Plan {
     fn default() -> Self {
         Self { ids: Ids::Single, capabilities: Vec::new(), workdir: WORKDIR.into() }
-    }
-}
-
-crate::model::words! {
-    /// The users that can exist in a sandbox.
-    #[derive(Default)]
-    Ids {
-        /// Only the workload's own. Commands run as the guest does.
-        #[default]
-        Single,
-        /// Any. The guest is root, and runs each command as the account that it names.
-        Range,
     }
 }

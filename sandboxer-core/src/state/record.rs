@@ -11,10 +11,8 @@ use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, FileCall, Request};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Durability, Folder, Ids, Lock, Origin, Plan, ProcessStamp, parse_versioned, replace_file,
-};
-use crate::model::format_duration;
+use super::{Durability, Folder, Lock, Origin, Plan, ProcessStamp, parse_versioned, replace_file};
+use crate::model::{Ids, format_duration};
 use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT_OF_V1, Profile};
 use crate::{
     Enforced, Error, ErrorCode, Execution, ExecutionMode, Identity, Member, Reachability, Result,

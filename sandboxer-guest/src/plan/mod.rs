@@ -2,6 +2,7 @@
 
 pub mod apply;
 pub mod egress;
+pub mod ids;
 pub mod launch;
 pub mod remote;
 pub mod subprocess;

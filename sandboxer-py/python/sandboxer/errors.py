@@ -110,6 +110,10 @@ class SandboxNotFoundError(SandboxerError, code="sandbox_not_found"):
     """No sandbox has this id."""
 
 
+class ImageNotFoundError(SandboxerError, code="image_not_found"):
+    """No image has this name, here or in its registry."""
+
+
 class SnapshotNotFoundError(SandboxerError, code="snapshot_not_found"):
     """No snapshot has this id or label."""
 

@@ -339,6 +339,8 @@ class Enforced(Record):
     seccomp: bool
     guest_protected: bool
     limits: Limits
+    ids: str | None = None
+    image: str | None = None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -42,6 +42,7 @@ pub fn enforced(context: &SandboxContext, probe: &Probe) -> Result<Enforced> {
         seccomp: true,
         guest_protected: probe.is_protected,
         limits,
+        ..Enforced::default()
     })
 }
 

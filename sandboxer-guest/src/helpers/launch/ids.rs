@@ -1,13 +1,16 @@
 //! User namespaces and their id maps.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
+use std::process::{Command, Stdio};
 
 use rustix::process::{Gid, Uid};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
 use crate::error::{Context, Fault, FaultKind};
+use crate::plan::ids::{IdMap, MapWriter, Mapping};
 use crate::plan::launch::WORKLOAD_ID;
 use crate::role::{in_child, wait_for};
 use crate::sys;
@@ -21,16 +24,39 @@ pub fn can_mount() -> bool {
 /// Enters a user namespace in which the workload's id stands for the caller's own.
 pub fn enter_as_caller() -> Result<(), Fault> {
     let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    unshare_user()?;
-    // The kernel takes an unprivileged group map only once `setgroups` is ruled out.
-    fs::write("/proc/self/setgroups", "deny").context(|| "cannot map ids in the user namespace")?;
-    write_maps("self", &format!("{WORKLOAD_ID} {uid} 1"), &format!("{WORKLOAD_ID} {gid} 1"))
+    enter(&Mapping { ids: IdMap::single(uid, gid), writer: MapWriter::Caller }, WORKLOAD_ID)
 }
 
-/// Enters a user namespace with any `map`, as root may. Only a process that stays outside has the
-/// privilege to write such a map, so a child does.
+/// Enters a user namespace with any `map`, as root may.
 pub fn enter_with_map(map: &str) -> Result<(), Fault> {
     rustix::thread::set_thread_groups(&[]).context(|| "cannot drop root's groups")?;
+    enter_mapped_by(|process| write_maps(process, map, map))
+}
+
+/// Enters a user namespace in which the ids of `mapping` count from `first`. The process keeps its own
+/// ids on the host until it calls [`assume`].
+pub fn enter(Mapping { ids, writer }: &Mapping, first: u32) -> Result<(), Fault> {
+    let maps = ids.texts(first);
+    let [users, groups] = &maps;
+    match writer {
+        MapWriter::Caller => {
+            unshare_user()?;
+            // The kernel takes an unprivileged group map only once `setgroups` is ruled out.
+            fs::write("/proc/self/setgroups", "deny")
+                .context(|| "cannot map ids in the user namespace")?;
+            return write_maps("self", users, groups);
+        }
+        MapWriter::Root => enter_mapped_by(|process| write_maps(process, users, groups))?,
+        MapWriter::Programs(programs) => {
+            enter_mapped_by(|process| run_mappers(programs, process, &maps))?
+        }
+    }
+    rustix::thread::set_thread_groups(&[]).context(|| "cannot drop the caller's groups")
+}
+
+/// Only a process that stays outside a user namespace has the privilege to map other ids than its own
+/// there, so a child calls `map` with the pid of this one.
+fn enter_mapped_by(map: impl FnOnce(&str) -> Result<(), Fault>) -> Result<(), Fault> {
     let launcher = std::process::id().to_string();
     let (mut entered, announce) = io::pipe().context(|| "cannot make a pipe")?;
     let mut announce = Some(announce);
@@ -38,12 +64,30 @@ pub fn enter_with_map(map: &str) -> Result<(), Fault> {
         // The child's copy of the writing end would keep it from ever seeing the pipe close.
         announce.take();
         // No byte means that the launcher failed, and has said why.
-        entered.read_exact(&mut [0]).map_or(Ok(()), |()| write_maps(&launcher, map, map))
+        entered.read_exact(&mut [0]).map_or(Ok(()), |()| map(&launcher))
     })?;
     unshare_user()?;
     announce.map(|mut pipe| pipe.write_all(&[0]));
     if !wait_for(mapper) {
-        return Err(Fault::new(FaultKind::Io, "cannot leave root behind"));
+        return Err(Fault::new(FaultKind::Io, "cannot give the sandbox its ids"));
+    }
+    Ok(())
+}
+
+/// Runs `newuidmap` and `newgidmap` side by side. They say on stderr why they fail.
+fn run_mappers(programs: &[OsString; 2], process: &str, maps: &[String; 2]) -> Result<(), Fault> {
+    let mut children = Vec::new();
+    for (program, map) in programs.iter().zip(maps) {
+        let mut command = Command::new(program);
+        command.arg(process).args(map.split_whitespace());
+        let spawned = command.stdin(Stdio::null()).stdout(Stdio::null()).spawn();
+        children.push(spawned.context(|| format!("cannot run {program:?}"))?);
+    }
+    for mut child in children {
+        if !child.wait().is_ok_and(|status| status.success()) {
+            let message = "/etc/subuid and /etc/subgid must give this user the sandbox's ids";
+            return Err(Fault::new(FaultKind::PermissionDenied, message));
+        }
     }
     Ok(())
 }

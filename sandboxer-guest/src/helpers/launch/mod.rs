@@ -4,7 +4,7 @@
 
 mod bwrap;
 mod host_paths;
-mod ids;
+pub mod ids;
 mod namespace;
 mod rootfs;
 

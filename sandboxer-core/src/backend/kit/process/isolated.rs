@@ -102,5 +102,6 @@ async fn enforced(context: &SandboxContext, guest_pid: u32) -> Result<Enforced> 
         seccomp: true,
         guest_protected: probe.is_protected,
         limits,
+        ..Enforced::default()
     })
 }

@@ -217,6 +217,7 @@ impl<'a> Pod<'a> {
             seccomp: true,
             guest_protected: probe.is_protected,
             limits,
+            ..Enforced::default()
         };
         let image_user = match probe.neighbour {
             Some((0, _)) | None => "root".into(),

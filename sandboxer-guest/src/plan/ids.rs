@@ -1,0 +1,74 @@
+//! Which ids of the host stand for the users and groups of an image.
+
+use std::ffi::OsString;
+use std::fmt::Write;
+
+use serde::{Deserialize, Serialize};
+
+/// The host's ids for the ids inside, which count from 0.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IdMap {
+    /// The ranges that user ids are taken from, in order.
+    pub users: Vec<IdRange>,
+    /// The same for group ids.
+    pub groups: Vec<IdRange>,
+}
+
+/// Consecutive ids of the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct IdRange {
+    pub first: u32,
+    pub count: u32,
+}
+
+/// A map, and how to get a user namespace that has it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Mapping {
+    pub ids: IdMap,
+    pub writer: MapWriter,
+}
+
+/// Who has the privilege to write a map.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum MapWriter {
+    /// The caller, who is root.
+    Root,
+    /// Anyone: the map has only the caller's own ids.
+    Caller,
+    /// `newuidmap` and `newgidmap`, at these paths.
+    Programs([OsString; 2]),
+}
+
+impl IdMap {
+    /// Only root exists inside, and is this user and this group of the host.
+    pub fn single(uid: u32, gid: u32) -> Self {
+        let only = |first| vec![IdRange { first, count: 1 }];
+        Self { users: only(uid), groups: only(gid) }
+    }
+
+    /// How many user ids and group ids exist inside.
+    pub fn counts(&self) -> (u32, u32) {
+        let count = |ranges: &[IdRange]| ranges.iter().map(|range| range.count).sum();
+        (count(&self.users), count(&self.groups))
+    }
+
+    /// Whether there is no user but one.
+    pub fn is_single(&self) -> bool {
+        self.counts().0 == 1
+    }
+
+    /// The text of `uid_map` and of `gid_map`, for ids that count from `first` inside.
+    pub fn texts(&self, first: u32) -> [String; 2] {
+        [&self.users, &self.groups].map(|ranges| {
+            let mut text = String::new();
+            let mut inside = first;
+            for IdRange { first, count } in ranges {
+                let _ = writeln!(text, "{inside} {first} {count}");
+                inside += count;
+            }
+            text
+        })
+    }
+}
