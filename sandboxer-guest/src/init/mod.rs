@@ -19,7 +19,7 @@ mod workers;
 use std::io;
 use std::rc::Rc;
 
-use confinement::seccomp;
+use confinement::{root, seccomp};
 use limits::memory::Memory;
 use requests::Guest;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -32,6 +32,8 @@ use crate::role::{Args, block_on, connections};
 use crate::sys;
 use crate::wire::Ending;
 
+pub use accounts::sole::sole_account;
+pub use confinement::root::limit_bounding_set;
 pub use options::Options;
 
 const GREETING_LIMIT: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
@@ -53,6 +55,10 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
         return Err(Fault::lost("no host is attached: only sandboxer can start this container"));
     }
     let memory = Memory::new(options.oom_counter.take());
+    let is_root_inside = options.user_namespace.is_some();
+    if let Some(namespace) = options.user_namespace.take() {
+        root::enter(namespace).context(|| "cannot enter the workload's user namespace")?;
+    }
     protect_self().context(|| "cannot protect the guest")?;
     let listener = match &options.listen {
         Some(path) => Some(connections::listen(path)?),
@@ -62,7 +68,7 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     // The watchdog comes before the filter, which names its thread.
     let (watchdog, thread) = Watchdog::start(&mut options).context(|| "cannot start")?;
     if options.confine {
-        confine(&options, thread).context(|| "cannot confine the guest")?;
+        confine(&options, thread, is_root_inside).context(|| "cannot confine the guest")?;
     }
     let serving = block_on(async {
         let guest = Rc::new(Guest::new(watchdog, memory, &options)?);
@@ -101,9 +107,12 @@ fn protect_self() -> io::Result<()> {
     Ok(rustix::thread::set_name(c"sandboxer-guest")?)
 }
 
-fn confine(options: &Options, watchdog: Pid) -> io::Result<()> {
-    // Without a capability, the kernel takes a seccomp filter or a Landlock rule only after this.
-    rustix::thread::set_no_new_privs(true)?;
+fn confine(options: &Options, watchdog: Pid, is_root_inside: bool) -> io::Result<()> {
+    // Without `CAP_SYS_ADMIN`, the kernel takes a seccomp filter or a Landlock rule only after this. It
+    // would keep `sudo` from working.
+    if !is_root_inside {
+        rustix::thread::set_no_new_privs(true)?;
+    }
     // A real-time process is outside `cpu.max`, and either kind would outrank the watchdog.
     for resource in [Resource::Rtprio, Resource::Nice] {
         rustix::process::setrlimit(resource, Rlimit { current: Some(0), maximum: Some(0) })?;
@@ -112,5 +121,6 @@ fn confine(options: &Options, watchdog: Pid) -> io::Result<()> {
         sys::scope_abstract_sockets()?;
     }
     let threads = [rustix::process::getpid(), watchdog].map(|id| id.as_raw_pid() as u32);
-    sys::install_seccomp(&seccomp::filter(&threads, options.no_set_id))
+    sys::install_seccomp(&seccomp::filter(&threads, options.no_set_id))?;
+    if is_root_inside { root::drop_capabilities() } else { Ok(()) }
 }

@@ -27,6 +27,8 @@ pub struct Options {
     pub exit_reason: Option<OwnedFd>,
     /// The file in which the sandbox's cgroup counts its OOM kills.
     pub oom_counter: Option<OwnedFd>,
+    /// A user namespace to enter, in which the workload can be root.
+    pub user_namespace: Option<OwnedFd>,
     /// The `RLIMIT_NPROC` of every command. The guest stays free of it, so that it can start one more.
     pub max_processes: Option<u64>,
     /// Send `READY` on stderr, and let go of it.
@@ -57,6 +59,7 @@ impl Options {
                 Long("listen-fd") => options.listen_fd = Some(descriptor(&mut parser)?),
                 Long("creator-fd") => options.creator = Some(descriptor(&mut parser)?),
                 Long("exit-reason-fd") => options.exit_reason = Some(descriptor(&mut parser)?),
+                Long("enter-fd") => options.user_namespace = Some(descriptor(&mut parser)?),
                 Long("oom-fd") => options.oom_counter = Some(descriptor(&mut parser)?),
                 Long("max-processes") => {
                     options.max_processes = Some(process_limit(parser.value()?.parse()?))

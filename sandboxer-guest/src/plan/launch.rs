@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::ids::Mapping;
 pub use crate::sys::can_scope_abstract_sockets;
 
 /// The byte by which a guest says that it is confined and listening.
@@ -39,6 +40,24 @@ pub const WORKLOAD_ID: u32 = 1000;
 
 /// The host name inside.
 pub const HOSTNAME: &str = "sandbox";
+
+/// The capabilities of root in an image on `namespace`, which are those that Docker gives.
+pub const ROOT_CAPABILITIES: [&str; 14] = [
+    "AUDIT_WRITE",
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "MKNOD",
+    "NET_BIND_SERVICE",
+    "NET_RAW",
+    "SETFCAP",
+    "SETGID",
+    "SETPCAP",
+    "SETUID",
+    "SYS_CHROOT",
+];
 
 /// A guest to start.
 #[derive(Debug, Serialize, Deserialize)]
@@ -75,6 +94,41 @@ pub enum Isolation {
     },
     /// Another program runs the guest. A shim stands in for it on this machine.
     Shim(ShimPlan),
+    Image(Box<ImageRoot>),
+}
+
+/// A sandbox whose root is an image. It also has a fresh `/proc`, `/sys` and `/dev`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ImageRoot {
+    /// The ids that exist inside.
+    pub mapping: Mapping,
+    /// If that is only one: the account that it is to be.
+    pub sole_user: Option<String>,
+    /// The workspace's path inside.
+    pub workdir: OsString,
+    /// The folder that the other paths of the host are relative to.
+    pub state_dir: OsString,
+    /// The guest's program.
+    pub guest: OsString,
+    /// The folder that takes all writes. With no overlay it is the whole root.
+    pub upper: OsString,
+    /// What lies below that.
+    pub overlay: Option<Overlay>,
+    /// A folder for `/dev/shm`, in place of memory.
+    pub shm: Option<OsString>,
+    /// Paths inside, and the text that is shown at each.
+    pub texts: Vec<(String, String)>,
+    /// Whether it stays in the host's network namespace.
+    pub share_network: bool,
+}
+
+/// The rest of the overlay that is an [`ImageRoot`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Overlay {
+    /// The layers, bottom first.
+    pub lower: Vec<OsString>,
+    /// Empty, and on the filesystem of the upper folder.
+    pub work: OsString,
 }
 
 /// What a shim runs, with the environment of its [`Launch`].

@@ -48,7 +48,8 @@ fn overlay(Layers { lower, upper, work }: &Layers) -> rustix::io::Result<Tree> {
     Ok(Tree { fd, is_folder: true })
 }
 
-fn open(source: &OsStr, access: Access, host_id: Option<u32>) -> Result<Tree, Fault> {
+/// A path of the host, on which no set-id bit and no device works.
+pub fn open(source: &OsStr, access: Access, host_id: Option<u32>) -> Result<Tree, Fault> {
     let tree = Tree::clone_of(source)?;
     let mut flags = Flag::MOUNT_ATTR_NOSUID | Flag::MOUNT_ATTR_NODEV;
     flags.set(Flag::MOUNT_ATTR_RDONLY, access == Access::Read);

@@ -5,6 +5,7 @@
 mod bwrap;
 mod host_paths;
 pub mod ids;
+mod image;
 mod namespace;
 mod rootfs;
 
@@ -71,6 +72,11 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
         Isolation::Bwrap { program, layout } => {
             bwrap::start(program, layout, launch.shm_size, &guest(endpoints)?.confined(layout))
         }
+        Isolation::Image(root) => {
+            let mut guest = guest(endpoints)?.confined_on(root.share_network);
+            guest.args.push("--system".into());
+            image::start(root, &launch, guest)
+        }
         Isolation::Shim(plan) => in_child(|| shim::run(plan, &launch.env, endpoints)).map(drop),
     }
 }
@@ -117,11 +123,15 @@ impl Guest {
     }
 
     fn confined(mut self, layout: &Layout) -> Self {
-        self.args.push("--confine".into());
         if layout.borrows_an_owner() {
             self.args.push("--no-set-id".into());
         }
-        if layout.share_network && sys::can_scope_abstract_sockets() {
+        self.confined_on(layout.share_network)
+    }
+
+    fn confined_on(mut self, shared_network: bool) -> Self {
+        self.args.push("--confine".into());
+        if shared_network && sys::can_scope_abstract_sockets() {
             self.args.push("--scope-sockets".into());
         }
         self

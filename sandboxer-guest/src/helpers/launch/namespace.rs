@@ -1,10 +1,10 @@
 //! Isolation with nothing but the kernel.
 
-use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, UnshareFlags};
 
 use super::{Guest, host_paths, ids, rootfs};
 use crate::error::{Context, Fault};
+use crate::init::limit_bounding_set;
 use crate::plan::launch::{GUEST_PATH, HOSTNAME, Layout, WORKLOAD_ID};
 use crate::role::in_child;
 use crate::sys;
@@ -44,20 +44,8 @@ pub fn start(layout: &Layout, shm_size: Option<u64>, guest: &Guest) -> Result<()
         rootfs::build(layout, shm_size, trees)?;
         // Seccomp refuses nested user namespaces too. A container may have made this file read-only.
         let _ = std::fs::write("/proc/sys/user/max_user_namespaces", "0");
-        empty_bounding_set().context(|| "cannot drop capabilities")?;
+        limit_bounding_set(CapabilitySet::empty()).context(|| "cannot drop capabilities")?;
         Err(guest.exec(GUEST_PATH.as_ref()))
     })
     .map(drop)
-}
-
-fn empty_bounding_set() -> rustix::io::Result<()> {
-    for bit in 0..u64::BITS {
-        let capability = CapabilitySet::from_bits_retain(1 << bit);
-        match rustix::thread::remove_capability_from_bounding_set(capability) {
-            // Past the last capability that this kernel knows.
-            Err(Errno::INVAL) if bit > 0 => break,
-            result => result?,
-        }
-    }
-    Ok(())
 }

@@ -22,16 +22,18 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/ptmx", "pts/ptmx"),
 ];
 
-const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+pub const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// Where a new root is mounted before it is entered. Any folder would do; every host has this one.
+pub const STAGE: &str = "/dev";
 
 /// Builds the root and enters it. `trees` is what `host_paths::open_all` gave for `layout`.
 pub fn build(layout: &Layout, shm_size: Option<u64>, trees: Vec<Tree>) -> Result<(), Fault> {
-    // A user namespace cannot make device nodes, so the host's are taken while they are in sight.
-    let devices = DEVICES.map(|path| Tree::clone_of(path.as_ref()));
+    let devices = Devices::open()?;
     pivot()?;
 
     // With the host's tree gone, no link on the way to a target can lead out.
-    make_dev(devices.into(), shm_size)?;
+    devices.place(shm_size, None)?;
     let mut trees = trees.into_iter();
     for mount in &layout.mounts {
         place(mount, &mut trees).context(|| format!("cannot set up {:?}", mount.target))?;
@@ -41,11 +43,15 @@ pub fn build(layout: &Layout, shm_size: Option<u64>, trees: Vec<Tree>) -> Result
 }
 
 fn pivot() -> Result<(), Fault> {
-    // Any folder would do to start in; every host has this one.
-    mount(c"tmpfs", "/dev", PLAIN, c"mode=755").context(|| "cannot mount a root")?;
-    rustix::process::chdir("/dev").context(|| "cannot enter the new root")?;
+    mount(c"tmpfs", STAGE, PLAIN, c"mode=755").context(|| "cannot mount a root")?;
+    rustix::process::chdir(STAGE).context(|| "cannot enter the new root")?;
     // The kernel allows a new `/proc` only while one that hides nothing is in the namespace.
     mount(c"proc", "proc", PLAIN | MountFlags::NOEXEC, c"").context(|| "cannot mount /proc")?;
+    leave_the_host()
+}
+
+/// Makes the working folder the root.
+pub fn leave_the_host() -> Result<(), Fault> {
     // With the same folder twice, the old root ends up mounted over the new, and is detached there.
     rustix::process::pivot_root(".", ".")
         .and_then(|()| rustix::mount::unmount(".", UnmountFlags::DETACH))
@@ -53,18 +59,31 @@ fn pivot() -> Result<(), Fault> {
         .context(|| "cannot switch to the new root")
 }
 
-fn make_dev(devices: Vec<Result<Tree, Fault>>, shm_size: Option<u64>) -> Result<(), Fault> {
-    let action = || "cannot set up /dev";
-    let terminals = c"newinstance,ptmxmode=0666,mode=620,max=1024";
-    mount(c"devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)
-        .context(action)?;
-    let size = shm_size.map(|bytes| format!(",size={bytes}")).unwrap_or_default();
-    let options = CString::new(format!("mode=1777{size}")).context(action)?;
-    mount(c"tmpfs", "/dev/shm", PLAIN, &options).context(action)?;
-    for (path, device) in DEVICES.iter().zip(devices) {
-        device?.attach(path.as_ref()).context(action)?;
+/// The host's harmless devices. A user namespace cannot make nodes of its own.
+pub struct Devices(Vec<Tree>);
+
+impl Devices {
+    /// Takes them while they are in sight.
+    pub fn open() -> Result<Self, Fault> {
+        DEVICES.iter().map(|path| Tree::clone_of(path.as_ref())).collect::<Result<_, _>>().map(Self)
     }
-    DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).context(action)
+
+    /// Fills `/dev`. A new terminal gets `tty_group`, or else the group of whoever opens it.
+    pub fn place(self, shm_size: Option<u64>, tty_group: Option<u32>) -> Result<(), Fault> {
+        let action = || "cannot set up /dev";
+        let group = tty_group.map(|id| format!(",gid={id}")).unwrap_or_default();
+        let options = format!("newinstance,ptmxmode=0666,mode=620,max=1024{group}");
+        let options = CString::new(options).context(action)?;
+        mount(c"devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, &options)
+            .context(action)?;
+        let size = shm_size.map(|bytes| format!(",size={bytes}")).unwrap_or_default();
+        let options = CString::new(format!("mode=1777{size}")).context(action)?;
+        mount(c"tmpfs", "/dev/shm", PLAIN, &options).context(action)?;
+        for (path, device) in DEVICES.iter().zip(self.0) {
+            device.attach(path.as_ref()).context(action)?;
+        }
+        DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).context(action)
+    }
 }
 
 fn place(wanted: &Mount, trees: &mut impl Iterator<Item = Tree>) -> io::Result<()> {
@@ -85,7 +104,13 @@ fn place(wanted: &Mount, trees: &mut impl Iterator<Item = Tree>) -> io::Result<(
     }
 }
 
-fn mount(kind: &CStr, target: impl AsRef<Path>, flags: MountFlags, data: &CStr) -> io::Result<()> {
+/// Mounts a new filesystem at `target`, which is made if it is missing.
+pub fn mount(
+    kind: &CStr,
+    target: impl AsRef<Path>,
+    flags: MountFlags,
+    data: &CStr,
+) -> io::Result<()> {
     fs::create_dir_all(&target)?;
     Ok(rustix::mount::mount(kind, target.as_ref(), kind, flags, data)?)
 }

@@ -3,6 +3,7 @@
 
 pub mod members;
 pub mod prepare;
+pub mod sole;
 
 use std::cell::{Cell, RefCell};
 use std::ffi::OsString;

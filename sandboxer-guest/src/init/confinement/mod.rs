@@ -2,4 +2,5 @@
 
 mod bpf;
 pub mod probe;
+pub mod root;
 pub mod seccomp;

@@ -1,0 +1,103 @@
+//! `/proc` and `/sys`, less what tells of the host or acts on it.
+
+use std::ffi::{CStr, OsStr};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags as Flag, MountFlags};
+
+use super::root::make_folder;
+use crate::error::{Context, Fault};
+use crate::helpers::launch::host_paths::{self, Tree};
+use crate::helpers::launch::rootfs::{self, PLAIN};
+use crate::plan::launch::Access;
+use crate::sys::{self, MountAttributes};
+
+/// What Docker hides; and the kernel's options, in which a machine's provisioning passes passwords.
+const MASKED: [&str; 14] = [
+    "/proc/acpi",
+    "/proc/asound",
+    "/proc/bootconfig",
+    "/proc/cmdline",
+    "/proc/interrupts",
+    "/proc/kcore",
+    "/proc/keys",
+    "/proc/latency_stats",
+    "/proc/sched_debug",
+    "/proc/scsi",
+    "/proc/timer_list",
+    "/proc/timer_stats",
+    "/sys/devices/virtual/powercap",
+    "/sys/firmware",
+];
+
+const READ_ONLY: [&str; 5] =
+    ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
+
+const INERT: Flag =
+    Flag::MOUNT_ATTR_NOSUID.union(Flag::MOUNT_ATTR_NODEV).union(Flag::MOUNT_ATTR_NOEXEC);
+
+/// The two filesystems, not yet attached.
+pub struct Mounts {
+    proc: Tree,
+    sys: Option<Tree>,
+    /// The mounts below a `/sys` that is the host's.
+    host_mounts: Vec<Vec<u8>>,
+}
+
+impl Mounts {
+    /// The kernel allows a new one of either only while one that hides nothing is in the namespace.
+    pub fn new(share_network: bool) -> Result<Self, Fault> {
+        let proc = fresh(c"proc", INERT).context(|| "cannot mount /proc")?;
+        // It also takes a network of one's own. Without that, the host's is shown, if it has one.
+        let own = (!share_network).then(|| fresh(c"sysfs", INERT | Flag::MOUNT_ATTR_RDONLY));
+        Ok(match own.and_then(Result::ok) {
+            Some(sys) => Self { proc, sys: Some(sys), host_mounts: Vec::new() },
+            None => Self {
+                proc,
+                sys: host_paths::open("/sys".as_ref(), Access::Read, None).ok(),
+                host_mounts: crate::tree::mounts_in("/sys".as_ref()),
+            },
+        })
+    }
+
+    pub fn attach(self) -> Result<(), Fault> {
+        for (path, tree) in [("/sys", self.sys), ("/proc", Some(self.proc))] {
+            let Some(tree) = tree else { continue };
+            let attached = make_folder(path).and_then(|()| Ok(tree.attach(path.as_ref())?));
+            attached.context(|| format!("cannot mount {path}"))?;
+        }
+        for path in READ_ONLY.iter().filter(|path| Path::new(path).exists()) {
+            let tree = Tree::clone_of(path.as_ref())?;
+            let flags = INERT | Flag::MOUNT_ATTR_RDONLY;
+            let attributes = MountAttributes { flags, recursive: true, id_map: None };
+            sys::set_mount_attributes(tree.fd.as_fd(), attributes)
+                .and_then(|()| Ok(tree.attach(path.as_ref())?))
+                .context(|| format!("cannot make {path} read-only"))?;
+        }
+        let host_mounts =
+            self.host_mounts.iter().map(|path| Path::new("/sys").join(OsStr::from_bytes(path)));
+        MASKED.iter().map(Into::into).chain(host_mounts).try_for_each(|path| mask(&path))
+    }
+}
+
+fn fresh(kind: &CStr, flags: Flag) -> rustix::io::Result<Tree> {
+    let config = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_set_string(&config, c"source", kind)?;
+    rustix::mount::fsconfig_create(&config)?;
+    let fd = rustix::mount::fsmount(&config, FsMountFlags::FSMOUNT_CLOEXEC, flags)?;
+    Ok(Tree { fd, is_folder: true })
+}
+
+/// Makes a folder or a file look empty, if it is there.
+fn mask(path: &Path) -> Result<(), Fault> {
+    match path.metadata() {
+        Err(_) => Ok(()),
+        Ok(found) if found.is_dir() => {
+            rootfs::mount(c"tmpfs", path, PLAIN | MountFlags::RDONLY, c"mode=555")
+        }
+        Ok(_) => rustix::mount::mount_bind("/dev/null", path).map_err(Into::into),
+    }
+    .context(|| format!("cannot mask {path:?}"))
+}

@@ -1,0 +1,133 @@
+//! Mounting an image's layers, and entering them.
+
+use std::ffi::{CString, OsStr};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::mount::MountFlags;
+
+use super::OUTER_ROOT;
+use crate::error::{Context, Fault};
+use crate::helpers::launch::host_paths::{self, Tree};
+use crate::helpers::launch::rootfs::{self, Devices, PLAIN, STAGE};
+use crate::plan::launch::{Access, ImageRoot};
+use crate::sys;
+
+/// The group of terminals, in every distribution.
+const TTY_GROUP: u32 = 5;
+
+/// All that is needed of the state directory and the host's `/dev`.
+pub struct Sources {
+    root: Root,
+    rest: Mounted,
+}
+
+enum Root {
+    Plain(Tree),
+    Overlay { lower: Vec<OwnedFd>, upper: OwnedFd, work: OwnedFd },
+}
+
+/// The root is at [`STAGE`], and these are still to be placed in it.
+pub struct Mounted {
+    program: Tree,
+    devices: Devices,
+    shm: Option<Tree>,
+}
+
+impl Sources {
+    pub fn open(plan: &ImageRoot) -> Result<Self, Fault> {
+        let folder = |path: &OsStr| {
+            sys::folder_handle(path).context(|| format!("cannot open the layer {path:?}"))
+        };
+        let root = match &plan.overlay {
+            None => Root::Plain(Tree::clone_of(&plan.upper)?),
+            Some(overlay) => Root::Overlay {
+                lower: overlay.lower.iter().map(|path| folder(path)).collect::<Result<_, _>>()?,
+                upper: folder(&plan.upper)?,
+                work: folder(&overlay.work)?,
+            },
+        };
+        let shm = plan.shm.as_deref().map(|path| host_paths::open(path, Access::Write, None));
+        let rest = Mounted {
+            program: host_paths::open(&plan.guest, Access::Read, None)?,
+            devices: Devices::open()?,
+            shm: shm.transpose()?,
+        };
+        Ok(Self { root, rest })
+    }
+
+    pub fn mount(self) -> Result<Mounted, Fault> {
+        match self.root {
+            Root::Plain(tree) => tree.attach(STAGE.as_ref()).map_err(Into::into),
+            Root::Overlay { lower, upper, work } => mount_overlay(&lower, &upper, &work),
+        }
+        .context(|| "cannot mount the image")?;
+        Ok(self.rest)
+    }
+}
+
+/// Names each folder by the number of its descriptor, since all options must fit in one page.
+fn mount_overlay(lower: &[OwnedFd], upper: &OwnedFd, work: &OwnedFd) -> io::Result<()> {
+    let top_first: Vec<_> = lower.iter().rev().map(|fd| fd.as_raw_fd().to_string()).collect();
+    // A user namespace may not write the `trusted.*` attributes that an overlay uses by default. Without
+    // `volatile`, each unmount would wait for a sync of the whole disk.
+    let options = CString::new(format!(
+        "userxattr,volatile,lowerdir={},upperdir={},workdir={}",
+        top_first.join(":"),
+        upper.as_raw_fd(),
+        work.as_raw_fd(),
+    ))?;
+    rustix::process::chdir("/proc/self/fd")?;
+    // Not `nosuid`: `su` and `sudo` need their bit.
+    rustix::mount::mount(c"overlay", STAGE, c"overlay", MountFlags::NODEV, &*options)?;
+    Ok(rustix::process::chdir("/")?)
+}
+
+impl Mounted {
+    /// Leaves the host's tree behind, and fills `/dev`. Gives the guest's program, which has no place inside.
+    pub fn enter(self, plan: &ImageRoot, shm_size: Option<u64>) -> Result<OwnedFd, Fault> {
+        rustix::process::chdir(STAGE).context(|| "cannot enter the new root")?;
+        rootfs::leave_the_host()?;
+
+        let action = || "cannot set up /dev";
+        make_folder("/dev").context(action)?;
+        rootfs::mount(c"tmpfs", "/dev", PLAIN, c"mode=755,size=4m,nr_inodes=4k").context(action)?;
+        let has_groups = plan.mapping.ids.counts().1 > TTY_GROUP;
+        self.devices.place(shm_size, has_groups.then_some(OUTER_ROOT + TTY_GROUP))?;
+        if let Some(folder) = self.shm {
+            folder.attach("/dev/shm".as_ref()).context(action)?;
+        }
+        // A kernel may have no message queues.
+        let _ = rootfs::mount(c"mqueue", "/dev/mqueue", PLAIN | MountFlags::NOEXEC, c"");
+        for (path, text) in &plan.texts {
+            // The workload may have put a folder there, which must not keep its work out of reach.
+            let _ = show_text(path, text);
+        }
+        Ok(self.program.fd)
+    }
+}
+
+/// Makes a mount point, in place of a file or a link that the image has there.
+pub fn make_folder(path: &str) -> io::Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if found.is_dir() => Ok(()),
+        Ok(_) => fs::remove_file(path).and_then(|()| fs::create_dir(path)),
+        Err(_) => fs::create_dir(path),
+    }
+}
+
+/// Mounts a file with `text` at `path`, so that no snapshot holds it.
+fn show_text(path: &str, text: &str) -> io::Result<()> {
+    const SCRATCH: &str = "/dev/text";
+    let target = Path::new(path);
+    target.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if target.is_symlink() {
+        fs::remove_file(target)?;
+    }
+    fs::write(SCRATCH, text)?;
+    let tree = Tree::clone_of(SCRATCH.as_ref()).map_err(io::Error::other);
+    let attached = tree.and_then(|tree| Ok(tree.attach(path.as_ref())?));
+    fs::remove_file(SCRATCH)?;
+    attached
+}
