@@ -37,7 +37,7 @@ pub struct SandboxContext {
     lower_layer: Option<PathBuf>,
     folder: Folder,
     profile: Profile,
-    plan: Plan,
+    pub(crate) plan: Plan,
     source: Option<PathBuf>,
     has_been_ready: bool,
 }

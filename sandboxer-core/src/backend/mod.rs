@@ -31,7 +31,7 @@ pub use crate::connection::Transport;
 pub use crate::model::{Capability, Ids};
 use crate::profile::Profile;
 pub use crate::snapshot::SnapshotStorage;
-pub use crate::state::{Plan, StateDir};
+pub use crate::state::{ImageCommand, Plan, StateDir};
 use crate::{Reachability, Result, SandboxId};
 
 /// A way to make sandboxes.

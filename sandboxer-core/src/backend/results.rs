@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::Transport;
+use super::{ImageCommand, Transport};
 use crate::Enforced;
 
 /// What [`Backend::create`](super::Backend::create) made.
@@ -16,6 +16,8 @@ pub struct Created {
     pub handle: Value,
     /// Replaces the plan's `workdir`, where that depends on what was made.
     pub workdir: Option<PathBuf>,
+    /// What the image says to run, if anything. It is stored, for `command = "image"`.
+    pub image_command: Option<ImageCommand>,
     /// The workspace as a folder of this host, if it is one. The broker then copies the source straight
     /// into it, for its owner, and not through the guest.
     pub host_workspace: Option<PathBuf>,

@@ -222,10 +222,14 @@ impl<'a> Create<'a> {
                 return Err(unsupported(name, "restore a snapshot"));
             }
             let created = async {
-                let plan = tokio::select! {
+                let mut plan = tokio::select! {
                     plan = backend.plan(&request.profile) => plan?,
                     () = &mut self.cancel => return Err(super::provision::cancelled()),
                 };
+                selection::check_plan(name, &request.profile, &plan)?;
+                if let Some(dir) = &request.profile.workspace.dir {
+                    plan.workdir = dir.clone();
+                }
                 Provisioning::begin(&manager, backend, plan, &request)
                     .await?
                     .run(&request, &mut self.cancel)

@@ -225,7 +225,9 @@ impl Unfinished {
         self.record.handle = created.handle;
         if let Some(workdir) = created.workdir {
             self.record.plan.workdir = workdir;
+            context.plan = self.record.plan.clone();
         }
+        self.record.image_command = created.image_command;
         self.record.warn(context.copy.warning());
         self.record.warn(created.warnings);
         Ok(created.host_workspace)

@@ -1,8 +1,8 @@
 //! Which backend a profile gets, and whether that backend can do all that the profile asks.
 
-use crate::backend::{Backend, Capability};
+use crate::backend::{Backend, Capability, Plan};
 use crate::model::unsupported;
-use crate::profile::{Limits, NetworkMode, Profile, WorkspaceMode};
+use crate::profile::{Limits, MainCommand, NetworkMode, Profile, WorkspaceMode};
 use crate::{Error, ErrorCode, Result};
 
 /// The backends to try, in order. A later one is tried only if those before it are unavailable.
@@ -36,6 +36,19 @@ pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -
     let needs = [
         ("image", "run an image", profile.image.is_some(), can(Capability::Images)),
         ("user", "run as another user", profile.user.is_some(), can(Capability::Accounts)),
+        ("command", "run commands", profile.command.is_some(), can(Capability::OwnerExec)),
+        (
+            "command",
+            "run an image's command",
+            profile.command == Some(MainCommand::Image),
+            can(Capability::Images),
+        ),
+        (
+            "workspace.dir",
+            "put the workspace in another folder",
+            profile.workspace.dir.is_some(),
+            can(Capability::WorkspaceDir),
+        ),
         ("setup", "run commands", !profile.setup.is_empty(), can(Capability::OwnerExec)),
         (
             "read_only",
@@ -88,4 +101,20 @@ pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -
             .with_hint(format!("change `{key}` in the profile, or choose another backend"))),
         None => Ok(()),
     }
+}
+
+/// Refuses the privileges that the profile asks for and the backend's plan does not give.
+pub fn check_plan(backend: &str, profile: &Profile, plan: &Plan) -> Result<()> {
+    let refuse = |key: &str, what: &str| {
+        let hint = format!("change `{key}` in the profile, or choose podman or docker");
+        Err(unsupported(backend, what).with_hint(hint))
+    };
+    let is_given = |name: &String| plan.capabilities.iter().any(|it| it == name || it == "ALL");
+    if let Some(name) = profile.capabilities.iter().find(|name| !is_given(name)) {
+        return refuse("capabilities", &format!("give this sandbox the capability {name}"));
+    }
+    if profile.setuid && !plan.setuid {
+        return refuse("setuid", "let set-user-id programs work in this sandbox");
+    }
+    Ok(())
 }

@@ -38,5 +38,7 @@ super::words! {
         PrivateFolders,
 /// A snapshot of its own kind restarts the machine. It leaves a new guest, for the broker to claim.
         ColdSnapshots,
+        /// The backend takes `workspace.dir`, which the broker puts in the plan's `workdir`.
+        WorkspaceDir,
     }
 }

@@ -46,6 +46,12 @@ impl Profile {
             .iter()
             .map(|path| self.host_path("read_only", path))
             .collect::<Result<_>>()?;
+        self.capabilities = self.capability_names()?;
+        if let Some(dir) = &self.workspace.dir {
+            let dir =
+                super::as_workdir(dir).map_err(|cause| self.mistake("workspace.dir", cause))?;
+            self.workspace.dir = Some(dir);
+        }
         super::excludes(&self.workspace.exclude)
             .map_err(|cause| self.mistake("workspace.exclude", cause))?;
         super::excludes(&self.workspace.include)

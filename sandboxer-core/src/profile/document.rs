@@ -8,12 +8,15 @@ use serde_json::{Map, Value};
 use super::{Profile, catalog, spelling};
 use crate::{Error, ErrorCode, Result};
 
-pub(super) const KEYS: [&str; 16] = [
+pub(super) const KEYS: [&str; 19] = [
     "backend",
     "image",
     "pull",
     "ids",
     "user",
+    "command",
+    "capabilities",
+    "setuid",
     "ttl",
     "max_ttl",
     "setup",

@@ -3,8 +3,10 @@
 //! Callers name a profile and override keys on [`Create`](crate::Create). The types here are what a
 //! [`Backend`](crate::backend::Backend) reads.
 
+mod capabilities;
 mod catalog;
 mod check;
+mod command;
 mod document;
 mod mistake;
 mod patterns;
@@ -12,6 +14,7 @@ mod saved;
 mod spelling;
 #[cfg(test)]
 mod tests;
+mod workdir;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -28,9 +31,11 @@ use crate::model::value;
 pub use catalog::ProfileEntry;
 pub(crate) use catalog::list;
 pub(crate) use check::{is_account, is_route, is_variable_name};
+pub use command::MainCommand;
 pub(crate) use document::Override;
 pub(crate) use patterns::excludes;
 pub(crate) use saved::SavedProfile;
+pub(crate) use workdir::as_workdir;
 
 pub use crate::model::{Limit, Limits, NetworkMode};
 pub(crate) use crate::model::{REMOTE_PIDS, default_pids};
@@ -62,6 +67,13 @@ pub struct Profile {
     /// The workload's account, on a backend that has accounts.
     #[serde(with = "value", skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    /// What runs in the background once the sandbox is ready.
+    #[serde(with = "value", skip_serializing_if = "Option::is_none")]
+    pub command: Option<MainCommand>,
+    /// The Linux capabilities that root is to have besides the usual ones, without `CAP_`.
+    pub capabilities: Vec<String>,
+    /// Whether set-user-id programs, such as `sudo`, must work.
+    pub setuid: bool,
     /// How long the sandbox lives once ready.
     #[serde(with = "value")]
     pub ttl: Duration,
@@ -102,6 +114,9 @@ impl Default for Profile {
             pull: Pull::default(),
             ids: IdsChoice::default(),
             user: None,
+            command: None,
+            capabilities: Vec::new(),
+            setuid: false,
             ttl: Duration::from_secs(4 * 3600),
             max_ttl: Duration::from_secs(24 * 3600),
             setup: Vec::new(),
@@ -183,6 +198,9 @@ crate::model::words! {
 pub struct Workspace {
     /// What the workspace is to the source.
     pub mode: WorkspaceMode,
+    /// Its path inside, if that is not left to the image.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dir: Option<PathBuf>,
     /// Gitignore patterns of what is not copied.
     pub exclude: Vec<String>,
     /// Gitignore patterns of credentials that are copied all the same.

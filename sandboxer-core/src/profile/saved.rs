@@ -1,10 +1,12 @@
 //! The profile that a snapshot passes on to the sandboxes that are made from it.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::document::{KEYS, Origin};
-use super::{MAX_OUTPUT_OF_V1, Override, Profile};
+use super::{MAX_OUTPUT_OF_V1, MainCommand, Override, Profile};
 use crate::model::{Capability, format_size, printable};
 use crate::{Error, ErrorCode, Result};
 
@@ -21,7 +23,7 @@ const LOCAL_TRANSPORTS: [&str; 9] = [
     "tarball",
 ];
 
-/// Keys that never name a program or a path of the host, nor open a network.
+/// Keys that never name a program or a path of the host, open a network, or give a privilege.
 const PORTABLE: [&str; 10] = [
     "backend",
     "image",
@@ -88,6 +90,12 @@ impl SavedProfile {
         patterns.and_then(|patterns| Deserialize::deserialize(patterns).ok()).unwrap_or_default()
     }
 
+    /// Its `workspace.dir`, unless that is missing or could be no workspace.
+    pub fn workdir(&self) -> Option<PathBuf> {
+        let dir = self.keys.get("workspace")?.get("dir")?.as_str()?;
+        super::as_workdir(dir.as_ref()).ok()
+    }
+
     /// The value that its `env` gives to a variable.
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.keys.get("env")?.get(name)?.as_str()
@@ -138,11 +146,16 @@ impl SavedProfile {
         for (key, need) in [
             ("image", Capability::Images),
             ("user", Capability::Accounts),
+            ("capabilities", Capability::Accounts),
+            ("setuid", Capability::Accounts),
             ("read_only", Capability::HostPaths),
         ] {
             if !can(&first, need) {
                 keys.shift_remove(key);
             }
+        }
+        if first.command == Some(MainCommand::Image) && !can(&first, Capability::Images) {
+            keys.shift_remove("command");
         }
         load(&keys)
     }

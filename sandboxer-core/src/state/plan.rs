@@ -17,6 +17,9 @@ pub struct Plan {
     /// The Linux capabilities that root has inside, without `CAP_`, or `ALL`.
     #[serde(default)]
     pub capabilities: Vec<String>,
+    /// Whether set-user-id programs work inside.
+    #[serde(default)]
+    pub setuid: bool,
     /// The workspace's path inside, where commands start.
     pub workdir: PathBuf,
 }
@@ -24,6 +27,6 @@ pub struct Plan {
 /// One user with no capabilities, in `/workspace`.
 impl Default for Plan {
     fn default() -> Self {
-        Self { ids: Ids::Single, capabilities: Vec::new(), workdir: WORKDIR.into() }
+        Self { ids: Ids::Single, capabilities: Vec::new(), setuid: false, workdir: WORKDIR.into() }
     }
 }

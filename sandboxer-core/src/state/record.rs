@@ -11,7 +11,10 @@ use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, FileCall, Request};
 use serde::{Deserialize, Serialize};
 
-use super::{Durability, Folder, Lock, Origin, Plan, ProcessStamp, parse_versioned, replace_file};
+use super::{
+    Durability, Folder, ImageCommand, Lock, Origin, Plan, ProcessStamp, parse_versioned,
+    replace_file,
+};
 use crate::model::{Ids, format_duration};
 use crate::profile::{DEFAULT_MAX_OUTPUT, MAX_OUTPUT_OF_V1, Profile};
 use crate::{
@@ -78,6 +81,11 @@ pub(crate) struct Record {
     pub plan: Plan,
     /// Where it has accounts: that of the workload, if the profile names none.
     pub image_user: Option<String>,
+    #[serde(default)]
+    pub image_command: Option<ImageCommand>,
+    /// Whether the workspace is a folder of the image, whose files keep the owners that they have there.
+    #[serde(default)]
+    pub keeps_owners: bool,
     /// The backend's own note of what it made.
     pub handle: serde_json::Value,
     pub reachability: Reachability,
@@ -130,6 +138,8 @@ impl Record {
             ended_at: None,
             plan: Plan::default(),
             image_user: None,
+            image_command: None,
+            keeps_owners: false,
             handle: serde_json::Value::Null,
             reachability: Reachability::default(),
             enforced: Enforced::default(),
@@ -186,6 +196,7 @@ impl Record {
             let is_vm = self.enforced.isolation == "vm";
             let capabilities = if is_vm { "ALL" } else { CONTAINER_CAPABILITIES_OF_V1 };
             self.plan.capabilities = capabilities.split(' ').map(Into::into).collect();
+            self.plan.setuid = is_vm;
             self.plan.ids = Ids::Range;
         }
     }

@@ -37,6 +37,8 @@ pub struct Options {
     pub runner: bool,
     /// Set `no_new_privs` and the seccomp filter.
     pub confine: bool,
+    /// The workload has a system of its own: allow `chroot`, 32-bit programs, and splicing to a pipe.
+    pub system: bool,
     /// Have the filter also refuse set-user-id and set-group-id modes.
     pub no_set_id: bool,
     /// Also keep the workload from the abstract Unix sockets of processes outside.
@@ -70,6 +72,7 @@ impl Options {
                 Long("runner") => options.runner = true,
                 Long("report") => options.report = true,
                 Long("confine") => options.confine = true,
+                Long("system") => options.system = true,
                 Long("no-set-id") => options.no_set_id = true,
                 Long("scope-sockets") => options.scope_sockets = true,
                 _ => return Err(usage()),

@@ -1,6 +1,7 @@
 //! The parts that the built-in backends share.
 
 pub mod container;
+pub mod image;
 pub mod launcher;
 pub mod process;
 pub mod remote;
@@ -21,4 +22,5 @@ pub const IMAGE_BACKEND: &[Capability] = &[
     Reopen,
     Resume,
     PrivateFolders,
+    WorkspaceDir,
 ];

@@ -89,7 +89,7 @@ pub fn check_limits(backend: &str, limits: &Limits) -> Result<()> {
 
 /// The plan of a machine, in which root can do anything.
 pub fn plan() -> Plan {
-    Plan { ids: Ids::Range, capabilities: vec!["ALL".into()], ..Plan::default() }
+    Plan { ids: Ids::Range, capabilities: vec!["ALL".into()], setuid: true, ..Plan::default() }
 }
 
 pub fn started(

@@ -48,6 +48,7 @@ impl Backend for Kubernetes {
             SetupNetwork,
             Reopen,
             PrivateFolders,
+            WorkspaceDir,
         ]
     }
 

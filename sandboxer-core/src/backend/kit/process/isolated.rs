@@ -25,6 +25,7 @@ pub const CAPABILITIES: &[Capability] = {
         Reopen,
         Resume,
         PrivateFolders,
+        WorkspaceDir,
     ]
 };
 
