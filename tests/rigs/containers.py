@@ -7,11 +7,11 @@ import os
 import shutil
 import sys
 
-from . import images
+from . import images, registry
 from .enclosure import Rig, add_user, hide, make_network
+from .registry import REGISTRY
 from .system import run, script, start, wait_until
 
-REGISTRY = "127.0.0.1:5000"
 # An address that is reserved for documentation.
 SERVER = "192.0.2.1"
 
@@ -46,11 +46,7 @@ class Containers(Rig):
         start(log, *network, sys.executable, *web)
         wait_until([*network, "curl", "--fail", "--noproxy", "*", SERVER], log)
 
-        config, log = scratch / "registry.yml", scratch / "registry.log"
-        storage = f"{{filesystem: {{rootdirectory: {scratch}/registry}}}}"
-        config.write_text(f"version: 0.1\nstorage: {storage}\nhttp: {{addr: '{REGISTRY}'}}\n")
-        start(log, *network, "docker-registry", "serve", config)
-        wait_until([*network, "curl", "--fail", "--noproxy", "*", f"{REGISTRY}/v2/"], log)
+        registry.start(scratch, network)
         return network
 
     def start_engine(self, scratch, network):

@@ -97,6 +97,17 @@ def hide(path, scratch):
         resolver.write_text(text)
 
 
+def share(path, scratch):
+    """Shows a cached file or folder, read-only, at a path that the ordinary user can reach."""
+    place = scratch / path.name
+    if path.is_dir():
+        place.mkdir()
+    else:
+        place.touch()
+    system.run("mount", "--bind", "--read-only", path, place)
+    return place
+
+
 def make_network():
     """Gives what runs a command in a network with no way out. `ip netns exec` remounts /sys."""
     system.run("ip", "netns", "add", "rig")

@@ -2,7 +2,8 @@
 
 import os
 
-from .enclosure import Rig, add_user
+from . import images, registry
+from .enclosure import Rig, add_user, make_network, share
 
 
 class Host(Rig):
@@ -12,3 +13,43 @@ class Host(Rig):
         os.environ["SANDBOXER_TEST_LIMITS"] = "1"
         backend, _, variant = self.name.partition("-")
         return f'backend = "{backend}"\n', add_user(scratch) if variant == "rootless" else []
+
+
+class Image(Rig):
+    """`namespace` with an image, which the tests import from the archives that they are given."""
+
+    packages = (*images.PACKAGES, "uidmap")
+
+    def prepare(self):
+        self.files = {
+            "SANDBOXER_TEST_IMAGE_ARCHIVE": images.debian_image(),
+            "SANDBOXER_TEST_ONE_PROGRAM_ARCHIVE": images.one_program_image(),
+            "SANDBOXER_TEST_AWKWARD_ARCHIVE": images.awkward_image(),
+        }
+
+    def start(self, scratch):
+        self.prepare()
+        for name, path in self.files.items():
+            os.environ[name] = str(share(path, scratch))
+        os.environ["SANDBOXER_TEST_LIMITS"] = "1"
+        profile = f'backend = "namespace"\nimage = "{images.DEBIAN}"\npull = "never"\n'
+        return profile, add_user(scratch) if self.name.endswith("-rootless") else []
+
+
+class Registry(Image):
+    """The same in a network with no way out, where a registry holds the image."""
+
+    packages = (*Image.packages, "iproute2", "docker-registry", "skopeo", "curl", "dpkg-dev")
+
+    def prepare(self):
+        super().prepare()
+        images.debian_layout()
+        self.files["SANDBOXER_TEST_PACKAGES"] = images.server_packages()
+
+    def start(self, scratch):
+        network = make_network()
+        registry.start(scratch, network)
+        registry.push_debian(network)
+        os.environ["SANDBOXER_TEST_REGISTRY"] = registry.REGISTRY
+        _, user = super().start(scratch)
+        return f'backend = "namespace"\nimage = "{registry.DEBIAN}"\n', [*network, *user]
