@@ -21,6 +21,7 @@ rustix = { version = "1.1", features = ["event", "fs", "mount", "net", "pipe", "
 serde = { version = "1", features = ["derive"] }
 serde_json = "1"
 strum = { version = "0.27", features = ["derive"] }
+tar = { version = "0.4.47", default-features = false }
 tokio = { version = "1.49", features = ["io-util", "macros", "net", "rt", "sync", "time"] }
 "#;
 

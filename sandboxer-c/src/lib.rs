@@ -15,6 +15,7 @@ mod files;
 mod forward;
 mod frames;
 mod guard;
+mod images;
 mod members;
 mod options;
 mod pointer;

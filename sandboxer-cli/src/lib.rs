@@ -17,6 +17,7 @@ use terminal::output::{self, Output};
 const EXAMPLES: &str = "\
 Examples:
   sandboxer run --repo . -- python3 -m unittest     create, run, destroy
+  sandboxer run --image python:3.12-slim -- python  run in an image, with no engine
   sandboxer create --repo . --name fix --ttl 1h     keep one for an hour
   sandboxer exec fix -- sh -c 'make | tail'         run something in it
   sandboxer diff fix                                see what has changed in it

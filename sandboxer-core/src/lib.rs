@@ -51,12 +51,13 @@ mod workspace;
 
 pub use apply::{Apply, ApplyReport, Undo};
 pub use broker::{
-    Broker, BrokerBuilder, Create, Diagnosis, Doctor, Export, Fork, Gc, GcFailure, GcReport,
-    Import, List, Spared,
+    Broker, BrokerBuilder, Create, Diagnosis, Doctor, Export, ExportImage, Fork, Gc, GcFailure,
+    GcReport, Import, ImportImage, List, PruneImages, PullImage, Spared,
 };
 #[doc(hidden)]
 pub use changes::LineCounts;
 pub use changes::{Branch, Change, ChangeKind, Diff};
+pub use image::Image;
 /// The type of every point in time here.
 pub use jiff::Timestamp;
 #[doc(hidden)]

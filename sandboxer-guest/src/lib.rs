@@ -12,6 +12,7 @@ pub mod embedded;
 pub mod error;
 mod helpers;
 mod init;
+pub mod layer;
 pub mod plan;
 pub mod program;
 mod role;

@@ -1,7 +1,7 @@
 //! The entry point. The first argument names a role; the host spells these names too.
 
 use crate::error::Fault;
-use crate::helpers::{apply, gateway, launch, remote, subprocess};
+use crate::helpers::{apply, gateway, launch, layers, remote, subprocess};
 use crate::init;
 use crate::role::{Args, finish, usage};
 
@@ -16,6 +16,7 @@ fn run(mut args: Args) -> Result<(), Fault> {
         "with-folders" => init::run_with_folders(args),
         "launch" => launch::run(launch::Creator::Parent),
         "launch-for" => launch::run(launch::Creator::AnyProcess),
+        "layers" => layers::run(args),
         "subprocess" => subprocess::run(args),
         "apply" => apply::run(args, apply::apply),
         "swap" => apply::run(args, apply::swap),
@@ -28,6 +29,7 @@ fn run(mut args: Args) -> Result<(), Fault> {
         "pod-answer" => remote::pod::answer(),
         "pod-visit" => remote::pod::visit(),
         "pod-guest" => remote::pod::guest(args),
+        "pod-workdir" => remote::pod::print_workdir(),
         // It only shows that the program can start.
         "check" => Ok(()),
         _ => Err(usage()),

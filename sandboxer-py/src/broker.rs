@@ -156,6 +156,60 @@ impl Broker {
         )
     }
 
+    fn images(&self, py: Python) -> PyResult<Call> {
+        self.call(py, |broker| async move { Ok(Outcome::record("Image", &broker.images().await?)) })
+    }
+
+    #[pyo3(signature = (name, **options))]
+    fn pull_image(&self, py: Python, name: String, options: Option<&Keywords>) -> PyResult<Call> {
+        let broker = self.0.clone();
+        let options = options::parse(py, options)?;
+        Call::run(py, async move {
+            Ok(Outcome::record("Image", &broker.pull_image(name).with_options(options).await?))
+        })
+    }
+
+    #[pyo3(signature = (path, **options))]
+    fn import_image(&self, py: Python, path: Any, options: Option<&Keywords>) -> PyResult<Call> {
+        let broker = self.0.clone();
+        let path = argument::host_path("path", &path)?;
+        let options = options::parse(py, options)?;
+        Call::run(py, async move {
+            Ok(Outcome::record("Image", &broker.import_image(path).with_options(options).await?))
+        })
+    }
+
+    #[pyo3(signature = (name, path, **options))]
+    fn export_image(
+        &self,
+        py: Python,
+        name: String,
+        path: Any,
+        options: Option<&Keywords>,
+    ) -> PyResult<Call> {
+        let broker = self.0.clone();
+        let path = argument::host_path("path", &path)?;
+        let options = options::parse(py, options)?;
+        Call::run(py, async move {
+            Ok(Outcome::record(
+                "Image",
+                &broker.export_image(name, path).with_options(options).await?,
+            ))
+        })
+    }
+
+    fn delete_image(&self, py: Python, name: String) -> PyResult<Call> {
+        self.call(py, |broker| async move { broker.delete_image(name).await.map(Outcome::none) })
+    }
+
+    #[pyo3(signature = (**options))]
+    fn prune_images(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
+        self.call(py, |broker| async move {
+            Ok(Outcome::record("Image", &broker.prune_images().with_options(options).await?))
+        })
+    }
+
     #[pyo3(signature = (**options))]
     fn doctor(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
         let options = options::parse(py, options)?;

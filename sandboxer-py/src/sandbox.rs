@@ -278,6 +278,12 @@ impl Sandbox {
         })
     }
 
+    fn commit(&self, py: Python, name: String) -> PyResult<Call> {
+        self.call(py, |sandbox| async move {
+            Ok(Outcome::record("Image", &sandbox.commit(name).await?))
+        })
+    }
+
     fn rollback_to_start(&self, py: Python) -> PyResult<Call> {
         self.call(py, |sandbox| async move {
             Ok(Outcome::record("Snapshot", &sandbox.rollback_to_start().await?))

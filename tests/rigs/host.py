@@ -32,6 +32,10 @@ class Image(Rig):
         for name, path in self.files.items():
             os.environ[name] = str(share(path, scratch))
         os.environ["SANDBOXER_TEST_LIMITS"] = "1"
+        # A state directory in which the cases share what they import.
+        os.environ["SANDBOXER_TEST_STORE"] = str(scratch / "stores" / "shared")
+        (scratch / "stores").mkdir()
+        (scratch / "stores").chmod(0o1777)
         profile = f'backend = "namespace"\nimage = "{images.DEBIAN}"\npull = "never"\n'
         return profile, add_user(scratch) if self.name.endswith("-rootless") else []
 

@@ -7,7 +7,9 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::CreateOptions;
+use sandboxer_core::profile::Pull;
 use sandboxer_core::{Identity, Result, Sandbox, Status};
+use serde_json::json;
 
 use super::Context;
 use super::values::{duration, repo_input, setting};
@@ -35,9 +37,15 @@ pub struct SandboxArgs {
     /// Override the profile's backend; `sandboxer doctor` lists them
     #[arg(long)]
     pub backend: Option<String>,
-    /// Override the profile's image
+    /// Run in this image: a name in a registry, oci:DIR[:TAG] or docker-archive:FILE
     #[arg(long)]
     pub image: Option<String>,
+    /// When to fetch the image: missing, always or never [default: missing]
+    #[arg(long, value_name = "WHEN")]
+    pub pull: Option<Pull>,
+    /// The workspace's path inside [default: /workspace, or with no repo the image's WORKDIR]
+    #[arg(long, value_name = "DIR")]
+    pub workdir: Option<String>,
     /// Override the profile's time to live
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub ttl: Option<Duration>,
@@ -68,6 +76,12 @@ pub async fn create(
     // These come first, so that `--backend`, `--image` and `--ttl` win over them.
     for (key, value) in args.set {
         create = create.set(key, value);
+    }
+    if let Some(pull) = args.pull {
+        create = create.overrides(json!({ "pull": pull }));
+    }
+    if let Some(dir) = args.workdir {
+        create = create.overrides(json!({ "workspace": { "dir": dir } }));
     }
     let create = create.with_options(CreateOptions {
         name: args.name,

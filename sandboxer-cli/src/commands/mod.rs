@@ -4,6 +4,7 @@
 mod changes;
 mod create;
 mod host;
+mod images;
 mod install;
 mod lifecycle;
 mod list;
@@ -29,7 +30,7 @@ use crate::terminal::signals::Signals;
 #[derive(Subcommand)]
 pub enum Verb {
     #[command(flatten)]
-    Run(run::Verb),
+    Run(Box<run::Verb>),
     #[command(flatten)]
     Live(live::Verb),
     #[command(flatten)]
@@ -45,6 +46,8 @@ pub enum Verb {
     #[command(flatten)]
     Snapshots(snapshots::Verb),
     #[command(flatten)]
+    Images(images::Verb),
+    #[command(flatten)]
     Host(host::Verb),
 }
 
@@ -52,11 +55,10 @@ impl Verb {
     /// Whether stdout and the exit code are a command's, and not ours.
     pub fn runs_a_command(&self) -> bool {
         use run::Verb::{Exec, Run, Shell};
-        matches!(
-            self,
-            Self::Run(Run { .. } | Exec { .. } | Shell { .. })
-                | Self::Live(live::Verb::Attach { .. })
-        )
+        match self {
+            Self::Run(verb) => matches!(**verb, Run { .. } | Exec { .. } | Shell { .. }),
+            _ => matches!(self, Self::Live(live::Verb::Attach { .. })),
+        }
     }
 
     /// Whether a pipe is there for something other than JSON.
@@ -84,6 +86,7 @@ impl Verb {
             Self::Transfer(verb) => verb.run(cx).await,
             Self::Changes(verb) => verb.run(cx).await,
             Self::Snapshots(verb) => verb.run(cx).await,
+            Self::Images(verb) => verb.run(cx).await,
             Self::Host(verb) => verb.run(cx).await,
         }
     }

@@ -43,7 +43,7 @@ pub enum Verb {
         /// The id or the label of the snapshot
         #[arg(required_unless_present = "start")]
         snapshot: Option<String>,
-        /// Undo all that `diff` shows, with no need of a snapshot
+        /// Undo all that `diff` shows, and in an image on namespace all else too, with no need of a snapshot
         #[arg(long, conflicts_with = "snapshot")]
         start: bool,
     },

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanBytes, HumanCount, ProgressBar};
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use sandboxer_core::Progress;
 
 use crate::terminal::table;
@@ -40,8 +40,16 @@ impl Meter {
                     HumanBytes(bytes)
                 ));
             }
+            // The last report is followed by a wait, and so must not be one that is skipped.
+            Progress::Pulling { image, status, bytes, total: total @ 1.., .. }
+                if display.is_due() || bytes >= total && display.spinner.is_some() =>
+            {
+                display.show_part(format!("{status} {image}"), bytes, total);
+            }
             // A pull is always long, so its start is shown at once.
-            Progress::Pulling { image, status, .. } if status.is_empty() || display.is_due() => {
+            Progress::Pulling { image, status, total: 0, .. }
+                if status.is_empty() || display.is_due() =>
+            {
                 display.show(format!("pulling {image} {status}").trim_end().into());
             }
             // Nothing more will be heard until it ends, however long that takes.
@@ -65,12 +73,28 @@ impl Display {
         is_due
     }
 
+    /// Shows how many of `total` bytes are done: on a terminal, as a bar.
+    fn show_part(&self, message: String, bytes: u64, total: u64) {
+        let Some(bar) = &self.spinner else {
+            return self.show(format!("{message}: {} of {}", HumanBytes(bytes), HumanBytes(total)));
+        };
+        self.show(message);
+        if let Ok(style) =
+            ProgressStyle::with_template("{spinner} {msg} {wide_bar} {bytes} of {total_bytes}")
+        {
+            bar.set_style(style);
+        }
+        bar.set_length(total);
+        bar.set_position(bytes);
+    }
+
     fn show(&self, message: String) {
         match &self.spinner {
             Some(spinner) => {
                 if spinner.message().is_empty() {
                     spinner.enable_steady_tick(self.interval);
                 }
+                spinner.set_style(ProgressStyle::default_spinner());
                 spinner.set_message(message);
             }
             None => drop(writeln!(io::stderr(), "sandboxer: {message}")),

@@ -26,6 +26,8 @@ pub struct SandboxContext {
     pub(crate) listener: Listener,
     pub(crate) copy: PendingCopy,
     pub(crate) snapshot: Option<SnapshotStorage>,
+    /// Whether it starts from a snapshot of any kind.
+    pub(crate) is_restored: bool,
     pub(crate) network: NetworkMode,
     pub(crate) handle: serde_json::Value,
     pub(crate) image_user: Option<String>,
@@ -53,6 +55,10 @@ pub(crate) struct PendingCopy {
 impl PendingCopy {
     pub fn new(files: Option<Selection>) -> Self {
         Self { files: files.into(), tally: OnceLock::new() }
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.files.lock().is_ok_and(|files| files.is_some())
     }
 
     pub fn take(&self) -> Option<Selection> {
@@ -87,6 +93,7 @@ impl SandboxContext {
             listener: Listener::default(),
             copy: PendingCopy::default(),
             snapshot: None,
+            is_restored: false,
             network: record.profile.network.mode,
             handle: record.handle.clone(),
             image_user: record.image_user.clone(),

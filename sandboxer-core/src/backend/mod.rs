@@ -15,6 +15,7 @@
 
 mod context;
 pub(crate) mod kit;
+mod layered;
 mod results;
 mod snapshots;
 
@@ -24,6 +25,7 @@ use std::path::PathBuf;
 pub use async_trait::async_trait;
 pub(crate) use context::PendingCopy;
 pub use context::SandboxContext;
+pub(crate) use layered::Layered;
 pub use results::{Condition, Created, Started};
 pub use snapshots::{Saved, Snapshots};
 
@@ -92,6 +94,18 @@ pub trait Backend: Send + Sync + 'static {
     /// [`SandboxContext::dir`]. A rollback then moves what it replaces, and does not copy it.
     #[doc(hidden)]
     fn host_folders(&self, _context: &SandboxContext) -> Option<[PathBuf; 4]> {
+        None
+    }
+
+    /// The form that it takes for a profile with an `image`, if that is another.
+    #[doc(hidden)]
+    fn with_image(&self) -> Option<&dyn Backend> {
+        None
+    }
+
+    /// What it can do because a sandbox's files are layers in the state directory.
+    #[doc(hidden)]
+    fn layered(&self) -> Option<&dyn Layered> {
         None
     }
 

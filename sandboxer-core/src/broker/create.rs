@@ -215,7 +215,7 @@ impl<'a> Create<'a> {
 
         let mut unavailable = None;
         for name in selection::candidates(&request.profile) {
-            let backend = manager.backend(name)?;
+            let backend = manager.backend_with(name, &request.profile)?;
             selection::check(backend, &request.profile, self.allow_unisolated)?;
             if request.restore.is_some() && !backend.capabilities().contains(&Capability::OwnerExec)
             {

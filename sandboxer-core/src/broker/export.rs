@@ -123,11 +123,13 @@ impl Writer {
     ) -> Result<Snapshot> {
         let Self { storage, scratch, listener, .. } = self;
         let SnapshotRecord { profile, base, .. } = storage.read()?;
-        let is_image = matches!(snapshot.kind, SnapKind::Podman | SnapKind::Docker);
+        let is_image =
+            matches!(snapshot.kind, SnapKind::Podman | SnapKind::Docker) || snapshot.is_layers();
         let mut image = None;
         if is_image && !self.with_secrets {
             listener.tell(Progress::Engine { step: "taking credentials out of the image" });
-            let screen = ImageScreen::open(&scratch.tree(), profile.variable("HOME"))?;
+            let screen =
+                ImageScreen::open(&scratch.tree(), &profile.workdir(), profile.variable("HOME"))?;
             snapshot.withheld.extend(screen.rewrite(unwanted)?);
             image = Some(screen);
         }
@@ -137,8 +139,8 @@ impl Writer {
             snapshot.withheld.extend(secrets.iter().map(|name| format!("env.{name}")));
         }
         let mut output = Output::new(path)?;
-        let parts = if snapshot.kind.is_trees() { storage.parts() } else { vec![Part::Workspace] };
-        if snapshot.kind.is_trees() {
+        let parts = if snapshot.is_trees() { storage.parts() } else { vec![Part::Workspace] };
+        if snapshot.is_trees() {
             for part in &parts {
                 let tree = storage.part(*part);
                 let files = self.select(&tree);
@@ -275,7 +277,7 @@ impl Reader {
     /// Unpacks the file into `storage`, and gives the bytes in its trees.
     fn read(mut self, storage: &SnapshotStorage, unwanted: &AtomicBool) -> Result<u64> {
         let Header { snapshot, parts, base, .. } = &self.opened.header;
-        let is_trees = snapshot.kind.is_trees();
+        let is_trees = snapshot.is_trees();
         let has_base = *base == Some(Base::Captured);
         let mut size = 0;
         for part in parts.clone() {

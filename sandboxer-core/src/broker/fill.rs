@@ -4,17 +4,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::tree::Tally;
-use sandboxer_guest::wire::FileAction;
+use sandboxer_guest::wire::{FileAction, FileCall, Item, Message, Request};
 
 use super::provision::{CreateRequest, Unfinished};
 use super::restore::Restore;
 use crate::backend::{Backend, Capability, PendingCopy};
 use crate::changes::{Baseline, Outer, Place};
-use crate::connection::Channel;
+use crate::connection::{Channel, IDLE_TIMEOUT, within};
 use crate::host::unprivileged_id;
 use crate::profile::WorkspaceMode;
-use crate::snapshot::{self, SnapshotStorage};
+use crate::snapshot::{self, SnapshotStorage, share_base};
 use crate::state::{Base, Lock, SNAPSHOTS, remove_tree};
 use crate::task::blocking;
 use crate::workspace::git::settings::Settings;
@@ -28,6 +29,13 @@ const BEFORE_SETUP: &str = "before-setup";
 /// Whether a failed capture only means that the sandbox will have no diff.
 fn rules_out_a_base(error: &Error) -> bool {
     matches!(error.code(), ErrorCode::TooLarge | ErrorCode::PermissionDenied)
+}
+
+/// Lets later sandboxes have this base too.
+fn offer_base(base: &Path, shared: &Path) -> std::io::Result<()> {
+    crate::state::sync(base)?;
+    std::fs::create_dir_all(shared.with_file_name(""))?;
+    std::fs::hard_link(base, shared)
 }
 
 impl Unfinished {
@@ -218,17 +226,63 @@ error.message()
         Ok(())
     }
 
-    /// Captures the workspace before `setup`, so that an apply can tell the host's files as copied.
+    /// Whether the image has files in the workspace. If a snapshot's are to go there, it removes them.
+    pub(super) async fn has_files_of_the_image(
+        &self,
+        guest: &Channel,
+        request: &CreateRequest,
+        is_to_be_filled: bool,
+    ) -> Result<bool> {
+        let is_bare = request.source.is_none() && request.restore.is_none();
+        let is_filled = matches!(request.restore, Some(Restore::Saved(_) | Restore::Foreign));
+        // Nothing would come of the answer.
+        if is_filled || is_bare && self.record.plan.workdir == Path::new(WORKDIR) {
+            return Ok(false);
+        }
+        let stream = guest.request(self.record.on_workspace(FileAction::List))?;
+        let mut names = Vec::new();
+        while let Item::Message(Message::Info(entry)) = within(IDLE_TIMEOUT, stream.recv()).await? {
+            if request.restore.is_none() {
+                return Ok(true);
+            }
+            names.push(entry.name);
+        }
+        // A backend that has taken the copy for itself has put those there.
+        for path in names.into_iter().filter(|_| is_to_be_filled) {
+            let action = FileAction::Remove { recursive: true };
+            let stream = guest.request(Request::File(FileCall {
+                path,
+                action,
+                user: self.record.superuser(),
+            }))?;
+            within(IDLE_TIMEOUT, stream.recv_done()).await?;
+        }
+        Ok(false)
+    }
+
+    /// Captures the workspace before `setup`, so that an apply and a sync can tell the host's files as copied.
     pub(super) async fn note_what_was_copied(
         &self,
         guest: &Channel,
         request: &CreateRequest,
+        has_files_of_the_image: bool,
     ) -> Result<()> {
-        match self.capture(guest, request, self.folder.changes().join(BEFORE_SETUP)).await {
+        let path = self.folder.changes().join(BEFORE_SETUP);
+        match self.capture(guest, request, path.clone()).await {
             // The base will then fail too, and say so.
-            Err(error) if rules_out_a_base(&error) => Ok(()),
-            captured => captured,
+            Err(error) if rules_out_a_base(&error) => return Ok(()),
+            captured => captured?,
         }
+        let Some(source) = request.source.clone().filter(|_| has_files_of_the_image) else {
+            return Ok(());
+        };
+        // A sync would take a file that only the image has for one that the source has deleted.
+        blocking(move |_| {
+            let all = Baseline::open(&path)?;
+            remove_tree(&path)?;
+            all.copy_part(&path, |file| source.join(file).symlink_metadata().is_ok())
+        })
+        .await
     }
 
     async fn capture(&self, guest: &Channel, request: &CreateRequest, to: PathBuf) -> Result<()> {
@@ -270,12 +324,28 @@ error.message()
             (true, false, None) => return Ok(Base::Empty),
             _ => {}
         }
+        let is_image_alone = request.source.is_none()
+            && request.restore.is_none()
+            && request.profile.setup.is_empty();
+        let layered = self.manager.backend_for(&self.record)?.layered().filter(|_| is_image_alone);
+        let shared =
+            layered.map(|it| it.shared_base(&self.manager.context(&self.record))).transpose()?;
+        if let Some(shared) = shared.as_ref().filter(|path| path.exists()) {
+            let changes = self.folder.changes();
+            std::fs::create_dir(&changes).context(|| format!("cannot make {changes:?}"))?;
+            return share_base(shared, &self.folder.baseline()).map(|()| Base::Captured);
+        }
         match self.capture(guest, request, self.folder.baseline()).await {
             Err(error) if rules_out_a_base(&error) => {
                 self.record.warnings.push(format!("diff will not work: {error}"));
                 Ok(Base::Missing)
             }
-            captured => captured.map(|()| Base::Captured),
+            captured => {
+                captured?;
+                // If this fails, the next sandbox captures its own.
+                let _ = shared.map(|shared| offer_base(&self.folder.baseline(), &shared));
+                Ok(Base::Captured)
+            }
         }
     }
 }

@@ -140,6 +140,7 @@ impl Gc<'_> {
                 self.manager.try_collect_storage(&key).await;
             }
             self.manager.names().remove_temporary_link().await?;
+            self.manager.images().sweep().await?;
             self.prune_journal().await?;
         }
         Ok(report)
@@ -216,7 +217,7 @@ impl Gc<'_> {
             return Ok(size.or(folder.outside_resource().map(|_| 0)));
         };
         let can_reopen =
-            self.manager.backend(&record.backend)?.capabilities().contains(&Capability::Reopen);
+            self.manager.backend_for(record)?.capabilities().contains(&Capability::Reopen);
         if !can_reopen || !matches!(record.state, State::Expired | State::Stopped) {
             return Ok(None);
         }

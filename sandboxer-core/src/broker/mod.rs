@@ -6,6 +6,7 @@ mod export;
 mod fill;
 mod fork;
 mod gc;
+mod images;
 mod list;
 mod provision;
 mod restore;
@@ -27,6 +28,7 @@ pub use doctor::{Diagnosis, Doctor};
 pub use export::{Export, Import};
 pub use fork::Fork;
 pub use gc::{Gc, GcFailure, GcReport, Spared};
+pub use images::{ExportImage, ImportImage, PruneImages, PullImage};
 pub use list::List;
 
 /// The operator's view of a state directory. It is cheap to clone, and holds no resource: any

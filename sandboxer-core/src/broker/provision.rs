@@ -2,11 +2,12 @@
 //!
 //! The record is written before anything else is made, so that `gc` finds whatever a crash leaves.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::wire::FileAction;
 use tokio::sync::Mutex;
 use tracing::Instrument;
@@ -14,7 +15,7 @@ use tracing::Instrument;
 use super::restore::Restore;
 use super::selection;
 use crate::backend::{Backend, Capability, PendingCopy, Plan, SandboxContext};
-use crate::connection::{Channel, IDLE_TIMEOUT, within};
+use crate::connection::{Channel, IDLE_TIMEOUT, Pause, within};
 use crate::lifecycle::{Guest, Manager};
 use crate::model::Listener;
 use crate::profile::Profile;
@@ -36,6 +37,23 @@ pub struct CreateRequest {
     pub identity: Identity,
     pub detach: bool,
     pub listener: Listener,
+}
+
+impl CreateRequest {
+    /// Whether the files in the workspace stay their owners', and are not given to the workload.
+    fn keeps_owners(&self, has_files_of_the_image: bool, record: &Record) -> bool {
+        match (&self.restore, &self.parent) {
+            (Some(Restore::Saved(_)), Some(parent)) => {
+                parent.profile.user() == self.profile.user.as_deref()
+            }
+            (None, _) => {
+                has_files_of_the_image
+                    && self.source.is_none()
+                    && record.plan.workdir != Path::new(WORKDIR)
+            }
+            _ => false,
+        }
+    }
 }
 
 pub fn cancelled() -> Error {
@@ -157,7 +175,7 @@ impl Unfinished {
     async fn make_ready(&mut self, request: &CreateRequest) -> Result<Option<Channel>> {
         let manager = self.manager.clone();
         let profile = &request.profile;
-        let backend = manager.backend(&self.record.backend)?;
+        let backend = manager.backend_for(&self.record)?;
         let isolates = backend.capabilities().contains(&Capability::Isolation);
         if !isolates {
             self.record.warnings.push(format!(
@@ -173,6 +191,7 @@ impl Unfinished {
         context.network = selection::setup_network(profile);
         context.listener = request.listener.clone();
         context.copy = PendingCopy::new(files);
+        context.is_restored = request.restore.is_some();
         if let Some(Restore::Saved(storage)) = &request.restore {
             context.snapshot = Some(storage.clone());
         }
@@ -186,14 +205,19 @@ impl Unfinished {
             self.folder.write(&self.lock().await?, &self.record)?;
         }
         let channel = guest.as_ref().map(|guest| &guest.channel);
+        let (mut has_own_files, mut keeps_owners) = (false, false);
+        if let Some(channel) = channel.filter(|_| !began_empty) {
+            has_own_files = self.has_files_of_the_image(channel, request, files.is_some()).await?;
+            keeps_owners = request.keeps_owners(has_own_files, &self.record);
+        }
         if let Some(files) = files {
             self.fill(files, host_workspace, channel, request).await?;
         }
         if let Some(left_out) = left_out {
             self.note_left_out(&left_out);
         }
-        if let Some(channel) = channel.filter(|_| !profile.setup.is_empty()) {
-            self.set_up(channel, request).await?;
+        if let Some(channel) = channel {
+            self.set_up(channel, request, has_own_files, keeps_owners).await?;
         }
         if isolates && context.network != profile.network.mode {
             // A process cannot be moved to another network namespace, so a new guest takes over the files.
@@ -201,7 +225,9 @@ impl Unfinished {
             guest = manager.start(&mut self.record, &mut context).await?;
         }
         if let Some(Guest { channel, .. }) = &guest {
-            self.change_owners(channel, FileAction::HandOver).await?;
+            if !keeps_owners {
+                self.change_owners(channel, FileAction::HandOver).await?;
+            }
             if let Some(Restore::Tree(storage)) = &request.restore {
                 let left_out =
                     restore_the_rest(backend, &self.record, channel, storage, &request.listener)
@@ -209,6 +235,12 @@ impl Unfinished {
                 self.record.warnings.extend(left_out);
             }
             self.record.base = self.take_base(channel, began_empty, request).await?;
+            if let Some(layered) = backend.layered().filter(|_| self.ran_setup) {
+                let pause = Pause::begin(channel).await?;
+                layered.mark_start(&context).await?;
+                pause.end().await?;
+            }
+            manager.start_command(&self.record, channel).await?;
         }
         self.declare_ready(guest, request).await
     }
@@ -228,17 +260,30 @@ impl Unfinished {
             context.plan = self.record.plan.clone();
         }
         self.record.image_command = created.image_command;
+        // An engine's image of a sandbox has another command than the one that it was created on.
+        if let Some(storage) = context.snapshot().filter(|_| backend.layered().is_none()) {
+            self.record.image_command = storage.read()?.image_command;
+        }
         self.record.warn(context.copy.warning());
         self.record.warn(created.warnings);
         Ok(created.host_workspace)
     }
 
-    /// Runs the profile's `setup`.
-    async fn set_up(&mut self, channel: &Channel, request: &CreateRequest) -> Result<()> {
+    /// Runs the profile's `setup`, if it has one.
+    async fn set_up(
+        &mut self,
+        channel: &Channel,
+        request: &CreateRequest,
+        has_own_files: bool,
+        keeps_owners: bool,
+    ) -> Result<()> {
+        let has_setup = !request.profile.setup.is_empty();
         // The workspace may be the SSH login's, and git would not work for root in that.
-        self.change_owners(channel, FileAction::TakeOver).await?;
-        if request.source.is_some() {
-            self.note_what_was_copied(channel, request).await?;
+        if has_setup && !keeps_owners {
+            self.change_owners(channel, FileAction::TakeOver).await?;
+        }
+        if request.source.is_some() && request.restore.is_none() && (has_setup || has_own_files) {
+            self.note_what_was_copied(channel, request, has_own_files).await?;
         }
         for argv in &request.profile.setup {
             request.listener.tell(Progress::Setup { argv });

@@ -5,6 +5,8 @@ use std::path::Path;
 use serde_json::json;
 
 use super::selection;
+use crate::backend::Capability;
+use crate::image::Stack;
 use crate::lifecycle::Manager;
 use crate::profile::{Override, Profile, WorkspaceMode};
 use crate::snapshot::{SnapshotRecord, SnapshotStorage, is_name};
@@ -53,13 +55,28 @@ impl Manager {
             },
         };
         let record = storage.read()?;
-        let holder = self.backend_of(&record.snapshot)?.map(|backend| backend.name());
+        let holder = self.backend_of(&record.snapshot)?;
+        // The files of a snapshot of the backend's own kind stay where they are.
+        let workdir =
+            holder.is_some_and(|it| it.capabilities().contains(&Capability::WorkspaceDir));
+        let workdir = workdir.then(|| record.profile.workdir());
+        let holder = holder.map(|backend| backend.name());
+        if record.snapshot.is_layers() {
+            let image = Stack::read(&storage.path())?.files.image;
+            overrides.push(Override::Tables(json!({ "image": image })));
+        }
         let load = |overrides| -> Result<Profile> {
             let mut loaded = match profile {
                 Some(_) => self.load_profile(profile, overrides),
                 None => {
                     record.profile.load(overrides, &self.backend_names(), |profile, capability| {
-                        let backend = self.backend(selection::candidates(profile)[0]);
+                        let name = selection::candidates(profile)[0];
+                        let is_its_image = record.profile.is_for(name);
+                        let backend = if is_its_image {
+                            self.backend_with(name, profile)
+                        } else {
+                            self.backend(name)
+                        };
                         backend.is_ok_and(|backend| backend.capabilities().contains(&capability))
                     })
                 }
@@ -79,11 +96,19 @@ impl Manager {
         if asked != "auto" && asked != holder {
             let kind = record.snapshot.kind;
             let message = format!("a {kind} snapshot restores only on {holder}, not on {asked}");
-            let hint = "restore it there, and take a snapshot of the kind `filesystem`";
+            let portable = if record.snapshot.is_layers() { "workspace" } else { "filesystem" };
+            let hint = format!("restore it there, and take a snapshot of the kind `{portable}`");
             return Err(Error::new(ErrorCode::Unsupported, message).with_hint(hint));
         }
         overrides.push(Override::Tables(json!({ "backend": holder })));
-        Ok((Restore::Saved(storage), fit(load(overrides)?)?, Some(record)))
+        let mut profile = fit(load(overrides)?)?;
+        if let Some(own) = workdir
+            && profile.workspace.dir.get_or_insert(own.clone()) != &own
+        {
+            return Err(profile
+                .mistake("workspace.dir", format!("the snapshot has its workspace in {own:?}")));
+        }
+        Ok((Restore::Saved(storage), profile, Some(record)))
     }
 
     /// A profile for the image that goes by `name` in an engine, if exactly one has it.

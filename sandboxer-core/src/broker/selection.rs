@@ -1,14 +1,15 @@
 //! Which backend a profile gets, and whether that backend can do all that the profile asks.
 
-use crate::backend::{Backend, Capability, Plan};
+use crate::backend::{Backend, Capability, Ids, Plan};
 use crate::model::unsupported;
-use crate::profile::{Limits, MainCommand, NetworkMode, Profile, WorkspaceMode};
+use crate::profile::{IdsChoice, Limits, MainCommand, NetworkMode, Profile, WorkspaceMode};
 use crate::{Error, ErrorCode, Result};
 
 /// The backends to try, in order. A later one is tried only if those before it are unavailable.
 pub fn candidates(profile: &Profile) -> Vec<&str> {
     match profile.backend.as_str() {
         "auto" if profile.has_ssh_host() => vec!["compose-ssh"],
+        "auto" if profile.image.is_some() => vec!["namespace"],
         "auto" => vec!["namespace", "bwrap"],
         name => vec![name],
     }
@@ -97,6 +98,14 @@ pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -
     match needs.iter().find(|(_, _, asked, possible)| *asked && !possible) {
         Some(("network.mode", what, ..)) => Err(unsupported(name, what)
             .with_hint("set `network.mode` to \"open\", or choose another backend")),
+        Some((key @ ("read_only" | "workspace.mode"), what, ..)) if name == "namespace" => {
+            Err(unsupported(name, &format!("{what} in an image"))
+                .with_hint(format!("change `{key}` in the profile, or leave out `image`")))
+        }
+        Some(("user", what, ..)) if name == "namespace" => {
+            Err(unsupported(name, &format!("{what} with no image"))
+                .with_hint("name an `image`, or leave out `user`"))
+        }
         Some((key, what, ..)) => Err(unsupported(name, what)
             .with_hint(format!("change `{key}` in the profile, or choose another backend"))),
         None => Ok(()),
@@ -112,6 +121,14 @@ pub fn check_plan(backend: &str, profile: &Profile, plan: &Plan) -> Result<()> {
     let is_given = |name: &String| plan.capabilities.iter().any(|it| it == name || it == "ALL");
     if let Some(name) = profile.capabilities.iter().find(|name| !is_given(name)) {
         return refuse("capabilities", &format!("give this sandbox the capability {name}"));
+    }
+    if profile.ids == IdsChoice::Single && plan.ids != Ids::Single
+        || profile.ids == IdsChoice::Range && plan.ids != Ids::Range
+    {
+        let what = format!("give this sandbox ids = \"{}\"", profile.ids);
+        return Err(
+            unsupported(backend, &what).with_hint("leave out `ids`, or use an image on namespace")
+        );
     }
     if profile.setuid && !plan.setuid {
         return refuse("setuid", "let set-user-id programs work in this sandbox");

@@ -3,6 +3,8 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+use sandboxer_guest::plan::ids::is_mapped;
+
 use crate::{Error, ErrorCode, Result};
 
 /// Programs and libraries. On most systems all but the first are links into it.
@@ -39,13 +41,4 @@ pub fn unprivileged_id() -> Result<Option<u32>> {
 pub fn has_id(id: u32) -> bool {
     let maps = ["uid_map", "gid_map"].map(|name| fs::read_to_string(format!("/proc/self/{name}")));
     maps.iter().all(|map| map.as_ref().map_or(true, |map| is_mapped(map, id)))
-}
-
-/// Each line of a map is the first id inside, the first outside, and a count.
-fn is_mapped(map: &str, id: u32) -> bool {
-    map.lines().any(|line| {
-        let numbers: Vec<u64> =
-            line.split_whitespace().filter_map(|number| number.parse().ok()).collect();
-        matches!(numbers[..], [first, _, count] if (first..first + count).contains(&id.into()))
-    })
 }

@@ -64,6 +64,11 @@ impl Manager {
         Ok(())
     }
 
+    /// Removes what the users of an image have written, with no help from the record.
+    pub(super) async fn remove_roots(&self, folder: &Folder) -> Result<()> {
+        crate::backend::kit::process::remove_image_files(&self.images(), folder.path()).await
+    }
+
     /// Removes every trace of a sandbox. With no `record`, the spare copy is used if there is one.
     pub async fn erase(&self, folder: &Folder, lock: &Lock, record: Option<&Record>) -> Result<()> {
         let spare = if record.is_none() { folder.read_spare() } else { None };
@@ -76,6 +81,7 @@ impl Manager {
             None => {
                 ask_guest_to_stop(folder.path()).await?;
                 must_hold_nothing_outside(folder)?;
+                self.remove_roots(folder).await?;
                 self.drop_base(folder, None).await?;
             }
         }

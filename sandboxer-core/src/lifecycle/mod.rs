@@ -2,6 +2,7 @@
 //!
 //! Nothing here checks who is asking. That is the work of the handles, in `sandbox` and `broker`.
 
+mod command;
 mod destroy;
 mod names;
 mod observe;
@@ -21,6 +22,7 @@ pub(crate) use start::Guest;
 pub(crate) use stop::Resumption;
 
 use crate::backend::{Backend, SandboxContext};
+use crate::image::Store;
 use crate::profile::{Override, Profile};
 use crate::state::{Folder, Record, StateDir};
 use crate::{Error, ErrorCode, Result};
@@ -64,6 +66,21 @@ impl Manager {
             )
             .with_hint("use the program that created the sandbox")
         })
+    }
+
+    /// The backend of that name, in the form that it takes for `profile`.
+    pub fn backend_with(&self, name: &str, profile: &Profile) -> Result<&dyn Backend> {
+        let backend = self.backend(name)?;
+        Ok(backend.with_image().filter(|_| profile.image.is_some()).unwrap_or(backend))
+    }
+
+    /// The backend of a sandbox.
+    pub fn backend_for(&self, record: &Record) -> Result<&dyn Backend> {
+        self.backend_with(&record.backend, &record.profile)
+    }
+
+    pub fn images(&self) -> Store {
+        Store(self.state().clone())
     }
 
     pub fn context(&self, record: &Record) -> SandboxContext {

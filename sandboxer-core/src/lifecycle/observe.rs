@@ -63,7 +63,7 @@ impl Manager {
         if record.state != State::Ready {
             return false;
         }
-        let mut condition = match self.backend(&record.backend) {
+        let mut condition = match self.backend_for(record) {
             Ok(backend) => backend.inspect(&self.context(record)).await,
             Err(_) => Condition::Running,
         };

@@ -34,7 +34,9 @@ impl Manager {
         if matches!(record.state, State::Failed | State::Destroyed) {
             return;
         }
-        let has_files = record.reachability.workspace_dir.is_some() && record.ready_at.is_some();
+        let is_on_this_host =
+            record.reachability.workspace_dir.is_some() || record.enforced.image.is_some();
+        let has_files = is_on_this_host && record.ready_at.is_some();
         let state = if has_files { State::Stopped } else { State::Failed };
         let copied_at = fs::metadata(folder.path()).and_then(|it| it.created()).ok();
         let copied_at = copied_at.and_then(|at| at.try_into().ok());
@@ -61,7 +63,7 @@ impl Manager {
 
     /// Points a record at the workspace in the folder that it was read from.
     fn locate_workspace(&self, record: &mut Record) {
-        if let Ok(backend) = self.backend(&record.backend)
+        if let Ok(backend) = self.backend_for(record)
             && record.reachability.workspace_dir.is_some()
         {
             record.reachability.workspace_dir =
@@ -74,9 +76,10 @@ impl Manager {
         record.must_be_on_this_host()?;
         let folder = folder.clone();
         if record.location(&folder) == Location::Copied {
+            self.remove_roots(&folder).await?;
             return blocking(move |_| remove_copied_files(&folder)).await;
         }
-        self.backend(&record.backend)?.remove(&self.context(record)).await?;
+        self.backend_for(record)?.remove(&self.context(record)).await?;
         folder.remove_spare()?;
         if record.profile.workspace.mode == WorkspaceMode::Bind {
             blocking(move |_| workspace::bound::release(&folder)).await?;

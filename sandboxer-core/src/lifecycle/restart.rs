@@ -50,8 +50,13 @@ impl Restart {
             _marker_lock,
             record_lock,
         };
-        manager.backend(&record.backend)?.stop(&manager.context(record)).await?;
+        manager.backend_for(record)?.stop(&manager.context(record)).await?;
         Ok(restart)
+    }
+
+    /// The sandbox as it was when it was stopped.
+    pub fn context(&self) -> SandboxContext {
+        self.manager.context(&self.record)
     }
 
     /// Starts it on the files that it had.
@@ -61,7 +66,7 @@ impl Restart {
     }
 
     /// Starts it on the files that [`Snapshots::stage_rollback`] gave the handle of; or, if that fails, on
-    /// the files that it had. `is_foreign` says that the new ones are from another sandbox's snapshot.
+    /// the files that it had. `is_foreign` says that the new ones are from a sandbox with another user.
     pub async fn roll_back(
         &self,
         snapshots: &dyn Snapshots,
@@ -80,7 +85,7 @@ impl Restart {
         };
         let resumed = async {
             // The shim of the attempt would write in the folder as it ends.
-            self.manager.backend(&self.record.backend)?.stop(&attempt_context).await?;
+            self.manager.backend_for(&self.record)?.stop(&attempt_context).await?;
             self.finish().await
         };
         if let Err(error) = resumed.await {
@@ -99,12 +104,14 @@ impl Restart {
         else {
             return Err(Error::new(ErrorCode::Internal, "a sandbox with no guest was restarted"));
         };
-        // The workload of another sandbox may have been another user.
+
         if is_foreign && record.has_accounts() {
             let hand_over = channel.request(record.on_workspace(FileAction::HandOver))?;
             within(IDLE_TIMEOUT, hand_over.recv_done()).await?;
         }
         grant_again(&channel, &mut record.members).await?;
+        let warning = self.manager.restart_command(&record, &channel).await;
+        record.warn(warning);
         self.folder.write(&self.record_lock, &record)?;
         Ok((record, lease))
     }

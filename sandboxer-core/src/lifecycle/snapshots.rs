@@ -111,16 +111,17 @@ impl Manager {
     /// The backend that holds a snapshot of its own kind. Frozen trees have none.
     pub fn backend_of(&self, snapshot: &Snapshot) -> Result<Option<&dyn Backend>> {
         let kind = snapshot.kind;
-        if kind == SnapKind::Custom {
+        if kind == SnapKind::Custom || snapshot.backend.is_some() {
             let backend = self.backend(snapshot.backend.as_deref().unwrap_or_default())?;
+            let backend = backend.with_image().unwrap_or(backend);
             let is_its_kind = backend.snapshots().is_some_and(|store| store.kind() == kind);
-            let cannot = || unsupported(backend.name(), "hold custom snapshots");
+            let cannot = || unsupported(backend.name(), &format!("hold {kind} snapshots"));
             return is_its_kind.then_some(Some(backend)).ok_or_else(cannot);
         }
         let mut backends = self.backends().iter().map(AsRef::as_ref);
         match backends.find(|backend| backend.snapshots().is_some_and(|store| store.kind() == kind))
         {
-            None if !kind.is_trees() => Err(Error::new(
+            None if !snapshot.is_trees() => Err(Error::new(
                 ErrorCode::BackendUnavailable,
                 format!("this program has no backend for {kind} snapshots"),
             )),

@@ -11,6 +11,7 @@ use crate::backend::{Purpose, SandboxContext, Transport};
 use crate::connection::{Channel, Lease};
 use crate::network::Gateway;
 use crate::profile::WhenBusy;
+use crate::snapshot::SnapshotStorage;
 use crate::state::{Lock, Record};
 
 /// Each start numbers its background processes from a multiple of this, so that the id of one that ended with an
@@ -31,7 +32,7 @@ impl Manager {
         record: &mut Record,
         context: &mut SandboxContext,
     ) -> Result<Option<Guest>> {
-        let backend = self.backend(&record.backend)?;
+        let backend = self.backend_for(record)?;
         let started = backend.start(context, Purpose::Work).await?;
         if !started.handle.is_null() {
             record.handle = started.handle;
@@ -74,15 +75,27 @@ impl Manager {
             return Ok(None);
         }
         let context = self.context(record);
-        let started = self.backend(&record.backend)?.start(&context, Purpose::ReadFiles).await?;
+        let started = self.backend_for(record)?.start(&context, Purpose::ReadFiles).await?;
         let transport = started.transport.map(|transport| transport.holding(lock));
         self.claim(record, &context, transport, &Gateway::default()).await.map(Some)
+    }
+
+    /// Starts a guest that only reads the files of a snapshot of layers. `record` is of a sandbox that has such.
+    pub async fn start_on_snapshot(
+        &self,
+        record: &Record,
+        storage: &SnapshotStorage,
+    ) -> Result<Guest> {
+        let mut context = self.context(record);
+        context.snapshot = Some(storage.clone());
+        let started = self.backend_for(record)?.start(&context, Purpose::ReadFiles).await?;
+        self.claim(record, &context, started.transport, &Gateway::default()).await
     }
 
     /// A new connection to the guest of a sandbox that runs.
     pub async fn connect(&self, record: &Record) -> Result<Channel> {
         restart::wait(&self.folder(&record.id)?).await;
-        Channel::open(self.backend(&record.backend)?.connect(&self.context(record)).await?).await
+        Channel::open(self.backend_for(record)?.connect(&self.context(record)).await?).await
     }
 
     async fn claim(
@@ -94,7 +107,7 @@ impl Manager {
     ) -> Result<Guest> {
         let transport = match transport {
             Some(transport) => transport,
-            None => self.backend(&record.backend)?.connect(context).await?,
+            None => self.backend_for(record)?.connect(context).await?,
         };
         let channel = Channel::open(transport).await?;
         let lease = channel.claim(claim_for(record, gateway)).await?;

@@ -41,7 +41,7 @@ impl Manager {
         let was_running = record.state == State::Ready;
         // A guest that is stuck, or speaks another version of the protocol, is stopped all the same.
         let terminated = tokio::time::timeout(TERMINATE_TIMEOUT, self.terminate(&record)).await;
-        self.backend(&record.backend)?.stop(&self.context(&record)).await?;
+        self.backend_for(&record)?.stop(&self.context(&record)).await?;
         drop(terminated);
         if was_running {
             record.end(State::Stopped, Some("stopped"), Timestamp::now());
@@ -78,6 +78,8 @@ impl Manager {
         let guest = self.start(&mut record, &mut context).await?;
         if let Some(guest) = &guest {
             restart::grant_again(&guest.channel, &mut record.members).await?;
+            let warning = self.restart_command(&record, &guest.channel).await;
+            record.warn(warning);
         }
         let now = Timestamp::now();
         record.state = State::Ready;
@@ -100,7 +102,7 @@ impl Manager {
     /// The record of a sandbox that runs or has its files. `verb` is what its backend may be unable to do.
     async fn resumable(&self, folder: &Folder, verb: &str) -> Result<Record> {
         let record = self.observe(folder).await?;
-        if !self.backend(&record.backend)?.capabilities().contains(&Capability::Resume) {
+        if !self.backend_for(&record)?.capabilities().contains(&Capability::Resume) {
             return Err(unsupported(&record.backend, verb)
                 .with_hint("take a snapshot, and create a new sandbox from that"));
         }

@@ -219,7 +219,7 @@ options! {
         pub detach: bool,
     }
 
-    /// How to export a snapshot.
+    /// How to export a snapshot or an image.
     ExportOptions {
         /// Also exports credentials.
         pub with_secrets: bool,
@@ -237,6 +237,30 @@ options! {
         #[serde(deserialize_with = "forms::size")]
         #[cfg_attr(feature = "schema", schemars(with = "Option<Size>"))]
         pub max_bytes: Option<u64>,
+    }
+
+    /// How to pull an image.
+    PullImageOptions {
+        /// An image that expands to more is `too_large`.
+        #[serde(deserialize_with = "forms::size")]
+        #[cfg_attr(feature = "schema", schemars(with = "Option<Size>"))]
+        pub max_bytes: Option<u64>,
+    }
+
+    /// How to import an image.
+    ImportImageOptions {
+        /// Replaces the name in the file.
+        pub name: Option<String>,
+        /// An image that expands to more is `too_large`.
+        #[serde(deserialize_with = "forms::size")]
+        #[cfg_attr(feature = "schema", schemars(with = "Option<Size>"))]
+        pub max_bytes: Option<u64>,
+    }
+
+    /// How to prune images.
+    PruneImagesOptions {
+        /// Only says what would be removed.
+        pub dry_run: bool,
     }
 
     /// Which sandboxes to list.

@@ -19,8 +19,12 @@ pub enum Progress<'a> {
     Pulling {
         /// The image's name.
         image: &'a str,
-        /// The engine's latest line about the pull.
+        /// What is being done, or the engine's latest line about the pull.
         status: &'a str,
+        /// How much of its layers is here.
+        bytes: u64,
+        /// The size of its layers, or 0 if that is not known.
+        total: u64,
     },
     /// An engine is doing something long, and does not say how far it is.
     #[non_exhaustive]

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use sandboxer_guest::plan::WORKDIR;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -90,10 +91,19 @@ impl SavedProfile {
         patterns.and_then(|patterns| Deserialize::deserialize(patterns).ok()).unwrap_or_default()
     }
 
-    /// Its `workspace.dir`, unless that is missing or could be no workspace.
-    pub fn workdir(&self) -> Option<PathBuf> {
-        let dir = self.keys.get("workspace")?.get("dir")?.as_str()?;
-        super::as_workdir(dir.as_ref()).ok()
+    /// Where its sandbox had the workspace.
+    pub fn workdir(&self) -> PathBuf {
+        let dir = self.keys.get("workspace").and_then(|table| table.get("dir")?.as_str());
+        dir.and_then(|dir| super::as_workdir(dir.as_ref()).ok()).unwrap_or(WORKDIR.into())
+    }
+
+    pub fn user(&self) -> Option<&str> {
+        self.keys.get("user")?.as_str()
+    }
+
+    /// Whether its `image` is one for `backend`, which may know other images by the same names.
+    pub fn is_for(&self, backend: &str) -> bool {
+        self.keys.get("backend").is_none_or(|own| own == "auto" || own == backend)
     }
 
     /// The value that its `env` gives to a variable.
@@ -140,11 +150,19 @@ impl SavedProfile {
         let workspace = keys.shift_remove("workspace").unwrap_or_default();
         let first = load(&keys)?;
 
+        let mut kept = Map::new();
         if workspace["mode"] == "layered" && can(&first, Capability::Layers) {
-            keys.insert("workspace".into(), serde_json::json!({ "mode": "layered" }));
+            kept.insert("mode".into(), "layered".into());
         }
+        // A folder of an image may have no place in the host's system.
+        let loses_image = keys.contains_key("image") && !can(&first, Capability::Images);
+        if workspace["dir"].is_string() && can(&first, Capability::WorkspaceDir) && !loses_image {
+            kept.insert("dir".into(), workspace["dir"].clone());
+        }
+        keys.insert("workspace".into(), kept.into());
         for (key, need) in [
             ("image", Capability::Images),
+            ("ids", Capability::Images),
             ("user", Capability::Accounts),
             ("capabilities", Capability::Accounts),
             ("setuid", Capability::Accounts),

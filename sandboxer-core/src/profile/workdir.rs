@@ -9,9 +9,13 @@ const MAX_LENGTH: usize = 1024;
 
 /// `dir` with no repeated or final slash, or else the reason why it cannot be a workspace.
 pub fn as_workdir(dir: &Path) -> Result<PathBuf, String> {
-    let is_plain = |text: &str| text.len() <= MAX_LENGTH && !text.contains(char::is_control);
+    let is_plain = |text: &str| {
+        text.len() <= MAX_LENGTH && !text.contains(|c: char| c.is_control() || c == ':')
+    };
     if !dir.to_str().is_some_and(is_plain) {
-        return Err(format!("must be up to {MAX_LENGTH} bytes of text with no control character"));
+        return Err(format!(
+            "must be up to {MAX_LENGTH} bytes of text with no colon or control character"
+        ));
     }
     if !dir.is_absolute() || dir.components().any(|part| part == Component::ParentDir) {
         return Err(format!("{dir:?} must start with / and hold no .."));

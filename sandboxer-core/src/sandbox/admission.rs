@@ -103,7 +103,7 @@ impl Sandbox {
         };
         let manager = &self.0.manager;
         let record = manager.observe(&self.0.folder).await?;
-        let backend = manager.backend(&record.backend)?;
+        let backend = manager.backend_for(&record)?;
         if self.0.member.is_some()
             || !matches!(record.state, State::Expired | State::Stopped)
             || !backend.capabilities().contains(&Capability::Reopen)

@@ -9,6 +9,10 @@ use sandboxer_guest::tree::Force;
 
 use super::Sandbox;
 use crate::changes::{Baseline, Outer, Place, synced_path};
+use crate::connection::Lease;
+use crate::image::Stack;
+use crate::lifecycle::Guest;
+use crate::model::Ids;
 use crate::snapshot::{SnapshotStorage, share_base};
 use crate::state::{Base, Lock, Record, remove_tree};
 use crate::task::blocking;
@@ -92,19 +96,40 @@ impl Sandbox {
             (Base::Empty, _) => Ok(Found::Empty),
             (Base::Frozen, Some(key)) => {
                 match SnapshotStorage::open(self.0.manager.state(), key).await? {
-                    Some(storage) => base_of(&storage, record).await,
+                    Some(storage) => self.base_of(&storage, record).await,
                     None => Ok(Found::Missing),
                 }
             }
             _ => Ok(Found::Missing),
         }
     }
-}
 
-/// The base for a diff since a snapshot. A frozen tree's is made when first wanted, and then shared.
-pub(super) async fn base_of(storage: &SnapshotStorage, asker: &Record) -> Result<Found> {
-    if !storage.baseline().exists() {
-        if !storage.tree().is_dir() {
+    /// The base for a diff since a snapshot. That of trees or layers is made when first wanted, and then shared.
+    pub(super) async fn base_of(&self, storage: &SnapshotStorage, asker: &Record) -> Result<Found> {
+        if !storage.baseline().exists() {
+            let (place, _lease) = self.workspace_in(storage, asker).await?;
+            let outer = asker.source.as_deref().and_then(Outer::of);
+            let storage = storage.clone();
+            blocking(move |unwanted| {
+                Baseline::capture(&place, outer.as_ref(), None, &storage.baseline(), unwanted)
+            })
+            .await?;
+        }
+        Ok(Found::File(storage.baseline()))
+    }
+
+    /// Where a snapshot's workspace can be read, for as long as any lease lives.
+    async fn workspace_in(
+        &self,
+        storage: &SnapshotStorage,
+        asker: &Record,
+    ) -> Result<(Place, Option<Lease>)> {
+        if storage.tree().is_dir() {
+            return Ok((Place::Folder(storage.tree(), Force::No), None));
+        }
+        let manager = &self.0.manager;
+        let saved = storage.read()?;
+        if !saved.snapshot.is_layers() || manager.backend_for(asker)?.layered().is_none() {
             let error = Error::new(
                 ErrorCode::Unsupported,
                 "the snapshot is an image with no base for a diff",
@@ -112,13 +137,11 @@ pub(super) async fn base_of(storage: &SnapshotStorage, asker: &Record) -> Result
             return Err(error
                 .with_hint("create a sandbox from it, and take a `workspace` snapshot of that"));
         }
-        let outer = asker.source.as_deref().and_then(Outer::of);
-        let storage = storage.clone();
-        let captured = blocking(move |unwanted| {
-            let place = Place::Folder(storage.tree(), Force::No);
-            Baseline::capture(&place, outer.as_ref(), None, &storage.baseline(), unwanted)
-        });
-        captured.await?;
+        let mut reader = asker.clone();
+        reader.plan.workdir = saved.profile.workdir();
+        reader.plan.ids =
+            if Stack::read(&storage.path())?.ids.is_single() { Ids::Single } else { Ids::Range };
+        let Guest { channel, lease } = manager.start_on_snapshot(&reader, storage).await?;
+        Ok((Place::workspace(channel, reader.superuser()), Some(lease)))
     }
-    Ok(Found::File(storage.baseline()))
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use sandboxer_guest::error::Context;
 
 use super::Sandbox;
-use super::base::base_of;
+
 use crate::apply::{History, Journal};
 use crate::changes::{Baseline, Origin, Place, RelPath, Scope, compare, sync_times};
 use crate::connection::Channel;
@@ -74,7 +74,7 @@ impl Compare<'_> {
                     sandbox.must_be_owner("compare with a snapshot")?;
                 }
                 let storage = manager.names().find(name, &record.identity.project).await?;
-                (base_of(&storage, record).await?, Some(storage))
+                (sandbox.base_of(&storage, record).await?, Some(storage))
             }
         };
         let is_partial = self.options.since.is_some();

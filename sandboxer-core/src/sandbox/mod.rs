@@ -4,6 +4,7 @@ mod admission;
 mod base;
 mod changes;
 mod command;
+mod commit;
 mod exec;
 mod fetch;
 mod files;

@@ -1,5 +1,7 @@
 //! Going back to a snapshot, and keeping what that replaces as another.
 
+pub(super) mod layers;
+
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -88,6 +90,9 @@ struct Job<'a> {
     /// The snapshot to return to.
     target: SnapshotStorage,
     kind: SnapKind,
+    is_trees: bool,
+    /// Whether the snapshot's sandbox had another user.
+    is_foreign: bool,
     listener: Listener,
     cancel: Cancel,
 }
@@ -112,11 +117,13 @@ impl<'a> Job<'a> {
         }
         let manager = &sandbox.0.manager;
         let target = manager.names().find(snapshot, &record.identity.project).await?;
-        let snapshot = target.read()?.snapshot;
+        let SnapshotRecord { snapshot, profile, .. } = target.read()?;
+        let is_trees = snapshot.is_trees();
         let kind = snapshot.kind;
-        let backend = manager.backend(&record.backend)?;
+        let backend = manager.backend_for(&record)?;
         let is_possible = match kind {
             SnapKind::Workspace => true,
+            SnapKind::Filesystem if !is_trees => backend.layered().is_some(),
             SnapKind::Filesystem => backend.capabilities().contains(&Capability::PrivateFolders),
             _ => {
                 let holder = manager.backend_of(&snapshot)?;
@@ -129,25 +136,38 @@ impl<'a> Job<'a> {
                 backend.name()
             ));
         }
+        if !is_trees && profile.workdir() != record.plan.workdir {
+            return refuse(format!("the snapshot has its workspace in {:?}", profile.workdir()));
+        }
+        let is_foreign = profile.user() != record.profile.user.as_deref();
         let channel = sandbox.channel(&record).await?;
-        Ok(Self { sandbox, record, channel, target, kind, listener, cancel })
+        Ok(Self { sandbox, record, channel, target, kind, is_trees, is_foreign, listener, cancel })
     }
 
     /// Does the rollback. `aside` is an empty storage, for what is replaced.
     async fn run(self, aside: SnapshotStorage) -> Result<Snapshot> {
-        if !self.kind.is_trees() {
-            return self.restart(aside).await;
-        }
         let Self { sandbox, record, cancel, .. } = &self;
         let manager = &sandbox.0.manager;
-        let backend = manager.backend(&record.backend)?;
-        let replaced = cancel.or(sandbox.describe(&aside, record, self.kind)).await?;
+        let backend = manager.backend_for(record)?;
+        if let Some(layered) = backend.layered().filter(|_| !self.is_trees) {
+            // An earlier rollback may have given it another handle.
+            let context = manager.context(&sandbox.0.folder.read()?);
+            let handle = cancel.or(layered.stage_rollback(&context, &self.target)).await;
+            let staged = layers::Staged { handle, is_foreign: self.is_foreign, keeps_syncs: false };
+            return sandbox.exchange_layers(layered, staged, aside, cancel).await;
+        }
+        if !self.is_trees {
+            return self.restart(aside).await;
+        }
+        let replaced = cancel.or(sandbox.describe(&aside, record, self.kind, false)).await?;
         let parts =
             cancel.or(folders::locate(backend, &self.channel, &self.target.parts())).await?;
-        match backend.host_folders(&manager.context(record)) {
-            Some(on_host) => self.swap_on_the_host(parts, on_host, aside, replaced).await,
-            None => self.swap_inside(parts, aside, replaced).await,
-        }
+        let replaced = match backend.host_folders(&manager.context(record)) {
+            Some(on_host) => self.swap_on_the_host(parts, on_host, aside, replaced).await?,
+            None => self.swap_inside(parts, aside, replaced).await?,
+        };
+        manager.restart_command(record, &self.channel).await;
+        Ok(replaced)
     }
 
     /// The backend saves the sandbox, and starts another container or machine in its place.
@@ -159,10 +179,10 @@ impl<'a> Job<'a> {
         };
         let Self { sandbox, record, target, .. } = self;
         let manager = &sandbox.0.manager;
-        let backend = manager.backend(&record.backend)?;
+        let backend = manager.backend_for(record)?;
         let snapshots =
             backend.snapshots().ok_or_else(|| unsupported(backend.name(), "roll back"))?;
-        let is_foreign = target.read()?.snapshot.sandbox_id != record.id;
+
         // The workload never goes on from this hold, so all that it wrote is in the snapshot.
         let filled = sandbox.fill_and_hold(&aside, &options, &self.cancel).await?;
         // It stays after a failure too: the sandbox may have stopped, or be on the new files.
@@ -181,7 +201,7 @@ impl<'a> Job<'a> {
             (Err(error), hold) => Err(sandbox.release_after(hold, error).await),
         };
         match restart {
-            Ok((restart, staged)) => restart.roll_back(snapshots, staged, is_foreign).await?,
+            Ok((restart, staged)) => restart.roll_back(snapshots, staged, self.is_foreign).await?,
             Err(error) => {
                 finish_rollback(snapshots, &context).await;
                 sandbox.take_syncs_of(&aside)?;

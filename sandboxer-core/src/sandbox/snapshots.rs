@@ -1,5 +1,8 @@
 //! Taking a snapshot.
 
+use std::path::Path;
+
+use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::tree::{MAX_OMITTED, Tally};
 use sandboxer_guest::wire::FileAction;
 
@@ -8,9 +11,10 @@ use super::{Sandbox, folders};
 use crate::backend::{Backend, Capability};
 use crate::changes::{Baseline, Outer, Place};
 use crate::connection::{Channel, Lease, Pause};
+use crate::image::Stack;
 use crate::lifecycle::{Naming, Restart};
 use crate::model::{Listener, unsupported};
-use crate::profile::SavedProfile;
+use crate::profile::{IdsChoice, SavedProfile};
 use crate::snapshot::{self, Part, SnapshotRecord, SnapshotStorage};
 use crate::state::{Ancestor, Base, Durability, Record};
 use crate::task::{Cancel, blocking, settle};
@@ -75,6 +79,9 @@ impl TakeSnapshot<'_> {
             let manager = &sandbox.0.manager;
             let take = |storage: SnapshotStorage| async move {
                 let record = sandbox.fill(&storage, &options, &cancel).await?;
+                if record.snapshot.is_layers() {
+                    Stack::read(&storage.path())?.sync(&manager.images(), &cancel).await?;
+                }
                 storage.sync(&cancel).await?;
                 manager.publish(&storage, record, &options.naming).await
             };
@@ -166,10 +173,11 @@ impl Sandbox {
         if options.naming.replace {
             self.must_be_owner("move a label")?;
         }
-        let backend = manager.backend(&source.backend)?;
+        let backend = manager.backend_for(&source)?;
         let kind = choose_kind(backend, options.kind)?;
-        let mut record = cancel.or(self.describe(storage, &source, kind)).await?;
-        let own_kind = backend.snapshots().filter(|_| !kind.is_trees());
+        let own_kind = backend.snapshots().filter(|snapshots| snapshots.kind() == kind);
+        let mut record =
+            cancel.or(self.describe(storage, &source, kind, own_kind.is_some())).await?;
         let context = manager.context(&source);
         if let Some(snapshots) = own_kind {
             snapshots.prepare(storage, Some(&context))?;
@@ -183,7 +191,8 @@ impl Sandbox {
                 save_trees(backend, &source, &channel, storage, snapshot, options, cancel).await?;
                 return Ok(Hold::Paused(pause));
             };
-            if !options.is_for_a_fork {
+            // Layers can be read when a diff asks for them.
+            if !options.is_for_a_fork && backend.layered().is_none() {
                 cancel.or(save_baseline(&source, &channel, storage)).await?;
             }
             options.listener.tell(Progress::Engine { step: "saving the sandbox's files" });
@@ -224,25 +233,40 @@ impl Sandbox {
         error
     }
 
-    /// Gives an empty storage all that a snapshot of this sandbox has besides its files.
+    /// Gives an empty storage all that a snapshot of this sandbox has besides its files. `is_own` says that
+    /// the backend holds those.
     pub(super) async fn describe(
         &self,
         storage: &SnapshotStorage,
         source: &Record,
         kind: SnapKind,
+        is_own: bool,
     ) -> Result<SnapshotRecord> {
         let mut snapshot = Snapshot::new(kind, source.id.clone(), source.identity.project.clone())?;
-        snapshot.backend = (kind == SnapKind::Custom).then(|| source.backend.clone());
+        snapshot.backend = (is_own && matches!(kind, SnapKind::Custom | SnapKind::Filesystem))
+            .then(|| source.backend.clone());
         // In an image the workload can write anywhere, and this kind holds only its own folders.
-        let capabilities = self.0.manager.backend(&source.backend)?.capabilities();
-        if kind == SnapKind::Filesystem && capabilities.contains(&Capability::Images) {
+        let capabilities = self.0.manager.backend_for(source)?.capabilities();
+        if kind == SnapKind::Filesystem && !is_own && capabilities.contains(&Capability::Images) {
             snapshot.omits.push("/".into());
         }
-        let profile = SavedProfile::new(&source.profile_name, &source.profile);
+        // What was left to the image or to the host is settled by now.
+        let mut profile = source.profile.clone();
+        if source.plan.workdir != Path::new(WORKDIR)
+            && capabilities.contains(&Capability::WorkspaceDir)
+            || source.enforced.image.is_some()
+        {
+            profile.workspace.dir = Some(source.plan.workdir.clone());
+        }
+        if snapshot.is_layers() && !source.has_accounts() {
+            profile.ids = IdsChoice::Single;
+        }
+        let profile = SavedProfile::new(&source.profile_name, &profile);
         let mut record = SnapshotRecord::new(snapshot, profile, source.source.clone());
         let own = Ancestor { id: source.id.clone(), until: record.snapshot.created_at };
         record.lineage = [&[own], &source.ancestors[..]].concat();
         record.base_is_snapshot = source.base_is_snapshot;
+        record.image_command = source.image_command.clone();
         record.base = Some(match self.base(source).await? {
             Found::Missing => Base::Missing,
             Found::Empty => Base::Empty,

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::time::Duration;
 
-use sandboxer_guest::wire::{self, Item, MAX_RING, Message, ProcessAction, Request, Stream};
+use sandboxer_guest::wire::{self, Item, Message, ProcessAction, Request, Stream};
 
 use super::Sandbox;
 use super::command::{Command, setters};
@@ -12,12 +12,9 @@ use super::process::{Process, number_of, size};
 use crate::connection::exec::Approved;
 use crate::connection::{IDLE_TIMEOUT, within};
 use crate::model::options::SpawnOptions;
-use crate::profile::DEFAULT_MAX_OUTPUT;
-use crate::state::Record;
+
 use crate::task::{Cancel, settle};
 use crate::{AuditEntry, ErrorCode, Result};
-
-const MIN_RING: usize = 4 << 10;
 
 /// More than any honest guest has.
 const MAX_LISTED: usize = 4096;
@@ -96,16 +93,6 @@ impl Sandbox {
     }
 }
 
-/// How much the guest keeps of each stream. The ring comes out of the sandbox's memory, so the
-/// default is smaller under a memory limit.
-fn ring_size(record: &Record) -> usize {
-    let bytes = match (record.profile.exec.max_output, record.enforced.limits.memory) {
-        (DEFAULT_MAX_OUTPUT, Some(memory)) => (memory / 256).max(1 << 20),
-        (bytes, _) => bytes,
-    };
-    (bytes as usize).clamp(MIN_RING, MAX_RING)
-}
-
 impl Spawn<'_> {
     setters!();
 
@@ -161,7 +148,7 @@ async fn start(
     let Approved { mut exec, .. } = command.approve(&record, true)?;
     exec.timeout = exec.timeout.filter(|_| has_timeout);
     let pty = pty.map(size).transpose()?;
-    let ring = ring_size(&record) as u32;
+    let ring = record.ring_size();
     let channel = cancel.or(sandbox.channel(&record)).await?;
     let stream = channel.request(Request::Spawn(wire::Spawn { exec, pty, ring, attached }))?;
     let answer = cancel.interrupting(&stream, within(record.profile.max_ttl, stream.recv())).await;

@@ -35,7 +35,7 @@ impl Sandbox {
     }
 
     /// The checks of a request that only the owner may make, and that needs no running sandbox.
-    fn must_own(&self, what: &str) -> Result<()> {
+    pub(super) fn must_own(&self, what: &str) -> Result<()> {
         self.0.identity.must_be(&self.0.folder.read()?.identity)?;
         self.must_be_owner(what)
     }

@@ -107,12 +107,12 @@ impl Sandbox {
         record: &Record,
         channel: &Channel,
     ) -> Result<Vec<(RelPath, Info)>> {
-        if record.enforced.isolation == "container" {
+        if record.enforced.isolation == "container" || record.enforced.image.is_some() {
             let mut skipped = NOT_WORK.map(Vec::from).to_vec();
             skipped.push(record.plan.workdir.as_os_str().as_encoded_bytes()[1..].into());
             return files_below(channel, record, Path::new("/"), &skipped).await;
         }
-        let backend = self.0.manager.backend(&record.backend)?;
+        let backend = self.0.manager.backend_for(record)?;
         let mut files = Vec::new();
         for (_, folder) in folders::locate(backend, channel, &Part::ALL[1..]).await? {
             let path = folder.path.as_ref();

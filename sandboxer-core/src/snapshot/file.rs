@@ -169,7 +169,7 @@ impl Opened {
         }
         let Header { snapshot, parts, .. } = &header;
         let is_in_order = Part::ALL.iter().filter(|part| parts.contains(part)).eq(parts);
-        let may_have_more = snapshot.kind == SnapKind::Filesystem;
+        let may_have_more = snapshot.kind == SnapKind::Filesystem && snapshot.is_trees();
         if !is_in_order
             || parts.first() != Some(&Part::Workspace)
             || parts.len() > 1 && !may_have_more

@@ -50,7 +50,8 @@ crate::model::words! {
     SnapKind {
         /// The workspace alone. It restores on every backend.
         Workspace,
-        /// The workspace, the workload's home, `/tmp` and `/var/tmp`. It restores on every backend.
+        /// The workspace, the workload's home, `/tmp` and `/var/tmp`, which restore on every backend. Or, of an
+        /// image on `namespace`, the whole filesystem, which restores there.
         Filesystem,
         /// A Podman container's filesystem.
         Podman,
@@ -60,13 +61,6 @@ crate::model::words! {
         Multipass,
         /// Whatever a backend from another crate saves. [`Snapshot::backend`] names that.
         Custom,
-    }
-}
-
-impl SnapKind {
-    /// Whether it is made of frozen trees, and is no backend's own.
-    pub(crate) fn is_trees(self) -> bool {
-        matches!(self, Self::Workspace | Self::Filesystem)
     }
 }
 
@@ -87,7 +81,7 @@ pub struct Snapshot {
     pub automatic: bool,
     /// What it holds.
     pub kind: SnapKind,
-    /// For the kind `custom`: the backend that holds it.
+    /// For the kind `custom`, and for the whole filesystem of an image: the backend that holds it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backend: Option<String>,
     /// The bytes in its files, or in all layers of its image.
@@ -108,6 +102,16 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Whether it is made of frozen trees, and is no backend's own.
+    pub(crate) fn is_trees(&self) -> bool {
+        matches!(self.kind, SnapKind::Workspace | SnapKind::Filesystem) && self.backend.is_none()
+    }
+
+    /// Whether it is made of layers in the store of images.
+    pub(crate) fn is_layers(&self) -> bool {
+        self.kind == SnapKind::Filesystem && self.backend.is_some()
+    }
+
     /// A snapshot with a new id, no label and no files.
     pub(crate) fn new(kind: SnapKind, sandbox_id: SandboxId, project: String) -> Result<Self> {
         let snapshot_id = format!("{ID_PREFIX}{:016x}", crate::model::random()?);

@@ -13,7 +13,8 @@ use super::Snapshot;
 use crate::changes::synced_path;
 use crate::profile::SavedProfile;
 use crate::state::{
-    self, Ancestor, Base, Durability, Folder, Lock, SNAPSHOTS, StateDir, parse_versioned,
+    self, Ancestor, Base, Durability, Folder, ImageCommand, Lock, SNAPSHOTS, StateDir,
+    parse_versioned,
 };
 use crate::task::{Cancel, blocking_until};
 use crate::{Error, ErrorCode, Result};
@@ -42,6 +43,9 @@ pub(crate) struct SnapshotRecord {
     /// As in the record of its sandbox.
     #[serde(default)]
     pub base_is_snapshot: bool,
+    /// Likewise. An engine's image of the sandbox has another command.
+    #[serde(default)]
+    pub image_command: Option<ImageCommand>,
 }
 
 impl SnapshotRecord {
@@ -54,6 +58,7 @@ impl SnapshotRecord {
             lineage: Vec::new(),
             base: None,
             base_is_snapshot: false,
+            image_command: None,
         }
     }
 }

@@ -9,6 +9,7 @@
 //!     changes/              what its diffs start from
 //!     ...                   whatever the backend keeps
 //! snapshots/                see `crate::snapshot`
+//! images/                   see `crate::image`
 //! journal/                  see `crate::apply`
 //! ```
 
@@ -52,13 +53,15 @@ const GUESTS: &str = "guests";
 /// The file among the guests that holds room for a full disk.
 const RESERVE: &str = "reserve";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
+pub(crate) const IMAGES: &str = "images";
 pub(crate) const MACHINES: &str = "machines";
 pub(crate) const JOURNAL: &str = "journal";
 /// The owner service keeps the hashes of its tokens here.
 const TOKENS: &str = "tokens";
 
 /// All that we keep in a state directory.
-pub(crate) const FOLDERS: [&str; 6] = [SANDBOXES, GUESTS, SNAPSHOTS, MACHINES, JOURNAL, TOKENS];
+pub(crate) const FOLDERS: [&str; 7] =
+    [SANDBOXES, GUESTS, SNAPSHOTS, IMAGES, MACHINES, JOURNAL, TOKENS];
 
 /// Where state is kept if the caller does not say, best first.
 fn usual_paths() -> impl Iterator<Item = PathBuf> {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sandboxer_guest::wire::{FileAction, FileCall, Request};
+use sandboxer_guest::wire::{FileAction, FileCall, MAX_RING, Request};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -26,6 +26,7 @@ use crate::{
 const VERSION: u32 = 2;
 const CONTAINER_CAPABILITIES_OF_V1: &str =
     "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETFCAP SETGID SETUID";
+const MIN_RING: u64 = 4 << 10;
 pub(crate) const FILE: &str = "record.json";
 
 /// Its version also covers the backend's notes beside it, and the sandbox's folder on another machine.
@@ -83,9 +84,7 @@ pub(crate) struct Record {
     pub image_user: Option<String>,
     #[serde(default)]
     pub image_command: Option<ImageCommand>,
-    /// Whether the workspace is a folder of the image, whose files keep the owners that they have there.
-    #[serde(default)]
-    pub keeps_owners: bool,
+
     /// The backend's own note of what it made.
     pub handle: serde_json::Value,
     pub reachability: Reachability,
@@ -139,7 +138,7 @@ impl Record {
             plan: Plan::default(),
             image_user: None,
             image_command: None,
-            keeps_owners: false,
+
             handle: serde_json::Value::Null,
             reachability: Reachability::default(),
             enforced: Enforced::default(),
@@ -204,6 +203,16 @@ impl Record {
     /// The account that `setup` and the copy of the source use, where there is a choice.
     pub fn superuser(&self) -> Option<String> {
         self.has_accounts().then(|| "root".into())
+    }
+
+    /// How much the guest keeps of each stream of a background process. That comes out of the sandbox's
+    /// memory, so the default is smaller under a memory limit.
+    pub fn ring_size(&self) -> u32 {
+        let bytes = match (self.profile.exec.max_output, self.enforced.limits.memory) {
+            (DEFAULT_MAX_OUTPUT, Some(memory)) => (memory / 256).max(1 << 20),
+            (bytes, _) => bytes,
+        };
+        bytes.clamp(MIN_RING, MAX_RING as u64) as u32
     }
 
     /// A call on the whole workspace, as root where there is one.

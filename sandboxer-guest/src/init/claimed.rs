@@ -35,13 +35,14 @@ impl Claimed {
         reaper: Rc<Reaper>,
         memory: Memory,
         max_processes: Option<u64>,
+        may_splice: bool,
     ) -> Result<Self, Fault> {
         let accounts = claim.workload_user.clone().map(|workload_user| {
             prepare::system(claim.workdir.as_ref(), &workload_user.user)?;
             Accounts::new(workload_user)
         });
         // After `prepare::system`, which makes the folders whose disks are watched.
-        let commands = Commands::new(claim, reaper, memory, max_processes);
+        let commands = Commands::new(claim, reaper, memory, max_processes, may_splice);
         let commands = commands.context(|| "cannot start")?;
         let ports = Ports::open(&claim.ports).await?;
         Ok(Self {

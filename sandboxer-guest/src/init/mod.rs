@@ -121,6 +121,6 @@ fn confine(options: &Options, watchdog: Pid, is_root_inside: bool) -> io::Result
         sys::scope_abstract_sockets()?;
     }
     let threads = [rustix::process::getpid(), watchdog].map(|id| id.as_raw_pid() as u32);
-    sys::install_seccomp(&seccomp::filter(&threads, options.no_set_id))?;
+    sys::install_seccomp(&seccomp::filter(&threads, options.no_set_id, options.system))?;
     if is_root_inside { root::drop_capabilities() } else { Ok(()) }
 }

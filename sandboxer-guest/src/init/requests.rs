@@ -35,6 +35,7 @@ pub struct Guest {
     memory: Cell<Memory>,
     neighbour: Option<(u32, u32)>,
     max_processes: Option<u64>,
+    may_splice: bool,
     claimed: OnceCell<Claimed>,
 }
 
@@ -47,6 +48,7 @@ impl Guest {
             memory: Cell::new(memory),
             neighbour: options.neighbour,
             max_processes: options.max_processes,
+            may_splice: options.system,
             claimed: OnceCell::new(),
         })
     }
@@ -277,7 +279,9 @@ impl Guest {
     async fn claim(self: &Rc<Self>, claim: Claim, stream: &Stream) -> Result<(), Fault> {
         self.watchdog.expire_in(claim.deadline)?;
         let reaper = Rc::clone(&self.reaper);
-        let claimed = Claimed::new(&claim, reaper, self.memory.take(), self.max_processes).await?;
+        let claimed =
+            Claimed::new(&claim, reaper, self.memory.take(), self.max_processes, self.may_splice)
+                .await?;
         let _ = self.claimed.set(claimed);
         spawn_local(Rc::clone(self).monitor());
         // A cgroup's limit, unlike `max_processes`, holds the guest too.

@@ -35,7 +35,13 @@ impl Workers {
         result.await.map_err(|_| Fault::new(FaultKind::Io, "a thread of the guest failed"))?
     }
 
-    fn submit(&self, job: Box<dyn FnOnce() + Send>) -> Result<(), Fault> {
+    /// Starts the thread that stays, unless there is one.
+    pub fn keep_one(&self) -> Result<(), Fault> {
+        if self.pool().threads > 0 { Ok(()) } else { self.submit(Box::new(|| ())) }
+    }
+
+    /// Runs `job`, with nobody to wait for it.
+    pub fn submit(&self, job: Box<dyn FnOnce() + Send>) -> Result<(), Fault> {
         let mut pool = self.pool();
         if pool.idle <= pool.jobs.len() && pool.threads < MAX_THREADS {
             let (this, runtime) = (self.clone(), Handle::current());

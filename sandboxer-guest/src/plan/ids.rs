@@ -72,3 +72,13 @@ impl IdMap {
         })
     }
 }
+
+/// Whether `id` exists inside, by the text of a `uid_map` or a `gid_map`. Each line of that is the first id
+/// inside, the first outside, and a count.
+pub fn is_mapped(map: &str, id: u32) -> bool {
+    map.lines().any(|line| {
+        let numbers: Vec<u64> =
+            line.split_whitespace().filter_map(|number| number.parse().ok()).collect();
+        matches!(numbers[..], [first, _, count] if (first..first + count).contains(&id.into()))
+    })
+}

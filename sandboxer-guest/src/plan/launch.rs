@@ -12,6 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::ids::Mapping;
+use super::layers::RootFs;
 pub use crate::sys::can_scope_abstract_sockets;
 
 /// The byte by which a guest says that it is confined and listening.
@@ -110,25 +111,14 @@ pub struct ImageRoot {
     pub state_dir: OsString,
     /// The guest's program.
     pub guest: OsString,
-    /// The folder that takes all writes. With no overlay it is the whole root.
-    pub upper: OsString,
-    /// What lies below that.
-    pub overlay: Option<Overlay>,
+    /// The image's files, and the sandbox's own.
+    pub root: RootFs,
     /// A folder for `/dev/shm`, in place of memory.
     pub shm: Option<OsString>,
     /// Paths inside, and the text that is shown at each.
     pub texts: Vec<(String, String)>,
     /// Whether it stays in the host's network namespace.
     pub share_network: bool,
-}
-
-/// The rest of the overlay that is an [`ImageRoot`].
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Overlay {
-    /// The layers, bottom first.
-    pub lower: Vec<OsString>,
-    /// Empty, and on the filesystem of the upper folder.
-    pub work: OsString,
 }
 
 /// What a shim runs, with the environment of its [`Launch`].

@@ -4,6 +4,7 @@ pub mod apply;
 pub mod egress;
 pub mod ids;
 pub mod launch;
+pub mod layers;
 pub mod remote;
 pub mod subprocess;
 mod transaction;

@@ -56,3 +56,6 @@ pub struct Supervisor {
 pub fn encode(plan: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(plan).unwrap_or_default()
 }
+
+/// A variable that is set in a pod whose set-user-id programs are to work.
+pub const POD_SETUID: &str = "SANDBOXER_SETUID";

@@ -192,6 +192,8 @@ pub struct Probe {
     pub max_processes: Option<u64>,
     /// Whether it is PID 1, and no workload can get the capability to trace it.
     pub is_protected: bool,
+    /// Whether its system calls are filtered, by itself or by what started it.
+    pub has_seccomp: bool,
     /// Whether no interface but the loopback is up, and no workload can raise one.
     pub is_offline: bool,
     /// In a pod: the user and the group that its shim runs as, which are the image's own.

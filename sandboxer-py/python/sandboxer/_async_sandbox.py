@@ -88,6 +88,7 @@ class AsyncSandbox(Handle, Awaiting):
     snapshot = awaited(Sandbox.snapshot)
     rollback = awaited(Sandbox.rollback)
     rollback_to_start = awaited(Sandbox.rollback_to_start)
+    commit = awaited(Sandbox.commit)
 
     @classmethod
     def attach(

@@ -8,7 +8,7 @@ from typing import Any
 from . import _native
 from ._types import Duration, Size, Text
 from ._waiting import wait, wait_for_change
-from .records import ApplyReport, AuditEntry, Diagnosis, GcReport, Snapshot, Status
+from .records import ApplyReport, AuditEntry, Diagnosis, GcReport, Image, Snapshot, Status
 
 
 class Broker:
@@ -106,6 +106,41 @@ class Broker:
     def delete_snapshot(self, snapshot: Snapshot | str) -> None:
         """Deletes a snapshot. Sandboxes that were made from it are not affected."""
         wait(self._inner.delete_snapshot(snapshot))
+
+    def images(self) -> builtins.list[Image]:
+        """The images that the `namespace` backend has, oldest first."""
+        return wait(self._inner.images())
+
+    def pull_image(self, name: str, *, max_bytes: Size | None = None) -> Image:
+        """Fetches an image from its registry. Only the layers that are not here are downloaded.
+
+        One that expands past `max_bytes`, by default 64 GiB, is `too_large`.
+        """
+        return wait_for_change(self._inner.pull_image(name, max_bytes=max_bytes))
+
+    def import_image(
+        self, path: Text, *, name: str | None = None, max_bytes: Size | None = None
+    ) -> Image:
+        """Adds the image in an OCI layout, a file from `docker save`, or a root filesystem's tar.
+
+        It gets `name`, or else the name that it has in the file.
+        """
+        return wait_for_change(self._inner.import_image(path, name=name, max_bytes=max_bytes))
+
+    def export_image(self, name: str, path: Text, *, with_secrets: bool = False) -> Image:
+        """Writes an image to a file that `docker load` takes, whole or not at all.
+
+        Unless `with_secrets`, committed credentials are left out, and `withheld` names them.
+        """
+        return wait_for_change(self._inner.export_image(name, path, with_secrets=with_secrets))
+
+    def delete_image(self, name: str) -> None:
+        """Deletes an image by name or digest. What rests on it is not affected."""
+        wait(self._inner.delete_image(name))
+
+    def prune_images(self, *, dry_run: bool = False) -> builtins.list[Image]:
+        """Removes the images that have no name and that nothing rests on, and gives them."""
+        return wait(self._inner.prune_images(dry_run=dry_run))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Broker, (self._inner.state_dir,)

@@ -19,6 +19,7 @@ from .records import (
     ExecResult,
     FileInfo,
     Identity,
+    Image,
     Member,
     Snapshot,
     Status,
@@ -347,9 +348,14 @@ class Sandbox(Handle, Blocking):
     def rollback_to_start(self) -> Snapshot:
         """Undoes all that `diff` shows, and ends every process. It needs no snapshot.
 
+        In an image on `namespace`, all other files return to how they were at the start too.
         As with `rollback`, the result is a snapshot of what was replaced.
         """
         return self._wait_for_change(self._inner.rollback_to_start())
+
+    def commit(self, name: str) -> Image:
+        """Saves its whole filesystem as an image. It takes an image on `namespace`."""
+        return self._wait_for_change(self._inner.commit(name))
 
     def fork(
         self, *, name: str | None = None, identity: Identity | None = None, detach: bool = False

@@ -269,6 +269,25 @@ class Snapshot(Record):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
+class Image(Record):
+    """An image in the state directory. Any of its names finds it, and so does its digest.
+
+    Attributes:
+        size: The bytes in the files of its layers.
+        added_at: When it was pulled, imported or committed.
+        omits: The devices and sockets, and the files' extended attributes, that a sandbox lacks.
+        withheld: The credentials that an export left out.
+    """
+
+    digest: str
+    names: list[str]
+    size: int
+    added_at: datetime
+    omits: list[str]
+    withheld: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
 class ProcessInfo(Record):
     """A background process, as of when its handle was made.
 

@@ -24,6 +24,7 @@ impl Fixture {
         let root = tempfile::Builder::new().prefix("sandboxer-test-").tempdir()?;
         // Long enough that no socket in it could be named by its path.
         let broker = Broker::builder().state_dir(root.path().join("state-".repeat(34))).build()?;
+        store::seed(broker.state_dir())?;
         Ok(Self { broker, target, root })
     }
 

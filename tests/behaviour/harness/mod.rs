@@ -2,6 +2,7 @@
 
 mod fixture;
 pub mod role;
+pub mod store;
 mod target;
 
 use std::pin::Pin;

@@ -36,6 +36,8 @@ pub struct Target {
     pub backend: String,
     pub profile: Option<PathBuf>,
     pub capabilities: Vec<Capability>,
+    /// It is `namespace` with an image.
+    pub has_layers: bool,
     /// It does not work here, and nobody said that it must.
     pub missing: bool,
 }
@@ -59,7 +61,9 @@ impl Target {
 
     /// For the cases that are about the broker or the command line, and no backend in particular.
     pub fn default_backend() -> Option<Self> {
-        Self::all().into_iter().find(|target| target.backend == HOST_BACKENDS[0])
+        Self::all()
+            .into_iter()
+            .find(|target| target.backend == HOST_BACKENDS[0] && !target.has_layers)
     }
 
     pub fn has(&self, need: impl Into<Trait>) -> bool {
@@ -77,6 +81,7 @@ impl Target {
     fn named(name: &str, required: bool) -> Self {
         let state = tempfile::tempdir().unwrap();
         let broker = Broker::builder().state_dir(&state).build().unwrap();
+        let has_layers = std::env::var_os("SANDBOXER_TEST_STORE").is_some();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let diagnosis =
             runtime.block_on(broker.doctor().backend(name).into_future()).unwrap().remove(0);
@@ -93,6 +98,12 @@ impl Target {
                 .await
         };
         let mut capabilities = diagnosis.capabilities;
+        if has_layers {
+            use Capability::*;
+            capabilities
+                .retain(|capability| ![HostPaths, BindWorkspace, Layers].contains(capability));
+            capabilities.extend([Images, Accounts]);
+        }
         if std::env::var_os("SANDBOXER_TEST_LIMITS").is_none() && runtime.block_on(limited).is_err()
         {
             capabilities.retain(|capability| *capability != Capability::Limits);
@@ -108,6 +119,7 @@ impl Target {
             backend: name.into(),
             profile: None,
             capabilities,
+            has_layers,
             missing: !required && !diagnosis.ok,
         }
     }

@@ -1,23 +1,41 @@
 //! What the backends share whose sandbox is a container: on an engine, in Compose or in a pod.
 
+use std::collections::BTreeSet;
+
 use sandboxer_guest::wire::Probe;
 use serde_json::{Map, Value};
 
 use crate::backend::{Ids, Plan, SandboxContext};
-use crate::profile::Limits;
+use crate::profile::{Limits, Profile};
 use crate::{Enforced, Result};
 
 pub const DEFAULT_IMAGE: &str = "docker.io/library/debian:stable-slim";
 
 /// What package managers need in order to unpack files and drop to helper accounts. The guest also
-/// uses `KILL`, on the commands of other accounts.
-pub const CAPABILITIES: [&str; 8] =
-    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETFCAP", "SETGID", "SETUID"];
+/// uses `KILL`, on the commands of other accounts, and `sshd` uses `SYS_CHROOT`.
+const CAPABILITIES: [&str; 9] = [
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "SETFCAP",
+    "SETGID",
+    "SETUID",
+    "SYS_CHROOT",
+];
+
+const UNPROTECTED: &str = "the workload may be able to trace or hinder the guest: check fs.suid_dumpable, \
+    the profile's `capabilities`, and the engine's configuration";
+const UNFILTERED: &str = "with `setuid`, only the engine filters system calls, and the workload can hinder \
+    the guest; an image on the namespace backend has both `sudo` and a protected guest";
 
 /// The guest's arguments. It holds the default cap on processes itself where no cgroup does.
-pub fn guest_args(limits: &Limits, default_pids: u32) -> Vec<String> {
-    let mut args = Vec::from(["serve", "--stdio", "--expected", "--confine"].map(String::from));
-    if limits.pids.is_none() {
+pub fn guest_args(context: &SandboxContext, default_pids: u32) -> Vec<String> {
+    let mut args = Vec::from(["serve", "--stdio", "--expected", "--system"].map(String::from));
+    // Without `CAP_SYS_ADMIN`, a filter takes `no_new_privs`, under which no set-user-id program works.
+    args.extend((!context.plan().setuid).then(|| "--confine".into()));
+    if context.profile().limits.pids.is_none() {
         args.extend(["--fallback-max-processes".into(), default_pids.to_string()]);
     }
     args
@@ -39,11 +57,17 @@ pub fn enforced(context: &SandboxContext, probe: &Probe) -> Result<Enforced> {
     Ok(Enforced {
         isolation: "container".into(),
         network: context.network(),
-        seccomp: true,
-        guest_protected: probe.is_protected,
+        seccomp: probe.has_seccomp,
+        guest_protected: probe.is_protected && !context.plan().setuid,
         limits,
         ..Enforced::default()
     })
+}
+
+/// What the caller should know of a container in which this holds.
+pub fn warnings(context: &SandboxContext, enforced: &Enforced) -> Vec<String> {
+    let warning = if context.plan().setuid { UNFILTERED } else { UNPROTECTED };
+    Vec::from_iter((!enforced.guest_protected).then(|| warning.into()))
 }
 
 pub const CONFIG_FILE: &str = "config.json";
@@ -59,6 +83,15 @@ pub fn without_proxies(config: &[u8]) -> Option<Map<String, Value>> {
 }
 
 /// The plan of a container whose guest is root.
-pub fn plan() -> Plan {
-    Plan { ids: Ids::Range, capabilities: CAPABILITIES.map(Into::into).into(), ..Plan::default() }
+pub fn plan(profile: &Profile) -> Plan {
+    let mut capabilities = BTreeSet::from(CAPABILITIES.map(String::from));
+    capabilities.extend(profile.capabilities.iter().cloned());
+    // `sudo` and `su` complain if they cannot write to the kernel's audit log.
+    capabilities.extend(profile.setuid.then(|| "AUDIT_WRITE".into()));
+    Plan {
+        ids: Ids::Range,
+        capabilities: Vec::from_iter(capabilities),
+        setuid: profile.setuid,
+        ..Plan::default()
+    }
 }

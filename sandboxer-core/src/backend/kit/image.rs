@@ -25,3 +25,9 @@ pub fn workdir(context: &SandboxContext, image_workdir: Option<&str>) -> Result<
             .with_hint("name another folder in `workspace.dir`")
     })
 }
+
+/// The error of an engine that lacks an image, and may not pull it.
+pub fn not_pulled(engine: &str, image: &str) -> Error {
+    Error::new(ErrorCode::ImageNotFound, format!("{engine} does not have the image {image:?}"))
+        .with_hint(format!("`{engine} pull` it, or set pull = \"missing\""))
+}

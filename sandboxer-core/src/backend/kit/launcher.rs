@@ -41,10 +41,33 @@ pub const EMPTY_FILE: &str = "empty";
 const MAX_REPORT: usize = 16 << 10;
 
 /// The launcher's command, for [`launch`].
-pub fn command(guest: &Path) -> Command {
+pub fn command(guest: &Path, context: Option<&SandboxContext>) -> Command {
     let mut command = Command::new(guest);
-    command.arg("launch").env_clear();
+    command.arg(role(context)).env_clear();
     command
+}
+
+/// The launcher's first argument.
+pub fn role(context: Option<&SandboxContext>) -> &'static str {
+    if context.is_some_and(|context| context.creator.is_some()) { "launch-for" } else { "launch" }
+}
+
+/// [`launch`], for a guest that must end with the sandbox's creator, which may be another process.
+pub async fn launch_for(
+    context: Option<&SandboxContext>,
+    command: Command,
+    mut request: Launch,
+) -> Result<(ProcessStamp, Transport)> {
+    let Some(creator) = context.and_then(|context| context.creator.as_ref()) else {
+        return launch(command, &request).await;
+    };
+    request.creator = creator.pid;
+    let launched = launch(command, &request).await;
+    // A pid can be used again. If the creator still runs, it is the process that the launcher has found.
+    if creator.presence() != Presence::Running {
+        return Err(Error::new(ErrorCode::NotReady, "the sandbox's creator has exited"));
+    }
+    launched
 }
 
 /// Runs the launcher, and waits until its guest is confined. A failure there is `backend_failed`.
@@ -96,18 +119,7 @@ pub async fn start_shim(
 ) -> Result<(ProcessStamp, Transport)> {
     let mut request = Launch::new(Isolation::Shim(plan), tool.env.clone());
     request.dir = context.map(|context| context.dir().into());
-    let Some(creator) = context.and_then(|context| context.creator.as_ref()) else {
-        return launch(command(&tool.guest), &request).await;
-    };
-    request.creator = creator.pid;
-    let mut command = Command::new(&tool.guest);
-    command.arg("launch-for").env_clear();
-    let launched = launch(command, &request).await;
-    // A pid can be used again. If the creator still runs, it is the process that the shim has found.
-    if creator.presence() != Presence::Running {
-        return Err(Error::new(ErrorCode::NotReady, "the sandbox's creator has exited"));
-    }
-    launched
+    launch_for(context, command(&tool.guest, context), request).await
 }
 
 /// Whether the handle names a guest or a shim, which may still be running.

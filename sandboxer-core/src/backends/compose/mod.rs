@@ -6,10 +6,13 @@
 mod driver;
 mod plan;
 
+use std::path::Path;
+
 use async_trait::async_trait;
 use driver::flavour::Flavour;
 use driver::project::{Facts, Project};
 use plan::Settings;
+use sandboxer_guest::plan::WORKDIR;
 
 use crate::backend::kit::IMAGE_BACKEND;
 use crate::backend::kit::remote::{self, RemoteDir, Runner, Ssh};
@@ -53,13 +56,25 @@ impl Backend for Compose {
         let flavour = Flavour::find(&runner, settings.command).await?;
         let remote = RemoteDir::create(context, &runner, Facts::new(flavour)).await?;
         // Compose needs the repo's files for its builds and its mounts.
+
         if let Some(files) = context.copy.take() {
             context.copy.delivered(runner.upload(files, &remote.workspace(), context).await)?;
         }
         let mut project = Project { context, runner, remote };
-        let written = project.write(&settings).await?;
+        let workdir = project.choose_workdir().await?;
+        let written = project.write(&settings, &workdir).await?;
         project.bring_up(&written, settings.timeout).await?;
-        Ok(Created { warnings: written.warnings, ..Created::default() })
+        // A snapshot has all of its workspace.
+        if workdir != Path::new(WORKDIR) && !context.is_restored {
+            project.seed_workspace(&workdir).await?;
+        }
+        let image_command = project.image_command().await?;
+        Ok(Created {
+            workdir: Some(workdir),
+            image_command,
+            warnings: written.warnings,
+            ..Created::default()
+        })
     }
 
     async fn start(&self, context: &SandboxContext, purpose: Purpose) -> Result<Started> {

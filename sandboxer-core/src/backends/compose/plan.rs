@@ -50,5 +50,5 @@ pub fn plan(profile: &Profile) -> Result<Plan> {
         .with_hint("give that user a quota, or use podman or docker on XFS"));
     }
     Ssh::program()?;
-    Ok(container::plan())
+    Ok(container::plan(profile))
 }

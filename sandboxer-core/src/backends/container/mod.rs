@@ -44,18 +44,17 @@ impl Backend for Container {
     }
 
     async fn create(&self, context: &SandboxContext) -> Result<Created> {
-        let handle = match context.snapshot() {
+        match context.snapshot() {
             Some(storage) => {
                 let engine = Engine::holding(*self, storage)?;
                 let image = self.held(&engine, storage).await?.id;
-                lifecycle::create_from(&engine, context, &image).await?
+                lifecycle::create_from(&engine, context, &image).await
             }
             None => {
                 let engine = Engine::new(*self, context.state_dir(), context.profile())?;
-                lifecycle::create(&engine, context).await?
+                lifecycle::create(&engine, context).await
             }
-        };
-        Ok(Created { handle: serde_json::json!(handle), ..Created::default() })
+        }
     }
 
     async fn start(&self, context: &SandboxContext, purpose: Purpose) -> Result<Started> {

@@ -21,7 +21,7 @@ struct Settings {
 pub fn plan(kind: Container, profile: &Profile) -> Result<Plan> {
     program(kind, profile)?;
     diagnosis::check_rootless(kind)?;
-    Ok(container::plan())
+    Ok(container::plan(profile))
 }
 
 /// The engine's command.

@@ -16,7 +16,7 @@ use driver::cluster::{Cluster, Place};
 use driver::pod::{self, Pod};
 use plan::Settings;
 
-use crate::backend::kit::{launcher, remote};
+use crate::backend::kit::{image, launcher, remote};
 use crate::backend::{
     Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started, StateDir,
 };
@@ -62,7 +62,15 @@ impl Backend for Kubernetes {
         let cluster = Cluster::new(state, Place::find(state, &settings).await?)?;
         let pod = Pod::create(context, cluster, &settings).await?;
         pod.bring_up(settings.timeout).await?;
-        Ok(Created::default())
+        // Nothing in a restricted pod could write to a folder of the image.
+        let asks = !settings.restricted
+            && context.source().is_none()
+            && context.profile().workspace.dir.is_none();
+        let own = if asks { Some(pod.image_workdir().await?) } else { None };
+        Ok(Created {
+            workdir: Some(image::workdir(context, own.as_deref())?),
+            ..Created::default()
+        })
     }
 
     async fn start(&self, context: &SandboxContext, purpose: Purpose) -> Result<Started> {

@@ -13,7 +13,7 @@ use crate::Result;
 use crate::backend::Plan;
 use crate::backend::kit::container;
 use crate::model::unsupported;
-use crate::profile::{NetworkMode, Profile, duration_setting};
+use crate::profile::{MainCommand, NetworkMode, Profile, duration_setting};
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -74,11 +74,16 @@ pub fn plan(profile: &Profile) -> Result<Plan> {
         refuse("open a network that was closed for setup", "leave network.setup_mode out")
     } else if settings.restricted && !is_open(network.mode) {
         refuse("close the network of a restricted pod", cluster::NETWORK_FIX)
+    } else if profile.command == Some(MainCommand::Image) {
+        refuse("find an image's command", "write out the program and its arguments in `command`")
+    } else if !is_open(network.mode) && profile.capabilities.iter().any(|name| name == "NET_ADMIN")
+    {
+        refuse("close the network of a pod that keeps NET_ADMIN", "take that out of `capabilities`")
     } else if settings.restricted && manifest::restricted_id(profile).is_none() {
         Err(profile.mistake("user", "in a restricted pod, it must be a number above 0"))
     } else {
         Cluster::program()?;
         // Nothing in a restricted pod is root.
-        Ok(if settings.restricted { Plan::default() } else { container::plan() })
+        Ok(if settings.restricted { Plan::default() } else { container::plan(profile) })
     }
 }

@@ -30,7 +30,18 @@ impl Backend for Multipass {
 
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
-        &[Isolation, OwnerExec, Images, Accounts, Limits, Gateway, Reopen, Resume, ColdSnapshots]
+        &[
+            Isolation,
+            OwnerExec,
+            Images,
+            Accounts,
+            Limits,
+            Gateway,
+            Reopen,
+            Resume,
+            ColdSnapshots,
+            WorkspaceDir,
+        ]
     }
 
     async fn plan(&self, profile: &Profile) -> Result<Plan> {

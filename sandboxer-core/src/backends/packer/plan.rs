@@ -68,6 +68,11 @@ pub fn plan(profile: &Profile) -> Result<Plan> {
     Ssh::program()?;
     let choices = "give one of image, vm-packer.template and vm-packer.existing";
     match (&profile.image, &settings.template, settings.existing) {
+        // Its sandboxes share one filesystem, in which only a mount gives each its own workspace.
+        (None, None, true) if profile.workspace.dir.is_some() => {
+            Err(profile
+                .mistake("workspace.dir", "an existing machine has the workspace in /workspace"))
+        }
         (None, None, true) => existing::check(profile),
         (Some(_), None, false) | (None, Some(_), false) => vm::check_limits(NAME, &profile.limits),
         (None, None, false) => {

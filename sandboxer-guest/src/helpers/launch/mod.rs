@@ -7,6 +7,7 @@ mod host_paths;
 pub mod ids;
 mod image;
 mod namespace;
+pub mod overlay;
 mod rootfs;
 
 use std::ffi::{OsStr, OsString};

@@ -20,7 +20,7 @@ use crate::error::{Context, Fault};
 use crate::helpers::shim;
 use crate::init;
 use crate::plan::launch::{SHIM_START_LIMIT, SOCKET, ShimPlan};
-use crate::plan::remote::{POD_LINK, POD_SHIM};
+use crate::plan::remote::{POD_LINK, POD_SETUID, POD_SHIM};
 use crate::role::endpoints::Endpoints;
 use crate::role::{Args, block_on, connections, in_child, wait_for};
 use crate::sys;
@@ -83,10 +83,20 @@ pub fn answer() -> Result<(), Fault> {
     super::join_stdio(guest)
 }
 
+/// Says where a process of this container starts, which is the image's `WORKDIR`. No cluster tells that.
+pub fn print_workdir() -> Result<(), Fault> {
+    let folder = std::env::current_dir().context(|| "cannot find the image's WORKDIR")?;
+    println!("{}", folder.display());
+    Ok(())
+}
+
 /// The role `pod-guest`: serves the first phase, and then runs itself again on the others.
 pub fn guest(mut args: Args) -> Result<(), Fault> {
     let retention = Duration::from_secs(args.parse()?);
     let Some(phase) = args.next() else { return keep_files(retention) };
+    // The pod's `allowPrivilegeEscalation` sets this. A filter of the guest's own would set it again.
+    let allows_setuid =
+        rustix::thread::no_new_privs() == Ok(false) && std::env::var_os(POD_SETUID).is_some();
     if phase == "closed" {
         take_interfaces_down()?;
     }
@@ -100,7 +110,8 @@ pub fn guest(mut args: Args) -> Result<(), Fault> {
     move_to_stdio(shim)?;
     init::run(init::Options {
         stdio: true,
-        confine: true,
+        confine: !allows_setuid,
+        system: true,
         neighbour,
         exec_next: Some(next_phase),
         ..Default::default()

@@ -25,6 +25,8 @@ pub const GROUP: &str = "/etc/group";
 /// How much of each file is read. A workload that is root decides what they hold.
 const MAX_TABLE: u64 = 4 << 20;
 
+const MIN_RANGE: u32 = 65_535;
+
 /// A file of lines whose fields are separated by colons, the first a name and the third an id.
 pub struct Table(String);
 
@@ -71,6 +73,22 @@ pub fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX && !text.starts_with('+'))
 }
 
+/// Fails if this user namespace lacks an id. The kernel would only call it an invalid argument.
+fn must_exist(id: u32, map: &str, what: &str, ranges: &str) -> Result<(), Fault> {
+    // Every range has these, and so most commands are spared the look.
+    if id < MIN_RANGE {
+        return Ok(());
+    }
+    let Ok(map) = std::fs::read_to_string(format!("/proc/self/{map}")) else { return Ok(()) };
+    if crate::plan::ids::is_mapped(&map, id) {
+        return Ok(());
+    }
+    let message = format!(
+        "the {what} {id} is past the sandbox's range of ids; a larger one in {ranges} would hold it"
+    );
+    Err(Fault::new(FaultKind::UserNotFound, message))
+}
+
 /// Whom a command or a file call acts as.
 pub struct Account {
     pub name: String,
@@ -98,6 +116,8 @@ impl Account {
         };
         let lists = |row: &Row| group.is_none() && row.field(3).split(',').any(|it| it == name);
         let others = groups.rows().filter(lists).map(|row| row.id).filter(|id| *id != gid);
+        must_exist(uid, "uid_map", "user", "/etc/subuid")?;
+        must_exist(gid, "gid_map", "group", "/etc/subgid")?;
         let credentials = Credentials {
             uid: Uid::from_raw(uid),
             gid: Gid::from_raw(gid),

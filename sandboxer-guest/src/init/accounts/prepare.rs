@@ -13,6 +13,7 @@ use rustix::process::{Gid, Uid};
 
 use super::{Account, GROUP, PASSWD, Table, parse_id};
 use crate::error::{Context, Fault, FaultKind};
+use crate::plan::WORKDIR;
 use crate::sys::Credentials;
 
 const HOSTS: &str = "/etc/hosts";
@@ -29,6 +30,7 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
     for (path, mode) in folders {
         make_folder(path, mode).context(|| format!("cannot make {path:?}"))?;
     }
+    lead_to(workdir);
     let users = Table::read(PASSWD);
     if users.find("root").is_none() {
         // First, since Podman has by now added a user named `0`.
@@ -39,6 +41,14 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
     }
     name_the_loopback();
     add_user(user.split(':').next().unwrap_or(user))
+}
+
+/// Makes `/workspace` a link to a workspace that is elsewhere, unless the image has files there.
+fn lead_to(workdir: &Path) {
+    if !workdir.canonicalize().is_ok_and(|real| real.starts_with(WORKDIR)) {
+        let _ = fs::remove_dir(WORKDIR);
+        let _ = std::os::unix::fs::symlink(workdir, WORKDIR);
+    }
 }
 
 /// A home that `account` can write to. That of `nobody`, say, is no place for one.

@@ -9,13 +9,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::pipe::PipeFlags;
-use tokio::io::AsyncWriteExt;
-use tokio::net::unix::pipe::Sender;
 use tokio::sync::oneshot;
 
 use super::environment::Environment;
 use super::output::Output;
+use super::pipe::{Reader, Writer};
 use super::slots::Slots;
 use super::start::Command;
 use super::tail::Tail;
@@ -28,6 +26,7 @@ use crate::init::limits::monitor::Monitor;
 use crate::init::processes::pause::Gate;
 use crate::init::processes::process_tree::{Marks, ProcessTree};
 use crate::init::processes::reaper::Reaper;
+use crate::init::workers::Workers;
 use crate::wire::{Claim, Exec, Exit, Message, Reached, Size, Stream};
 
 const FOR_TERMINALS: [(&str, &str); 1] = [("TERM", "xterm-256color")];
@@ -54,13 +53,15 @@ pub struct Commands {
     pub marks: Marks,
     reaper: Rc<Reaper>,
     null: File,
+    /// For the calls on pipes, where the workload may splice.
+    pipe_threads: Option<Workers>,
 }
 
 /// A command that has started.
 pub struct Running {
     pub process_tree: ProcessTree,
     pub watch: Watch,
-    pub stdin: Option<Sender>,
+    pub stdin: Option<Writer>,
     pub stdout: Output,
     pub stderr: Option<Output>,
     pub terminal: Option<Terminal>,
@@ -102,6 +103,7 @@ impl Commands {
         reaper: Rc<Reaper>,
         memory: Memory,
         max_processes: Option<u64>,
+        may_splice: bool,
     ) -> io::Result<Self> {
         let env = Environment::inherited();
         Ok(Self {
@@ -117,6 +119,7 @@ impl Commands {
             marks: Marks::new()?,
             reaper,
             null: File::open("/dev/null")?,
+            pipe_threads: may_splice.then(Workers::default),
         })
     }
 
@@ -229,10 +232,12 @@ impl Commands {
         if let Some(member) = &member {
             member.must_be_granted()?;
         }
+        // Before the command, which may leave no room for a thread.
+        self.pipe_threads.as_ref().map(Workers::keep_one).transpose()?;
         let terminal = pty.map(Terminal::open).transpose().context(|| "cannot open a terminal")?;
         let (stdin, stdout, stderr, theirs) = match &terminal {
             Some(terminal) => on_terminal(terminal),
-            None => on_pipes(&exec),
+            None => on_pipes(&exec, &self.pipe_threads),
         }
         .context(|| "cannot make a pipe")?;
         let or_else = |index: usize, other| theirs[index].as_ref().map_or(other, AsFd::as_fd);
@@ -277,32 +282,29 @@ impl Commands {
 
 /// Our ends of stdin, stdout and stderr, and the command's. One of those that is missing is the same
 /// as the one before it.
-type Ends = (Option<Sender>, Output, Option<Output>, [Option<OwnedFd>; 3]);
+type Ends = (Option<Writer>, Output, Option<Output>, [Option<OwnedFd>; 3]);
 
-fn on_pipes(exec: &Exec) -> io::Result<Ends> {
-    let (stdin, their_stdin) = exec.stdin.then(input_pipe).transpose()?.unzip();
-    let (stdout, their_stdout) = Output::pipe()?;
-    let (stderr, their_stderr) = (!exec.merge_stderr).then(Output::pipe).transpose()?.unzip();
+fn on_pipes(exec: &Exec, threads: &Option<Workers>) -> io::Result<Ends> {
+    let output = || Reader::open(threads.clone()).map(|(ours, theirs)| (Output::new(ours), theirs));
+    let (stdin, their_stdin) =
+        exec.stdin.then(|| Writer::open(threads.clone())).transpose()?.unzip();
+    let (stdout, their_stdout) = output()?;
+    let (stderr, their_stderr) = (!exec.merge_stderr).then(output).transpose()?.unzip();
     Ok((stdin, stdout, stderr, [their_stdin, Some(their_stdout), their_stderr]))
 }
 
 fn on_terminal(terminal: &Terminal) -> io::Result<Ends> {
     let (keyboard, screen) = terminal.ends()?;
     let theirs = [Some(terminal.slave.try_clone()?), None, None];
-    Ok((Some(keyboard), Output::of_terminal(screen), None, theirs))
-}
-
-fn input_pipe() -> io::Result<(Sender, OwnedFd)> {
-    let (theirs, ours) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-    Ok((Sender::from_owned_fd(ours)?, theirs))
+    Ok((Some(keyboard), Output::new(screen), None, theirs))
 }
 
 /// Passes on stdin, and never returns. A command that does not read it all is no error.
-async fn feed<T>(stdin: Option<Sender>, stream: &Stream) -> T {
-    if let Some(mut stdin) = stdin {
+async fn feed<T>(stdin: Option<Writer>, stream: &Stream) -> T {
+    if let Some(stdin) = stdin {
         loop {
             match stream.recv_data().await {
-                Ok(Some(data)) if stdin.write_all(&data).await.is_ok() => {}
+                Ok(Some(data)) if stdin.write_all(data.clone()).await.is_ok() => {}
                 Ok(_) => break,
                 Err(_) => std::future::pending().await,
             }

@@ -4,12 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use rustix::process::Signal;
-use tokio::io::AsyncWriteExt;
-use tokio::net::unix::pipe::Sender;
 use tokio::sync::{Mutex, Notify, SetOnce};
 
 use super::exec::{Commands, Ended};
 use super::output::Output;
+use super::pipe::Writer;
 use super::ring::Ring;
 use super::tail::Tail;
 use super::terminal::Terminal;
@@ -24,7 +23,7 @@ pub struct Job {
     /// Set when the process is gone. Its last output may still be on its way to the rings.
     pub exited: SetOnce<()>,
     ending: SetOnce<Ended>,
-    stdin: Mutex<Option<Sender>>,
+    stdin: Mutex<Option<Writer>>,
     terminal: RefCell<Option<Terminal>>,
     size: Cell<Option<Size>>,
     /// For stdout and for stderr.
@@ -38,7 +37,7 @@ impl Job {
     pub fn new(
         info: ProcessInfo,
         process_tree: ProcessTree,
-        stdin: Option<Sender>,
+        stdin: Option<Writer>,
         terminal: Option<Terminal>,
     ) -> Self {
         // An attached process must have room for what comes while its starter catches up.
@@ -160,7 +159,7 @@ impl Job {
     /// One writer at a time has stdin, and none past the process's exit.
     async fn with_stdin(
         &self,
-        work: impl AsyncFnOnce(&mut Option<Sender>) -> Result<(), Fault>,
+        work: impl AsyncFnOnce(&mut Option<Writer>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         tokio::select! {
             biased;
@@ -171,11 +170,11 @@ impl Job {
 
     async fn write(&self, stream: &Stream) -> Result<(), Fault> {
         let has_written_all = Cell::new(false);
-        let copy = async |stdin: &mut Option<Sender>| {
+        let copy = async |stdin: &mut Option<Writer>| {
             let stdin = stdin.as_mut().ok_or_else(closed)?;
             while let Some(data) = stream.recv_data().await? {
                 has_written_all.set(false);
-                stdin.write_all(&data).await.map_err(|_| closed())?;
+                stdin.write_all(data).await.map_err(|_| closed())?;
                 has_written_all.set(true);
             }
             Ok(())
@@ -195,9 +194,9 @@ impl Job {
 
     async fn close_stdin(&self) {
         let key = self.terminal.borrow().as_ref().map(Terminal::end_of_file);
-        let close = async |stdin: &mut Option<Sender>| {
+        let close = async |stdin: &mut Option<Writer>| {
             match (key, stdin.as_mut()) {
-                (Some(key), Some(keyboard)) => drop(keyboard.write_all(&[key]).await),
+                (Some(key), Some(keyboard)) => drop(keyboard.write_all(vec![key].into()).await),
                 _ => *stdin = None,
             }
             Ok(())

@@ -5,6 +5,7 @@ mod environment;
 pub mod exec;
 mod job;
 mod output;
+mod pipe;
 mod ring;
 mod slots;
 mod start;

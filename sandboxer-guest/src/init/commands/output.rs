@@ -1,17 +1,18 @@
 //! A command's stdout or stderr, on its way to the host.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rustix::pipe::PipeFlags;
-use tokio::io::AsyncReadExt;
+
+use super::pipe::Reader;
+use super::tail::Tail;
+use crate::error::{Fault, FaultKind};
+use crate::wire::MAX_CHUNK;
 use tokio::net::unix::pipe::Receiver;
 
-use super::tail::Tail;
-use crate::error::Fault;
-use crate::wire::{MAX_CHUNK, buffer};
+/// How long a read may wait for the pipe's lock once the command is over.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a pipe holds at first. One that fills is widened, for fewer and larger frames.
 const DEFAULT_CAPACITY: usize = 64 << 10;
@@ -21,18 +22,11 @@ const DEFAULT_CAPACITY: usize = 64 << 10;
 const NAP: Duration = Duration::from_micros(20);
 
 /// The guest's end of the pipe. `None` once every writer has closed it.
-pub struct Output(Option<Receiver>);
+pub struct Output(Option<Reader>);
 
 impl Output {
-    /// A pipe, and the end for the command.
-    pub fn pipe() -> io::Result<(Self, OwnedFd)> {
-        let (ours, theirs) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        rustix::io::ioctl_fionbio(&ours, true)?;
-        Ok((Self(Some(Receiver::from_owned_fd_unchecked(ours)?)), theirs))
-    }
-
-    pub fn of_terminal(screen: Receiver) -> Self {
-        Self(Some(screen))
+    pub fn new(pipe: Reader) -> Self {
+        Self(Some(pipe))
     }
 
     /// Sends on what is written until the pipe closes or `tail` ends, and what it holds by then.
@@ -51,7 +45,7 @@ impl Output {
         tail: &Tail,
         send: impl AsyncFn(Bytes) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let Some(pipe) = &mut self.0 else { return Ok(()) };
+        let Some(pipe) = &self.0 else { return Ok(()) };
         let mut widened = false;
         loop {
             tokio::select! {
@@ -59,7 +53,7 @@ impl Output {
                 () = tail.ended() => break,
                 _ = pipe.readable() => {}
             }
-            match pipe.try_io(|| take(pipe, MAX_CHUNK)) {
+            match unless_stalled(pipe.take_if_ready(MAX_CHUNK), tail).await? {
                 Ok(chunk) if chunk.is_empty() => {
                     self.0 = None;
                     return Ok(());
@@ -67,15 +61,16 @@ impl Output {
                 Ok(chunk) => {
                     if chunk.len() == DEFAULT_CAPACITY && !widened {
                         widened = true;
-                        let _ = rustix::pipe::fcntl_setpipe_size(&pipe, 2 * MAX_CHUNK);
+                        let widen = pipe
+                            .call(|fd| Ok(rustix::pipe::fcntl_setpipe_size(fd, 2 * MAX_CHUNK)?));
+                        let _ = unless_stalled(widen, tail).await?;
                     }
                     let is_flood = widened && chunk.len() >= DEFAULT_CAPACITY / 4;
                     tail.note_sending(chunk.len(), send(chunk)).await?;
                     // A command that never pauses must not keep the deadline from being looked at.
                     tokio::task::yield_now().await;
-                    let held = || rustix::io::ioctl_fionread(&*pipe).unwrap_or(0) as usize;
-                    if is_flood && held() < MAX_CHUNK / 2 {
-                        std::thread::sleep(NAP);
+                    if is_flood {
+                        let _ = unless_stalled(pipe.call(nap_unless_full), tail).await?;
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -85,7 +80,7 @@ impl Output {
         // A pipe gives all that it holds at once, and a terminal a few kilobytes at a time.
         let mut rest = Vec::new();
         let mut is_over = false;
-        while let Ok(more) = take(pipe, usize::MAX) {
+        while let Ok(more) = unless_stalled(pipe.take(usize::MAX), tail).await? {
             is_over = more.is_empty();
             rest.extend_from_slice(&more);
             if is_over || rest.len() >= MAX_CHUNK {
@@ -99,20 +94,39 @@ impl Output {
     /// Discards whatever else comes, so that children in the background neither block nor die of
     /// `SIGPIPE`.
     pub fn drain(self) {
-        let Some(mut pipe) = self.0 else { return };
+        let Some(pipe) = self.0 else { return };
         tokio::task::spawn_local(async move {
-            let mut buffer = Vec::with_capacity(16 << 10);
-            while pipe.read_buf(&mut buffer).await.is_ok_and(|length| length > 0) {
-                buffer.clear();
+            while pipe.readable().await.is_ok() {
+                match pipe.take_if_ready(DEFAULT_CAPACITY).await {
+                    Ok(chunk) if !chunk.is_empty() => tokio::task::yield_now().await,
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    _ => return,
+                }
             }
         });
     }
 }
 
-/// What the pipe holds now, up to `limit`, in a buffer no larger than it needs. Empty at its end.
-fn take(pipe: &Receiver, limit: usize) -> io::Result<Bytes> {
-    let held = rustix::io::ioctl_fionread(pipe)? as usize;
-    let mut chunk = buffer::take(held.clamp(1, limit));
-    rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut chunk))?;
-    Ok(buffer::lend(chunk))
+fn nap_unless_full(pipe: &Receiver) -> io::Result<()> {
+    if (rustix::io::ioctl_fionread(pipe)? as usize) < MAX_CHUNK / 2 {
+        std::thread::sleep(NAP);
+    }
+    Ok(())
+}
+
+/// Waits for a call on a pipe. A process that the command has left running could hold that up for ever.
+async fn unless_stalled<T>(call: impl Future<Output = T>, tail: &Tail) -> Result<T, Fault> {
+    let stalled = async {
+        tail.ended().await;
+        tokio::time::sleep(LOCK_TIMEOUT).await
+    };
+    tokio::select! {
+        biased;
+        done = call => Ok(done),
+        () = stalled => {
+            let message = "the command has ended, but its last output cannot be read: \
+                a process that it left running is splicing into the pipe";
+            Err(Fault::new(FaultKind::Io, message))
+        }
+    }
 }

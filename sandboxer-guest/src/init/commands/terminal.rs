@@ -7,6 +7,8 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{self, InputModes, OptionalActions, SpecialCodeIndex, Winsize};
 use tokio::net::unix::pipe::{Receiver, Sender};
 
+use super::pipe::{Reader, Writer};
+
 use crate::wire::Size;
 
 pub struct Terminal {
@@ -34,9 +36,10 @@ impl Terminal {
     }
 
     /// The master side, to write input and to read output.
-    pub fn ends(&self) -> io::Result<(Sender, Receiver)> {
+    pub fn ends(&self) -> io::Result<(Writer, Reader)> {
         let input = Sender::from_owned_fd_unchecked(self.master.try_clone()?)?;
-        Ok((input, Receiver::from_owned_fd_unchecked(self.master.try_clone()?)?))
+        let output = Receiver::from_owned_fd_unchecked(self.master.try_clone()?)?;
+        Ok((Writer::new(input, None), Reader::new(output, None)))
     }
 
     pub fn resize(&self, Size { rows, cols }: Size) -> io::Result<()> {

@@ -20,37 +20,53 @@ const ARCH: u32 = 4;
 const ARGUMENTS: u32 = 16;
 
 /// A seccomp program under construction. Between rules, the accumulator holds the call's number.
-pub struct Filter(Vec<sock_filter>);
+pub struct Filter {
+    arch: u32,
+    /// The numbers that a native call has in this ABI.
+    numbers: fn(c_long) -> Vec<c_long>,
+    code: Vec<sock_filter>,
+}
+
+/// The program that has the rules of each ABI. It kills a process that uses any other, for which none of
+/// the rules would mean anything.
+pub fn program(filters: Vec<Filter>) -> Vec<sock_filter> {
+    let mut program = vec![load(ARCH)];
+    for Filter { arch, mut code, .. } in filters {
+        code.push(verdict(libc::SECCOMP_RET_ALLOW));
+        program.extend([jump(BPF_JEQ, arch, 1, 0), jump(BPF_JA, code.len() as u32, 0, 0)]);
+        program.extend(code);
+    }
+    program.push(verdict(libc::SECCOMP_RET_KILL_PROCESS));
+    program
+}
 
 impl Filter {
     /// Allows the calls of `arch` up to `newest`.
-    pub fn new(arch: u32, newest: u32) -> Self {
-        Self(vec![
-            // Another ABI has other numbers, so none of the rules would mean anything.
-            load(ARCH),
-            jump(BPF_JEQ, arch, 1, 0),
-            verdict(libc::SECCOMP_RET_KILL_PROCESS),
-            load(NUMBER),
-            jump(BPF_JGT, newest, 0, 1),
-            error(libc::ENOSYS),
-        ])
+    pub fn new(arch: u32, newest: u32, numbers: fn(c_long) -> Vec<c_long>) -> Self {
+        Self {
+            arch,
+            numbers,
+            code: vec![load(NUMBER), jump(BPF_JGT, newest, 0, 1), error(libc::ENOSYS)],
+        }
     }
 
     /// Fails `call` with `errno` if all of `tests` hold.
     pub fn refuse(&mut self, call: c_long, tests: &[(u32, Test)], errno: c_int) {
+        for number in (self.numbers)(call) {
+            self.refuse_number(number, tests, errno);
+        }
+    }
+
+    /// The same, given the number that the call has in this ABI.
+    pub fn refuse_number(&mut self, call: c_long, tests: &[(u32, Test)], errno: c_int) {
         let mut body = vec![error(errno)];
         for (argument, test) in tests.iter().rev() {
             let leave = jump(BPF_JA, body.len() as u32, 0, 0);
             body = [test.skip_one_if_true(ARGUMENTS + 8 * argument), vec![leave], body].concat();
         }
         body.extend((!tests.is_empty()).then_some(load(NUMBER)));
-        self.0.push(jump(BPF_JEQ, call as u32, 0, body.len()));
-        self.0.extend(body);
-    }
-
-    pub fn finish(mut self) -> Vec<sock_filter> {
-        self.0.push(verdict(libc::SECCOMP_RET_ALLOW));
-        self.0
+        self.code.push(jump(BPF_JEQ, call as u32, 0, body.len()));
+        self.code.extend(body);
     }
 }
 

@@ -19,6 +19,8 @@ pub fn take(neighbour: Option<(u32, u32)>, max_processes: Option<u64>) -> Probe 
     let shm = rustix::fs::statfs("/dev/shm").ok().filter(|shm| shm.f_type == libc::TMPFS_MAGIC);
     Probe {
         neighbour,
+        has_seccomp: rustix::thread::secure_computing_mode()
+            == Ok(rustix::thread::SecureComputingMode::Filter),
         pid_scope: crate::plan::launch::pid_scope().ok(),
         is_offline: is_powerless
             && capability_is_in_bounding_set(CapabilitySet::NET_ADMIN) == Ok(false)

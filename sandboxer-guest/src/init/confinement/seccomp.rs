@@ -6,7 +6,7 @@
 
 use libc::{c_int, c_long, sock_filter};
 
-use super::bpf::{Filter, Test};
+use super::bpf::{self, Filter, Test};
 
 #[cfg(target_arch = "x86_64")]
 const AUDIT_ARCH: u32 = 0xc000_003e;
@@ -31,7 +31,6 @@ const FORBIDDEN: &[c_long] = &[
     libc::SYS_mount,
     libc::SYS_umount2,
     libc::SYS_pivot_root,
-    libc::SYS_chroot,
     libc::SYS_open_tree,
     libc::SYS_move_mount,
     libc::SYS_fsopen,
@@ -102,9 +101,42 @@ const SOCKET_FAMILIES: &[u32] =
 /// `threads` are those of the guest that must never be starved. With `no_set_id`, no file can be
 /// given a set-user-id or set-group-id mode either. That is for a workload that writes to a folder
 /// as its owner, who may be root.
-pub fn filter(threads: &[u32], no_set_id: bool) -> Vec<sock_filter> {
+///
+/// A workload with a `system` of its own also gets `chroot`, `splice` and 32-bit programs, as in Docker.
+pub fn filter(threads: &[u32], no_set_id: bool, system: bool) -> Vec<sock_filter> {
+    let mut native = Filter::new(AUDIT_ARCH, NEWEST_CALL, |call| vec![call]);
+    add_rules(&mut native, threads);
+    if !system {
+        native.refuse(libc::SYS_chroot, &[], libc::EPERM);
+        // A splice holds its pipe's lock while it waits on a socket, which only the forms without an offset
+        // can do. Here the guest uses its pipes on its main thread. After `EINVAL`, programs do without.
+        native.refuse(libc::SYS_splice, &[(1, Test::Null)], libc::EINVAL);
+        native.refuse(SENDFILE, &[(2, Test::Null)], libc::EINVAL);
+    }
+    if no_set_id {
+        refuse_set_id(&mut native);
+    }
+    let compat = (system && !no_set_id).then(|| for_32_bits(threads)).flatten();
+    bpf::program([native].into_iter().chain(compat).collect())
+}
+
+#[cfg(target_arch = "x86_64")]
+fn for_32_bits(threads: &[u32]) -> Option<Filter> {
+    use super::i386;
+    let mut filter = Filter::new(i386::AUDIT_ARCH, NEWEST_CALL, i386::numbers);
+    add_rules(&mut filter, threads);
+    i386::refuse_unseen_sockets(&mut filter);
+    Some(filter)
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn for_32_bits(_threads: &[u32]) -> Option<Filter> {
+    None
+}
+
+/// The rules for every workload and every ABI.
+fn add_rules(filter: &mut Filter, threads: &[u32]) {
     use Test::{AnyBit, NoneOf, OneOf};
-    let mut filter = Filter::new(AUDIT_ARCH, NEWEST_CALL);
     for call in FORBIDDEN {
         filter.refuse(*call, &[], libc::EPERM);
     }
@@ -120,16 +152,12 @@ pub fn filter(threads: &[u32], no_set_id: bool) -> Vec<sock_filter> {
     // Typing into a terminal on behalf of its user.
     let injections = [libc::TIOCSTI as u32, libc::TIOCLINUX as u32];
     filter.refuse(libc::SYS_ioctl, &[(1, OneOf(&injections))], libc::EPERM);
-    protect_guest(&mut filter, threads);
-    if no_set_id {
-        refuse_set_id(&mut filter);
-    }
-    filter.finish()
+    protect_guest(filter, threads);
 }
 
 /// Refuses the calls that could harm the guest. They ask only for its user id, which the workload has.
 fn protect_guest(filter: &mut Filter, threads: &[u32]) {
-    use Test::{NoneOf, NotNull, Null, OneOf};
+    use Test::{NoneOf, NotNull, OneOf};
     // The guest's limits could be lowered until it died of them, through the id of any of its threads.
     filter.refuse(libc::SYS_prlimit64, &[(0, NoneOf(&[0])), (2, NotNull)], libc::EPERM);
 
@@ -146,11 +174,7 @@ fn protect_guest(filter: &mut Filter, threads: &[u32]) {
         filter.refuse(call, &[(0, OneOf(&[whole_user]))], libc::EPERM);
     }
 
-    // The guest could be blocked. A splice holds its pipe's lock while it waits on a socket, which
-    // only the forms without an offset can do; and a lease holds up whoever opens the file. After
-    // `EINVAL`, programs do without.
-    filter.refuse(libc::SYS_splice, &[(1, Null)], libc::EINVAL);
-    filter.refuse(SENDFILE, &[(2, Null)], libc::EINVAL);
+    // The guest could be blocked: a lease holds up whoever opens the file.
     let leases = [libc::F_SETLEASE as u32, F_SETDELEG];
     filter.refuse(libc::SYS_fcntl, &[(1, OneOf(&leases))], libc::EINVAL);
 }

@@ -38,7 +38,7 @@ pub fn prepare(
 ) -> Result<(Command, Vec<OsString>)> {
     let limits = limits.for_kernel();
     if limits == cgroup::Limits::default() {
-        return Ok((launcher::command(guest), Vec::new()));
+        return Ok((launcher::command(guest, Some(context)), Vec::new()));
     }
     let ours = Membership::of("self");
     let asked = [(MEMORY, limits.memory), (CPU, limits.millicpus), (PIDS, limits.pids)];
@@ -70,7 +70,7 @@ pub fn prepare(
             fs::write(dir.join(name), value).map_err(failed)?;
         }
     }
-    Ok((launcher::command(guest), dirs.into_iter().map(Into::into).collect()))
+    Ok((launcher::command(guest, Some(context)), dirs.into_iter().map(Into::into).collect()))
 }
 
 fn name(context: &SandboxContext) -> String {
@@ -171,7 +171,7 @@ fn scope(context: &SandboxContext, limits: cgroup::Limits, guest: &Path) -> Opti
     ];
     command.args(["--scope", "--quiet", "--collect", &unit]);
     command.args(properties.iter().flatten().map(|property| format!("--property={property}")));
-    command.arg("--").arg(guest).arg("launch");
+    command.arg("--").arg(guest).arg(launcher::role(Some(context)));
     Some(command)
 }
 

@@ -1,6 +1,6 @@
 //! What `namespace` and `bwrap` share. They differ in the program that builds the layout.
 
-use sandboxer_guest::plan::launch::{Isolation, Layout};
+use sandboxer_guest::plan::launch::{Isolation, Launch, Layout, can_scope_abstract_sockets};
 
 use super::{Storage, cgroups, layout, read_only, system};
 use crate::backend::kit::launcher;
@@ -42,6 +42,9 @@ pub fn plan(backend: &str, profile: &Profile) -> Result<Plan> {
     for path in &profile.read_only {
         read_only::check(profile, path)?;
     }
+    if let (Some(dir), None) = (&profile.workspace.dir, &profile.image) {
+        layout::check_workdir(profile, dir)?;
+    }
     Ok(Plan::default())
 }
 
@@ -61,10 +64,21 @@ pub async fn start(
     }
     let mut warnings = Vec::new();
     let layout = layout::build(context, &context.state_dir().guest()?, purpose, &mut warnings)?;
-    let mut launch = super::launch_of(
+    let launch = super::launch_of(
         isolate(layout)?,
         &[("HOME", &layout::HOME), ("USER", &system::USER), ("LOGNAME", &system::USER)],
     );
+    start_confined(backend, context, purpose, launch, warnings).await
+}
+
+/// Starts a guest that isolates itself, and finds out what holds there.
+pub async fn start_confined(
+    backend: &str,
+    context: &SandboxContext,
+    purpose: Purpose,
+    mut launch: Launch,
+    mut warnings: Vec<String>,
+) -> Result<Started> {
     if purpose == Purpose::ReadFiles {
         let (_, transport) = super::start(backend, context, purpose, launch).await?;
         return Ok(transport.into());
@@ -75,6 +89,13 @@ pub async fn start(
     launch.shm_size = Some(limits.shm_or_default());
     let (guest, transport) = super::start(backend, context, purpose, launch).await?;
     let enforced = enforced(context, guest.pid).await?;
+    if context.network() == NetworkMode::Open && !can_scope_abstract_sockets() {
+        warnings.push(
+            "with an open network, the workload can reach this host's abstract Unix sockets, such as X11's; \
+             Linux 6.12 with Landlock stops that"
+                .into(),
+        );
+    }
     if !enforced.guest_protected {
         warnings.push(UNPROTECTED.into());
     }

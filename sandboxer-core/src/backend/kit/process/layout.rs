@@ -7,9 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use sandboxer_guest::plan::WORKDIR;
-use sandboxer_guest::plan::launch::{
-    Access, Content, GUEST_PATH, Layers, Layout, Mount, can_scope_abstract_sockets,
-};
+use sandboxer_guest::plan::launch::{Access, Content, GUEST_PATH, Layers, Layout, Mount};
 
 use super::storage::Storage;
 use super::{read_only, system};
@@ -36,6 +34,24 @@ pub fn clash(path: &Path) -> Option<&'static str> {
     OWN.into_iter().find(|own| Path::new(own).starts_with(path) || is_below(own))
 }
 
+/// Fails unless the workspace can be mounted at `dir`.
+pub fn check_workdir(profile: &Profile, dir: &Path) -> Result<()> {
+    let system = SYSTEM_PATHS.iter().chain(&["/etc"]).chain(&OWN).map(Path::new);
+    let mut taken = system.chain(profile.read_only.iter().map(PathBuf::as_path));
+    match taken
+        .find(|path| path.starts_with(dir) || dir.starts_with(path) && *path != Path::new(WORKDIR))
+    {
+        _ if dir == Path::new(WORKDIR) => Ok(()),
+        None => Ok(()),
+        Some(path) => Err(profile
+            .mistake(
+                "workspace.dir",
+                format!("{dir:?} cannot be the workspace: the sandbox has its own {path:?}"),
+            )
+            .with_hint("choose a folder such as /app, or use an image")),
+    }
+}
+
 pub fn build(
     context: &SandboxContext,
     guest: &Path,
@@ -55,6 +71,7 @@ pub fn build(
         if storage.is_bound && host_id.is_some() { Access::WriteAsOwner } else { Access::Write };
     let share_network = purpose == Purpose::Work && context.network() == NetworkMode::Open;
 
+    let workdir = &context.plan().workdir;
     let own = || Content::Host(storage.workspace.clone().into(), access);
     let (workspace, alias) = match context.lower_layer() {
         Some(lower) => {
@@ -62,7 +79,7 @@ pub fn build(
             let work = storage.overlay_work(host_id)?.into();
             (
                 Content::Layers(Layers { lower: lower.into(), upper, work }),
-                Content::Again(WORKDIR.into()),
+                Content::Again(workdir.into()),
             )
         }
         None => (own(), own()),
@@ -75,11 +92,14 @@ pub fn build(
     mounts.extend(masks::boot_options(context)?);
     mounts.extend([
         host(GUEST_PATH, guest, Access::Read),
-        Mount { target: WORKDIR.into(), content: workspace },
+        Mount { target: workdir.into(), content: workspace },
         host(HOME, &storage.home, Access::Write),
         host("/tmp", &storage.tmp, Access::Write),
         host("/var/tmp", &storage.var_tmp, Access::Write),
     ]);
+    if !workdir.starts_with(WORKDIR) {
+        mounts.push(Mount { target: WORKDIR.into(), content: Content::Link(workdir.into()) });
+    }
     mounts.extend(storage.shm.iter().map(|folder| host("/dev/shm", folder, Access::Write)));
     if host_id.is_none() && Path::new(KEYS).exists() {
         mounts.push(host(KEYS, "/dev/null".as_ref(), Access::Read));
@@ -95,8 +115,11 @@ pub fn build(
             read_only.push(real);
         }
         // Scripts of a virtualenv, and editable installs, hold the source's absolute path.
-        if let Some(source) = context.source().filter(|source| *source != Path::new(WORKDIR)) {
-            if can_alias(source, context.profile()) {
+        if let Some(source) = context.source().filter(|source| source != workdir) {
+            if can_alias(source, context.profile())
+                && !source.starts_with(workdir)
+                && !workdir.starts_with(source)
+            {
                 extra.push(Mount { target: source.into(), content: alias });
             } else {
                 warnings.push(format!(
@@ -113,13 +136,6 @@ pub fn build(
     }
     if storage.is_bound {
         bound::guard(&mut layout, context, &storage.workspace, &read_only)?;
-    }
-    if share_network && !can_scope_abstract_sockets() {
-        warnings.push(
-            "with an open network, the workload can reach this host's abstract Unix sockets, such as X11's; \
-             Linux 6.12 with Landlock stops that"
-                .into(),
-        );
     }
     if access == Access::WriteAsOwner
         && storage.workspace.metadata().is_ok_and(|it| it.mode() & 0o2000 != 0)

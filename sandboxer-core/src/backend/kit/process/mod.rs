@@ -12,7 +12,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use sandboxer_guest::plan::launch::{Isolation, Launch};
-pub use storage::Storage;
+pub use storage::{Storage, remove_image_files};
+pub use system::name_files;
 
 use super::launcher;
 use crate::backend::{Created, Purpose, SandboxContext, Transport};
@@ -53,7 +54,7 @@ pub async fn start(
     let (command, cgroups) = cgroups::prepare(context, limits, &program)?;
     launch.cgroups = cgroups;
     launch.limits_memory = limits.memory.is_some();
-    let launched = launcher::launch(command, &launch).await;
+    let launched = launcher::launch_for(Some(context), command, launch).await;
     let (guest, transport) =
         launched.map_err(|error| diagnosis::explain(backend, &program, cgroups::explain(error)))?;
     match reading {

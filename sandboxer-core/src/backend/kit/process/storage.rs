@@ -8,6 +8,7 @@ use sandboxer_guest::error::Context;
 
 use crate::backend::SandboxContext;
 use crate::backend::kit::launcher;
+use crate::image::{Root, Store};
 use crate::profile::WorkspaceMode;
 use crate::state::{Lock, remove_tree};
 use crate::task::blocking;
@@ -60,6 +61,19 @@ impl Storage {
         for (path, mode) in self.folders() {
             make_folder(path, mode, owner)?;
         }
+        self.create_lock()
+    }
+
+    /// Makes what a sandbox needs whose other files are an image's.
+    pub fn create_beside_image(&self, (uid, gid): (u32, u32)) -> Result<()> {
+        if let Some(shm) = &self.shm {
+            make_folder(shm, 0o1777, None)?;
+            chown(shm, Some(uid), Some(gid)).context(|| format!("cannot make {shm:?}"))?;
+        }
+        self.create_lock()
+    }
+
+    fn create_lock(&self) -> Result<()> {
         File::create(self.dir.join(READERS))
             .context(|| format!("cannot write in {:?}", self.dir))?;
         Ok(())
@@ -104,8 +118,13 @@ impl Storage {
         if lock.is_unlinked() { Err(gone()) } else { Ok(lock) }
     }
 
+    /// Waits until nobody reads its files.
+    pub async fn alone(&self) -> Option<Lock> {
+        Lock::on_path(&self.dir.join(READERS)).await.ok()
+    }
+
     pub async fn remove(self) -> Result<()> {
-        let alone = Lock::on_path(&self.dir.join(READERS)).await;
+        let alone = self.alone().await;
         blocking(move |_| {
             let _alone = alone;
             remove_tree(&self.dir.join(READERS))?;
@@ -116,6 +135,17 @@ impl Storage {
         })
         .await
     }
+}
+
+/// Removes from a sandbox's folder all that the users of an image may own.
+pub async fn remove_image_files(store: &Store, dir: &Path) -> Result<()> {
+    for root in Root::all(store, dir) {
+        root.remove().await?;
+    }
+    if dir.join(SHM).exists() {
+        store.remove(&dir.join(SHM)).await?;
+    }
+    Ok(())
 }
 
 fn make_folder(path: &Path, mode: u32, owner: Option<u32>) -> Result<()> {

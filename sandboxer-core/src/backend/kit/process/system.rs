@@ -42,10 +42,6 @@ pub fn mounts(share_network: bool) -> Vec<Mount> {
     let mut mounts: Vec<_> =
         SYSTEM_PATHS.iter().map(PathBuf::from).chain(etc_paths()).filter_map(mirror).collect();
 
-    let hosts =
-        format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n");
-    let from_host =
-        |path| share_network.then(|| fs::read_to_string(path).ok()).flatten().unwrap_or_default();
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     let passwd = format!(
         "root:x:0:0:root:/root:/bin/sh\n\
@@ -55,19 +51,32 @@ pub fn mounts(share_network: bool) -> Vec<Mount> {
     let texts = [
         ("/etc/passwd", passwd),
         ("/etc/group", format!("root:x:0:\n{USER}:x:{WORKLOAD_ID}:\nnogroup:x:{NOBODY}:\n")),
-        ("/etc/hostname", format!("{HOSTNAME}\n")),
-        ("/etc/hosts", hosts + &from_host("/etc/hosts")),
-        ("/etc/resolv.conf", from_host("/etc/resolv.conf")),
         ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
     ];
     mounts.extend(
-        texts.map(|(path, text)| Mount { target: path.into(), content: Content::Text(text) }),
+        texts
+            .into_iter()
+            .chain(name_files(share_network))
+            .map(|(path, text)| Mount { target: path.into(), content: Content::Text(text) }),
     );
     mounts.push(Mount {
         target: "/etc/mtab".into(),
         content: Content::Link("/proc/self/mounts".into()),
     });
     mounts
+}
+
+/// The files by which a sandbox knows its own name, and looks up others.
+pub fn name_files(share_network: bool) -> [(&'static str, String); 3] {
+    let hosts =
+        format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n");
+    let from_host =
+        |path| share_network.then(|| fs::read_to_string(path).ok()).flatten().unwrap_or_default();
+    [
+        ("/etc/hostname", format!("{HOSTNAME}\n")),
+        ("/etc/hosts", hosts + &from_host("/etc/hosts")),
+        ("/etc/resolv.conf", from_host("/etc/resolv.conf")),
+    ]
 }
 
 fn etc_paths() -> Vec<PathBuf> {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::flavour::Flavour;
 use super::vetting::entries;
 use crate::backend::SandboxContext;
-use crate::backend::kit::container::{CAPABILITIES, DEFAULT_IMAGE, guest_args};
+use crate::backend::kit::container::{DEFAULT_IMAGE, guest_args};
 use crate::model::printable;
 use crate::profile::{NetworkMode, REMOTE_PIDS};
 use crate::{Error, Result};
@@ -93,7 +93,7 @@ pub fn install_guest(
     document: &mut Value,
     name: &str,
     context: &SandboxContext,
-    workspace: &Path,
+    (workspace, workdir): (&Path, &Path),
     guest: &Path,
 ) -> Option<String> {
     for (other, service) in entries(&mut document["services"]) {
@@ -112,7 +112,7 @@ pub fn install_guest(
     let profile = context.profile();
     let user = service.get("user").map(|user| user.as_str().map_or(user.to_string(), Into::into));
     let is_in_the_way = |volume: &Value| {
-        [WORKDIR, CONTAINER_GUEST]
+        [WORKDIR, CONTAINER_GUEST, workdir.to_str().unwrap_or_default()]
             .contains(&volume["target"].as_str().unwrap_or_default().trim_end_matches('/'))
     };
     let mut volumes: Vec<_> = service["volumes"]
@@ -123,22 +123,24 @@ pub fn install_guest(
         .cloned()
         .collect();
     let mut own = json!([
-        { "type": "bind", "source": workspace, "target": WORKDIR },
+        { "type": "bind", "source": workspace, "target": workdir },
         { "type": "bind", "source": guest, "target": CONTAINER_GUEST, "read_only": true },
     ]);
     escape(&mut own);
     volumes.extend(own.as_array().into_iter().flatten().cloned());
-    let capabilities: Vec<Value> = CAPABILITIES
-        .map(Into::into)
-        .into_iter()
+    let capabilities: Vec<Value> = context
+        .plan()
+        .capabilities
+        .iter()
+        .map(|name| name.as_str().into())
         .chain(service["cap_add"].as_array().into_iter().flatten().cloned())
         .collect();
 
     let mut changes = json!({
-        "entrypoint": [CONTAINER_GUEST], "command": guest_args(&profile.limits, REMOTE_PIDS),
+        "entrypoint": [CONTAINER_GUEST], "command": guest_args(context, REMOTE_PIDS),
         "user": "0:0", "working_dir": "/", "init": false, "stdin_open": true, "tty": false, "read_only": false,
         "healthcheck": { "disable": true }, "stop_grace_period": "0s", "logging": { "driver": "none" },
-        "cap_drop": ["ALL"], "cap_add": capabilities, "security_opt": ["no-new-privileges:true"], "volumes": volumes,
+        "cap_drop": ["ALL"], "cap_add": capabilities, "security_opt": Vec::from_iter((!context.plan().setuid).then_some("no-new-privileges:true")), "volumes": volumes,
         "image": profile.image.as_ref().map(|image| image.replace('$', "$$")),
         "mem_limit": profile.limits.memory, "memswap_limit": profile.limits.memory, "shm_size": profile.limits.container_shm(),
         "cpus": profile.limits.cpus, "pids_limit": profile.limits.pids,

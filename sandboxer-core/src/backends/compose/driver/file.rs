@@ -25,7 +25,7 @@ pub struct Written {
 
 impl Project<'_> {
     /// Writes the file that is to be brought up.
-    pub async fn write(&mut self, settings: &Settings) -> Result<Written> {
+    pub async fn write(&mut self, settings: &Settings, workdir: &Path) -> Result<Written> {
         let context = self.context;
         let workspace = self.remote.workspace();
         let found = self.find_file(settings).await?;
@@ -60,8 +60,13 @@ impl Project<'_> {
                 (document, service)
             }
         };
-        let user =
-            document::install_guest(&mut document, &service, context, &workspace, &self.guest());
+        let user = document::install_guest(
+            &mut document,
+            &service,
+            context,
+            (&workspace, workdir),
+            &self.guest(),
+        );
         self.remote.facts.user = user.unwrap_or_default();
         if self.takes_limits().await? {
             let exempt = context.profile().limits.pids.map(|_| service.as_str());

@@ -6,6 +6,7 @@ pub mod environment;
 pub mod file;
 pub mod flavour;
 pub mod health;
+mod image;
 pub mod names;
 pub mod project;
 pub mod resume;

@@ -14,7 +14,7 @@ use super::builds;
 use super::document::{self, OPEN_NETWORK};
 use super::file::Written;
 use super::flavour::Flavour;
-use crate::backend::kit::container::enforced;
+use crate::backend::kit::container::{enforced, warnings};
 use crate::backend::kit::launcher;
 use crate::backend::kit::remote::{RemoteDir, Runner, SHORT};
 use crate::backend::{SandboxContext, Started};
@@ -251,8 +251,10 @@ impl Project<'_> {
         let plan =
             self.attached(words(&["start", "--attach", "--interactive", container]), container);
         let (shim, transport) = self.remote.start(context, &self.runner, &plan).await?;
+        let enforced = enforced(context, &launcher::probe(context).await?)?;
         Ok(Started {
-            enforced: enforced(context, &launcher::probe(context).await?)?,
+            warnings: if context.plan().setuid { warnings(context, &enforced) } else { Vec::new() },
+            enforced,
             handle: serde_json::json!(shim),
             image_user: Some(user.clone()),
             ..transport.into()

@@ -12,6 +12,9 @@ use crate::backend::kit::remote::SHORT;
 use crate::connection::Transport;
 
 impl Project<'_> {
+    fn workdir(&self) -> &str {
+        self.context.plan().workdir.to_str().unwrap_or(WORKDIR)
+    }
     /// The guest as a container of its own, with the workspace. `source` is more options, and an image.
     fn alone(&self, name: &str, source: &[String], role: &[&str]) -> Vec<OsString> {
         let mount = |source: PathBuf, target| format!("--volume={}:{target}", source.display());
@@ -19,7 +22,7 @@ impl Project<'_> {
             format!("--name={name}"),
             format!("--label={PROJECT_LABEL}={}", self.context.id()),
             format!("--entrypoint={CONTAINER_GUEST}"),
-            mount(self.remote.workspace(), WORKDIR.to_owned()),
+            mount(self.remote.workspace(), self.workdir().to_owned()),
             mount(self.runner.guest(), format!("{CONTAINER_GUEST}:ro")),
         ];
         let plain = "run --rm --interactive --user=0:0 --network=none --no-healthcheck --log-driver=none --cap-drop=ALL --security-opt=no-new-privileges";
@@ -114,7 +117,7 @@ impl Project<'_> {
             // The files are those of the container's accounts.
             let name = format!("{}-wipe", self.context.id());
             let image = std::slice::from_ref(&self.remote.facts.image);
-            let wipe = self.alone(&name, image, &["wipe", WORKDIR, "--and-free"]);
+            let wipe = self.alone(&name, image, &["wipe", self.workdir(), "--and-free"]);
             self.runner.run_with([words(&[engine]), wipe].concat(), None, 4 * SHORT).await?;
         }
         let remove_images = async {

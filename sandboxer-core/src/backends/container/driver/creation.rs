@@ -7,7 +7,7 @@ use super::engine::Engine;
 use super::inspection::{self, Inspected};
 use super::recipe::{self, Corrections};
 use super::volumes;
-use crate::backend::SandboxContext;
+use crate::backend::{ImageCommand, SandboxContext};
 use crate::backends::container::Container;
 use crate::{Error, ErrorCode, Result};
 
@@ -16,6 +16,8 @@ pub struct Prepared {
     /// The engine's id for it.
     pub id: String,
     pub image_user: String,
+    pub image_workdir: String,
+    pub image_command: Option<ImageCommand>,
 }
 
 /// Creates the container `name`, for a sandbox that the engine already holds something of.
@@ -52,7 +54,12 @@ pub async fn prepare(
         (container, _) = install_guest(engine, context, name, &image).await?;
     }
     must_be_plain(&container, &source)?;
-    Ok(Prepared { id: container.id, image_user: source.user() })
+    Ok(Prepared {
+        id: container.id,
+        image_user: source.user(),
+        image_workdir: source.workdir().into(),
+        image_command: source.command(),
+    })
 }
 
 /// Gives the container and its image, as the engine describes them.

@@ -11,7 +11,7 @@ use super::engine::Engine;
 use super::recipe::{self, STATE_LABEL};
 use crate::backend::kit::container::OWN_VARIABLES;
 use crate::backends::container::Container;
-use crate::state::StateDir;
+use crate::state::{ImageCommand, StateDir};
 use crate::{Error, ErrorCode, Result, SandboxId};
 
 #[derive(Default, Deserialize)]
@@ -19,6 +19,10 @@ use crate::{Error, ErrorCode, Result, SandboxId};
 struct Config {
     user: String,
     env: Option<Vec<String>>,
+    working_dir: String,
+    /// An image has a list. Podman gives a container's as one text.
+    entrypoint: serde_json::Value,
+    cmd: Option<Vec<String>>,
     volumes: Option<serde_json::Map<String, serde_json::Value>>,
 }
 
@@ -65,6 +69,16 @@ impl Inspected {
     pub fn user(&self) -> String {
         let user = self.config.as_ref().map(|config| config.user.as_str());
         user.filter(|user| !user.is_empty()).unwrap_or("root").into()
+    }
+
+    pub fn workdir(&self) -> &str {
+        self.config.as_ref().map_or("", |config| &config.working_dir)
+    }
+
+    pub fn command(&self) -> Option<ImageCommand> {
+        let Config { entrypoint, cmd, working_dir, .. } = self.config.as_ref()?;
+        let entrypoint = Vec::deserialize(entrypoint).unwrap_or_default();
+        ImageCommand::new(&entrypoint, cmd.as_deref().unwrap_or_default(), Some(working_dir))
     }
 
     fn env(&self) -> impl Iterator<Item = &String> {

@@ -6,15 +6,14 @@ use serde::{Deserialize, Serialize};
 use super::engine::{self, Engine, LONG};
 use super::recipe::{self, Corrections};
 use super::{creation, diagnosis, inspection, rollback};
-use crate::backend::kit::container::{DEFAULT_IMAGE, enforced};
+use crate::backend::kit::container::{DEFAULT_IMAGE, enforced, warnings};
+use crate::backend::kit::image::{not_pulled, workdir};
 use crate::backend::kit::launcher;
-use crate::backend::{SandboxContext, Started, Transport};
+use crate::backend::{Backend, Created, SandboxContext, Started, Transport};
 use crate::image::AUTHOR;
+use crate::profile::Pull;
 use crate::state::ProcessStamp;
 use crate::{Progress, Result, SandboxId};
-
-const UNPROTECTED: &str = "the workload may be able to trace the guest: check fs.suid_dumpable, and the \
-    engine's configuration";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Handle {
@@ -58,11 +57,18 @@ fn setup_image(id: &SandboxId) -> String {
     format!("localhost/sandboxer-setup:{id}")
 }
 
-/// Makes the container from the profile's image, which is pulled if the engine lacks it.
-pub async fn create(engine: &Engine, context: &SandboxContext) -> Result<Handle> {
+/// Makes the container from the profile's image, which is pulled as the profile says.
+pub async fn create(engine: &Engine, context: &SandboxContext) -> Result<Created> {
     let image = context.profile().image.as_deref().unwrap_or(DEFAULT_IMAGE);
+    let policy = context.profile().pull;
+    if policy == Pull::Always {
+        pull(engine, context, image).await?;
+    }
     match create_from(engine, context, image).await {
         Err(_) if inspection::image(engine, image).await?.is_none() => {
+            if policy == Pull::Never {
+                return Err(not_pulled(engine.kind.name(), image));
+            }
             pull(engine, context, image).await?;
             create_from(engine, context, image).await
         }
@@ -70,18 +76,29 @@ pub async fn create(engine: &Engine, context: &SandboxContext) -> Result<Handle>
     }
 }
 
-pub async fn create_from(engine: &Engine, context: &SandboxContext, image: &str) -> Result<Handle> {
+pub async fn create_from(
+    engine: &Engine,
+    context: &SandboxContext,
+    image: &str,
+) -> Result<Created> {
     let is_for_setup = context.network() != context.profile().network.mode;
     let name = if is_for_setup { setup_container(context.id()) } else { context.id().to_string() };
     let args = recipe::create(engine, context, &name, image, &Corrections::default());
     engine.create_first(context, &args).await?;
     let prepared = creation::prepare(engine, context, &name, image).await?;
-    Ok(Handle { is_for_setup, ..prepared.into() })
+    Ok(Created {
+        workdir: Some(workdir(context, Some(&prepared.image_workdir))?),
+        image_command: prepared.image_command.clone(),
+        handle: serde_json::json!(Handle { is_for_setup, ..prepared.into() }),
+        ..Created::default()
+    })
 }
 
 async fn pull(engine: &Engine, context: &SandboxContext, image: &str) -> Result<()> {
     tracing::info!(image, "pulling");
-    let tell = |status: &str| context.listener.tell(Progress::Pulling { image, status });
+    let tell = |status: &str| {
+        context.listener.tell(Progress::Pulling { image, status, bytes: 0, total: 0 })
+    };
     tell("");
     let pulled = engine
         .tool
@@ -113,7 +130,7 @@ pub async fn start(engine: &Engine, context: &SandboxContext) -> Result<Started>
         Handle { shim: Some(shim), guest: guest.clone(), container: Some(container), ..handle };
     Ok(Started {
         transport: Some(Transport { shortcut: guest, ..transport }),
-        warnings: Vec::from_iter((!enforced.guest_protected).then(|| UNPROTECTED.into())),
+        warnings: warnings(context, &enforced),
         enforced,
         handle: serde_json::json!(handle),
         image_user,

@@ -25,7 +25,6 @@ const ON_BOTH: &[&str] = &[
     // Its stdout is the connection: a log would hold every file and all output.
     "--log-driver=none",
     "--cap-drop=ALL",
-    "--security-opt=no-new-privileges",
 ];
 
 /// What Podman would otherwise take from the host, or from `containers.conf`.
@@ -77,6 +76,7 @@ pub fn create(
         Some(format!("--label={ID_LABEL}={}", context.id())),
         Some(format!("--label={STATE_LABEL}={}", context.state_dir().label())),
         Some(format!("--label={}", pid_scope_label())),
+        (!context.plan().setuid).then(|| "--security-opt=no-new-privileges".into()),
         engine.is_local_podman().then(|| "--env-host=false".into()),
         Some(format!("--entrypoint={CONTAINER_GUEST}")),
         (context.network() != NetworkMode::Open).then(|| "--network=none".into()),
@@ -98,7 +98,7 @@ pub fn create(
         words(&[image]),
         words(if corrections.folders.is_empty() { &[] } else { &["with-folders"] }),
         corrections.folders.clone(),
-        guest_args(limits, default_pids),
+        guest_args(context, default_pids),
     ]
     .concat()
 }

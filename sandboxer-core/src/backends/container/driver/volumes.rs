@@ -11,7 +11,7 @@ use sandboxer_guest::error::Context;
 use super::engine::{Engine, LONG};
 use super::{diagnosis, inspection};
 use crate::backend::SandboxContext;
-use crate::image::archive;
+use crate::image::saved::archive;
 use crate::state::{Lock, MACHINES};
 use crate::task::blocking;
 use crate::{Error, ErrorCode, Progress, Result};

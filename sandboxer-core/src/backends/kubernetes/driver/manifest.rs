@@ -1,13 +1,13 @@
 //! The pod that is asked for. Nothing of an identity is in it.
 
 use sandboxer_guest::plan::WORKDIR;
-use sandboxer_guest::plan::remote::{POD_LINK, POD_SHIM};
+use sandboxer_guest::plan::remote::{POD_LINK, POD_SETUID, POD_SHIM};
 use serde_json::{Value, json};
 
 use crate::backend::SandboxContext;
 use crate::backend::kit::container::DEFAULT_IMAGE;
 use crate::backends::kubernetes::plan::Settings;
-use crate::profile::{NetworkMode, Profile};
+use crate::profile::{NetworkMode, Profile, Pull};
 
 pub const INSTALLER: &str = "install";
 pub const SHIM: &str = "keeper";
@@ -56,6 +56,16 @@ pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {
     let small = json!({ "requests": { "cpu": "5m", "memory": "16Mi" }, "limits": { "cpu": "1", "memory": "256Mi" } });
     let harmless =
         json!({ "allowPrivilegeEscalation": false, "capabilities": { "drop": ["ALL"] } });
+    // By default the cluster decides, as its administrator may have.
+    let pull = match profile.pull {
+        Pull::Missing => None,
+        Pull::Always => Some("Always"),
+        Pull::Never => Some("Never"),
+    };
+    let env = match id {
+        Some(_) => Some(json!([{ "name": "HOME", "value": HOME }])),
+        None => context.plan().setuid.then(|| json!([{ "name": POD_SETUID, "value": "1" }])),
+    };
     let installer = json!({
         "name": INSTALLER, "image": settings.helper_image, "command": ["sh", "-ec", INSTALL, id.unwrap_or(DEFAULT_ID).to_string(), settings.timeout.as_millis().to_string()],
         "securityContext": harmless, "resources": small, "volumeMounts": [mount("tools", TOOLS, false)],
@@ -63,7 +73,7 @@ pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {
     });
     // Nothing of the image runs in it. It has that image so that it runs as its user, which tells us who that is.
     let shim = json!({
-        "name": SHIM, "image": image, "command": command("pod-shim"), "workingDir": "/",
+        "name": SHIM, "image": image, "command": command("pod-shim"), "workingDir": "/", "imagePullPolicy": pull,
         "securityContext": harmless, "resources": small, "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [mount("tools", TOOLS, true), mount("link", POD_LINK, false), mount("keeper", POD_SHIM, false)],
     });
@@ -75,8 +85,12 @@ pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {
     ];
     let mut security = harmless.clone();
     if id.is_some() {
+        let workdir = context.plan().workdir.to_str().unwrap_or(WORKDIR);
+        if !context.plan().workdir.starts_with(WORKDIR) {
+            mounts.push(json!({ "name": "tools", "subPath": "workspace", "mountPath": WORKDIR }));
+        }
         let parts = [
-            ("workspace", WORKDIR),
+            ("workspace", workdir),
             ("home", HOME),
             ("passwd", "/etc/passwd"),
             ("group", "/etc/group"),
@@ -91,6 +105,7 @@ pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {
             .filter(|_| profile.network.mode != NetworkMode::Open);
         security["capabilities"]["add"] =
             context.plan().capabilities.iter().map(String::as_str).chain(to_unplug).collect();
+        security["allowPrivilegeEscalation"] = context.plan().setuid.into();
         security["runAsUser"] = 0.into();
         security["runAsGroup"] = 0.into();
     }
@@ -103,8 +118,8 @@ pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {
     let amounts: Value =
         amounts.into_iter().filter_map(|(name, amount)| Some((name, amount?))).collect();
     let sandbox = json!({
-        "name": SANDBOX, "image": image, "command": command("pod-guest"), "workingDir": "/",
-        "env": id.map(|_| json!([{ "name": "HOME", "value": HOME }])),
+        "name": SANDBOX, "image": image, "command": command("pod-guest"), "workingDir": id.map(|_| "/"), "imagePullPolicy": pull,
+        "env": env,
         "securityContext": security, "resources": { "requests": amounts, "limits": amounts }, "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     });

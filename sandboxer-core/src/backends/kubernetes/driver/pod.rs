@@ -12,8 +12,8 @@ use tokio::time::Instant;
 
 use super::cluster::{Cluster, Place, explain};
 use super::manifest::{self, GUEST, INSTALLER, PID_SCOPE_LABEL, SANDBOX, SHIM, STATE_LABEL};
-use crate::backend::kit::launcher;
 use crate::backend::kit::remote::check_machine;
+use crate::backend::kit::{container, launcher};
 use crate::backend::{SandboxContext, Started};
 use crate::backends::kubernetes::plan::Settings;
 use crate::connection::Transport;
@@ -149,6 +149,11 @@ impl<'a> Pod<'a> {
         self.wait_for(&[SHIM, SANDBOX], deadline, limit).await
     }
 
+    pub async fn image_workdir(&self) -> Result<String> {
+        let ask = self.cluster.exec_args(self.context.id(), SANDBOX, &[GUEST, "pod-workdir"]);
+        Ok(self.cluster.run(&ask, &[]).await?.trim_end_matches('\n').into())
+    }
+
     async fn wait_for(&self, names: &[&str], deadline: Instant, limit: Duration) -> Result<()> {
         let all_run = |event: &Value| {
             names.iter().all(|name| state(&event["object"], name).get("running").is_some())
@@ -214,8 +219,8 @@ impl<'a> Pod<'a> {
         let enforced = Enforced {
             isolation: "container".into(),
             network: context.network(),
-            seccomp: true,
-            guest_protected: probe.is_protected,
+            seccomp: probe.has_seccomp || !context.plan().setuid,
+            guest_protected: probe.is_protected && !context.plan().setuid,
             limits,
             ..Enforced::default()
         };
@@ -224,6 +229,7 @@ impl<'a> Pod<'a> {
             Some((uid, gid)) => format!("{uid}:{gid}"),
         };
         Ok(Started {
+            warnings: container::warnings(context, &enforced),
             enforced,
             handle: serde_json::json!(shim),
             image_user: Some(image_user).filter(|_| !settings.restricted),

@@ -35,7 +35,6 @@ pub fn start(plan: &ImageRoot, launch: &Launch, mut guest: Guest) -> Result<(), 
     host_paths::make_private()?;
     let sources = Sources::open(plan)?;
 
-    // An overlay acts on its layers as whoever mounted it, who must not be the host's root.
     ids::assume(OUTER_ROOT)?;
     let inner = Inner::begin(plan.share_network, launch.max_processes)?;
     let mounted = sources.mount()?;

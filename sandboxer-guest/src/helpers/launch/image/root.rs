@@ -1,7 +1,6 @@
 //! Mounting an image's layers, and entering them.
 
-use std::ffi::{CString, OsStr};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::{fs, io};
 
@@ -10,22 +9,17 @@ use rustix::mount::MountFlags;
 use super::OUTER_ROOT;
 use crate::error::{Context, Fault};
 use crate::helpers::launch::host_paths::{self, Tree};
+use crate::helpers::launch::overlay::Folders;
 use crate::helpers::launch::rootfs::{self, Devices, PLAIN, STAGE};
 use crate::plan::launch::{Access, ImageRoot};
-use crate::sys;
 
 /// The group of terminals, in every distribution.
 const TTY_GROUP: u32 = 5;
 
 /// All that is needed of the state directory and the host's `/dev`.
 pub struct Sources {
-    root: Root,
+    root: Folders,
     rest: Mounted,
-}
-
-enum Root {
-    Plain(Tree),
-    Overlay { lower: Vec<OwnedFd>, upper: OwnedFd, work: OwnedFd },
 }
 
 /// The root is at [`STAGE`], and these are still to be placed in it.
@@ -37,17 +31,7 @@ pub struct Mounted {
 
 impl Sources {
     pub fn open(plan: &ImageRoot) -> Result<Self, Fault> {
-        let folder = |path: &OsStr| {
-            sys::folder_handle(path).context(|| format!("cannot open the layer {path:?}"))
-        };
-        let root = match &plan.overlay {
-            None => Root::Plain(Tree::clone_of(&plan.upper)?),
-            Some(overlay) => Root::Overlay {
-                lower: overlay.lower.iter().map(|path| folder(path)).collect::<Result<_, _>>()?,
-                upper: folder(&plan.upper)?,
-                work: folder(&overlay.work)?,
-            },
-        };
+        let root = Folders::open(&plan.root)?;
         let shm = plan.shm.as_deref().map(|path| host_paths::open(path, Access::Write, None));
         let rest = Mounted {
             program: host_paths::open(&plan.guest, Access::Read, None)?,
@@ -58,30 +42,9 @@ impl Sources {
     }
 
     pub fn mount(self) -> Result<Mounted, Fault> {
-        match self.root {
-            Root::Plain(tree) => tree.attach(STAGE.as_ref()).map_err(Into::into),
-            Root::Overlay { lower, upper, work } => mount_overlay(&lower, &upper, &work),
-        }
-        .context(|| "cannot mount the image")?;
+        self.root.mount()?;
         Ok(self.rest)
     }
-}
-
-/// Names each folder by the number of its descriptor, since all options must fit in one page.
-fn mount_overlay(lower: &[OwnedFd], upper: &OwnedFd, work: &OwnedFd) -> io::Result<()> {
-    let top_first: Vec<_> = lower.iter().rev().map(|fd| fd.as_raw_fd().to_string()).collect();
-    // A user namespace may not write the `trusted.*` attributes that an overlay uses by default. Without
-    // `volatile`, each unmount would wait for a sync of the whole disk.
-    let options = CString::new(format!(
-        "userxattr,volatile,lowerdir={},upperdir={},workdir={}",
-        top_first.join(":"),
-        upper.as_raw_fd(),
-        work.as_raw_fd(),
-    ))?;
-    rustix::process::chdir("/proc/self/fd")?;
-    // Not `nosuid`: `su` and `sudo` need their bit.
-    rustix::mount::mount(c"overlay", STAGE, c"overlay", MountFlags::NODEV, &*options)?;
-    Ok(rustix::process::chdir("/")?)
 }
 
 impl Mounted {

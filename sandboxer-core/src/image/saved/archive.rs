@@ -29,6 +29,7 @@ pub fn is_compressed(start: &[u8]) -> bool {
 pub struct Manifest {
     pub config: PathBuf,
     pub layers: Vec<PathBuf>,
+    pub repo_tags: Option<Vec<String>>,
 }
 
 /// An archive, and the offset and the length of each file in it.
@@ -56,7 +57,7 @@ pub fn rewrite(from: &Path, to: &Path, max_bytes: u64) -> Result<()> {
 /// Copies what `docker save` wrote, as an image named `tag` that declares no volume.
 pub fn drop_volumes(from: File, to: &File, tag: &str) -> io::Result<()> {
     let members = Members::new(from)?;
-    let Manifest { config, layers } = members.manifest()?;
+    let Manifest { config, layers, .. } = members.manifest()?;
     let mut config: serde_json::Value = serde_json::from_reader(members.open_json(&config)?)?;
     if let Some(settings) = config.get_mut("config").and_then(|it| it.as_object_mut()) {
         settings.remove("Volumes");
@@ -66,7 +67,7 @@ pub fn drop_volumes(from: File, to: &File, tag: &str) -> io::Result<()> {
         let contents = members.open(layer)?;
         archive.append_data(&mut header(contents.limit()), layer_name(index), contents)?;
     }
-    finish(archive, config, layers.len(), &[tag])
+    finish(archive, config, layers.len(), &[tag.into()])
 }
 
 pub fn layer_name(index: usize) -> String {
@@ -78,7 +79,7 @@ pub fn finish(
     mut archive: tar::Builder<&File>,
     config: serde_json::Value,
     layers: usize,
-    tags: &[&str],
+    tags: &[String],
 ) -> io::Result<()> {
     let names: Vec<_> = (0..layers).map(layer_name).collect();
     let manifest =
@@ -104,13 +105,10 @@ impl Members {
         let mut links = Vec::new();
         for entry in tar::Archive::new(&file).entries_with_seek()?.raw(true).take(MAX_MEMBERS) {
             let entry = entry?;
-            let path = entry.path()?.into_owned();
+            let path = plain(&entry.path()?);
             match entry.link_name()? {
                 // Docker saves a layer that recurs as a link to `../ID/layer.tar`.
-                Some(target) => {
-                    let steps = target.components().filter(|it| *it != Component::ParentDir);
-                    links.push((path, steps.collect::<PathBuf>()));
-                }
+                Some(target) => links.push((path, plain(&target))),
                 None => drop(files.insert(path, (entry.raw_file_position(), entry.size()))),
             }
         }
@@ -120,9 +118,14 @@ impl Members {
         Ok(Self { archive: file, files })
     }
 
+    pub fn has(&self, path: &str) -> bool {
+        self.files.contains_key(Path::new(path))
+    }
+
     pub fn open(&self, path: &Path) -> io::Result<io::Take<&File>> {
+        let place = self.files.get(&plain(path));
         let (offset, length) =
-            self.files.get(path).ok_or_else(|| io::Error::other(format!("it lacks {path:?}")))?;
+            place.ok_or_else(|| io::Error::other(format!("it lacks {path:?}")))?;
         (&self.archive).seek(SeekFrom::Start(*offset))?;
         Ok((&self.archive).take(*length))
     }
@@ -137,7 +140,7 @@ impl Members {
     }
 
     fn rewrite(&self, to: &Path, mut room: u64) -> io::Result<()> {
-        let Manifest { config, layers } = self.manifest()?;
+        let Manifest { config, layers, .. } = self.manifest()?;
         let mut archive = tar::Builder::new(File::create_new(to)?);
         let mut add = |name: &str, contents: &mut dyn Read| {
             let mut header = header(0);
@@ -166,6 +169,11 @@ impl Members {
         add("manifest.json", &mut manifest.to_string().as_bytes())?;
         archive.finish()
     }
+}
+
+/// A member's name, with no `.` and no `..`.
+fn plain(name: &Path) -> PathBuf {
+    name.components().filter(|part| matches!(part, Component::Normal(_))).collect()
 }
 
 /// The first bytes of `reader`, and all of it.

@@ -13,21 +13,18 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use flate2::read::MultiGzDecoder;
+use sandboxer_guest::layer::{OPAQUE, WHITEOUT};
 use sandboxer_guest::plan::CONTAINER_GUEST;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::AUTHOR;
 use super::archive::{self, Manifest, Members};
+use crate::image::AUTHOR;
 
 const BLOCK: u64 = 512;
 
 /// As many as Linux follows in one path.
 const MAX_LINKS: usize = 40;
-
-/// The OCI image specification's marks for a name that a layer deletes, and for a folder that it empties.
-const WHITEOUT: &[u8] = b".wh.";
-const OPAQUE: &str = ".wh..wh..opq";
 
 #[derive(PartialEq, Eq)]
 pub enum Kind {
@@ -71,6 +68,7 @@ pub struct Image {
     /// The lowest first.
     pub layers: Vec<Layer>,
     members: Members,
+    tags: Vec<String>,
     /// What a container would find at each path.
     visible: BTreeMap<PathBuf, Index>,
 }
@@ -79,9 +77,11 @@ impl Image {
     /// Temporary files are made beside the archive.
     pub fn open(archive: &Path) -> io::Result<Self> {
         let members = Members::new(File::open(archive)?)?;
-        let Manifest { config, layers } = members.manifest()?;
+        let Manifest { config, layers, repo_tags } = members.manifest()?;
+        let tags = repo_tags.unwrap_or_default();
         let config = serde_json::from_reader(members.open_json(&config)?)?;
-        let mut image = Self { config, layers: Vec::new(), members, visible: BTreeMap::new() };
+        let mut image =
+            Self { config, layers: Vec::new(), members, tags, visible: BTreeMap::new() };
         for member in layers {
             let mut start = Vec::new();
             image.members.open(&member)?.take(8).read_to_end(&mut start)?;
@@ -228,7 +228,7 @@ impl Image {
             }
             member.finish()?;
         }
-        archive::finish(archive, config, self.layers.len(), &[])
+        archive::finish(archive, config, self.layers.len(), &self.tags)
     }
 
     fn copy_edited(&self, layer: &Layer, edits: &Edits, to: &mut impl Write) -> io::Result<()> {

@@ -37,7 +37,7 @@ pub struct ImageScreen {
 
 impl ImageScreen {
     /// `home` is the `HOME` of the profile's `env`, if that has one.
-    pub fn open(archive: &Path, home: Option<&str>) -> Result<Self> {
+    pub fn open(archive: &Path, workdir: &Path, home: Option<&str>) -> Result<Self> {
         let image = Image::open(archive).map_err(failed)?;
         let passwd = text_at(&image, "/etc/passwd".as_ref());
         let passwd = String::from_utf8_lossy(&passwd);
@@ -48,10 +48,11 @@ impl ImageScreen {
         let homes: BTreeSet<_> = homes.map(|home| image.resolve(home.as_ref())).collect();
 
         let others = [WORKDIR, "/home", "/tmp", "/var/tmp"].map(|it| image.resolve(it.as_ref()));
+        let others = others.into_iter().chain([image.resolve(workdir)]);
         let folders = homes.iter().filter(|home| home.parent().is_some()).cloned().chain(others);
         Ok(Self {
             archive: archive.into(),
-            workspace: image.resolve(WORKDIR.as_ref()),
+            workspace: image.resolve(workdir),
             folders: folders.collect(),
             homes,
             image,

@@ -1,0 +1,162 @@
+//! A sandbox whose root is an image.
+
+use sandboxer_guest::plan::ids::IdMap;
+use sandboxer_guest::plan::launch::{HOSTNAME, ImageRoot, Isolation, Launch};
+use serde::{Deserialize, Serialize};
+
+use super::NAME;
+use crate::backend::kit::process::{self, Storage, isolated};
+use crate::backend::kit::{image, launcher};
+use crate::backend::{Created, Ids, Purpose, SandboxContext, Started};
+use crate::host::ids;
+use crate::image::{Intake, Root, Stack, Store, Workspace};
+use crate::profile::{IdsChoice, NetworkMode};
+use crate::state::{Durability, ProcessStamp};
+use crate::{Error, ErrorCode, Result};
+
+#[derive(Serialize, Deserialize)]
+struct Handle {
+    /// Flattened, since the launcher reads the whole handle as the guest's stamp.
+    #[serde(flatten)]
+    guest: Option<ProcessStamp>,
+    root: String,
+}
+
+/// The handle of a root that has not been started yet.
+pub fn handle_of(root: &Root) -> serde_json::Value {
+    serde_json::json!(Handle { guest: None, root: root.name() })
+}
+
+pub fn store(context: &SandboxContext) -> Store {
+    Store(context.state_dir().clone())
+}
+
+pub fn root(context: &SandboxContext) -> Result<Root> {
+    let missing = || Error::new(ErrorCode::NotReady, "the sandbox has no files yet");
+    Ok(Root::at(
+        store(context),
+        context.dir(),
+        &context.handle::<Handle>().ok_or_else(missing)?.root,
+    ))
+}
+
+pub fn workspace(context: &SandboxContext) -> Workspace<'_> {
+    Workspace {
+        path: &context.plan().workdir,
+        has_repo: context.source().is_some(),
+        kept_from: None,
+    }
+}
+
+pub async fn create(context: &SandboxContext) -> Result<Created> {
+    let store = store(context);
+    let profile = context.profile();
+    let intake = Intake::with_ids(planned_ids(context)?, context.listener.clone());
+    let _shared = store.share().await?;
+    let stack = match context.snapshot() {
+        Some(storage) => with_ids(Stack::read(&storage.path())?, &store, &intake).await?,
+        None => {
+            let digest = store
+                .obtain(profile.image.as_deref().unwrap_or_default(), profile.pull, &intake)
+                .await?;
+            let mut stack = Stack::of_image(&store, digest, &intake).await?;
+            stack.start_has_base = !context.copy.is_pending();
+            stack
+        }
+    };
+    let config = store.config(&stack.files.image)?;
+    let workdir = image::workdir(context, config.workdir())?;
+    let workspace = Workspace { path: &workdir, ..workspace(context) };
+    let root =
+        Root::new(store.clone(), context.dir(), &stack, workspace, Durability::Unsynced).await?;
+    Storage::of(context)
+        .create_beside_image((stack.ids.users[0].first, stack.ids.groups[0].first))?;
+
+    let mut warnings = Vec::new();
+    if let (IdsChoice::Auto, true) = (profile.ids, stack.ids.is_single())
+        && let Err(error) = ids::range()
+    {
+        warnings.push(format!(
+            "only one user exists inside, so `chown`, `su` and most of apt will fail; {error}; the fix: {}",
+            error.hint().unwrap_or_default()
+        ));
+    }
+    let omits = store.unnamed(&stack.files.image)?.omits;
+    if !omits.is_empty() {
+        warnings.push(format!("these devices, or extended attributes of these files, are left out of the image: {omits:?}"));
+    }
+    let handle = handle_of(&root);
+    Ok(Created {
+        handle,
+        workdir: Some(workdir),
+        image_command: config.command(),
+        warnings,
+        ..Created::default()
+    })
+}
+
+fn planned_ids(context: &SandboxContext) -> Result<IdMap> {
+    if context.plan().ids == Ids::Single { ids::single() } else { ids::range() }
+}
+
+/// A snapshot's stack, for a sandbox with the ids of `intake`.
+pub async fn with_ids(stack: Stack, store: &Store, intake: &Intake) -> Result<Stack> {
+    // A range that has grown since still holds the old one.
+    if stack.ids.is_single() == intake.ids.is_single() {
+        return Ok(stack);
+    }
+    if stack.files.saved.is_empty() {
+        return Stack::of_image(store, stack.files.image, intake).await;
+    }
+    let word = if stack.ids.is_single() { Ids::Single } else { Ids::Range };
+    let message = format!("the snapshot's files have the owners of ids = \"{word}\"");
+    Err(Error::new(ErrorCode::Unsupported, message)
+        .with_hint("set that, or `commit` its sandbox and use the image"))
+}
+
+pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started> {
+    let store = store(context);
+    let (stack, files) = match (purpose, context.snapshot()) {
+        (Purpose::Work, _) => {
+            if launcher::has_started(context) {
+                launcher::kill(context).await?;
+            }
+            root(context)?.for_work(workspace(context)).await?
+        }
+        (Purpose::ReadFiles, None) => root(context)?.for_reading()?,
+        (Purpose::ReadFiles, Some(storage)) => {
+            let stack = Stack::read(&storage.path())?;
+            let files = stack.for_reading(&store, None);
+            (stack, files)
+        }
+    };
+    let config = store.config(&stack.files.image)?;
+    let share_network = purpose == Purpose::Work && context.network() == NetworkMode::Open;
+    let user = context.profile().user.as_deref().unwrap_or(config.user());
+    let state = context.state_dir();
+    let relative =
+        |path: std::path::PathBuf| path.strip_prefix(state.path()).unwrap_or(&path).into();
+    let texts = process::name_files(share_network).map(|(path, text)| (path.into(), text));
+    let root = ImageRoot {
+        sole_user: stack.ids.is_single().then(|| user.into()),
+        mapping: ids::mapping(stack.ids)?,
+        workdir: context.plan().workdir.clone().into(),
+        state_dir: state.path().into(),
+        guest: relative(state.guest()?),
+        root: files,
+        shm: Storage::of(context).shm.map(relative),
+        texts: texts.into(),
+        share_network,
+    };
+    let env = [("HOSTNAME", HOSTNAME)].into_iter().chain(config.env());
+    let env = env.map(|(name, value)| (name.into(), value.into())).collect();
+    let launch = Launch::new(Isolation::Image(root.into()), env);
+    let mut started = isolated::start_confined(NAME, context, purpose, launch, Vec::new()).await?;
+    if purpose == Purpose::Work {
+        started.handle["root"] = self::root(context)?.name().into();
+        started.image_user = Some(config.user().into());
+        started.enforced.ids = Some(context.plan().ids);
+        started.enforced.image = Some(stack.files.image.to_string());
+    }
+    Ok(started)
+}

@@ -1,0 +1,99 @@
+//! The role `layers`: see [`crate::plan::layers`].
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::fs::CWD;
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::UnshareFlags;
+
+use super::launch::ids;
+use super::launch::overlay::{Folders, STAGE, make_private};
+use crate::error::{Context, Fault};
+use crate::layer::{self, Merge, Report};
+use crate::plan::layers::{LayerJob, Layers, RootFs, Task};
+use crate::role::{Args, usage};
+use crate::sys;
+use crate::tree::{self, Force};
+
+const BUFFER: usize = 256 << 10;
+
+pub fn run(mut args: Args) -> Result<(), Fault> {
+    let job = serde_json::from_slice(args.required()?.as_encoded_bytes()).map_err(|_| usage())?;
+    serde_json::to_writer(io::stdout(), &work(job)).context(|| "cannot answer")?;
+    io::Write::flush(&mut io::stdout()).context(|| "cannot answer")
+}
+
+fn work(LayerJob { mapping, state_dir, task }: LayerJob) -> Result<Report, Fault> {
+    rustix::process::chdir(&state_dir).context(|| "cannot enter the state directory")?;
+    // A walk holds a descriptor for each layer at each depth.
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let output = match &task {
+        Task::Pack { to, .. } => {
+            Some(File::create_new(to).context(|| format!("cannot write {to:?}"))?)
+        }
+        _ => None,
+    };
+    // A root caller keeps its own id until `assume`, and with it the way through the state directory.
+    ids::enter(&mapping, 0)?;
+    match task {
+        Task::Unpack { to, limit } => {
+            enter(&to)?;
+            let mut tar = BufReader::with_capacity(BUFFER, io::stdin().lock());
+            let report = layer::unpack(&mut tar, "/".as_ref(), !mapping.ids.is_single(), limit)?;
+            // The host hashes all of it, also what follows the last entry.
+            io::copy(&mut tar, &mut io::sink()).context(|| "cannot read the layer")?;
+            Ok(report)
+        }
+        Task::Copy { from, to, limit } => {
+            let to = open(&to)?;
+            layer::copy(merge(from)?, to, limit)
+        }
+        Task::Pack { from, limit, .. } => layer::pack(
+            merge(from)?,
+            BufWriter::with_capacity(BUFFER, output.ok_or_else(usage)?),
+            limit,
+        ),
+        Task::Measure(layers) => layer::measure(merge(layers)?),
+        Task::Remove(path) => {
+            tree::remove(CWD, path.as_ref(), Force::Yes)
+                .context(|| format!("cannot remove {path:?}"))?;
+            Ok(Report::default())
+        }
+        Task::Probe(root) => probe(&root).map(|()| Report::default()),
+    }
+}
+
+fn open(path: &str) -> Result<OwnedFd, Fault> {
+    tree::open_folder(CWD, path).context(|| format!("cannot open the layer {path:?}"))
+}
+
+/// Opens the layers, and becomes the image's root.
+fn merge(Layers { trees, keeps_marks, only }: Layers) -> Result<Merge, Fault> {
+    let layers = trees.iter().map(|path| open(path)).collect::<Result<_, _>>()?;
+    ids::assume(0)?;
+    Ok(Merge { layers, keeps_marks, only })
+}
+
+/// Makes `root` all that this process can name, and becomes the image's root.
+fn enter(root: &RootFs) -> Result<(), Fault> {
+    sys::unshare(UnshareFlags::NEWNS).context(|| "cannot create namespaces")?;
+    make_private()?;
+    let folders = Folders::open(root)?;
+    ids::assume(0)?;
+    folders.mount()?;
+    let entered = rustix::process::chroot(STAGE).and_then(|()| rustix::process::chdir("/"));
+    entered.context(|| "cannot enter the layer")
+}
+
+/// Some filesystems can be mounted as an upper layer, and then take no mark of the overlay's.
+fn probe(root: &RootFs) -> Result<(), Fault> {
+    let RootFs::Overlay { upper, .. } = root else { return Err(usage()) };
+    layer::mark_opaque(open(upper)?).context(|| "cannot mark a folder")?;
+    enter(root)?;
+    let written = fs::create_dir("/probe").and_then(|()| fs::remove_dir(Path::new("/probe")));
+    written.context(|| "cannot write in an overlay")
+}

@@ -1,0 +1,123 @@
+//! The guest's end of a command's pipe or terminal.
+//!
+//! A `splice` holds its pipe's lock for as long as it waits on a socket, and every call on that pipe then
+//! waits too, even `close`. Only `poll` takes no lock. So where the workload may splice, the other calls
+//! are made on threads that may stall.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::pipe::PipeFlags;
+use tokio::net::unix::pipe::{Receiver, Sender};
+
+use crate::init::workers::Workers;
+use crate::wire::buffer;
+
+pub type Reader = Pipe<Receiver>;
+pub type Writer = Pipe<Sender>;
+
+pub struct Pipe<End: Send + Sync + 'static> {
+    /// Taken only when this is dropped.
+    end: Option<Arc<End>>,
+    threads: Option<Workers>,
+}
+
+impl<End: Send + Sync> Pipe<End> {
+    pub fn new(end: End, threads: Option<Workers>) -> Self {
+        Self { end: Some(Arc::new(end)), threads }
+    }
+
+    fn end(&self) -> &Arc<End> {
+        self.end.as_ref().expect("it has not been dropped")
+    }
+
+    /// Makes a call that takes the pipe's lock.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&End) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let Some(threads) = &self.threads else { return call(self.end()) };
+        let end = Arc::clone(self.end());
+        threads.run(move || Ok(call(&end))).await.map_err(io::Error::other)?
+    }
+}
+
+impl Reader {
+    /// A pipe to read from, and the end for the command.
+    pub fn open(threads: Option<Workers>) -> io::Result<(Self, OwnedFd)> {
+        let (ours, theirs) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        Ok((Self::new(Receiver::from_owned_fd_unchecked(ours)?, threads), theirs))
+    }
+
+    pub async fn readable(&self) -> io::Result<()> {
+        self.end().readable().await
+    }
+
+    /// [`take`](Self::take), for after [`readable`](Self::readable), which then waits again.
+    pub async fn take_if_ready(&self, limit: usize) -> io::Result<Bytes> {
+        let end = self.end();
+        if self.threads.is_none() {
+            return end.try_io(|| read(end, limit));
+        }
+        end.try_io(|| events(end))?;
+        self.take(limit).await
+    }
+
+    /// What the pipe holds now, up to `limit`, in a buffer no larger than it needs. Empty at its end.
+    pub async fn take(&self, limit: usize) -> io::Result<Bytes> {
+        // Most commands leave a pipe empty, which then needs no thread.
+        if self.threads.is_some() && events(self.end())? == PollFlags::HUP {
+            return Ok(Bytes::new());
+        }
+        self.call(move |end| read(end, limit)).await
+    }
+}
+
+impl Writer {
+    /// A pipe to write to, and the end for the command.
+    pub fn open(threads: Option<Workers>) -> io::Result<(Self, OwnedFd)> {
+        let (theirs, ours) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        Ok((Self::new(Sender::from_owned_fd(ours)?, threads), theirs))
+    }
+
+    pub async fn write_all(&self, mut data: Bytes) -> io::Result<()> {
+        while !data.is_empty() {
+            self.end().writable().await?;
+            let rest = data.clone();
+            match self.call(move |end| end.try_write(&rest)).await {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                written => data.advance(written?),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<End: Send + Sync> Drop for Pipe<End> {
+    fn drop(&mut self) {
+        if let (Some(end), Some(threads)) = (self.end.take(), &self.threads) {
+            let _ = threads.submit(Box::new(move || drop(end)));
+        }
+    }
+}
+
+/// Fails with `WouldBlock` if there are none.
+fn events(pipe: &Receiver) -> io::Result<PollFlags> {
+    let pipe = pipe.as_fd();
+    let mut polled = [PollFd::new(&pipe, PollFlags::IN)];
+    match rustix::event::poll(&mut polled, Some(&Timespec::default()))? {
+        0 => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(polled[0].revents()),
+    }
+}
+
+fn read(pipe: &Receiver, limit: usize) -> io::Result<Bytes> {
+    let held = rustix::io::ioctl_fionread(pipe)? as usize;
+    let mut chunk = buffer::take(held.clamp(1, limit));
+    rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut chunk))?;
+    Ok(buffer::lend(chunk))
+}

@@ -1,0 +1,100 @@
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use tar::EntryType::{self, Char, Directory, GNULongName, Link, Regular, Symlink};
+
+use super::*;
+
+const LIMIT: Amount = Amount { bytes: 8 << 20, entries: 100 };
+
+/// Each entry has a kind, a name, and its contents or its target. No name is checked.
+fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+    let mut tar = tar::Builder::new(Vec::new());
+    for (kind, name, text) in entries {
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_entry_type(*kind);
+        header.set_mode(0o755);
+        let is_link = matches!(kind, Link | Symlink);
+        let contents = if is_link { "" } else { text };
+        if is_link {
+            header.set_link_name_literal(text).unwrap();
+        }
+        header.set_size(contents.len() as u64);
+        header.set_cksum();
+        tar.append(&header, contents.as_bytes()).unwrap();
+    }
+    tar.into_inner().unwrap()
+}
+
+fn apply(root: &Path, entries: &[(EntryType, &str, &str)]) -> Result<Report, Fault> {
+    fs::create_dir_all(root).unwrap();
+    unpack(&tar(entries)[..], root, false, LIMIT)
+}
+
+#[test]
+fn no_name_link_or_whiteout_reaches_outside_the_root() {
+    let scratch = tempfile::tempdir().unwrap();
+    let outside = scratch.path().join("outside");
+    fs::create_dir(&outside).unwrap();
+    fs::write(outside.join("file"), "kept").unwrap();
+    let before = (outside.metadata().unwrap(), outside.join("file").metadata().unwrap());
+    let absolute = outside.to_str().unwrap();
+    for (number, target) in [absolute, "../outside", "a/../../outside"].into_iter().enumerate() {
+        let file = format!("{target}/file");
+        for (step, entries) in [
+            &[(Regular, &*file, "new")][..],
+            &[(Symlink, "l", target), (Regular, "l/file", "new")],
+            &[(Symlink, "l", target), (Regular, "l/.wh.file", "")],
+            &[(Symlink, "l", target), (Regular, "l/.wh..wh..opq", "")],
+            &[(Symlink, "l", &file), (Regular, "l", "new")],
+            &[(Symlink, "l", target), (Directory, "l", "")],
+            &[(Directory, "d", ""), (Directory, "d/file", ""), (Symlink, "d", target)],
+            &[(Link, "h", &file)],
+            &[(Symlink, "l", target), (Link, "h", "l/file")],
+            &[(Regular, ".wh...", "")],
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            let _ = apply(&scratch.path().join(format!("root-{number}-{step}")), entries);
+            let after = (outside.metadata().unwrap(), outside.join("file").metadata().unwrap());
+            let changed = |it: &fs::Metadata| (it.ino(), it.nlink(), it.ctime(), it.ctime_nsec());
+            assert_eq!(changed(&after.0), changed(&before.0), "{entries:?}");
+            assert_eq!(changed(&after.1), changed(&before.1), "{entries:?}");
+        }
+    }
+    let inside = scratch.path().join("root-0-1").join(&absolute[1..]).join("file");
+    assert_eq!(fs::read_to_string(inside).unwrap(), "new");
+}
+
+#[test]
+fn a_whiteout_spares_what_its_own_layer_has_made() {
+    let root = tempfile::tempdir().unwrap();
+    apply(root.path(), &[(Regular, "d/old", ""), (Regular, "d/e/old", ""), (Regular, "f", "")])
+        .unwrap();
+    let layer = [(Regular, "d/e/new", ""), (Regular, "d/.wh..wh..opq", ""), (Regular, ".wh.f", "")];
+    apply(root.path(), &layer).unwrap();
+    let exist = ["d/e/new", "d/e/old", "d/old", "f"].map(|path| root.path().join(path).exists());
+    assert_eq!(exist, [true, false, false, false]);
+}
+
+#[test]
+fn a_device_is_left_out_and_named() {
+    let root = tempfile::tempdir().unwrap();
+    let layer = [(Char, "dev/null", ""), (Char, "disk", ""), (Link, "again", "disk")];
+    assert_eq!(apply(root.path(), &layer).unwrap().omitted, ["/disk", "/again"]);
+    assert!(!root.path().join("disk").exists());
+}
+
+#[test]
+fn a_layer_that_is_cut_or_too_large_is_refused() {
+    let root = tempfile::tempdir().unwrap();
+    let whole = tar(&[(Regular, "file", &"x".repeat(2000))]);
+    let refusal = |tar: &[u8], limit| unpack(tar, root.path(), false, limit).unwrap_err();
+    assert_eq!(refusal(&whole[..1500], LIMIT).message, "it is cut short in \"file\"");
+    assert_eq!(refusal(&whole, Amount { bytes: 1999, ..LIMIT }).kind, FaultKind::TooLarge);
+    let long = tar(&[(GNULongName, "././@LongLink", &"x".repeat(2 << 20)), (Regular, "x", "")]);
+    assert!(refusal(&long, LIMIT).message.contains("1MiB of headers"));
+}

@@ -1,0 +1,446 @@
+//! Applying a tar, which is not trusted, to a root.
+//!
+//! Every link on the way to an entry is resolved here, within the root, and the entry's own name is
+//! never followed.
+
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
+use rustix::io::Errno;
+use tar::EntryType;
+
+use super::attributes::{self, Attributes, PAX_PREFIX};
+use super::{Amount, OPAQUE, Report, WHITEOUT};
+use crate::error::{Context, Fault, FaultKind};
+use crate::tree::{self, Force};
+
+/// The headers of one entry, with its long names and attributes, are read into memory.
+const MAX_HEADERS: u64 = 1 << 20;
+/// The names of all entries, and the attributes of folders, are kept until the end.
+const MAX_REMEMBERED: usize = 1 << 30;
+/// As many as Linux follows in one path.
+pub(super) const MAX_LINKS: usize = 40;
+const CHUNK: u64 = 256 << 10;
+
+/// Applies a layer to `root`. Unless `keeps_owners`, all that it makes is this process's.
+pub fn unpack(
+    tar: impl Read,
+    root: &Path,
+    keeps_owners: bool,
+    limit: Amount,
+) -> Result<Report, Fault> {
+    let allowance = Cell::new(MAX_HEADERS);
+    let mut archive = tar::Archive::new(Rationed { reader: tar, allowance: &allowance });
+    let mut unpacker = Unpacker { root: root.into(), keeps_owners, ..Unpacker::default() };
+    for entry in archive.entries().map_err(damaged)? {
+        let mut entry = entry.map_err(damaged)?;
+        allowance.set(u64::MAX);
+        unpacker.report.count(entry.size(), limit)?;
+        if entry.header().entry_type() != EntryType::XGlobalHeader {
+            unpacker.add(&mut entry)?;
+        }
+        io::copy(&mut entry, &mut io::sink()).map_err(damaged)?;
+        allowance.set(MAX_HEADERS);
+    }
+    unpacker.finish()
+}
+
+/// A reader that fails once it has given its allowance.
+struct Rationed<'a, R> {
+    reader: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.reader.read(buffer)?;
+        let left = self.allowance.get().checked_sub(length as u64);
+        self.allowance
+            .set(left.ok_or_else(|| io::Error::other("an entry has more than 1MiB of headers"))?);
+        Ok(length)
+    }
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Fault {
+    Fault::new(FaultKind::Invalid, cause.to_string())
+}
+
+/// What an entry's headers say.
+struct Metadata {
+    mode: Mode,
+    owner: (u64, u64),
+    modified: Timespec,
+    attributes: Attributes,
+    /// Whether it has attributes that are not among those.
+    has_others: bool,
+}
+
+impl Metadata {
+    fn of(entry: &mut tar::Entry<impl Read>) -> io::Result<Self> {
+        let header = entry.header();
+        // Some writers leave a number blank for 0.
+        let mut metadata = Self {
+            mode: Mode::from_raw_mode(header.mode().unwrap_or(0) & 0o7777),
+            owner: (header.uid().unwrap_or(0), header.gid().unwrap_or(0)),
+            modified: Timespec { tv_sec: header.mtime().unwrap_or(0) as i64, tv_nsec: 0 },
+            attributes: Vec::new(),
+            has_others: false,
+        };
+        for record in entry.pax_extensions()?.into_iter().flatten() {
+            // The tar library cannot read a value that holds a newline.
+            let Ok(record) = record else {
+                metadata.has_others = true;
+                continue;
+            };
+            match record.key_bytes().strip_prefix(PAX_PREFIX.as_bytes()) {
+                Some(name) if attributes::is_kept(name) => {
+                    metadata
+                        .attributes
+                        .push((OsString::from_vec(name.into()), record.value_bytes().into()));
+                }
+                // That one is the label which the builder's host gave to every file.
+                Some(name) => metadata.has_others |= name != b"security.selinux",
+                None if record.key_bytes() == b"mtime" => {
+                    metadata.modified =
+                        record.value().ok().and_then(parse_time).unwrap_or(metadata.modified);
+                }
+                None => {}
+            }
+        }
+        Ok(metadata)
+    }
+}
+
+/// Seconds, with any fraction.
+fn parse_time(text: &str) -> Option<Timespec> {
+    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let nanos: u32 = format!("{fraction:0<9.9}").parse().ok()?;
+    Some(Timespec { tv_sec: seconds.parse().ok()?, tv_nsec: nanos.into() })
+}
+
+/// Its paths are relative to the root, and have no link on their way.
+#[derive(Default)]
+struct Unpacker {
+    root: PathBuf,
+    keeps_owners: bool,
+    /// What this layer has made, and the folders above that. A whiteout spares them.
+    written: HashSet<PathBuf>,
+    /// What each folder gets at the end. A new entry would change its time, and inherit its ACL.
+    folders: HashMap<PathBuf, (Timespec, Attributes)>,
+    remembered: usize,
+    /// The folder of the last entry, as that named it and as it was resolved.
+    last_parent: Option<(PathBuf, PathBuf)>,
+    devices: HashSet<PathBuf>,
+    report: Report,
+}
+
+impl Unpacker {
+    fn add(&mut self, entry: &mut tar::Entry<impl Read>) -> Result<(), Fault> {
+        let named = clean(&entry.path_bytes());
+        // The root's own entry has no say, as in Docker.
+        let (Some(parent), Some(name)) = (named.parent(), named.file_name()) else { return Ok(()) };
+        // The private folders of AUFS.
+        if parent.iter().any(|name| name.as_bytes().starts_with(WHITEOUT)) {
+            return Ok(());
+        }
+        let action = || format!("cannot unpack {:?}", Path::new("/").join(&named));
+        if let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT).map(OsStr::from_bytes) {
+            if !tree::is_one_name(hidden) {
+                return Err(damaged(format_args!("{named:?} is a whiteout of no name")));
+            }
+            return self.white_out(parent, (name != OPAQUE).then_some(hidden)).context(action);
+        }
+        let metadata = Metadata::of(entry).map_err(damaged)?;
+        let path = self.make_parent(parent).context(action)?.join(name);
+        self.remember(&path);
+        self.make(entry, &path, metadata).map_err(|error| match error.downcast::<Fault>() {
+            Ok(fault) => fault,
+            Err(error) => Fault::os(action(), error),
+        })?;
+        if self.remembered > MAX_REMEMBERED {
+            return Err(Fault::new(
+                FaultKind::TooLarge,
+                "the names in a layer take more than 1GiB",
+            ));
+        }
+        Ok(())
+    }
+
+    fn make(
+        &mut self,
+        entry: &mut tar::Entry<impl Read>,
+        path: &Path,
+        metadata: Metadata,
+    ) -> io::Result<()> {
+        let full = self.root.join(path);
+        let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+        let mut is_whole = !metadata.has_others;
+        match entry.header().entry_type() {
+            // The oldest tars mark a folder only by the slash at the end of its name.
+            kind if kind.is_dir() || kind.is_file() && entry.path_bytes().ends_with(b"/") => {
+                self.make_folder(path, &metadata)?;
+            }
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let file = self.replacing(path, || File::create_new(&full))?;
+                fill(&file, entry, path)?;
+                self.set_owner(path, &metadata)?;
+                rustix::fs::fchmod(&file, metadata.mode)?;
+                is_whole &= attributes::write(&file, &metadata.attributes).is_ok();
+                rustix::fs::futimens(&file, &times(metadata.modified))?;
+            }
+            EntryType::Symlink => {
+                self.replacing(path, || symlink(OsStr::from_bytes(&target), &full))?;
+                self.set_owner(path, &metadata)?;
+                set_time(&full, metadata.modified)?;
+            }
+            EntryType::Link => {
+                let first = clean(&target);
+                let folder = self.resolve(first.parent().unwrap_or(&first))?;
+                let first = folder.join(first.file_name().unwrap_or_default());
+                if self.devices.contains(&first) {
+                    is_whole = false;
+                } else if first != path {
+                    let first = self.root.join(first);
+                    self.replacing(path, || fs::hard_link(&first, &full))?;
+                }
+            }
+            EntryType::Fifo => {
+                let make =
+                    || Ok(rustix::fs::mknodat(CWD, &full, FileType::Fifo, Mode::empty(), 0)?);
+                self.replacing(path, make)?;
+                self.set_owner(path, &metadata)?;
+                rustix::fs::chmod(&full, metadata.mode)?;
+                set_time(&full, metadata.modified)?;
+            }
+            // A user namespace can make no device. Those in `/dev` would be mounted over.
+            _ => {
+                self.remove(path)?;
+                self.devices.insert(path.into());
+                is_whole = path.starts_with("dev");
+            }
+        }
+        if !is_whole {
+            self.report.omit(path);
+        }
+        Ok(())
+    }
+
+    /// A folder that is there keeps its entries.
+    fn make_folder(&mut self, path: &Path, metadata: &Metadata) -> io::Result<()> {
+        let full = self.root.join(path);
+        if full.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+            let folder = tree::open_folder(CWD, &full)?;
+            for (name, _) in attributes::read(&folder)? {
+                rustix::fs::fremovexattr(&folder, name)?;
+            }
+        } else {
+            self.replacing(path, || fs::create_dir(&full))?;
+        }
+        self.set_owner(path, metadata)?;
+        rustix::fs::chmod(&full, metadata.mode)?;
+        let sizes = metadata.attributes.iter().map(|(name, value)| name.len() + value.len());
+        self.remembered += sizes.sum::<usize>();
+        self.folders.insert(path.into(), (metadata.modified, metadata.attributes.clone()));
+        Ok(())
+    }
+
+    fn set_owner(
+        &self,
+        path: &Path,
+        Metadata { owner: (uid, gid), .. }: &Metadata,
+    ) -> io::Result<()> {
+        if !self.keeps_owners {
+            return Ok(());
+        }
+        // The largest number would mean "unchanged".
+        let id = |id: u64| Some(id.min(u64::from(u32::MAX - 1)) as u32);
+        match lchown(self.root.join(path), id(*uid), id(*gid)) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                let message =
+                    format!("{path:?} belongs to {uid}:{gid}, which is past the range of ids");
+                Err(io::Error::other(Fault::new(FaultKind::Unsupported, message)))
+            }
+            changed => changed,
+        }
+    }
+
+    /// Runs `make`, and again if something had to be removed from `path` first.
+    fn replacing<T>(&mut self, path: &Path, make: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        match make() {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                self.remove(path)?;
+                make()
+            }
+            made => made,
+        }
+    }
+
+    fn remove(&mut self, path: &Path) -> io::Result<()> {
+        // It may have been on the way there.
+        self.last_parent = None;
+        match tree::remove(CWD.as_fd(), self.root.join(path).as_os_str(), Force::No) {
+            Err(Errno::NOENT) => Ok(()),
+            removed => Ok(removed?),
+        }
+    }
+
+    fn remember(&mut self, path: &Path) {
+        for path in path.ancestors() {
+            if !self.written.insert(path.into()) {
+                break;
+            }
+            // Once for `written`, and once for `folders` or `devices`.
+            self.remembered += 2 * path.as_os_str().len();
+        }
+    }
+
+    /// Removes from `folder` what the layers below have at `name`, or with no name all that they have.
+    fn white_out(&mut self, folder: &Path, name: Option<&OsStr>) -> io::Result<()> {
+        let folder = self.resolve(folder)?;
+        let mut pending = match name {
+            Some(name) if self.keep_time(&folder) => vec![folder.join(name)],
+            _ => self.children(&folder)?,
+        };
+        while let Some(path) = pending.pop() {
+            if self.written.contains(&path) {
+                pending.extend(self.children(&path)?);
+            } else {
+                self.remove(&path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing, unless `path` is a folder.
+    fn children(&mut self, path: &Path) -> io::Result<Vec<PathBuf>> {
+        if !self.keep_time(path) {
+            return Ok(Vec::new());
+        }
+        let names = tree::names(tree::open_folder(CWD, self.root.join(path))?)?;
+        Ok(names.iter().map(|name| path.join(name)).collect())
+    }
+
+    /// Notes the time of a folder that is about to change. Says whether `path` is one.
+    fn keep_time(&mut self, path: &Path) -> bool {
+        let found = self.root.join(path).symlink_metadata();
+        let Some(folder) = found.ok().filter(fs::Metadata::is_dir) else { return false };
+        let modified = Timespec { tv_sec: folder.mtime(), tv_nsec: folder.mtime_nsec() };
+        self.folders.entry(path.into()).or_insert((modified, Vec::new()));
+        true
+    }
+
+    /// Resolves the folder of an entry. A tar need not have an entry for that.
+    fn make_parent(&mut self, named: &Path) -> io::Result<PathBuf> {
+        if let Some((_, resolved)) = self.last_parent.as_ref().filter(|(last, _)| last == named) {
+            return Ok(resolved.clone());
+        }
+        let resolved = self.resolve(named)?;
+        if !self.keep_time(&resolved) {
+            fs::create_dir_all(self.root.join(&resolved)).map_err(|error| match error.kind() {
+                io::ErrorKind::AlreadyExists => Errno::NOTDIR.into(),
+                _ => error,
+            })?;
+        }
+        self.last_parent = Some((named.into(), resolved.clone()));
+        Ok(resolved)
+    }
+
+    /// Follows the links in `path` as a process in the root would. What it leads to need not exist.
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        resolve(path, |path| Ok(fs::read_link(self.root.join(path)).ok()))
+    }
+
+    fn finish(mut self) -> Result<Report, Fault> {
+        for (path, (modified, attributes)) in std::mem::take(&mut self.folders) {
+            // A later entry may have put a link in its place, or on the way to it.
+            if self.resolve(&path).is_ok_and(|resolved| resolved == path)
+                && let Ok(folder) = tree::open_folder(CWD, self.root.join(&path))
+            {
+                if attributes::write(&folder, &attributes).is_err() {
+                    self.report.omit(&path);
+                }
+                rustix::fs::futimens(&folder, &times(modified))
+                    .context(|| format!("cannot unpack {path:?}"))?;
+            }
+        }
+        Ok(self.report)
+    }
+}
+
+/// `path`, relative to a root that it cannot leave, with each link replaced by what `read_link` gives.
+pub(super) fn resolve(
+    path: &Path,
+    read_link: impl Fn(&Path) -> io::Result<Option<PathBuf>>,
+) -> io::Result<PathBuf> {
+    let mut resolved = PathBuf::new();
+    let mut pending: Vec<OsString> = path.iter().rev().map(Into::into).collect();
+    let mut links = 0..MAX_LINKS;
+    while let Some(name) = pending.pop() {
+        match name.as_bytes() {
+            b"/" => resolved.clear(),
+            b"." => {}
+            b".." => _ = resolved.pop(),
+            _ => {
+                resolved.push(name);
+                if resolved.as_os_str().len() >= libc::PATH_MAX as usize {
+                    return Err(Errno::NAMETOOLONG.into());
+                }
+                if let Some(target) = read_link(&resolved)? {
+                    links.next().ok_or(Errno::LOOP)?;
+                    resolved.pop();
+                    pending.extend(target.iter().rev().map(Into::into));
+                }
+            }
+        }
+    }
+    Ok(resolved)
+}
+
+/// A name in a tar, relative to the root. As in Docker, `..` is taken as text, and stops at the root.
+fn clean(name: &[u8]) -> PathBuf {
+    let mut path = PathBuf::new();
+    for component in Path::new(OsStr::from_bytes(name)).components() {
+        match component {
+            Component::Normal(name) => path.push(name),
+            Component::ParentDir => _ = path.pop(),
+            _ => {}
+        }
+    }
+    path
+}
+
+/// Writes an entry's contents, with holes for long runs of zeros.
+fn fill(mut file: &File, entry: &mut tar::Entry<impl Read>, path: &Path) -> io::Result<()> {
+    let size = entry.size();
+    let mut chunk = vec![0; size.min(CHUNK) as usize];
+    let mut left = size;
+    while left > 0 {
+        let chunk = &mut chunk[..left.min(CHUNK) as usize];
+        let cut = |_| io::Error::other(damaged(format_args!("it is cut short in {path:?}")));
+        entry.read_exact(chunk).map_err(cut)?;
+        left -= chunk.len() as u64;
+        if tree::is_hole(chunk) {
+            file.seek_relative(chunk.len() as i64)?;
+            file.set_len(size - left)?;
+        } else {
+            io::Write::write_all(&mut file, chunk)?;
+        }
+    }
+    Ok(())
+}
+
+fn times(modified: Timespec) -> Timestamps {
+    Timestamps { last_access: modified, last_modification: modified }
+}
+
+fn set_time(path: &Path, modified: Timespec) -> rustix::io::Result<()> {
+    rustix::fs::utimensat(CWD, path, &times(modified), AtFlags::SYMLINK_NOFOLLOW)
+}
