@@ -22,6 +22,7 @@ class Containers(Rig):
 
     def prepare(self):
         images.debian_image()
+        images.task_image()
         images.one_program_tar()
 
     def start(self, scratch):

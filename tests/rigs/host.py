@@ -18,13 +18,15 @@ class Host(Rig):
 class Image(Rig):
     """`namespace` with an image, which the tests import from the archives that they are given."""
 
-    packages = (*images.PACKAGES, "uidmap")
+    packages = (*images.PACKAGES, "uidmap", "dpkg-dev")
 
     def prepare(self):
         self.files = {
             "SANDBOXER_TEST_IMAGE_ARCHIVE": images.debian_image(),
             "SANDBOXER_TEST_ONE_PROGRAM_ARCHIVE": images.one_program_image(),
             "SANDBOXER_TEST_AWKWARD_ARCHIVE": images.awkward_image(),
+            "SANDBOXER_TEST_TASK_ARCHIVE": images.task_image(),
+            "SANDBOXER_TEST_PACKAGES": images.server_packages(),
         }
 
     def start(self, scratch):
@@ -43,17 +45,16 @@ class Image(Rig):
 class Registry(Image):
     """The same in a network with no way out, where a registry holds the image."""
 
-    packages = (*Image.packages, "iproute2", "docker-registry", "skopeo", "curl", "dpkg-dev")
+    packages = (*Image.packages, "iproute2", "docker-registry", "skopeo", "curl", "umoci")
 
     def prepare(self):
         super().prepare()
         images.debian_layout()
-        self.files["SANDBOXER_TEST_PACKAGES"] = images.server_packages()
 
     def start(self, scratch):
         network = make_network()
         registry.start(scratch, network)
         registry.push_debian(network)
         os.environ["SANDBOXER_TEST_REGISTRY"] = registry.REGISTRY
-        _, user = super().start(scratch)
-        return f'backend = "namespace"\nimage = "{registry.DEBIAN}"\n', [*network, *user]
+        profile, user = super().start(scratch)
+        return profile, [*network, *user]

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import json
+import os
 import tarfile
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ PACKAGES = ("mmdebstrap", "busybox-static", "debian-archive-keyring")
 DEBIAN = "localhost/sandboxer-test/debian"
 ONE_PROGRAM = "localhost/sandboxer-test/one-program"
 AWKWARD = "localhost/sandboxer-test/awkward"
+TASK = "localhost/sandboxer-test/task"
 
 # What an image can do to get in the way.
 AWKWARD_CONFIG = [
@@ -109,6 +111,28 @@ def awkward_image():
     )
 
 
+def task_image(tag="latest"):
+    """As a benchmark's image is: with the task's files in its WORKDIR, and a command."""
+
+    def build(path):
+        with tempfile.TemporaryDirectory() as scratch:
+            root, layer = Path(scratch, "root"), Path(scratch, "layer.tar")
+            for folder in ("bin", "app/sub", "tmp"):
+                (root / folder).mkdir(parents=True)
+            run("cp", "/bin/busybox", root / "bin")
+            for name in run("/bin/busybox", "--list").split():
+                if name != "busybox":
+                    (root / "bin" / name).symlink_to("busybox")
+            for name in ("task", "sub/data"):
+                (root / "app" / name).write_text("of the image\n")
+            os.chown(root / "app/sub/data", 123, 456)
+            run("tar", "--numeric-owner", "-cf", layer, "-C", root, ".")
+            command = {"Entrypoint": ["sh", "-c"], "Cmd": ["pwd >>/started; exec sleep 600"]}
+            as_image(layer, TASK, path, tag, WorkingDir="/app", **command)
+
+    return cached(f"task-image-{tag}.tar", build)
+
+
 def split_into_layers(root, folder):
     """Divides the tar `root` by LAYER_FOLDERS, and gives the parts, bottom first."""
     paths = [folder / f"{number}.tar" for number in range(len(LAYER_FOLDERS) + 1)]
@@ -157,8 +181,9 @@ def server_packages():
 
 def load(engine):
     """Imports the images, with `engine` as the start of the command line."""
-    with open(debian_image(), "rb") as file:
-        run(*engine, "load", stdin=file, cwd="/")
+    for archive in (debian_image(), task_image()):
+        with open(archive, "rb") as file:
+            run(*engine, "load", stdin=file, cwd="/")
     changes = [f"--change={change}" for change in AWKWARD_CONFIG]
     for archive, name, options in [
         (one_program_tar(), ONE_PROGRAM, []),

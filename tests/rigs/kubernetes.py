@@ -89,7 +89,7 @@ class Cluster(Rig):
 
     def prepare(self):
         self.programs = conda("kubernetes", *PROGRAMS) / "bin"
-        self.images = [images.debian_image(), *small_images()]
+        self.images = [images.debian_image(), images.task_image("1"), *small_images()]
 
     def start(self, scratch):
         self.prepare()

@@ -187,8 +187,11 @@ impl Store {
             for (index, diff_id) in diff_ids.iter().enumerate() {
                 let Some(blob) = blobs.recv().await else { break };
                 let key = &layers.keys[index.min(layers.keys.len() - 1)];
-                // A new blob is checked by unpacking it.
+                // A new blob is checked by unpacking it, and is not needed if another pull has been quicker.
                 let is_new = blob.starts_with(staging);
+                if is_new && is_whole {
+                    continue;
+                }
                 let layer = match is_whole || layers.is_overlay && is_stored(key) && !is_new {
                     true => self.folder(LAYERS).join(key),
                     false => job.unpack(&blob, diff_id, key, &trees).await?,

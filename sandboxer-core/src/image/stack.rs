@@ -93,10 +93,10 @@ impl Stack {
     /// Its files, with any `upper` folder over them, for a guest that only reads.
     pub(crate) fn for_reading(&self, store: &Store, upper: Option<String>) -> RootFs {
         let mut lower = self.trees(store);
-        lower.extend(upper);
-        match self.is_overlay {
-            true => RootFs::Throwaway { lower },
-            false => RootFs::Plain(lower.pop().unwrap_or_default()),
+        match (self.is_overlay, upper) {
+            (true, upper) => RootFs::Throwaway { lower: lower.into_iter().chain(upper).collect() },
+            (false, Some(own)) => RootFs::Plain(own),
+            (false, None) => RootFs::ReadOnly(lower.pop().unwrap_or_default()),
         }
     }
 

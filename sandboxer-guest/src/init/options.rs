@@ -37,7 +37,7 @@ pub struct Options {
     pub runner: bool,
     /// Set `no_new_privs` and the seccomp filter.
     pub confine: bool,
-    /// The workload has a system of its own: allow `chroot`, 32-bit programs, and splicing to a pipe.
+    /// The workload has a system of its own: allow `chroot`, 32-bit programs, and `sendfile` to a pipe.
     pub system: bool,
     /// Have the filter also refuse set-user-id and set-group-id modes.
     pub no_set_id: bool,

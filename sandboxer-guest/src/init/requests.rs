@@ -35,7 +35,7 @@ pub struct Guest {
     memory: Cell<Memory>,
     neighbour: Option<(u32, u32)>,
     max_processes: Option<u64>,
-    may_splice: bool,
+    has_system: bool,
     claimed: OnceCell<Claimed>,
 }
 
@@ -48,7 +48,7 @@ impl Guest {
             memory: Cell::new(memory),
             neighbour: options.neighbour,
             max_processes: options.max_processes,
-            may_splice: options.system,
+            has_system: options.system,
             claimed: OnceCell::new(),
         })
     }
@@ -280,14 +280,16 @@ impl Guest {
         self.watchdog.expire_in(claim.deadline)?;
         let reaper = Rc::clone(&self.reaper);
         let claimed =
-            Claimed::new(&claim, reaper, self.memory.take(), self.max_processes, self.may_splice)
+            Claimed::new(&claim, reaper, self.memory.take(), self.max_processes, self.has_system)
                 .await?;
         let _ = self.claimed.set(claimed);
         spawn_local(Rc::clone(self).monitor());
-        // A cgroup's limit, unlike `max_processes`, holds the guest too.
-        if claim.limits.pids.is_some() && claim.limits.pids != self.max_processes {
-            // The thread stays, and serves file calls when the workload leaves no room for one.
-            self.workers.run(|| Ok(())).await?;
+        // A cgroup's limit holds the guest too, and so does that on the user namespace of an image.
+        if claim.limits.pids.is_some()
+            && (claim.limits.pids != self.max_processes || self.has_system)
+        {
+            // The thread serves file calls when the workload leaves no room for one.
+            self.workers.keep_one()?;
         }
         let ready = async {
             stream.send(&Message::Done).await?;

@@ -38,7 +38,12 @@ impl<W: Write> Packer<W> {
         let time = format!("{}.{:09}", node.stat.st_mtime, node.stat.st_mtime_nsec);
         let mut records = vec![("mtime".to_owned(), time.into_bytes())];
         for (name, value) in attributes::read(file)? {
-            match name.to_str().filter(|name| !name.contains('=')) {
+            // Some readers, the one here among them, take a newline for the end of a record. What follows could
+            // pass for the entry's path.
+            match name
+                .to_str()
+                .filter(|name| !name.contains(['=', '\n']) && !value.contains(&b'\n'))
+            {
                 Some(name) => records.push((format!("{PAX_PREFIX}{name}"), value)),
                 None => self.report.omit(node.path),
             }

@@ -98,3 +98,15 @@ fn a_layer_that_is_cut_or_too_large_is_refused() {
     let long = tar(&[(GNULongName, "././@LongLink", &"x".repeat(2 << 20)), (Regular, "x", "")]);
     assert!(refusal(&long, LIMIT).message.contains("1MiB of headers"));
 }
+
+#[test]
+fn an_attribute_cannot_pass_for_an_entrys_path() {
+    let root = tempfile::tempdir().unwrap();
+    let mut forged = tar::Builder::new(Vec::new());
+    forged.append_pax_extensions([("SCHILY.xattr.user.x", &b"\n15 path=passwd\n"[..])]).unwrap();
+    let forged = [forged.get_ref().clone(), tar(&[(Regular, "file", "")])].concat();
+    assert!(
+        unpack(&forged[..], root.path(), false, LIMIT).unwrap_err().message.contains("two ways")
+    );
+    assert_eq!(root.path().read_dir().unwrap().count(), 0);
+}

@@ -39,7 +39,7 @@ pub fn unpack(
 ) -> Result<Report, Fault> {
     let allowance = Cell::new(MAX_HEADERS);
     let mut archive = tar::Archive::new(Rationed { reader: tar, allowance: &allowance });
-    let mut unpacker = Unpacker { root: root.into(), keeps_owners, ..Unpacker::default() };
+    let mut unpacker = Unpacker { root: root.into(), keeps_owners, limit, ..Unpacker::default() };
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
         allowance.set(u64::MAX);
@@ -94,12 +94,18 @@ impl Metadata {
             attributes: Vec::new(),
             has_others: false,
         };
+        let mut is_out_of_step = false;
         for record in entry.pax_extensions()?.into_iter().flatten() {
-            // The tar library cannot read a value that holds a newline.
+            // The tar library takes a newline in a value for its end, and what follows for further records.
             let Ok(record) = record else {
-                metadata.has_others = true;
+                is_out_of_step = true;
                 continue;
             };
+            if is_out_of_step
+                && matches!(record.key(), Ok("path" | "linkpath" | "size" | "uid" | "gid"))
+            {
+                return Err(io::Error::other("an entry's extended header can be read in two ways"));
+            }
             match record.key_bytes().strip_prefix(PAX_PREFIX.as_bytes()) {
                 Some(name) if attributes::is_kept(name) => {
                     metadata
@@ -115,6 +121,7 @@ impl Metadata {
                 None => {}
             }
         }
+        metadata.has_others |= is_out_of_step;
         Ok(metadata)
     }
 }
@@ -131,6 +138,7 @@ fn parse_time(text: &str) -> Option<Timespec> {
 struct Unpacker {
     root: PathBuf,
     keeps_owners: bool,
+    limit: Amount,
     /// What this layer has made, and the folders above that. A whiteout spares them.
     written: HashSet<PathBuf>,
     /// What each folder gets at the end. A new entry would change its time, and inherit its ACL.
@@ -144,6 +152,7 @@ struct Unpacker {
 
 impl Unpacker {
     fn add(&mut self, entry: &mut tar::Entry<impl Read>) -> Result<(), Fault> {
+        let metadata = Metadata::of(entry).map_err(damaged)?;
         let named = clean(&entry.path_bytes());
         // The root's own entry has no say, as in Docker.
         let (Some(parent), Some(name)) = (named.parent(), named.file_name()) else { return Ok(()) };
@@ -158,7 +167,6 @@ impl Unpacker {
             }
             return self.white_out(parent, (name != OPAQUE).then_some(hidden)).context(action);
         }
-        let metadata = Metadata::of(entry).map_err(damaged)?;
         let path = self.make_parent(parent).context(action)?.join(name);
         self.remember(&path);
         self.make(entry, &path, metadata).map_err(|error| match error.downcast::<Fault>() {
@@ -208,6 +216,11 @@ impl Unpacker {
                 if self.devices.contains(&first) {
                     is_whole = false;
                 } else if first != path {
+                    // An overlay copies a file of a lower layer in order to link to it.
+                    if !self.written.contains(&first) {
+                        let size = self.root.join(&first).symlink_metadata()?.len();
+                        self.report.count(size, self.limit).map_err(io::Error::other)?;
+                    }
                     let first = self.root.join(first);
                     self.replacing(path, || fs::hard_link(&first, &full))?;
                 }
@@ -293,10 +306,14 @@ impl Unpacker {
     }
 
     fn remember(&mut self, path: &Path) {
+        let mut is_parent = false;
         for path in path.ancestors() {
             if !self.written.insert(path.into()) {
                 break;
             }
+            // A folder that has no entry of its own is made all the same.
+            self.report.amount.entries += u64::from(is_parent);
+            is_parent = true;
             // Once for `written`, and once for `folders` or `devices`.
             self.remembered += 2 * path.as_os_str().len();
         }
@@ -359,6 +376,7 @@ impl Unpacker {
     }
 
     fn finish(mut self) -> Result<Report, Fault> {
+        self.report.count(0, self.limit)?;
         for (path, (modified, attributes)) in std::mem::take(&mut self.folders) {
             // A later entry may have put a link in its place, or on the way to it.
             if self.resolve(&path).is_ok_and(|resolved| resolved == path)

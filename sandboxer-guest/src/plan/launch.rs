@@ -115,6 +115,8 @@ pub struct ImageRoot {
     pub root: RootFs,
     /// A folder for `/dev/shm`, in place of memory.
     pub shm: Option<OsString>,
+    /// The controllers in which the sandbox has a cgroup of its own.
+    pub controllers: Vec<String>,
     /// Paths inside, and the text that is shown at each.
     pub texts: Vec<(String, String)>,
     /// Whether it stays in the host's network namespace.

@@ -59,6 +59,8 @@ pub struct Layers {
 pub enum RootFs {
     /// One folder with all of it.
     Plain(String),
+    /// The same, for a folder that must never change.
+    ReadOnly(String),
     /// `work` is empty, and on the filesystem of `upper`.
     Overlay { lower: Vec<String>, upper: String, work: String },
     /// An overlay whose writes go to a little memory, and are thrown away.

@@ -46,8 +46,15 @@ async fn a_container_has_the_caps_that_its_status_names(t: &Fixture) -> Result<(
     assert!((1024..=32_768).contains(&pids) && limits.min_free_disk > Some(0), "{limits:?}");
     let size = sh(&sandbox, "echo $(($(stat -f -c '%b * %S' /dev/shm)))").await?;
     assert_eq!(Some(size.trim().parse()?), limits.shm);
-    if t.can(Capability::Limits) {
-        let in_cgroup = "cd /sys/fs/cgroup; cat pids.max 2>/dev/null || cat pids/pids.max";
+    let in_cgroup = "cd /sys/fs/cgroup; cat pids.max 2>/dev/null || cat pids/pids.max";
+    // It has a cgroup only for a limit that is asked for.
+    if t.target.has_layers {
+        let limited = t.create().set("limits.pids", "77").await?;
+        let look = format!(
+            "{in_cgroup}; echo 99 | tee pids.max pids/pids.max >/dev/null 2>&1; {in_cgroup}"
+        );
+        assert_eq!(sh(&limited, &look).await?, "77\n77\n");
+    } else if t.can(Capability::Limits) {
         assert_eq!(sh(&sandbox, in_cgroup).await?, format!("{pids}\n"));
         return Ok(());
     }

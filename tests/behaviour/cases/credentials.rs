@@ -145,6 +145,7 @@ async fn a_home_folder_gives_none_of_its_hidden_entries(t: &Fixture) -> Result<(
 
 async fn another_state_directory_is_withheld(t: &Fixture) -> Result<()> {
     let repo = t.folder("repo", "mkdir -p docs/sandboxes; touch docs/sandboxes/page").await?;
+    store::seed(&repo.join("state"))?;
     let other = t.create().state_dir(repo.join("state")).set("env.KEY", "s3cret").await?;
     let sandbox = t.create().repo(&repo).await;
     other.destroy().await?;

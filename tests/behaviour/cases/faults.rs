@@ -96,7 +96,7 @@ async fn a_kill_at_any_moment_loses_nothing_and_leaves_nothing(t: &Fixture) -> R
 }
 
 fn has_engine(t: &Fixture) -> bool {
-    t.can(Capability::Images)
+    t.can(Capability::Images) && !t.target.has_layers
 }
 
 #[derive(Default)]

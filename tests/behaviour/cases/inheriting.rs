@@ -216,7 +216,10 @@ async fn an_export_has_no_secret_unless_asked_to(t: &Fixture) -> Result<()> {
     let snapshot = sandbox.snapshot().kind(SnapKind::Filesystem).await?;
     let plain = t.broker.export_snapshot(&snapshot, t.path("plain")).await?;
     t.broker.export_snapshot(&snapshot, t.path("whole")).with_secrets(true).await?;
-    let withheld = ".env .env.local .git/config env.DB_PASSWORD ~/.aws ~/.config/git/config";
+    let withheld = match t.target.has_layers {
+        true => ".env .env.local .git/config /root/.aws /root/.config/git/config env.DB_PASSWORD",
+        false => ".env .env.local .git/config env.DB_PASSWORD ~/.aws ~/.config/git/config",
+    };
     assert_eq!(plain.withheld.join(" "), withheld);
 
     let search = r#"{

@@ -41,7 +41,9 @@ async fn merge_home(sandbox: &Sandbox) -> sandboxer_core::Result<()> {
 async fn a_kill_in_a_sync_a_merge_a_stop_or_a_resume_loses_nothing(t: &Fixture) -> Result<()> {
     let repo = t.folder("repo", "for i in $(seq 20); do seq 9 >f$i; done").await?;
     let sandbox = t.create().repo(repo).name("days").detach(true).await?;
-    let rounds = kills().unwrap_or(if t.can(Capability::Images) { 4 } else { 28 }) as usize;
+    let rounds =
+        kills().unwrap_or(if t.can(Capability::Images) && !t.target.has_layers { 4 } else { 28 })
+            as usize;
     let mut random = fastrand::Rng::with_seed(1);
     let mut lengths = BTreeMap::<_, Duration>::new();
     for (round, verb) in VERBS.into_iter().cycle().take(VERBS.len() + rounds).enumerate() {

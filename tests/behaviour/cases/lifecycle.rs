@@ -32,7 +32,15 @@ async fn the_status_has_the_documented_shape(t: &Fixture) -> Result<()> {
         keys(json!(build_reachability_report(&status))),
         "sandbox_id state reachability execution"
     );
-    assert_eq!(keys(json!(status.enforced)), "isolation network seccomp guest_protected limits");
+    let more = match (t.target.has_layers, t.can(Capability::Accounts)) {
+        (true, _) => " ids image",
+        (false, true) => " ids",
+        (false, false) => "",
+    };
+    assert_eq!(
+        keys(json!(status.enforced)),
+        format!("isolation network seccomp guest_protected limits{more}")
+    );
     assert_eq!(
         json!(status.identity),
         json!({"actor": "user", "project": "default", "session_id": null, "run_id": null})

@@ -29,6 +29,7 @@ mod isolation;
 mod keeping;
 mod killing;
 mod kubernetes;
+mod layers;
 mod lifecycle;
 mod limits;
 mod machines;
@@ -42,6 +43,8 @@ mod processes;
 mod pulling;
 mod refusals;
 mod resuming;
+mod root_inside;
+mod settings;
 mod sharing_state;
 mod snapshots;
 mod ssh;
@@ -83,7 +86,10 @@ pub fn on_every_backend() -> Vec<Case> {
         inside::cases,
         isolation::cases,
         killing::cases,
+        layers::cases,
         lifecycle::cases,
+        root_inside::cases,
+        settings::cases,
         limits::cases,
         members::cases,
         network::cases,

@@ -13,13 +13,14 @@ cases! {
 async fn a_snapshot_that_lacks_the_rest_of_the_root_says_so(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     let can_write_elsewhere = sandbox.exec(["touch", "/etc/installed"]).await?.ok();
+    let lacks_some = can_write_elsewhere && !t.target.has_layers;
     let snapshot = sandbox.snapshot().kind(SnapKind::Filesystem).await?;
-    assert_eq!(snapshot.omits, Vec::from_iter(can_write_elsewhere.then_some(Path::new("/"))));
+    assert_eq!(snapshot.omits, Vec::from_iter(lacks_some.then_some(Path::new("/"))));
     assert_eq!(sandbox.rollback(&snapshot).await?.omits, snapshot.omits);
 
     let mut take = t.cli("snapshot", &[sandbox.id().as_str(), "--kind", "filesystem"]);
     let (_, _, stderr) = take.finish().await?;
-    assert_eq!(stderr.contains("omits all but the workspace"), can_write_elsewhere, "{stderr}");
+    assert_eq!(stderr.contains("omits all but the workspace"), lacks_some, "{stderr}");
 
     // A fork takes the default kind, which on an engine is the whole container.
     let fork = sandbox.fork().await?;

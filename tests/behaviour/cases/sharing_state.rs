@@ -41,7 +41,8 @@ async fn nothing_done_in_a_copy_of_the_state_touches_the_original(t: &Fixture) -
     let copied = copy.attach(sandbox.id(), Identity::default())?;
     fails(copied.exec(["true"]).await, ErrorCode::NotReady);
     let pulled = copied.download("work", t.path("work")).await;
-    assert_eq!(pulled.is_ok(), sandbox.status().await?.reachability.workspace_dir.is_some());
+    let is_on_this_host = sandbox.status().await?.reachability.workspace_dir.is_some();
+    assert_eq!(pulled.is_ok(), is_on_this_host || t.target.has_layers);
     copied.destroy().await?;
     assert_eq!(copied.status().await?.state, State::Destroyed);
 

@@ -83,7 +83,11 @@ async fn a_missing_repo_creates_nothing(t: &Fixture) -> Result<()> {
     let error = fails(t.create().repo(t.path("missing")).await, ErrorCode::FileNotFound);
     assert!(error.message().contains("missing"), "{error}");
     fails(t.create().repo("/etc/passwd").await, ErrorCode::NotADirectory);
-    assert!(!t.broker.state_dir().exists());
+    // It has nothing but any images that the case was given.
+    assert_eq!(
+        t.broker.state_dir().read_dir().map_or(0, Iterator::count),
+        usize::from(t.target.has_layers)
+    );
     Ok(())
 }
 

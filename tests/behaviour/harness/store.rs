@@ -13,8 +13,9 @@ use super::{Result, rig};
 static SHARED: LazyLock<PathBuf> = LazyLock::new(|| {
     let import = async {
         let broker = Broker::builder().state_dir(rig("STORE")).build()?;
-        if broker.images().await?.len() < 3 {
-            for archive in ["IMAGE_ARCHIVE", "ONE_PROGRAM_ARCHIVE", "AWKWARD_ARCHIVE"] {
+        let archives = ["IMAGE_ARCHIVE", "ONE_PROGRAM_ARCHIVE", "AWKWARD_ARCHIVE", "TASK_ARCHIVE"];
+        if broker.images().await?.len() < archives.len() {
+            for archive in archives {
                 broker.import_image(rig(archive)).await?;
             }
         }

@@ -23,6 +23,12 @@ pub enum Trait {
     FineLimits,
     /// A snapshot of the default kind leaves its processes running.
     LiveSnapshots,
+    /// It is `namespace` with an image.
+    ImageLayers,
+    /// The rig has a registry with the Debian image.
+    Registry,
+    /// The suite runs as an ordinary user, whose ids inside are a range from /etc/subuid.
+    Rootless,
 }
 
 impl From<Capability> for Trait {
@@ -74,6 +80,14 @@ impl Target {
                     && !matches!(&*self.backend, "multipass" | "vm-packer")
             }
             Trait::FineLimits => self.has(Trait::Confinement) && self.backend != "kubernetes",
+            Trait::ImageLayers => self.has_layers,
+            Trait::Registry => {
+                self.has_layers && std::env::var_os("SANDBOXER_TEST_REGISTRY").is_some()
+            }
+            Trait::Rootless => {
+                !rustix::process::geteuid().is_root()
+                    && (self.has_layers || self.backend == "podman")
+            }
             Trait::LiveSnapshots => !self.has(Capability::ColdSnapshots),
         }
     }

@@ -6,11 +6,12 @@ use std::{fs, io};
 
 use rustix::mount::MountFlags;
 
-use super::host_paths::Tree;
 pub use super::host_paths::make_private;
+use super::host_paths::{self, Tree};
 pub use super::rootfs::STAGE;
 use super::rootfs::{self, PLAIN};
 use crate::error::{Context, Fault};
+use crate::plan::launch::Access;
 use crate::plan::layers::RootFs;
 use crate::sys;
 
@@ -31,6 +32,9 @@ impl Folders {
         };
         let (lower, writable) = match root {
             RootFs::Plain(path) => return Tree::clone_of(path.as_ref()).map(Self::Plain),
+            RootFs::ReadOnly(path) => {
+                return host_paths::open(path.as_ref(), Access::Read, None).map(Self::Plain);
+            }
             RootFs::Overlay { lower, upper, work } => (lower, Some([open(upper)?, open(work)?])),
             RootFs::Throwaway { lower } => (lower, None),
         };

@@ -28,9 +28,13 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
     let folders =
         [(at("/etc"), 0o755), (at("/tmp"), 0o1777), (at("/var/tmp"), 0o1777), (workdir, 0o755)];
     for (path, mode) in folders {
+        move_aside_unless(path, Path::is_dir);
         make_folder(path, mode).context(|| format!("cannot make {path:?}"))?;
     }
     lead_to(workdir);
+    for table in [PASSWD, GROUP] {
+        move_aside_unless(table.as_ref(), Path::is_file);
+    }
     let users = Table::read(PASSWD);
     if users.find("root").is_none() {
         // First, since Podman has by now added a user named `0`.
@@ -41,6 +45,16 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
     }
     name_the_loopback();
     add_user(user.split(':').next().unwrap_or(user))
+}
+
+/// What the workload has put in place of a folder or a file of the system must not keep its work out of reach.
+fn move_aside_unless(path: &Path, is_right: fn(&Path) -> bool) {
+    if !is_right(path) && path.symlink_metadata().is_ok() {
+        let _ = fs::rename(
+            path,
+            path.with_extension(format!("moved-{:08x}", crate::sys::random().unwrap_or(0) as u32)),
+        );
+    }
 }
 
 /// Makes `/workspace` a link to a workspace that is elsewhere, unless the image has files there.
@@ -172,7 +186,16 @@ fn append(path: &str, line: &str) -> Result<(), Fault> {
 /// block, since the workload may have put a named pipe there.
 fn write(path: &str, text: &str, append: bool) -> Result<(), Fault> {
     let mut options = File::options();
-    options.write(true).append(append).create(true).custom_flags(libc::O_NONBLOCK);
-    let written = options.open(path).and_then(|mut file| file.write_all(text.as_bytes()));
+    options
+        .write(true)
+        .append(append)
+        .create(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
+    // Links are followed by their text. The kernel would follow `/proc/self/fd/N` to a file of the host's.
+    let is_descriptor =
+        |real: &PathBuf| real.file_name().and_then(|name| parse_id(name.to_str()?)).is_some();
+    let real =
+        fs::canonicalize(path).ok().filter(|real| !is_descriptor(real)).unwrap_or(path.into());
+    let written = options.open(real).and_then(|mut file| file.write_all(text.as_bytes()));
     written.context(|| format!("cannot write {path}"))
 }

@@ -53,7 +53,7 @@ pub struct Commands {
     pub marks: Marks,
     reaper: Rc<Reaper>,
     null: File,
-    /// For the calls on pipes, where the workload may splice.
+    /// For the calls on pipes, where the workload may hold their locks.
     pipe_threads: Option<Workers>,
 }
 

@@ -125,7 +125,7 @@ async fn unless_stalled<T>(call: impl Future<Output = T>, tail: &Tail) -> Result
         done = call => Ok(done),
         () = stalled => {
             let message = "the command has ended, but its last output cannot be read: \
-                a process that it left running is splicing into the pipe";
+                a process that it left running holds the pipe in a sendfile";
             Err(Fault::new(FaultKind::Io, message))
         }
     }

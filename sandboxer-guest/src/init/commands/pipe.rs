@@ -1,7 +1,7 @@
 //! The guest's end of a command's pipe or terminal.
 //!
-//! A `splice` holds its pipe's lock for as long as it waits on a socket, and every call on that pipe then
-//! waits too, even `close`. Only `poll` takes no lock. So where the workload may splice, the other calls
+//! A `sendfile` holds its pipe's lock for as long as it waits on a socket, and every call on that pipe then
+//! waits too, even `close`. Only `poll` takes no lock. So where the workload may use that, the other calls
 //! are made on threads that may stall.
 
 use std::io;

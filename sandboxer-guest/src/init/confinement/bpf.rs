@@ -10,6 +10,7 @@ pub enum Test<'a> {
     AnyBit(u32),
     OneOf(&'a [u32]),
     NoneOf(&'a [u32]),
+    /// Its low 32 bits are zero. The kernel drops the others from a call of a 32-bit ABI.
     Null,
     NotNull,
 }
@@ -84,9 +85,7 @@ impl Test<'_> {
                 }
                 code.extend(matches!(self, Self::NoneOf(_)).then_some(jump(BPF_JA, 1, 0, 0)));
             }
-            Self::Null => {
-                code.extend([jump(BPF_JEQ, 0, 0, 2), load(offset + 4), jump(BPF_JEQ, 0, 1, 0)])
-            }
+            Self::Null => code.push(jump(BPF_JEQ, 0, 1, 0)),
             Self::NotNull => {
                 code.extend([jump(BPF_JEQ, 0, 0, 3), load(offset + 4), jump(BPF_JEQ, 0, 0, 1)])
             }

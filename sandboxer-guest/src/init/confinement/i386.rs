@@ -6,8 +6,8 @@ use super::bpf::{Filter, Test};
 
 pub const AUDIT_ARCH: u32 = 0x4000_0003;
 const SOCKETCALL: c_long = 102;
-/// The first argument of `socketcall` that stands for `socket`.
-const SYS_SOCKET: u32 = 1;
+/// The first arguments of `socketcall` that stand for `socket` and `socketpair`.
+const NEW_SOCKETS: [u32; 2] = [1, 8];
 
 /// The calls that do what the native `call` does. The arguments that a rule looks at are in the same places.
 pub fn numbers(call: c_long) -> Vec<c_long> {
@@ -49,6 +49,7 @@ pub fn numbers(call: c_long) -> Vec<c_long> {
         libc::SYS_settimeofday => &[25, 79],
         libc::SYS_socket => &[359],
         libc::SYS_socketpair => &[360],
+        libc::SYS_splice => &[313],
         libc::SYS_swapoff => &[115],
         libc::SYS_swapon => &[87],
         libc::SYS_syslog => &[103],
@@ -63,5 +64,5 @@ pub fn numbers(call: c_long) -> Vec<c_long> {
 
 /// `socketcall` has a new socket's family in memory, where a filter cannot read it.
 pub fn refuse_unseen_sockets(filter: &mut Filter) {
-    filter.refuse_number(SOCKETCALL, &[(0, Test::OneOf(&[SYS_SOCKET]))], libc::ENOSYS);
+    filter.refuse_number(SOCKETCALL, &[(0, Test::OneOf(&NEW_SOCKETS))], libc::ENOSYS);
 }

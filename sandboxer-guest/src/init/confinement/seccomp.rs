@@ -102,15 +102,14 @@ const SOCKET_FAMILIES: &[u32] =
 /// given a set-user-id or set-group-id mode either. That is for a workload that writes to a folder
 /// as its owner, who may be root.
 ///
-/// A workload with a `system` of its own also gets `chroot`, `splice` and 32-bit programs, as in Docker.
+/// A workload with a `system` of its own also gets `chroot`, `sendfile` and 32-bit programs, as in Docker.
 pub fn filter(threads: &[u32], no_set_id: bool, system: bool) -> Vec<sock_filter> {
     let mut native = Filter::new(AUDIT_ARCH, NEWEST_CALL, |call| vec![call]);
     add_rules(&mut native, threads);
     if !system {
         native.refuse(libc::SYS_chroot, &[], libc::EPERM);
-        // A splice holds its pipe's lock while it waits on a socket, which only the forms without an offset
-        // can do. Here the guest uses its pipes on its main thread. After `EINVAL`, programs do without.
-        native.refuse(libc::SYS_splice, &[(1, Test::Null)], libc::EINVAL);
+        // With no offset it can read a socket, and holds its pipe's lock while it waits. Here the guest uses its
+        // pipes on its main thread.
         native.refuse(SENDFILE, &[(2, Test::Null)], libc::EINVAL);
     }
     if no_set_id {
@@ -157,7 +156,7 @@ fn add_rules(filter: &mut Filter, threads: &[u32]) {
 
 /// Refuses the calls that could harm the guest. They ask only for its user id, which the workload has.
 fn protect_guest(filter: &mut Filter, threads: &[u32]) {
-    use Test::{NoneOf, NotNull, OneOf};
+    use Test::{NoneOf, NotNull, Null, OneOf};
     // The guest's limits could be lowered until it died of them, through the id of any of its threads.
     filter.refuse(libc::SYS_prlimit64, &[(0, NoneOf(&[0])), (2, NotNull)], libc::EPERM);
 
@@ -174,7 +173,10 @@ fn protect_guest(filter: &mut Filter, threads: &[u32]) {
         filter.refuse(call, &[(0, OneOf(&[whole_user]))], libc::EPERM);
     }
 
-    // The guest could be blocked: a lease holds up whoever opens the file.
+    // The guest could be blocked. A splice from a pipe holds a file's lock while it waits, and through that a
+    // folder's, in which the guest may look for a program; and a lease holds up whoever opens the file. After
+    // `EINVAL`, programs do without.
+    filter.refuse(libc::SYS_splice, &[(1, Null)], libc::EINVAL);
     let leases = [libc::F_SETLEASE as u32, F_SETDELEG];
     filter.refuse(libc::SYS_fcntl, &[(1, OneOf(&leases))], libc::EINVAL);
 }

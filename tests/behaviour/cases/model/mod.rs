@@ -25,7 +25,7 @@ const MUST_BE_MET: &str = "edit-inside edit-on-host commit snapshot fork rollbac
     take-back pull pull-conflict undo cancelled expire gc-spared gc-removed";
 
 async fn nothing_that_anyone_wrote_is_lost(t: &Fixture) -> Result<()> {
-    let has_engine = t.can(Capability::Images);
+    let has_engine = t.can(Capability::Images) && !t.target.has_layers;
     let (default_seeds, steps) = if has_engine { (1, 30) } else { (6, 60) };
     let mut met = BTreeSet::new();
     for seed in 0..seeds().unwrap_or(default_seeds) {
@@ -43,7 +43,7 @@ async fn nothing_that_anyone_wrote_is_lost(t: &Fixture) -> Result<()> {
 }
 
 async fn no_line_is_lost_in_syncs_merges_and_resumes(t: &Fixture) -> Result<()> {
-    let has_engine = t.can(Capability::Images);
+    let has_engine = t.can(Capability::Images) && !t.target.has_layers;
     let (default_seeds, steps) = if has_engine { (1, 25) } else { (6, 70) };
     let mut met = BTreeSet::new();
     for seed in 0..seeds().unwrap_or(default_seeds) {

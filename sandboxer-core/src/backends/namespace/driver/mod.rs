@@ -1,5 +1,6 @@
 //! A sandbox whose root is an image.
 
+use sandboxer_guest::cgroup::{CPU, MEMORY, PIDS};
 use sandboxer_guest::plan::ids::IdMap;
 use sandboxer_guest::plan::launch::{HOSTNAME, ImageRoot, Isolation, Launch};
 use serde::{Deserialize, Serialize};
@@ -95,6 +96,13 @@ pub async fn create(context: &SandboxContext) -> Result<Created> {
     })
 }
 
+/// Those that hold a limit of the profile's.
+fn controllers(context: &SandboxContext) -> Vec<String> {
+    let limits = context.profile().limits.for_kernel();
+    let asked = [(MEMORY, limits.memory), (CPU, limits.millicpus), (PIDS, limits.pids)];
+    asked.into_iter().filter_map(|(name, limit)| limit.map(|_| name.into())).collect()
+}
+
 fn planned_ids(context: &SandboxContext) -> Result<IdMap> {
     if context.plan().ids == Ids::Single { ids::single() } else { ids::range() }
 }
@@ -145,6 +153,7 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
         guest: relative(state.guest()?),
         root: files,
         shm: Storage::of(context).shm.map(relative),
+        controllers: if purpose == Purpose::Work { controllers(context) } else { Vec::new() },
         texts: texts.into(),
         share_network,
     };

@@ -35,6 +35,7 @@ const MASKED: [&str; 14] = [
 const READ_ONLY: [&str; 5] =
     ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
+const CGROUPS: &str = "/sys/fs/cgroup";
 const INERT: Flag =
     Flag::MOUNT_ATTR_NOSUID.union(Flag::MOUNT_ATTR_NODEV).union(Flag::MOUNT_ATTR_NOEXEC);
 
@@ -44,20 +45,24 @@ pub struct Mounts {
     sys: Option<Tree>,
     /// The mounts below a `/sys` that is the host's.
     host_mounts: Vec<Vec<u8>>,
+    /// The sandbox's own cgroups, each with its place below [`CGROUPS`].
+    cgroups: Vec<(String, Tree)>,
 }
 
 impl Mounts {
     /// The kernel allows a new one of either only while one that hides nothing is in the namespace.
-    pub fn new(share_network: bool) -> Result<Self, Fault> {
-        let proc = fresh(c"proc", INERT).context(|| "cannot mount /proc")?;
+    pub fn new(share_network: bool, controllers: &[String]) -> Result<Self, Fault> {
+        let cgroups = own_cgroups(controllers);
+        let proc = fresh(c"proc", &[], INERT).context(|| "cannot mount /proc")?;
         // It also takes a network of one's own. Without that, the host's is shown, if it has one.
-        let own = (!share_network).then(|| fresh(c"sysfs", INERT | Flag::MOUNT_ATTR_RDONLY));
+        let own = (!share_network).then(|| fresh(c"sysfs", &[], INERT | Flag::MOUNT_ATTR_RDONLY));
         Ok(match own.and_then(Result::ok) {
-            Some(sys) => Self { proc, sys: Some(sys), host_mounts: Vec::new() },
+            Some(sys) => Self { proc, sys: Some(sys), host_mounts: Vec::new(), cgroups },
             None => Self {
                 proc,
                 sys: host_paths::open("/sys".as_ref(), Access::Read, None).ok(),
                 host_mounts: crate::tree::mounts_in("/sys".as_ref()),
+                cgroups,
             },
         })
     }
@@ -78,13 +83,46 @@ impl Mounts {
         }
         let host_mounts =
             self.host_mounts.iter().map(|path| Path::new("/sys").join(OsStr::from_bytes(path)));
-        MASKED.iter().map(Into::into).chain(host_mounts).try_for_each(|path| mask(&path))
+        MASKED.iter().map(Into::into).chain(host_mounts).try_for_each(|path| mask(&path))?;
+        // Programs get by without, as they do where `/sys` has no such folder.
+        let _ = show_cgroups(self.cgroups);
+        Ok(())
     }
 }
 
-fn fresh(kind: &CStr, flags: Flag) -> rustix::io::Result<Tree> {
+/// Runtimes such as Java's and Go's size themselves by the limits that they read here.
+fn own_cgroups(controllers: &[String]) -> Vec<(String, Tree)> {
+    let flags = INERT | Flag::MOUNT_ATTR_RDONLY;
+    let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    // In version 1, a mount must name all the controllers that share a hierarchy.
+    let hierarchies = membership.lines().filter_map(|line| line.split(':').nth(1));
+    let hierarchies: Vec<Vec<_>> = hierarchies.map(|names| names.split(',').collect()).collect();
+    let mut trees = Vec::new();
+    for controller in controllers {
+        let Some(names) = hierarchies.iter().find(|names| names.contains(&controller.as_str()))
+        else {
+            return Vec::from_iter(
+                fresh(c"cgroup2", &[], flags).ok().map(|tree| (String::new(), tree)),
+            );
+        };
+        trees.extend(fresh(c"cgroup", names, flags).ok().map(|tree| (controller.clone(), tree)));
+    }
+    trees
+}
+
+fn show_cgroups(cgroups: Vec<(String, Tree)>) -> std::io::Result<()> {
+    if cgroups.iter().any(|(name, _)| !name.is_empty()) {
+        rootfs::mount(c"tmpfs", CGROUPS, PLAIN, c"mode=555,size=4k,nr_inodes=16")?;
+    }
+    cgroups
+        .iter()
+        .try_for_each(|(name, tree)| Ok(tree.attach(Path::new(CGROUPS).join(name).as_os_str())?))
+}
+
+fn fresh(kind: &CStr, options: &[&str], flags: Flag) -> rustix::io::Result<Tree> {
     let config = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     rustix::mount::fsconfig_set_string(&config, c"source", kind)?;
+    options.iter().try_for_each(|option| rustix::mount::fsconfig_set_flag(&config, *option))?;
     rustix::mount::fsconfig_create(&config)?;
     let fd = rustix::mount::fsmount(&config, FsMountFlags::FSMOUNT_CLOEXEC, flags)?;
     Ok(Tree { fd, is_folder: true })

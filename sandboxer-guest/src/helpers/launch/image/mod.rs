@@ -48,7 +48,7 @@ pub fn start(plan: &ImageRoot, launch: &Launch, mut guest: Guest) -> Result<(), 
         if !plan.share_network {
             open_the_network(plan)?;
         }
-        let kernel = kernel_files::Mounts::new(plan.share_network)?;
+        let kernel = kernel_files::Mounts::new(plan.share_network, &plan.controllers)?;
         let program = mounted.enter(plan, launch.shm_size)?;
 
         let mut first_ids = (0, 0);
