@@ -8,15 +8,14 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 import chart
 import nono_py
 import sandlock
+from turns import Contestant, race
 
 from sandboxer import AsyncSandbox, Sandbox
 
@@ -25,35 +24,6 @@ TRUE = ["/bin/true"]
 BWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
 SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
 OUTPUT = 512 << 20
-
-
-class Contestant(NamedTuple):
-    name: str
-    run: Callable[[], object]
-    # Runs in a row. An engine goes on working for a while after its command has returned.
-    streak: int
-
-
-async def race(title: str, turns: int, *contestants: Contestant) -> list[chart.Row]:
-    """Gives each a turn, in an order that rotates. The first round only warms up."""
-    times: dict[str, list[float]] = {name: [] for name, _, _ in contestants}
-    for turn in range((turns + 1) * len(contestants)):
-        round_, place = divmod(turn, len(contestants))
-        name, run, streak = contestants[(round_ + place) % len(contestants)]
-        time.sleep(0.03)
-        for _ in range(streak):
-            started = time.perf_counter()
-            if isinstance(pending := run(), Awaitable):
-                await pending
-            times[name] += [1e3 * (time.perf_counter() - started)] if round_ else []
-
-    print(f"\n{title}\n{'':32} {'runs':>6} {'p50 ms':>8} {'p99 ms':>8} {'ratio':>7}")
-    rows = []
-    for name, own in times.items():
-        p50, p99 = (sorted(own)[len(own) * percent // 100] for percent in (50, 99))
-        rows.append(chart.Row(name, p50, p99))
-        print(f"{name:32} {len(own):6} {p50:8.2f} {p99:8.2f} {p50 / rows[0].p50:7.2f}")
-    return rows
 
 
 def command(*argv: str) -> Callable[[], object]:

@@ -30,12 +30,13 @@ def nanoseconds_run(pids: list[int | None]) -> int:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks)
 
 
-def crowd() -> None:
+def crowd(create: Callable[[], Sandbox] = Sandbox.create) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     broker, before = Broker(), kib("/proc/meminfo")
     sandboxes: list[Sandbox] = []
     creates, lists = [], {}
     while len(sandboxes) < 1000:
-        creates.append(ms(lambda: sandboxes.append(Sandbox.create())))
+        creates.append(ms(lambda: sandboxes.append(create())))
         sandboxes[-1].exec(["/bin/true"]).check()
         if len(sandboxes) in (100, 1000):
             lists[len(sandboxes)] = median(ms(broker.list) for _ in range(31))
@@ -71,7 +72,6 @@ def endurance() -> None:
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for part in (endurance, crowd):
         with tempfile.TemporaryDirectory() as state:
             os.environ["SANDBOXER_STATE_DIR"] = state

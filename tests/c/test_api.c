@@ -309,6 +309,31 @@ static void work_is_diffed_applied_and_undone(sandboxer_sandbox *sandbox) {
   CHECK(unlink(path) == 0 && rmdir(folder) == 0);
 }
 
+static void an_image_is_imported_run_committed_and_deleted(sandboxer_sandbox *plain) {
+  sandboxer_sandbox *sandbox;
+  sandboxer_broker *broker;
+  sandboxer_buffer *buffer;
+  OK(sandboxer_broker_new(NULL, &broker, &error));
+  CHECK(system("mkdir root && echo one >root/file && tar -cf root.tar -C root .") == 0);
+  OK(sandboxer_broker_import_image(broker, "root.tar", "{\"name\": \"localhost/one\"}", NULL, &buffer, &error));
+  CHECK(holds(buffer, "localhost/one:latest"));
+  OK(sandboxer_create("{\"image\": \"localhost/one\", \"pull\": \"never\"}", NULL, &sandbox, &error));
+  OK(sandboxer_commit(sandbox, "localhost/two", NULL, NULL, NULL, &error));
+  FAILS(sandboxer_commit(plain, "localhost/two", NULL, NULL, NULL, &error), "unsupported");
+  OK(sandboxer_broker_export_image(broker, "localhost/two", "two.tar", NULL, NULL, NULL, &error));
+  CHECK(system("tar -tf two.tar | grep -q manifest.json") == 0);
+  OK(sandboxer_broker_delete_image(broker, "localhost/one", &error));
+  FAILS(sandboxer_broker_delete_image(broker, "localhost/one", &error), "image_not_found");
+  FAILS(sandboxer_broker_pull_image(broker, "localhost/No Name", NULL, NULL, NULL, &error), "invalid_request");
+  OK(sandboxer_destroy(sandbox, &error));
+  sandboxer_sandbox_free(sandbox);
+  OK(sandboxer_broker_prune_images(broker, NULL, &buffer, &error));
+  CHECK(holds(buffer, "\"names\":[]"));
+  OK(sandboxer_broker_images(broker, NULL, &buffer, &error));
+  CHECK(holds(buffer, "localhost/two:latest"));
+  sandboxer_broker_free(broker);
+}
+
 static void a_named_sandbox_is_stopped_resumed_and_synced(sandboxer_sandbox *unused) {
   sandboxer_sandbox *created, *sandbox;
   sandboxer_broker *broker;
@@ -413,6 +438,7 @@ int main(void) {
   passed += RUN(files_go_in_and_out);
   passed += RUN(work_is_diffed_applied_and_undone);
   passed += RUN(a_named_sandbox_is_stopped_resumed_and_synced);
+  passed += RUN(an_image_is_imported_run_committed_and_deleted);
   passed += RUN(a_member_drives_a_terminal);
   passed += RUN(the_broker_sees_a_sandbox_through_its_life);
   passed += RUN(bad_input_is_an_error_object);

@@ -51,7 +51,7 @@ def test_create_passes_every_setting(tmp_path, monkeypatch):
     assert timedelta(minutes=5) <= status.expires_at - status.created_at < timedelta(minutes=6)
     assert (tmp_path / "other/sandboxes" / sandbox.id).is_dir()
     with pytest.raises(errors.UnsupportedError):
-        Sandbox.create(backend="namespace", image="debian")
+        Sandbox.create(backend="bwrap", image="localhost/none")
 
 
 def test_no_isolation_needs_consent_and_warns(broker):

@@ -135,3 +135,22 @@ class Both(Podman, Docker):
         Docker.start_engine(self, scratch, network)
         images.load(["docker"])
         return Podman.start_engine(self, scratch, network)
+
+
+class BothWithRegistry(Both):
+    """For the benchmark of images. The command runs in the rig's network."""
+
+    packages = (*Both.packages, "skopeo")
+
+    def prepare(self):
+        super().prepare()
+        images.debian_layout()
+
+    def start(self, scratch):
+        profile, _ = super().start(scratch)
+        registry.push_debian(self.network)
+        # Podman is then timed without the script that enters the network.
+        (scratch / "bin/podman").unlink()
+        os.environ["SANDBOXER_TEST_IMAGE_ARCHIVE"] = str(images.debian_image())
+        os.environ["SANDBOXER_TEST_ROOT_TAR"] = str(images.debian_tar())
+        return profile, self.network

@@ -26,7 +26,8 @@ pub fn is_kept(name: &[u8]) -> bool {
 
 /// The attributes that are kept.
 pub fn read(file: impl AsFd) -> Result<Attributes> {
-    if matches!(flistxattr(&file, &mut [0; 0]), Ok(0) | Err(Errno::NOTSUP)) {
+    // Most files have none, and so need no large buffer.
+    if matches!(flistxattr(&file, &mut [0; 1]), Ok(0) | Err(Errno::NOTSUP)) {
         return Ok(Vec::new());
     }
     let mut buffer = vec![0; MAX_SIZE];

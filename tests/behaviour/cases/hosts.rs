@@ -85,7 +85,7 @@ async fn the_local_backend_needs_the_callers_consent(t: &Fixture) -> Result<()> 
 
 async fn what_a_backend_cannot_enforce_is_refused(t: &Fixture) -> Result<()> {
     for (backend, key, value) in [
-        ("namespace", "image", "debian"),
+        ("bwrap", "image", "localhost/none"),
         ("namespace", "user", "root"),
         ("local", "limits.memory", "1g"),
         ("local", "read_only", r#"["/opt"]"#),

@@ -234,7 +234,7 @@ async fn an_export_has_no_secret_unless_asked_to(t: &Fixture) -> Result<()> {
         let restored = t.broker.create().backend("namespace").snapshot(&snapshot).await?;
         assert_eq!(sh(&restored, search).await?, found);
         let warnings = restored.status().await?.warnings.concat();
-        assert_eq!(warnings.contains("env.DB_PASSWORD"), file == "plain", "{warnings}");
+        assert_eq!(warnings.contains("of its secrets"), file == "plain", "{warnings}");
         let patch = restored.diff().await?.patch()?;
         assert_eq!(String::from_utf8_lossy(&patch).contains("hunter1"), has_base);
     }

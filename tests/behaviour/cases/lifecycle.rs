@@ -53,6 +53,7 @@ async fn the_status_has_the_documented_shape(t: &Fixture) -> Result<()> {
     assert_eq!(status.created_at.to_string().len(), "2026-01-02T03:04:05Z".len());
     let (mode, place) = match &*status.backend {
         "compose-ssh" | "vm-packer" => ("ssh", "ssh remote_dir ssh_command"),
+        "namespace" if t.target.has_layers => ("owner-mediated", "pid"),
         "namespace" | "bwrap" | "local" => ("owner-mediated", "pid workspace_dir"),
         _ => ("owner-mediated", "engine name"),
     };

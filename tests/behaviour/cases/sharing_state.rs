@@ -32,9 +32,18 @@ async fn is_untouched(broker: &Broker, sandbox: &Sandbox, sleeper: &Sleeper) -> 
     Ok(())
 }
 
+/// An image's files have ids from the caller's range, which an ordinary user has only in a user namespace.
+async fn as_every_owner(t: &Fixture, script: &str) -> Result<()> {
+    let mut shell = match t.target.has_layers && !rustix::process::geteuid().is_root() {
+        true => t.shell_under(&["unshare", "--map-auto", "--map-root-user"], script),
+        false => t.shell(script),
+    };
+    shell.succeed().await.map(drop)
+}
+
 async fn nothing_done_in_a_copy_of_the_state_touches_the_original(t: &Fixture) -> Result<()> {
     let (sandbox, sleeper) = with_work(t).await?;
-    t.shell("for copy in one two; do cp -a \"$SANDBOXER_STATE_DIR\" $copy; done").succeed().await?;
+    as_every_owner(t, "for copy in one two; do cp -a \"$SANDBOXER_STATE_DIR\" $copy; done").await?;
 
     let copy = broker_at(&t.path("one"))?;
     assert_eq!(copy.get(sandbox.id()).await?.reason.as_deref(), Some("copied"));
@@ -55,7 +64,7 @@ async fn nothing_done_in_a_copy_of_the_state_touches_the_original(t: &Fixture) -
 async fn a_copy_is_told_from_an_original_that_has_since_moved(t: &Fixture) -> Result<()> {
     let (sandbox, sleeper) = with_work(t).await?;
     let swap = "mv \"$SANDBOXER_STATE_DIR\" moved; cp -a moved \"$SANDBOXER_STATE_DIR\"";
-    t.shell(swap).succeed().await?;
+    as_every_owner(t, swap).await?;
     let original = broker_at(&t.path("moved"))?;
     t.broker.destroy(sandbox.id()).await?;
     t.broker.gc().older_than(secs(0.0)).await?;
@@ -75,7 +84,7 @@ async fn a_moved_state_directory_keeps_working(t: &Fixture) -> Result<()> {
 
     // As `mv` does it between filesystems.
     let back = r#"rm -rf "$SANDBOXER_STATE_DIR"; cp -a moved "$SANDBOXER_STATE_DIR"; rm -rf moved"#;
-    t.shell(back).succeed().await?;
+    as_every_owner(t, back).await?;
     t.broker.destroy(sandbox.id()).await?;
     sleeper.ends().await
 }

@@ -33,7 +33,7 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
     }
     lead_to(workdir);
     for table in [PASSWD, GROUP] {
-        move_aside_unless(table.as_ref(), Path::is_file);
+        move_aside_unless(table.as_ref(), |path| resolve(path).is_some_and(|real| real.is_file()));
     }
     let users = Table::read(PASSWD);
     if users.find("root").is_none() {
@@ -191,11 +191,14 @@ fn write(path: &str, text: &str, append: bool) -> Result<(), Fault> {
         .append(append)
         .create(true)
         .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
-    // Links are followed by their text. The kernel would follow `/proc/self/fd/N` to a file of the host's.
-    let is_descriptor =
-        |real: &PathBuf| real.file_name().and_then(|name| parse_id(name.to_str()?)).is_some();
-    let real =
-        fs::canonicalize(path).ok().filter(|real| !is_descriptor(real)).unwrap_or(path.into());
+    let real = resolve(path.as_ref()).unwrap_or(path.into());
     let written = options.open(real).and_then(|mut file| file.write_all(text.as_bytes()));
     written.context(|| format!("cannot write {path}"))
+}
+
+/// Follows links by their text. The kernel would follow `/proc/self/fd/N` to a file of the host's.
+fn resolve(path: &Path) -> Option<PathBuf> {
+    let is_descriptor =
+        |real: &PathBuf| real.file_name().and_then(|name| parse_id(name.to_str()?)).is_some();
+    fs::canonicalize(path).ok().filter(|real| !is_descriptor(real))
 }

@@ -111,12 +111,17 @@ fn own_cgroups(controllers: &[String]) -> Vec<(String, Tree)> {
 }
 
 fn show_cgroups(cgroups: Vec<(String, Tree)>) -> std::io::Result<()> {
-    if cgroups.iter().any(|(name, _)| !name.is_empty()) {
+    let is_version_1 = cgroups.iter().any(|(name, _)| !name.is_empty());
+    if is_version_1 {
         rootfs::mount(c"tmpfs", CGROUPS, PLAIN, c"mode=555,size=4k,nr_inodes=16")?;
     }
-    cgroups
+    let attached = cgroups
         .iter()
-        .try_for_each(|(name, tree)| Ok(tree.attach(Path::new(CGROUPS).join(name).as_os_str())?))
+        .try_for_each(|(name, tree)| tree.attach(Path::new(CGROUPS).join(name).as_os_str()));
+    if is_version_1 {
+        rustix::mount::mount_remount(CGROUPS, PLAIN | MountFlags::BIND | MountFlags::RDONLY, c"")?;
+    }
+    Ok(attached?)
 }
 
 fn fresh(kind: &CStr, options: &[&str], flags: Flag) -> rustix::io::Result<Tree> {
