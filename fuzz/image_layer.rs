@@ -26,7 +26,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (root, outside) = (scratch.path().join("root"), scratch.path().join("outside"));
     fs::create_dir(&root).unwrap();
     fs::write(&outside, "kept").unwrap();
-    let stamps = || [scratch.path(), &outside].map(|path| path.metadata().map(|it| (it.ctime(), it.ctime_nsec())).unwrap());
+    let stamps = || {
+        [scratch.path(), &outside]
+            .map(|path| path.metadata().map(|it| (it.ctime(), it.ctime_nsec())).unwrap())
+    };
     let before = stamps();
     let tar = with_checksums(bytes);
     for _ in 0..2 {

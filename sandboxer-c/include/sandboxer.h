@@ -480,6 +480,75 @@ int sandboxer_frames_parse(const char *frame,
                            sandboxer_error **error);
 
 /**
+ * Gives every image that the namespace backend has, oldest first, as a JSON list. Each has "digest",
+ * "names", "size", "added_at" and "omits". It has no options.
+ */
+int sandboxer_broker_images(const sandboxer_broker *broker,
+                            const char *options,
+                            sandboxer_buffer **images,
+                            sandboxer_error **error);
+
+/**
+ * Fetches an image from its registry. Options: "max_bytes". `cancel` and `image` may be NULL.
+ */
+int sandboxer_broker_pull_image(const sandboxer_broker *broker,
+                                const char *name,
+                                const char *options,
+                                const sandboxer_cancel *cancel,
+                                sandboxer_buffer **image,
+                                sandboxer_error **error);
+
+/**
+ * Adds the image in an OCI layout or its tar, a file from `docker save`, or the tar of a root filesystem.
+ * Options: "name", "max_bytes". `cancel` and `image` may be NULL.
+ */
+int sandboxer_broker_import_image(const sandboxer_broker *broker,
+                                  const char *path,
+                                  const char *options,
+                                  const sandboxer_cancel *cancel,
+                                  sandboxer_buffer **image,
+                                  sandboxer_error **error);
+
+/**
+ * Writes an image to a file that `docker load` takes, whole or not at all. The image's "withheld" names the
+ * committed credentials that were left out. Options: "with_secrets". `cancel` and `image` may be NULL.
+ */
+int sandboxer_broker_export_image(const sandboxer_broker *broker,
+                                  const char *name,
+                                  const char *path,
+                                  const char *options,
+                                  const sandboxer_cancel *cancel,
+                                  sandboxer_buffer **image,
+                                  sandboxer_error **error);
+
+/**
+ * Deletes an image by name or digest. Sandboxes and snapshots that rest on it are not affected.
+ */
+int sandboxer_broker_delete_image(const sandboxer_broker *broker,
+                                  const char *name,
+                                  sandboxer_error **error);
+
+/**
+ * Removes the images that have no name and that nothing rests on. Options: "dry_run". `images` may be NULL;
+ * it is a JSON list of those.
+ */
+int sandboxer_broker_prune_images(const sandboxer_broker *broker,
+                                  const char *options,
+                                  sandboxer_buffer **images,
+                                  sandboxer_error **error);
+
+/**
+ * Saves the whole filesystem of a sandbox that runs an image on namespace, as an image with this name. It has
+ * no options. `cancel` and `image` may be NULL.
+ */
+int sandboxer_commit(const sandboxer_sandbox *sandbox,
+                     const char *name,
+                     const char *options,
+                     const sandboxer_cancel *cancel,
+                     sandboxer_buffer **image,
+                     sandboxer_error **error);
+
+/**
  * Makes a member a driver. Options: "sudo". `granted` may be NULL; it is JSON, with "name", "sudo" and
  * "user".
  */

@@ -172,7 +172,9 @@ impl Broker {
     #[pyo3(signature = (path, **options))]
     fn import_image(&self, py: Python, path: Any, options: Option<&Keywords>) -> PyResult<Call> {
         let broker = self.0.clone();
-        let path = argument::host_path("path", &path)?;
+        // It may also be a reference, such as `oci:DIR:TAG`.
+        let written = argument::reference("path", &path)?;
+        let path = if written.exists() { argument::host_path("path", &path)? } else { written };
         let options = options::parse(py, options)?;
         Call::run(py, async move {
             Ok(Outcome::record("Image", &broker.import_image(path).with_options(options).await?))

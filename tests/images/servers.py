@@ -80,7 +80,9 @@ def registry(folder, tls=None, **settings):
         listen["tls"] = {"key": str(tls[0]), "certificate": str(tls[1])}
     storage = {"filesystem": {"rootdirectory": str(folder / "registry")}}
     config = folder / "registry.yml"
-    config.write_text(json.dumps({"version": "0.1", "storage": storage, "http": listen, **settings}))
+    config.write_text(
+        json.dumps({"version": "0.1", "storage": storage, "http": listen, **settings})
+    )
     quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
     with subprocess.Popen(["docker-registry", "serve", config], **quiet) as server:
         try:

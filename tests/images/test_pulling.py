@@ -45,10 +45,15 @@ def test_a_create_pulls_as_its_profile_says(broker, layout, hello):
 
 
 @pytest.mark.parametrize("options", ["--format=v2s2", "zstd", "zstd:chunked"])
-def test_dockers_format_and_zstd(hello, options, request):
+def test_dockers_format_and_zstd(layout, options, tmp_path):
     flag = options if options.startswith("-") else f"--dest-compress-format={options}"
-    plain = f"dir:{request.getfixturevalue('tmp_path')}/plain"
-    subprocess.run(["skopeo", "copy", "-q", "--dest-decompress", hello, plain], check=True)
+    # A layer of its own, or skopeo would reuse one that the registry has in another format.
+    tar = layer(busybox(), entry("greeting", b"hello"), entry(options))
+    # For zstd:chunked it also drops the padding after the tar's two last blocks, and so changes the digest.
+    end = -(-len(tar.rstrip(b"\0")) // 512) * 512 + 1024
+    own = layout.tag(layout.image([tar[:end]]))
+    plain = f"dir:{tmp_path}/plain"
+    subprocess.run(["skopeo", "copy", "-q", "--dest-decompress", own, plain], check=True)
     name = push(plain, f"{REGISTRY}/format-{len(options)}", flag)
     raw = ["skopeo", "inspect", "--raw", "--tls-verify=false", f"docker://{name}"]
     assert (b"zstd" if "zstd" in options else b"docker") in subprocess.check_output(raw)
@@ -81,15 +86,17 @@ def test_logins_come_from_files_and_helpers(broker, hello, tmp_path, monkeypatch
 
     with registry(tmp_path) as address:
         name = push(hello, f"{address}/private", "--dest-creds=ada:secret")
-        with pytest.raises(errors.PermissionDeniedError, match="no login for it is stored"):
+        with pytest.raises(errors.SandboxPermissionError, match="no login for it is stored"):
             broker.pull_image(name)
         store("config.json", {"auths": {address: {"auth": "YWRhOndyb25n"}}})
-        with pytest.raises(errors.PermissionDeniedError, match=r"config\.json"):
+        with pytest.raises(errors.SandboxPermissionError, match=r"config\.json"):
             broker.pull_image(name)
         assert broker.images() == []
 
         helper = tmp_path / "docker-credential-rig"
-        helper.write_text("""#!/bin/sh\ncat >/dev/null; echo '{"Username":"ada","Secret":"secret"}'""")
+        helper.write_text(
+            """#!/bin/sh\ncat >/dev/null; echo '{"Username":"ada","Secret":"secret"}'"""
+        )
         helper.chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
         auths = {"auths": {address: {"auth": LOGIN}}}
@@ -235,12 +242,16 @@ def test_a_pull_that_is_ended_leaves_nothing(broker, hello, tmp_path, unchanged,
 
 def test_a_full_disk_changes_nothing(layout, tmp_path):
     noise = random.Random(1).randbytes(12 << 20)
-    name = push(layout.tag(layout.image([layer(busybox(), entry("noise", noise))])), f"{REGISTRY}/big")
+    name = push(
+        layout.tag(layout.image([layer(busybox(), entry("noise", noise))])), f"{REGISTRY}/big"
+    )
     small = tmp_path / "small"
     small.mkdir()
     # The first has no room for the download, and the second none for its files.
     for size in ("10m", "22m"):
-        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size},mode=700", "x", small], check=True)
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", f"size={size},mode=700", "x", small], check=True
+        )
         try:
             with pytest.raises(errors.NoSpaceError):
                 sandboxer.Broker(small).pull_image(name)

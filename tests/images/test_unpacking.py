@@ -49,6 +49,8 @@ def random_layer(chance, root):
     for _ in range(25):
         steps = [Path("t", *chance.choices(NAMES, k=chance.randint(1, 3)))]
         path = steps[0]
+        if any(kinds.get(parent, "folder") != "folder" for parent in path.parents):
+            continue
         # Each parent is made, or else left as the layers below have it: a folder, or a link to one.
         for parent in reversed(path.parents[:-1]):
             if not is_folder(parent) or (root / parent).is_symlink() and chance.random() < 0.5:
@@ -146,9 +148,10 @@ def test_a_layer_cannot_set_an_overlays_marks_or_make_devices(layout, state):
     mark = {"SCHILY.xattr.user.overlay.opaque": "y"}
     upper = layer(entry("d", kind=tarfile.DIRTYPE, pax_headers=mark), entry("null", kind=b"3"))
     image = layout.tag(layout.image([layer(busybox(), entry("d/file")), upper]))
-    with sandboxer.Sandbox.create(image=image) as sandbox:
+    with pytest.warns(errors.SandboxerWarning, match=r'\["/d", "/null"\]'):
+        sandbox = sandboxer.Sandbox.create(image=image)
+    with sandbox:
         assert [it.name for it in sandbox.list_dir("/d")] == ["file"]
-        assert '["/d", "/null"]' in sandbox.status().warnings[0]
 
 
 def test_snapshots_rollbacks_and_commits_work_with_or_without_an_overlay(layout, tmp_path, state):
@@ -159,7 +162,9 @@ def test_snapshots_rollbacks_and_commits_work_with_or_without_an_overlay(layout,
     (tmp_path / "repo/file").write_text("repo")
     image = layout.tag(layout.image(with_greeting("hello ")))
     with sandboxer.Sandbox.create(image=image, repo=tmp_path / "repo") as sandbox:
-        sandbox.exec(["/busybox", "sh", "-c", "rm /greeting; echo new >/new; echo 1 >>file"]).check()
+        sandbox.exec(
+            ["/busybox", "sh", "-c", "rm /greeting; echo new >/new; echo 1 >>file"]
+        ).check()
         snapshot = sandbox.snapshot()
         sandbox.commit("localhost/mine")
         sandbox.rollback_to_start()
@@ -188,7 +193,9 @@ def test_each_kind_of_file_is_imported(broker, layout, tmp_path):
 
     broker.export_image("localhost/saved:1", tmp_path / "out")
     again = f"{tmp_path}/again:latest"
-    subprocess.run(["skopeo", "copy", "-q", f"docker-archive:{tmp_path}/out", f"oci:{again}"], check=True)
+    subprocess.run(
+        ["skopeo", "copy", "-q", f"docker-archive:{tmp_path}/out", f"oci:{again}"], check=True
+    )
     subprocess.run(["umoci", "unpack", "--image", again, tmp_path / "bundle"], check=True)
     assert (tmp_path / "bundle/rootfs/greeting").read_text() == "hello"
 
@@ -220,7 +227,9 @@ def test_a_stored_image_of_each_version_opens(tmp_path, broker):
     samples = sorted(Path(__file__).parents[1].glob("formats/*/images.tar.gz"))
     assert samples
     for sample in samples:
-        subprocess.run(["tar", "-xf", sample, "--xattrs", "--numeric-owner", "-C", tmp_path], check=True)
+        subprocess.run(
+            ["tar", "-xf", sample, "--xattrs", "--numeric-owner", "-C", tmp_path], check=True
+        )
         assert [image.names for image in broker.images()] == [["localhost/stored:1"]]
         for source in ({"image": "localhost/stored:1"}, {"snapshot": "stored"}):
             with sandboxer.Sandbox.create(**source) as sandbox:

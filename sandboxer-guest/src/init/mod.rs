@@ -50,15 +50,16 @@ pub fn run_with_folders(mut args: Args) -> Result<(), Fault> {
 
 /// The role `serve`.
 pub fn run(mut options: Options) -> Result<(), Fault> {
+    // First, since the workload may have left a root folder that only its capabilities open.
+    let is_root_inside = options.user_namespace.is_some();
+    if let Some(namespace) = options.user_namespace.take() {
+        root::enter(namespace).context(|| "cannot enter the workload's user namespace")?;
+    }
     sys::close_leaked_descriptors().context(|| "cannot close inherited descriptors")?;
     if options.expected && !is_greeted() {
         return Err(Fault::lost("no host is attached: only sandboxer can start this container"));
     }
     let memory = Memory::new(options.oom_counter.take());
-    let is_root_inside = options.user_namespace.is_some();
-    if let Some(namespace) = options.user_namespace.take() {
-        root::enter(namespace).context(|| "cannot enter the workload's user namespace")?;
-    }
     protect_self().context(|| "cannot protect the guest")?;
     let listener = match &options.listen {
         Some(path) => Some(connections::listen(path)?),

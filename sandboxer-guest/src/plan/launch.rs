@@ -98,6 +98,10 @@ pub enum Isolation {
     Image(Box<ImageRoot>),
 }
 
+/// An empty folder of the sandbox's, which is mounted inside. An overlay does not show where its layers are now,
+/// so this is how the mount table tells which state directory a guest runs from.
+pub const ANCHOR: &str = "home";
+
 /// A sandbox whose root is an image. It also has a fresh `/proc`, `/sys` and `/dev`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ImageRoot {
@@ -113,6 +117,8 @@ pub struct ImageRoot {
     pub guest: OsString,
     /// The image's files, and the sandbox's own.
     pub root: RootFs,
+    /// The sandbox's [`ANCHOR`].
+    pub anchor: OsString,
     /// A folder for `/dev/shm`, in place of memory.
     pub shm: Option<OsString>,
     /// The controllers in which the sandbox has a cgroup of its own.

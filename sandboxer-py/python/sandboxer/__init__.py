@@ -14,7 +14,15 @@ from ._diff import Diff
 from ._process import AsyncProcess, Chunk, Forward, Process
 from ._sandbox import Sandbox
 from .errors import SandboxerError, SandboxerWarning
-from .records import ExecResult, FileInfo, Identity, Image, Snapshot, Status, build_reachability_report
+from .records import (
+    ExecResult,
+    FileInfo,
+    Identity,
+    Image,
+    Snapshot,
+    Status,
+    build_reachability_report,
+)
 
 __version__ = _native.VERSION
 

@@ -151,7 +151,7 @@ async fn the_images_entrypoint_gives_way_and_its_env_and_user_hold(t: &Fixture) 
     let script =
         ": >~/f; : >f; echo $(/busybox id -u) $PATH $FROM_IMAGE $PWD; /busybox cat /data/file";
     let result = sandbox.exec(["/busybox", "sh", "-c", script]).await?.check()?;
-    assert_eq!(result.stdout_text(), "4321 /opt/tools:/more yes /workspace\nkept\n");
+    assert_eq!(result.stdout_text(), "4321 /opt/tools:/more yes /elsewhere\nkept\n");
 
     let id = sandbox.id();
     sandbox.destroy().await?;
@@ -166,7 +166,7 @@ async fn packages_install_with_the_capabilities_that_are_left(t: &Fixture) -> Re
         printf '#!/bin/sh\nadduser --system --quiet tool\n' >p/DEBIAN/postinst; chmod 755 p/DEBIAN/postinst
         dpkg-deb -b p /tmp/tool.deb >&2; apt-get install -y /tmp/tool.deb >&2
         stat -c '%a %G' /usr/bin/tool; id -nu tool; grep -E 'CapBnd|NoNewPrivs' /proc/self/status | cut -f2"#;
-    assert_eq!(sh(&t.create().await?, script).await?, "2755 shadow\ntool\n00000000800000fb\n1\n");
+    assert_eq!(sh(&t.create().await?, script).await?, "2755 shadow\ntool\n00000000800400fb\n1\n");
     Ok(())
 }
 

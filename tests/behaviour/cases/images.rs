@@ -404,10 +404,10 @@ async fn a_detached_sandbox_stays_so_after_a_rollback_while_its_creator_lives(
 async fn a_rollback_that_fails_keeps_the_old_files(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
     let id = sandbox.id().as_str();
-    // No guest can be claimed on these files.
-    sh(&sandbox, "rm -r /var/tmp; touch /var/tmp").await?;
+    // No guest can be started on these files.
+    sh(&sandbox, "mv /.sandboxer-guest /guest; mkdir /.sandboxer-guest").await?;
     let broken = sandbox.snapshot().await?;
-    sh(&sandbox, "rm /var/tmp; echo kept >work").await?;
+    sh(&sandbox, "rmdir /.sandboxer-guest; mv /guest /.sandboxer-guest; echo kept >work").await?;
     let error = sandbox.rollback(&broken).await.unwrap_err();
     assert!(error.message().contains("changed no file"), "{error}");
     assert_eq!(sandbox.read_text("work").await?, "kept\n");

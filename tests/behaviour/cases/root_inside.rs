@@ -167,7 +167,7 @@ async fn root_cannot_keep_a_resume_from_its_files(t: &Fixture) -> Result<()> {
     let outside = t.folder("outside", "").await?;
     let sandbox = t.create().await?;
     let script = format!(
-        "echo work >file; chmod 0 /; rm -r /tmp /var/tmp /etc/group; ln -s {} /tmp; ln -s /proc/self/fd/5 /etc/group",
+        "echo work >file; chmod 0 /; rm -r /tmp /var /etc/group; touch /var; ln -s {} /tmp; ln -s /proc/self/fd/5 /etc/group",
         outside.display()
     );
     sh(&sandbox, &script).await?;

@@ -28,7 +28,7 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
     let folders =
         [(at("/etc"), 0o755), (at("/tmp"), 0o1777), (at("/var/tmp"), 0o1777), (workdir, 0o755)];
     for (path, mode) in folders {
-        move_aside_unless(path, Path::is_dir);
+        path.ancestors().for_each(|folder| move_aside_unless(folder, Path::is_dir));
         make_folder(path, mode).context(|| format!("cannot make {path:?}"))?;
     }
     lead_to(workdir);
@@ -196,9 +196,9 @@ fn write(path: &str, text: &str, append: bool) -> Result<(), Fault> {
     written.context(|| format!("cannot write {path}"))
 }
 
-/// Follows links by their text. The kernel would follow `/proc/self/fd/N` to a file of the host's.
+/// Follows links by their text, but to no file of the kernel's. The kernel itself would follow
+/// `/proc/self/fd/N` to a file of the host's.
 fn resolve(path: &Path) -> Option<PathBuf> {
-    let is_descriptor =
-        |real: &PathBuf| real.file_name().and_then(|name| parse_id(name.to_str()?)).is_some();
-    fs::canonicalize(path).ok().filter(|real| !is_descriptor(real))
+    let is_kernels = |real: &Path| ["/proc", "/sys", "/dev"].iter().any(|it| real.starts_with(it));
+    fs::canonicalize(path).ok().filter(|real| !is_kernels(real))
 }

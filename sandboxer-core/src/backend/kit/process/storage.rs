@@ -5,6 +5,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::launch::ANCHOR;
 
 use crate::backend::SandboxContext;
 use crate::backend::kit::launcher;
@@ -66,6 +67,7 @@ impl Storage {
 
     /// Makes what a sandbox needs whose other files are an image's.
     pub fn create_beside_image(&self, (uid, gid): (u32, u32)) -> Result<()> {
+        make_folder(&self.dir.join(ANCHOR), 0o555, None)?;
         if let Some(shm) = &self.shm {
             make_folder(shm, 0o1777, None)?;
             chown(shm, Some(uid), Some(gid)).context(|| format!("cannot make {shm:?}"))?;

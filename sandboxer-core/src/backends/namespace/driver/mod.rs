@@ -2,7 +2,7 @@
 
 use sandboxer_guest::cgroup::{CPU, MEMORY, PIDS};
 use sandboxer_guest::plan::ids::IdMap;
-use sandboxer_guest::plan::launch::{HOSTNAME, ImageRoot, Isolation, Launch};
+use sandboxer_guest::plan::launch::{ANCHOR, HOSTNAME, ImageRoot, Isolation, Launch};
 use serde::{Deserialize, Serialize};
 
 use super::NAME;
@@ -152,6 +152,7 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
         state_dir: state.path().into(),
         guest: relative(state.guest()?),
         root: files,
+        anchor: relative(context.dir().join(ANCHOR)),
         shm: Storage::of(context).shm.map(relative),
         controllers: if purpose == Purpose::Work { controllers(context) } else { Vec::new() },
         texts: texts.into(),

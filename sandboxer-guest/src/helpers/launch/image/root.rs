@@ -25,6 +25,7 @@ pub struct Sources {
 /// The root is at [`STAGE`], and these are still to be placed in it.
 pub struct Mounted {
     program: Tree,
+    anchor: Tree,
     devices: Devices,
     shm: Option<Tree>,
 }
@@ -35,6 +36,7 @@ impl Sources {
         let shm = plan.shm.as_deref().map(|path| host_paths::open(path, Access::Write, None));
         let rest = Mounted {
             program: host_paths::open(&plan.guest, Access::Read, None)?,
+            anchor: host_paths::open(&plan.anchor, Access::Read, None)?,
             devices: Devices::open()?,
             shm: shm.transpose()?,
         };
@@ -61,6 +63,8 @@ impl Mounted {
         if let Some(folder) = self.shm {
             folder.attach("/dev/shm".as_ref()).context(action)?;
         }
+        // It only has to be in the mount table, and so may be covered.
+        self.anchor.attach("/dev/mqueue".as_ref()).context(action)?;
         // A kernel may have no message queues.
         let _ = rootfs::mount(c"mqueue", "/dev/mqueue", PLAIN | MountFlags::NOEXEC, c"");
         for (path, text) in &plan.texts {
