@@ -34,7 +34,7 @@ def run(*argv: str | Path) -> None:
 
 
 def ours(image: str = IMAGE) -> Sandbox:
-    return Sandbox.create(image=image, pull="never")
+    return Sandbox.create(image=image, overrides={"pull": "never"})
 
 
 @cache

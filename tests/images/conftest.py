@@ -1,4 +1,4 @@
-"""The store and the registry client, against real registries: `tests/rig registry -- pytest tests/images`."""
+"""The store and the registry client: `tests/rig registry -- pytest tests/images`."""
 
 import os
 

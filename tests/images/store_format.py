@@ -1,4 +1,4 @@
-"""Stores an image and a snapshot of it as this release does, as root: `store_format.py tests/formats/N`."""
+"""Stores an image and a snapshot of it. As root: `store_format.py tests/formats/N`."""
 
 import subprocess
 import sys

@@ -49,7 +49,7 @@ def test_dockers_format_and_zstd(layout, options, tmp_path):
     flag = options if options.startswith("-") else f"--dest-compress-format={options}"
     # A layer of its own, or skopeo would reuse one that the registry has in another format.
     tar = layer(busybox(), entry("greeting", b"hello"), entry(options))
-    # For zstd:chunked it also drops the padding after the tar's two last blocks, and so changes the digest.
+    # For zstd:chunked it drops what follows the two blocks that end a tar, and keeps the digest.
     end = -(-len(tar.rstrip(b"\0")) // 512) * 512 + 1024
     own = layout.tag(layout.image([tar[:end]]))
     plain = f"dir:{tmp_path}/plain"

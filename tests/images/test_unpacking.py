@@ -53,9 +53,9 @@ def random_layer(chance, root):
             continue
         # Each parent is made, or else left as the layers below have it: a folder, or a link to one.
         for parent in reversed(path.parents[:-1]):
-            if not is_folder(parent) or (root / parent).is_symlink() and chance.random() < 0.5:
+            if not is_folder(parent) or ((root / parent).is_symlink() and chance.random() < 0.5):
                 steps.insert(-1, parent)
-            if parent in steps or kinds.get(parent.parent) == "folder" and parent not in kinds:
+            if parent in steps or (kinds.get(parent.parent) == "folder" and parent not in kinds):
                 steps.insert(-1, parent)
         for step in dict.fromkeys(steps):
             choices = ["file", "file", "folder", "link", "hard", "pipe", "whiteout", "opaque"]

@@ -78,7 +78,7 @@ def as_layered_image(layers, name, path, tag="latest", **config):
         ],
     }
     with tarfile.open(path, "w") as archive:
-        for layer, member in zip(layers, members):
+        for layer, member in zip(layers, members, strict=True):
             archive.add(layer, member)
         for member, document in documents.items():
             text, info = json.dumps(document).encode(), tarfile.TarInfo(member)
@@ -138,7 +138,7 @@ def split_into_layers(root, folder):
     paths = [folder / f"{number}.tar" for number in range(len(LAYER_FOLDERS) + 1)]
     with tarfile.open(root) as source, contextlib.ExitStack() as stack:
         layers = [stack.enter_context(tarfile.open(path, "w")) for path in paths]
-        tops = dict(zip(LAYER_FOLDERS, layers[1:]))
+        tops = dict(zip(LAYER_FOLDERS, layers[1:], strict=True))
         for member in source:
             # A hard link must be in the layer of its target.
             name = member.linkname if member.islnk() else member.name

@@ -402,12 +402,12 @@ async fn a_detached_sandbox_stays_so_after_a_rollback_while_its_creator_lives(
 }
 
 async fn a_rollback_that_fails_keeps_the_old_files(t: &Fixture) -> Result<()> {
-    let sandbox = t.create().await?;
+    let sandbox = t.create().set("user", "root:staff").await?;
     let id = sandbox.id().as_str();
-    // No guest can be started on these files.
-    sh(&sandbox, "mv /.sandboxer-guest /guest; mkdir /.sandboxer-guest").await?;
+    // No guest can be claimed on files that lack the workload's group.
+    sh(&sandbox, "cp /etc/group /; sed -i /^staff:/d /etc/group").await?;
     let broken = sandbox.snapshot().await?;
-    sh(&sandbox, "rmdir /.sandboxer-guest; mv /guest /.sandboxer-guest; echo kept >work").await?;
+    sh(&sandbox, "cp /group /etc; echo kept >work").await?;
     let error = sandbox.rollback(&broken).await.unwrap_err();
     assert!(error.message().contains("changed no file"), "{error}");
     assert_eq!(sandbox.read_text("work").await?, "kept\n");

@@ -33,7 +33,7 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
     }
     lead_to(workdir);
     for table in [PASSWD, GROUP] {
-        move_aside_unless(table.as_ref(), |path| resolve(path).is_some_and(|real| real.is_file()));
+        move_aside_unless(table.as_ref(), Path::is_file);
     }
     let users = Table::read(PASSWD);
     if users.find("root").is_none() {
@@ -49,7 +49,7 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
 
 /// What the workload has put in place of a folder or a file of the system must not keep its work out of reach.
 fn move_aside_unless(path: &Path, is_right: fn(&Path) -> bool) {
-    if !is_right(path) && path.symlink_metadata().is_ok() {
+    if !resolve(path).is_some_and(|real| is_right(&real)) && path.symlink_metadata().is_ok() {
         let _ = fs::rename(
             path,
             path.with_extension(format!("moved-{:08x}", crate::sys::random().unwrap_or(0) as u32)),
