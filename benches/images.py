@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -60,15 +59,17 @@ async def life() -> None:
         with theirs() as box:
             assert box.run(TRUE)[1] == 0
 
-    def with_engine(engine: str) -> Callable[[], object]:
-        return lambda: run(engine, "run", "--rm", "--pull=never", IMAGE, *TRUE)
+    def with_engine(command: str) -> Contestant:
+        return Contestant(command, lambda: run(*command.split(), "--pull=never", IMAGE, *TRUE), 2)
 
     await race(
         "Create, exec, destroy",
         20,
         Contestant("sandboxer", with_ours, 10),
         Contestant("nitrobox", with_nitrobox, 10),
-        *(Contestant(f"{it} run --rm", with_engine(it), 2) for it in ("podman", "docker")),
+        with_engine("podman run --rm"),
+        with_engine("podman run --rm --network=none"),
+        with_engine("docker run --rm"),
     )
 
 

@@ -40,7 +40,7 @@ def crowd(create: Callable[[], Sandbox] = Sandbox.create) -> None:
         sandboxes[-1].exec(["/bin/true"]).check()
         if len(sandboxes) in (100, 1000):
             lists[len(sandboxes)] = median(ms(broker.list) for _ in range(31))
-    pids = [status.reachability.pid for status in broker.list()]
+    pids = [sandbox.status().reachability.pid for sandbox in sandboxes]
     busy = nanoseconds_run(pids)
     time.sleep(10)
     busy, after = nanoseconds_run(pids) - busy, kib("/proc/meminfo")
