@@ -53,6 +53,7 @@ fn wrong_platform<'a>(offered: impl Iterator<Item = &'a Platform>) -> Error {
 #[derive(Clone, Deserialize)]
 pub struct Descriptor {
     pub digest: Digest,
+    #[cfg(feature = "registry")]
     pub size: u64,
     pub platform: Option<Platform>,
     #[serde(default)]
