@@ -10,7 +10,7 @@ use sandboxer_guest::wire::{Request, Stream};
 
 use super::{Manager, restart};
 use crate::backend::Capability;
-use crate::connection::within;
+use crate::connection::{Channel, IDLE_TIMEOUT, within};
 use crate::model::{format_duration, unsupported};
 use crate::profile::WorkspaceMode;
 use crate::state::{Folder, Location, Lock, Origin, Presence, ProcessStamp, Record};
@@ -42,9 +42,11 @@ impl Manager {
         // A guest that is stuck, or speaks another version of the protocol, is stopped all the same.
         let terminated = tokio::time::timeout(TERMINATE_TIMEOUT, self.terminate(&record)).await;
         self.backend_for(&record)?.stop(&self.context(&record)).await?;
-        drop(terminated);
+        let was_dying = terminated
+            .is_ok_and(|asked| asked.is_err_and(|error| error.code() == ErrorCode::ConnectionLost));
         if was_running {
-            record.end(State::Stopped, Some("stopped"), Timestamp::now());
+            let reason = if was_dying { "guest_killed" } else { "stopped" };
+            record.end(State::Stopped, Some(reason), Timestamp::now());
         }
         // After a reboot it is too late for this.
         if !has_rebooted(&record) {
@@ -77,6 +79,11 @@ impl Manager {
         let mut context = self.context(&record);
         let guest = self.start(&mut record, &mut context).await?;
         if let Some(guest) = &guest {
+            // In a bound folder, another sandbox may be in the middle of a write.
+            if record.unclean_stop.is_some() && record.profile.workspace.mode != WorkspaceMode::Bind
+            {
+                tidy(&guest.channel).await;
+            }
             restart::grant_again(&guest.channel, &mut record.members).await?;
             let warning = self.restart_command(&record, &guest.channel).await;
             record.warn(warning);
@@ -129,6 +136,14 @@ impl Manager {
         let stream = self.connect(record).await?.request(Request::Terminate)?;
         within(TERMINATE_TIMEOUT, stream.recv_done()).await?;
         Ok(Some(stream))
+    }
+}
+
+/// Removes the unfinished files of the last guest. A failure must not keep the work out of reach.
+async fn tidy(channel: &Channel) {
+    let tidied = async { within(IDLE_TIMEOUT, channel.request(Request::Tidy)?.recv_done()).await };
+    if let Err(error) = tidied.await {
+        tracing::warn!("cannot remove unfinished files: {error}");
     }
 }
 

@@ -102,6 +102,7 @@ impl Guest {
                 clear(claimed, stream).await
             }
             (Request::Replace(paths), Some(claimed)) => self.replace(paths, claimed, stream).await,
+            (Request::Tidy, Some(claimed)) => self.tidy(claimed, stream).await,
             (Request::Accept, Some(claimed)) => claimed.ports.accept(stream).await,
             (Request::As(name, request), Some(claimed)) => {
                 self.work(*request, Some(claimed.members.get(&name)?), claimed, stream).await
@@ -273,6 +274,13 @@ impl Guest {
             Ok(())
         };
         self.workers.run(move || acting_as(root, commit)).await?;
+        stream.send(&Message::Done).await
+    }
+
+    async fn tidy(&self, claimed: &Claimed, stream: &Stream) -> Result<(), Fault> {
+        let root = claimed.accounts.as_ref().map(|accounts| accounts.get(Some("0"))).transpose()?;
+        let workdir = claimed.commands.workdir().to_owned();
+        self.workers.run(move || acting_as(root, || folders::remove_unfinished(&workdir))).await?;
         stream.send(&Message::Done).await
     }
 

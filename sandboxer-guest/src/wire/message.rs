@@ -75,6 +75,8 @@ pub enum Request {
     Terminate,
     /// As `Exec`, for a command of sandboxer's own. It takes no slot, so it runs beside the workload's.
     Upkeep(Exec),
+    /// Removes from the workspace the unfinished files that a killed guest left. Guest: `Done`.
+    Tidy,
 }
 
 /// A call on one path.

@@ -1,13 +1,15 @@
 //! The folders in which the workload keeps its files, and giving them other contents.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::Fault;
+use crate::error::{Context, Fault};
 use crate::init::accounts::Account;
 use crate::plan::remote::INIT_PID;
-use crate::tree::{self, Pack, Relay, Replacement};
+use crate::tree::{self, Force, Pack, Relay, Replacement};
 use crate::wire::{FolderInfo, Folders, PAUSE_LEASE, Stream};
 
 /// Finds the workload's folders. `workload` is its account, where the sandbox has accounts.
@@ -49,6 +51,23 @@ fn foreign_in(folder: &Path) -> Vec<Vec<u8>> {
 /// and in a snapshot or a download it would outlive the sandbox.
 pub fn is_unfinished(path: &Path) -> bool {
     path.file_name().is_some_and(|name| tree::is_temporary(name.as_bytes()))
+}
+
+/// Removes all such staging below `folder`, but for what cannot be read or removed. It follows no link.
+pub fn remove_unfinished(folder: &Path) -> Result<(), Fault> {
+    fn sweep(folder: BorrowedFd, depth: usize) {
+        for name in tree::names(folder).unwrap_or_default() {
+            if tree::is_temporary(name.as_bytes()) {
+                let _ = tree::remove(folder, &name, Force::Yes);
+            } else if depth < tree::MAX_DEPTH
+                && let Ok(inner) = tree::open_folder(folder, &name)
+            {
+                sweep(inner.as_fd(), depth + 1);
+            }
+        }
+    }
+    sweep(File::open(folder).context(|| format!("cannot open {folder:?}"))?.as_fd(), 0);
+    Ok(())
 }
 
 /// Sends the tree at `folder`, as a snapshot has it.
