@@ -78,7 +78,7 @@ async fn a_kill_in_a_sync_a_merge_a_stop_or_a_resume_loses_nothing(t: &Fixture) 
             Ok(repeat.await.is_ok())
         })
         .await?;
-        let look = "ls -A | grep -v ^f; ls | wc -l; for f in f*; do xargs <$f; done | uniq";
+        let look = "ls -A | sed /^f/d; ls | wc -l; for f in f*; do xargs <$f; done | uniq";
         let expected = format!("20\ninside-{round} 2 3 4 5 6 7 8 host-{round}\n");
         assert_eq!(sh(&sandbox, look).await?, expected, "{verb}");
         assert_eq!(at_home(t, look).await?, expected, "{verb}");
