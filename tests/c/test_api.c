@@ -317,7 +317,7 @@ static void an_image_is_imported_run_committed_and_deleted(sandboxer_sandbox *pl
   CHECK(system("mkdir root && echo one >root/file && tar -cf root.tar -C root .") == 0);
   OK(sandboxer_broker_import_image(broker, "root.tar", "{\"name\": \"localhost/one\"}", NULL, &buffer, &error));
   CHECK(holds(buffer, "localhost/one:latest"));
-  OK(sandboxer_create("{\"image\": \"localhost/one\", \"pull\": \"never\"}", NULL, &sandbox, &error));
+  OK(sandboxer_create("{\"image\": \"localhost/one\", \"overrides\": {\"pull\": \"never\"}}", NULL, &sandbox, &error));
   OK(sandboxer_commit(sandbox, "localhost/two", NULL, NULL, NULL, &error));
   FAILS(sandboxer_commit(plain, "localhost/two", NULL, NULL, NULL, &error), "unsupported");
   OK(sandboxer_broker_export_image(broker, "localhost/two", "two.tar", NULL, NULL, NULL, &error));
