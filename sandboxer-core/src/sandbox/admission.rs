@@ -1,6 +1,9 @@
 //! The checks that every request passes before it reaches a guest. There is no other way in.
 
+use std::fs::File;
 use std::sync::Arc;
+
+use sandboxer_guest::error::Context;
 
 use super::Sandbox;
 use crate::backend::Capability;
@@ -8,7 +11,7 @@ use crate::connection::{Channel, Lease};
 use crate::lifecycle::Guest;
 use crate::model::unsupported;
 use crate::profile::is_account;
-use crate::state::Record;
+use crate::state::{Lock, Record};
 use crate::{AuditEntry, Error, ErrorCode, Member, Result, State};
 
 impl Sandbox {
@@ -16,6 +19,7 @@ impl Sandbox {
     /// sandbox is ready.
     pub(crate) async fn admit(&self) -> Result<Arc<Record>> {
         self.local().abandoned.settled().await;
+        self.wait_for_swap().await;
         let record = self.local().record.read(&self.0.folder)?;
         self.0.identity.must_be(&record.identity)?;
         if let Some(name) = &self.0.member
@@ -31,6 +35,16 @@ impl Sandbox {
             self.must_be_running().await?;
         }
         Ok(record)
+    }
+
+    /// Waits while a rollback swaps its folders, which goes on if its caller is killed.
+    async fn wait_for_swap(&self) {
+        let path = self.0.folder.swapping();
+        let attempt = || Ok(File::open(&path).and_then(Lock::try_shared).context(String::new)?);
+        if path.exists() {
+            // It fails once the file has gone, and so has the swap.
+            let _ = Lock::wait_for(attempt).await;
+        }
     }
 
     pub(super) fn must_be_owner(&self, what: &str) -> Result<()> {

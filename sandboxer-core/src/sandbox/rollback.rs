@@ -21,7 +21,7 @@ use crate::lifecycle::finish_rollback;
 use crate::model::{Listener, unsupported};
 use crate::profile::WorkspaceMode;
 use crate::snapshot::{self, Part, SnapshotRecord, SnapshotStorage};
-use crate::state::{Durability, Record};
+use crate::state::{Durability, Lock, Record};
 use crate::task::{Cancel, blocking, blocking_until};
 use crate::{AuditEntry, Error, ErrorCode, Progress, Result, SnapKind, Snapshot, workspace};
 
@@ -248,7 +248,7 @@ impl<'a> Job<'a> {
         let manager = &self.sandbox.0.manager;
         replaced.snapshot = self.publish(&aside, replaced.clone()).await?;
         let cleared = self.or_take_back(&replaced.snapshot, self.clear()).await?;
-        let swapped = run_role(manager.state(), "swap", &plan, None).await?;
+        let swapped = self.swap(&plan).await?;
         drop(cleared);
         // The workspace is the first to be moved.
         if aside.tree().exists() {
@@ -265,6 +265,19 @@ impl<'a> Job<'a> {
             Ok(replaced.snapshot)
         });
         frozen.await
+    }
+
+    /// The guest holds requests back only while this process lives, and the swap may outlive it. So
+    /// the swap inherits a lock, for which every request waits.
+    async fn swap(&self, plan: &Swap) -> Result<Result<()>> {
+        let folder = &self.sandbox.0.folder;
+        let _ = std::fs::create_dir(folder.changes());
+        // A full disk must not refuse the rollback that would free it.
+        let lock = File::create(folder.swapping()).and_then(Lock::try_on).ok().flatten();
+        let state = self.sandbox.0.manager.state();
+        let swapped = run_role(state, "swap", plan, lock.map(Lock::into_file)).await;
+        let _ = std::fs::remove_file(folder.swapping());
+        swapped
     }
 
     /// The guest sends its files, takes the snapshot's, and exchanges the two.

@@ -38,6 +38,11 @@ impl Folder {
         self.path.join("changes")
     }
 
+    /// Locked by the process that swaps the sandbox's folders in a rollback.
+    pub fn swapping(&self) -> PathBuf {
+        self.changes().join("swapping")
+    }
+
     pub fn baseline(&self) -> PathBuf {
         self.changes().join("baseline")
     }
