@@ -245,7 +245,6 @@ impl<'a> Job<'a> {
         // `aside` has a name before anything is moved into it, so that no crash can make garbage of that.
         File::create(aside.unfinished())
             .context(|| format!("cannot write in {:?}", aside.path()))?;
-        let manager = &self.sandbox.0.manager;
         replaced.snapshot = self.publish(&aside, replaced.clone()).await?;
         let cleared = self.or_take_back(&replaced.snapshot, self.clear()).await?;
         let swapped = self.swap(&plan).await?;
