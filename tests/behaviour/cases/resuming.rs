@@ -117,12 +117,12 @@ async fn an_expired_sandbox_is_resumed_with_a_new_max_ttl(t: &Fixture) -> Result
 
 async fn a_resume_says_when_the_stop_was_not_clean(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
-    sh(&sandbox, "echo kept >work; sync work; mkdir -p sub/.sandboxer-0123456789abcdef/half")
+    sh(&sandbox, "echo kept >work; sync work; mkdir -p .sandboxer-apply sub/.sandboxer-0123456789abcdef/half")
         .await?;
     kill_the_guest(t, &sandbox).await?;
     reaches(t, sandbox.id().as_str(), State::Stopped).await?;
     assert_eq!(sandbox.resume().await?.unclean_stop.as_deref(), Some("guest_killed"));
-    assert_eq!(sh(&sandbox, "cat work; ls -A sub").await?, "kept\n");
+    assert_eq!(sh(&sandbox, "cat work; find . -name '.sandboxer-*'").await?, "kept\n");
     sandbox.stop().await?;
     assert_eq!(sandbox.resume().await?.unclean_stop, None);
     Ok(())

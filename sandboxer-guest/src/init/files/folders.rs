@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::error::{Context, Fault};
 use crate::init::accounts::Account;
 use crate::plan::remote::INIT_PID;
+use crate::tree::bundle::APPLY_STAGE;
 use crate::tree::{self, Force, Pack, Relay, Replacement};
 use crate::wire::{FolderInfo, Folders, PAUSE_LEASE, Stream};
 
@@ -53,11 +54,12 @@ pub fn is_unfinished(path: &Path) -> bool {
     path.file_name().is_some_and(|name| tree::is_temporary(name.as_bytes()))
 }
 
-/// Removes all such staging below `folder`, but for what cannot be read or removed. It follows no link.
+/// Removes all such staging below `folder`, and a sync's, but for what cannot be read or removed. It follows
+/// no link.
 pub fn remove_unfinished(folder: &Path) -> Result<(), Fault> {
     fn sweep(folder: BorrowedFd, depth: usize) {
         for name in tree::names(folder).unwrap_or_default() {
-            if tree::is_temporary(name.as_bytes()) {
+            if tree::is_temporary(name.as_bytes()) || (depth == 0 && name == APPLY_STAGE) {
                 let _ = tree::remove(folder, &name, Force::Yes);
             } else if depth < tree::MAX_DEPTH
                 && let Ok(inner) = tree::open_folder(folder, &name)
