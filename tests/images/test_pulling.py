@@ -1,5 +1,6 @@
 """Pulls, and all that can go wrong with one."""
 
+import glob
 import json
 import os
 import random
@@ -228,7 +229,9 @@ def test_a_pull_that_is_ended_leaves_nothing(broker, hello, tmp_path, unchanged,
 
     with serve(stall) as address:
         with subprocess.Popen([CLI, "images", "pull", f"{address}/ended"]) as pull:
-            while pull.poll() is None and not list(tmp_path.glob("state/**/tree/busybox")):
+            # Unlike pathlib's, this glob passes over folders that vanish as it looks.
+            pattern = "state/**/tree/busybox"
+            while pull.poll() is None and not glob.glob(pattern, root_dir=tmp_path, recursive=True):
                 time.sleep(0.01)
             getattr(pull, signal)()
         assert pull.returncode in (143, -9)
