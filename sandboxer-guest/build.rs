@@ -12,14 +12,20 @@ use std::{env, fs};
 
 const DEPENDENCIES: &str = r#"
 bytes = "1.10"
+etherparse = "0.21"
 httparse = "1.10"
+if-addrs = "0.16"
 ipnet = "2.10"
 lexopt = "0.3"
 libc = "0.2.172"
+pem = "4"
 postcard = { version = "1.1", default-features = false, features = ["use-std"] }
+resolv-conf = "0.7"
 rustix = { version = "1.1", features = ["event", "fs", "mount", "net", "pipe", "process", "pty", "rand", "stdio", "system", "termios", "thread", "time"] }
 serde = { version = "1", features = ["derive"] }
 serde_json = "1"
+simple-dns = "0.13"
+socket2 = { version = "0.6", features = ["all"] }
 strum = { version = "0.27", features = ["derive"] }
 tar = { version = "0.4.47", default-features = false }
 tokio = { version = "1.49", features = ["io-util", "macros", "net", "rt", "sync", "time"] }

@@ -112,6 +112,21 @@ pub extern "C" fn sandboxer_set_ttl(
     })
 }
 
+/// Moves the sandbox among the modes "none", "allowlist" and "internet", and ends the connections that
+/// are no longer allowed. Options: "mode", "allow". `status` may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_set_network(
+    sandbox: Option<&sandboxer_sandbox>,
+    options: Text,
+    status: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(status, error, || {
+        let change = inner(sandbox)?.set_network().with_options(options::parse(&options)?);
+        sandboxer_buffer::json(block_on(change)?)
+    })
+}
+
 /// Ends every process and keeps the files. It can be repeated, and has no options. `status` may be
 /// NULL.
 #[unsafe(no_mangle)]

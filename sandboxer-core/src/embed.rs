@@ -47,6 +47,7 @@ held! {
     Remove: RemoveOptions,
     Transfer: TransferOptions,
     Compare: DiffOptions,
+    SetNetwork: NetworkOptions,
 }
 
 /// For the builders that have a setter named as each field: first the optional fields, in the order

@@ -69,8 +69,8 @@ pub use model::{
 };
 pub use sandbox::{
     Chunk, Compare, Exec, Fetch, FileInfo, FileKind, Forward, Grant, ListDir, OpenForward, Process,
-    ProcessInfo, Read, ReadFile, Remove, Resume, Rollback, Sandbox, Spawn, Stat, SyncRepo,
-    SyncReport, TakeSnapshot, Transfer, TransferReport, Wait, WriteFile,
+    ProcessInfo, Read, ReadFile, Remove, Resume, Rollback, Sandbox, SetNetwork, Spawn, Stat,
+    SyncRepo, SyncReport, TakeSnapshot, Transfer, TransferReport, Wait, WriteFile,
 };
 /// For overrides, and the other places that take any JSON.
 pub use serde_json;

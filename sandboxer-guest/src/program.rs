@@ -1,7 +1,7 @@
 //! The entry point. The first argument names a role; the host spells these names too.
 
 use crate::error::Fault;
-use crate::helpers::{apply, gateway, launch, layers, remote, subprocess};
+use crate::helpers::{apply, launch, layers, remote, subprocess};
 use crate::init;
 use crate::role::{Args, finish, usage};
 
@@ -14,14 +14,15 @@ fn run(mut args: Args) -> Result<(), Fault> {
     match args.parse::<String>()?.as_str() {
         "serve" => init::run(init::Options::parse(args)?),
         "with-folders" => init::run_with_folders(args),
-        "launch" => launch::run(launch::Creator::Parent),
+        // A gateway has arguments of its own only so that `ps` tells it from a shim.
+        "launch" | "gateway" => launch::run(launch::Creator::Parent),
         "launch-for" => launch::run(launch::Creator::AnyProcess),
         "layers" => layers::run(args),
         "subprocess" => subprocess::run(args),
         "apply" => apply::run(args, apply::apply),
         "swap" => apply::run(args, apply::swap),
         "as" => apply::run_as(args),
-        "gateway" => gateway::run(args),
+
         role @ ("supervise" | "is-supervised" | "start-shim" | "relay" | "stop" | "stop-all"
         | "wipe") => remote::run(role, args),
         "enclose" => remote::enclose::run(args.next()),

@@ -45,6 +45,7 @@ mod _native {
         exit_code: Option<i32>,
         signal: Option<i32>,
         limits_reached: Vec<String>,
+        refusals: Vec<String>,
         said: &str,
     ) -> PyResult<String> {
         let raise = |error| super::outcome::raise(py, &error);
@@ -53,7 +54,7 @@ mod _native {
         let limits = limits.collect::<PyResult<Vec<_>>>()?;
         Ok(format!(
             "the command {}",
-            sandboxer_core::embed::failure(outcome, exit_code, signal, &limits, said)
+            sandboxer_core::embed::failure(outcome, exit_code, signal, &limits, &refusals, said)
         ))
     }
 

@@ -61,6 +61,7 @@ impl Outcome {
                 truncated,
                 duration,
                 limits_reached,
+                result.network_refusals,
             );
             Ok(records(py)?.getattr("ExecResult")?.call1(fields)?.unbind())
         })

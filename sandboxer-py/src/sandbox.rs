@@ -54,7 +54,7 @@ impl Sandbox {
         )
     }
 
-    /// This, `stop`, `resume` and `destroy` go on if Python gives up, so that none is left half done.
+    /// This, `set_network`, `stop`, `resume` and `destroy` go on if Python gives up, so that none is left half done.
     fn set_ttl(&self, py: Python, duration: Any) -> PyResult<Call> {
         let sandbox = self.0.clone();
         let Seconds(ttl) = options::one("duration", duration)?;
@@ -62,6 +62,15 @@ impl Sandbox {
             py,
             |_| async move { Ok(Outcome::record("Status", &sandbox.set_ttl(ttl).await?)) },
         )
+    }
+
+    #[pyo3(signature = (**options))]
+    fn set_network(&self, py: Python, options: Option<&Keywords>) -> PyResult<Call> {
+        let sandbox = self.0.clone();
+        let options = options::parse(py, options)?;
+        Call::start(py, |_| async move {
+            Ok(Outcome::record("Status", &sandbox.set_network().with_options(options).await?))
+        })
     }
 
     fn stop(&self, py: Python) -> PyResult<Call> {

@@ -7,7 +7,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::CreateOptions;
-use sandboxer_core::profile::Pull;
+use sandboxer_core::profile::{NetworkMode, Pull};
 use sandboxer_core::{Identity, Result, Sandbox, Status};
 use serde_json::json;
 
@@ -46,10 +46,16 @@ pub struct SandboxArgs {
     /// The workspace's path inside [default: /workspace, or with no repo the image's WORKDIR]
     #[arg(long, value_name = "DIR")]
     pub workdir: Option<String>,
+    /// What it can reach: none, allowlist, internet or open [default: none]
+    #[arg(long, value_name = "MODE")]
+    pub network: Option<NetworkMode>,
+    /// A name, an address or a range that it can reach; without --network, it reaches only these
+    #[arg(long, value_name = "HOST")]
+    pub allow: Vec<String>,
     /// Override the profile's time to live
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub ttl: Option<Duration>,
-    /// Override any key of the profile, such as network.mode=open
+    /// Override any key of the profile, such as limits.memory=2GiB
     #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
     pub set: Vec<(String, String)>,
     /// Consent to a backend that has no isolation
@@ -73,9 +79,16 @@ pub async fn create(
     signals: &mut Signals,
 ) -> Result<(Sandbox, Status)> {
     let mut create = cx.broker.create();
+    if !args.allow.is_empty() {
+        let network = json!({ "mode": NetworkMode::Allowlist, "allow": args.allow });
+        create = create.overrides(json!({ "network": network }));
+    }
     // These come first, so that `--backend`, `--image` and `--ttl` win over them.
     for (key, value) in args.set {
         create = create.set(key, value);
+    }
+    if let Some(mode) = args.network {
+        create = create.overrides(json!({ "network": { "mode": mode } }));
     }
     if let Some(pull) = args.pull {
         create = create.overrides(json!({ "pull": pull }));

@@ -10,6 +10,7 @@ mod lifecycle;
 mod list;
 mod live;
 mod members;
+mod network;
 mod operate;
 mod run;
 mod snapshots;
@@ -37,6 +38,8 @@ pub enum Verb {
     Members(members::Verb),
     #[command(flatten)]
     Lifecycle(lifecycle::Verb),
+    #[command(flatten)]
+    Network(network::Verb),
     #[command(flatten)]
     Operate(operate::Verb),
     #[command(flatten)]
@@ -82,6 +85,7 @@ impl Verb {
             Self::Live(verb) => verb.run(cx).await,
             Self::Members(verb) => verb.run(cx).await,
             Self::Lifecycle(verb) => verb.run(cx).await,
+            Self::Network(verb) => verb.run(cx).await,
             Self::Operate(verb) => verb.run(cx).await,
             Self::Transfer(verb) => verb.run(cx).await,
             Self::Changes(verb) => verb.run(cx).await,

@@ -90,7 +90,9 @@ async fn audit(cx: &Context, id: &SandboxId) -> Result<()> {
             .path
             .clone()
             .or(entry.snapshot.clone())
+            .or(entry.hint.clone())
             .or(entry.destination.clone())
+            .or(entry.network.map(|mode| mode.to_string()))
             .or(entry.grantee.clone())
             .or(entry.port.map(|port| port.to_string()))
             .or(entry.process_id.clone().filter(|_| entry.argv.is_empty()))

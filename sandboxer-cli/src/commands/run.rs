@@ -251,6 +251,7 @@ fn warnings(result: &ExecResult) -> Vec<String> {
     // The output was shown as it came, so none of it is missing.
     let limits = result.limits_reached.iter().filter(|limit| **limit != Limit::MaxOutput);
     warnings.extend(limits.map(|limit| limit.explanation().into()));
+    warnings.extend(result.network_refusals.iter().cloned());
     warnings
 }
 

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{ImageCommand, Transport};
 use crate::Enforced;
+use crate::state::ProcessStamp;
 
 /// What [`Backend::create`](super::Backend::create) made.
 #[derive(Default)]
@@ -39,6 +40,8 @@ pub struct Started {
     pub image_user: Option<String>,
     /// Whether its loopback is this host's own.
     pub shares_loopback: bool,
+    /// The guest, if it has a network namespace of its own on this machine.
+    pub(crate) local_guest: Option<ProcessStamp>,
     /// What the caller should know.
     pub warnings: Vec<String>,
 }

@@ -78,6 +78,18 @@ pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -
         ),
         (
             "network.mode",
+            "keep the internet apart from the host and its network",
+            modes.contains(&NetworkMode::Internet),
+            can(Capability::Gateway) && can(Capability::NoNetwork),
+        ),
+        (
+            "network.ca_files",
+            "add certificates",
+            !profile.network.ca_files.is_empty(),
+            isolates && can(Capability::OwnerExec),
+        ),
+        (
+            "network.mode",
             "switch the network off",
             isolates && modes.contains(&NetworkMode::None),
             can(Capability::NoNetwork),
@@ -96,8 +108,9 @@ pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -
         ),
     ];
     match needs.iter().find(|(_, _, asked, possible)| *asked && !possible) {
-        Some(("network.mode", what, ..)) => Err(unsupported(name, what)
-            .with_hint("set `network.mode` to \"open\", or choose another backend")),
+        Some(("network.mode", what, ..)) => Err(unsupported(name, what).with_hint(
+            "choose another backend; this one has only the mode \"open\", which filters nothing",
+        )),
         Some((key @ ("read_only" | "workspace.mode"), what, ..)) if name == "namespace" => {
             Err(unsupported(name, &format!("{what} in an image"))
                 .with_hint(format!("change `{key}` in the profile, or leave out `image`")))

@@ -5,6 +5,7 @@
 mod command;
 mod destroy;
 mod names;
+mod network;
 mod observe;
 mod relocated;
 mod restart;

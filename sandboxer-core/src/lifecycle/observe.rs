@@ -28,11 +28,13 @@ impl Manager {
             let _ = folder.write(&lock, &record);
         }
         // A create that crashed stays `provisioning` on disk, which is how `gc` knows it.
-        if stored.profile.env != record.profile.env
+        if (stored.profile.env != record.profile.env
+            || stored.profile.network.proxy != record.profile.network.proxy)
             && let Ok(Some(lock)) = folder.try_lock()
             && let Ok(mut crashed @ Record { state: State::Provisioning, .. }) = folder.read()
         {
             crashed.profile.env.clear();
+            crashed.profile.network.proxy = None;
             let _ = folder.write(&lock, &crashed);
         }
         Ok(record)

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::time::Duration;
 
-use sandboxer_guest::wire::{Claim, WorkloadUser};
+use sandboxer_guest::wire::{Claim, Trust, WorkloadUser};
 
 use super::{Manager, restart, stop};
 use crate::Result;
 use crate::backend::{Purpose, SandboxContext, Transport};
 use crate::connection::{Channel, Lease};
-use crate::network::Gateway;
+use crate::network;
 use crate::profile::WhenBusy;
 use crate::snapshot::SnapshotStorage;
 use crate::state::{Lock, Record};
@@ -33,6 +33,7 @@ impl Manager {
         context: &mut SandboxContext,
     ) -> Result<Option<Guest>> {
         let backend = self.backend_for(record)?;
+        let trust = network::trust(&record.profile)?;
         let started = backend.start(context, Purpose::Work).await?;
         if !started.handle.is_null() {
             record.handle = started.handle;
@@ -47,15 +48,21 @@ impl Manager {
             record.enforced.ids = Some(record.plan.ids);
         }
         record.shares_loopback = started.shares_loopback;
+        record.local_guest = started.local_guest;
+        record.gateway = None;
         record.reachability = backend.reachability(context);
         record.warn(started.warnings);
         record.profile.limits.must_hold(&record.enforced.limits)?;
         if !record.owner_exec {
             return Ok(None);
         }
-        let gateway = Gateway::of(record);
-        let guest = self.claim(record, context, started.transport, &gateway).await?;
-        gateway.open(self.state(), record).await?;
+        let (guest, gateway) = tokio::join!(
+            self.claim(record, context, started.transport, trust),
+            self.start_gateway(record)
+        );
+        let guest = guest?;
+        record.gateway = gateway?;
+        self.apply_network(record).await?;
         Ok(Some(guest))
     }
 
@@ -77,7 +84,7 @@ impl Manager {
         let context = self.context(record);
         let started = self.backend_for(record)?.start(&context, Purpose::ReadFiles).await?;
         let transport = started.transport.map(|transport| transport.holding(lock));
-        self.claim(record, &context, transport, &Gateway::default()).await.map(Some)
+        self.claim(record, &context, transport, None).await.map(Some)
     }
 
     /// Starts a guest that only reads the files of a snapshot of layers. `record` is of a sandbox that has such.
@@ -89,7 +96,7 @@ impl Manager {
         let mut context = self.context(record);
         context.snapshot = Some(storage.clone());
         let started = self.backend_for(record)?.start(&context, Purpose::ReadFiles).await?;
-        self.claim(record, &context, started.transport, &Gateway::default()).await
+        self.claim(record, &context, started.transport, None).await
     }
 
     /// A new connection to the guest of a sandbox that runs.
@@ -103,19 +110,19 @@ impl Manager {
         record: &Record,
         context: &SandboxContext,
         transport: Option<Transport>,
-        gateway: &Gateway,
+        trust: Option<Trust>,
     ) -> Result<Guest> {
         let transport = match transport {
             Some(transport) => transport,
             None => self.backend_for(record)?.connect(context).await?,
         };
         let channel = Channel::open(transport).await?;
-        let lease = channel.claim(claim_for(record, gateway)).await?;
+        let lease = channel.claim(claim_for(record, trust)).await?;
         Ok(Guest { channel, lease })
     }
 }
 
-fn claim_for(record: &Record, gateway: &Gateway) -> Claim {
+fn claim_for(record: &Record, trust: Option<Trust>) -> Claim {
     let profile = &record.profile;
     let workload_user = record.has_accounts().then(|| {
         let image_user = record.image_user.clone().unwrap_or_else(|| "root".into());
@@ -126,9 +133,9 @@ fn claim_for(record: &Record, gateway: &Gateway) -> Claim {
     });
     Claim {
         workdir: record.plan.workdir.clone().into(),
-        env: gateway.variables().into_iter().chain(profile.env.clone()).collect(),
+        env: profile.env.clone().into_iter().collect(),
         background: profile.exec.max_background,
-        ports: gateway.ports(),
+        trust,
         slots: profile.exec.max_concurrent,
         wait_for_slot: profile.exec.when_busy == WhenBusy::Wait,
         deadline: profile.max_ttl.max(Duration::from_secs(24 * 3600)),

@@ -23,7 +23,7 @@ super::words! {
         Limits,
         /// The backend can enforce `network.mode = "none"`.
         NoNetwork,
-        /// The backend takes `network.mode = "allowlist"`, as it takes `none`, and
+        /// The backend takes the modes `allowlist` and `internet`, as it takes `none`, and
         /// `network.host_ports`. For these, its guest must be reachable through the socket
         /// `guest.sock` in [`SandboxContext::dir`](crate::backend::SandboxContext::dir).
         Gateway,

@@ -7,9 +7,18 @@ super::words! {
         /// Its own loopback only.
         #[default]
         None,
-        /// The names in `allow`, through a proxy.
+        /// What `allow` lists.
         Allowlist,
+        /// Public addresses, and what `allow` lists.
+        Internet,
         /// Whatever the backend's network reaches.
         Open,
+    }
+}
+
+impl NetworkMode {
+    /// Whether the workload's connections are made by a gateway.
+    pub(crate) fn is_filtered(self) -> bool {
+        matches!(self, Self::Allowlist | Self::Internet)
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use forms::{Seconds, Size, refusal};
 
-use super::{Identity, OutputStream, State};
+use super::{Identity, NetworkMode, OutputStream, State};
 
 /// Declares structs of options, in which any field may be left out and an unknown one is refused.
 macro_rules! options {
@@ -145,6 +145,14 @@ options! {
         pub ttl: Option<Duration>,
         /// Lets the sandbox outlive the process that resumes it.
         pub detach: bool,
+    }
+
+    /// What a sandbox's network becomes.
+    NetworkOptions {
+        /// The default is the present mode; or `allowlist`, if that is `none` and entries are given.
+        pub mode: Option<NetworkMode>,
+        /// Replaces `network.allow`.
+        pub allow: Option<Vec<String>>,
     }
 
     /// How to read the output of a background process.

@@ -72,6 +72,8 @@ pub struct ExecResult {
     /// The limits that the command ran into. Except for `max_output`, they are reported only if it
     /// failed.
     pub limits_reached: Vec<Limit>,
+    /// If it failed: the last few connections that the sandbox was refused meanwhile, each with its fix.
+    pub network_refusals: Vec<String>,
 }
 
 /// What is kept of a command's stdout and stderr.
@@ -124,6 +126,7 @@ impl ExecResult {
             truncated,
             duration,
             limits_reached: if is_cut_unasked { vec![Limit::MaxOutput] } else { Vec::new() },
+            network_refusals: Vec::new(),
         }
     }
 
@@ -154,7 +157,8 @@ impl ExecResult {
     /// How the command failed, worded to follow "the command".
     pub(crate) fn failure(&self) -> String {
         let said = if self.stderr.is_empty() { self.stdout_text() } else { self.stderr_text() };
-        failure(self.outcome, self.exit_code, self.signal, &self.limits_reached, &said)
+        let Self { outcome, exit_code, signal, limits_reached, network_refusals, .. } = self;
+        failure(*outcome, *exit_code, *signal, limits_reached, network_refusals, &said)
     }
 }
 
@@ -164,6 +168,7 @@ pub fn failure(
     exit_code: Option<i32>,
     signal: Option<i32>,
     limits_reached: &[Limit],
+    network_refusals: &[String],
     said: &str,
 ) -> String {
     let mut text: String = match (outcome, exit_code, signal) {
@@ -178,6 +183,10 @@ pub fn failure(
     for limit in limits_reached {
         text.push_str("; ");
         text.push_str(limit.explanation());
+    }
+    for refusal in network_refusals {
+        text.push_str("; ");
+        text.push_str(refusal);
     }
     let last_lines: Vec<_> = said.trim_end().lines().rev().take(QUOTED_LINES).collect();
     for line in last_lines.into_iter().rev() {
@@ -210,6 +219,9 @@ struct Json {
     /// The limits that the command ran into, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     limits_reached: Option<Vec<Limit>>,
+    /// If it failed: what the sandbox was refused of the network meanwhile, each with its fix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network_refusals: Option<Vec<String>>,
 }
 
 impl Serialize for ExecResult {
@@ -233,6 +245,7 @@ impl Serialize for ExecResult {
             truncated,
             duration: self.duration.as_secs_f64(),
             limits_reached: Some(self.limits_reached.clone()).filter(|limits| !limits.is_empty()),
+            network_refusals: Some(self.network_refusals.clone()).filter(|it| !it.is_empty()),
         }
         .serialize(serializer)
     }

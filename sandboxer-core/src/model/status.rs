@@ -143,6 +143,12 @@ pub struct Enforced {
     pub isolation: String,
     /// The network that the workload has.
     pub network: NetworkMode,
+    /// The entries of `network.allow` that are in force.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow: Vec<String>,
+    /// Whether only programs that use `http_proxy` and `https_proxy` reach that network.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub proxy_only: bool,
     /// Whether the workload's system calls are filtered.
     pub seccomp: bool,
     /// Whether the workload is unable to kill, trace or impersonate the guest.
@@ -174,6 +180,8 @@ impl Default for Enforced {
         Self {
             isolation: "none".into(),
             network: NetworkMode::Open,
+            allow: Vec::new(),
+            proxy_only: false,
             seccomp: false,
             guest_protected: false,
             limits: Limits::default(),

@@ -1,68 +1,70 @@
-//! What a sandbox's loopback shows of the host: the allowlist's proxy, and `host_ports`.
-//!
-//! The guest only listens. Each connection is judged and made on the host, by a process that lives as
-//! long as the guest does, so that it needs no caller.
+//! The calls to a sandbox's gateway.
 
-use crate::Result;
-use crate::host::Tool;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use sandboxer_guest::error::{Context, Fault};
+use sandboxer_guest::plan::gateway::{self, Call, Mode, SOCKET, Settings};
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
 use crate::profile::NetworkMode;
-use crate::state::{Record, StateDir};
+use crate::state::{Folder, Record};
+use crate::{Error, ErrorCode, Result};
 
-const PROXY_PORT: u16 = 3128;
-const NOT_PROXIED: &str = "localhost,127.0.0.1,::1";
+/// It waits for the guest, which may be on another machine.
+const CONFIGURE_LIMIT: Duration = Duration::from_secs(60);
+/// A command's result waits for this.
+const REFUSALS_LIMIT: Duration = Duration::from_secs(1);
 
-/// The ports on a sandbox's loopback that lead to the host. The default has none.
-#[derive(Default)]
-pub(crate) struct Gateway {
-    proxy_port: Option<u16>,
-    host_ports: Vec<u16>,
+/// What the gateway is to enforce of the sandbox's present network.
+pub fn settings(record: &Record) -> Result<Settings> {
+    let network = &record.profile.network;
+    let mode = match record.enforced.network {
+        NetworkMode::Allowlist => Mode::Allowlist,
+        NetworkMode::Internet => Mode::Internet,
+        NetworkMode::None | NetworkMode::Open => Mode::None,
+    };
+    Ok(Settings {
+        mode,
+        allow: network.allow.clone(),
+        // On the host's own loopback, no port needs relaying.
+        host_ports: if record.shares_loopback { Vec::new() } else { network.host_ports.clone() },
+        upstream: if mode == Mode::None { None } else { record.profile.upstream()? },
+    })
 }
 
-impl Gateway {
-    /// The gateway for the sandbox's present network. On the host's own loopback, no port needs relaying.
-    pub fn of(record: &Record) -> Self {
-        let mut host_ports = record.profile.network.host_ports.clone();
-        host_ports.retain(|_| !record.shares_loopback);
-        host_ports.sort();
-        host_ports.dedup();
-        let proxy_port = (PROXY_PORT..).find(|port| !host_ports.contains(port));
-        Self {
-            proxy_port: proxy_port.filter(|_| record.enforced.network == NetworkMode::Allowlist),
-            host_ports,
-        }
-    }
+/// Whether these settings take a gateway.
+pub fn is_needed(settings: &Settings) -> bool {
+    settings.mode != Mode::None || !settings.host_ports.is_empty()
+}
 
-    pub fn ports(&self) -> Vec<u16> {
-        self.proxy_port.into_iter().chain(self.host_ports.clone()).collect()
-    }
+/// Replaces the settings. Gives the reason if the sandbox could not be given an interface.
+pub async fn configure(folder: &Folder, settings: Settings) -> Result<Option<String>> {
+    call(folder, Call::Configure(settings), CONFIGURE_LIMIT).await
+}
 
-    /// The variables that name the proxy, in both cases, since programs differ in which they read.
-    pub fn variables(&self) -> Vec<(String, String)> {
-        let Some(port) = self.proxy_port else { return Vec::new() };
-        let url = &*format!("http://127.0.0.1:{port}");
-        let both_cases = |(name, value): (&str, &str)| {
-            [name.into(), name.to_uppercase()].map(|name| (name, value.into()))
-        };
-        let usual = [("http_proxy", url), ("https_proxy", url), ("no_proxy", NOT_PROXIED)]
-            .into_iter()
-            .flat_map(both_cases);
-        usual.chain([("NODE_USE_ENV_PROXY".into(), "1".into())]).collect()
+/// What the sandbox was refused within this much `time`, each with its fix.
+pub async fn refusals(folder: &Folder, record: &Record, time: Duration) -> Vec<String> {
+    if record.gateway.is_none() {
+        return Vec::new();
     }
+    let refusals = call(folder, Call::Refusals(time), REFUSALS_LIMIT).await;
+    refusals.unwrap_or_else(|_| record.gateway_failure().into_iter().collect())
+}
 
-    /// Starts the gateway's process, for a guest that has been claimed with [`ports`](Self::ports).
-    pub async fn open(&self, state: &StateDir, record: &Record) -> Result<()> {
-        if self.ports().is_empty() {
-            return Ok(());
-        }
-        let guest = state.guest()?;
-        let tool = Tool { program: guest.clone(), guest, env: Vec::new() };
-        let list = |ports: &[u16]| ports.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
-        let args = [
-            "gateway".into(),
-            state.folder(record.id.clone()).path().to_string_lossy().into(),
-            list(self.proxy_port.as_slice()),
-            list(&self.host_ports),
-        ];
-        tool.subprocess(args.iter().chain(&record.profile.network.allow)).run().await.map(drop)
-    }
+async fn call<T: DeserializeOwned>(folder: &Folder, call: Call, limit: Duration) -> Result<T> {
+    let exchange = async {
+        let action = || "cannot reach the sandbox's gateway";
+        // A socket's path has room for 107 bytes, and this one is short however long the folder's is.
+        let dir = File::open(folder.path()).context(action)?;
+        let path = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());
+        let mut socket = UnixStream::connect(path).await.context(action)?;
+        gateway::send(&mut socket, &call).await?;
+        gateway::receive::<Result<T, Fault>>(&mut socket).await?
+    };
+    let late = |_| Error::new(ErrorCode::ConnectionLost, "the sandbox's gateway does not answer");
+    Ok(timeout(limit, exchange).await.map_err(late)??)
 }

@@ -2,8 +2,6 @@
 
 use std::path::{Component, PathBuf};
 
-use sandboxer_guest::plan::egress::Rule;
-
 use super::{Limits, MAX_OUTPUT, Profile};
 use crate::model::format_duration;
 use crate::{Error, Result};
@@ -70,16 +68,6 @@ impl Profile {
             return Err(self.mistake("credentials.routes", cause));
         }
 
-        if let Some(rule) = self.network.allow.iter().find(|rule| Rule::parse(rule).is_none()) {
-            let error = self.mistake(
-                "network.allow",
-                format!("{rule:?} is not a name or an address, with an optional port"),
-            );
-            return Err(error.with_hint(
-                r#"write "pypi.org", "*.example.com", "example.com:8443" or "[fd00::1]:80""#,
-            ));
-        }
-
         let (exec, Limits { memory, cpus, pids, disk, shm, .. }) = (&self.exec, &self.limits);
         let positive = "must be more than zero";
         let rules = [
@@ -121,13 +109,6 @@ impl Profile {
                 "must be from 1MiB to 1024TiB",
             ),
             ("exec.max_background", exec.max_background <= MAX_CONCURRENT, "must be at most 1024"),
-            ("network.allow", self.network.allow.len() <= 4096, "may have at most 4096 entries"),
-            (
-                "network.host_ports",
-                self.network.host_ports.len() <= 64,
-                "may have at most 64 ports",
-            ),
-            ("network.host_ports", !self.network.host_ports.contains(&0), "holds port 0"),
         ];
         rules
             .iter()

@@ -130,6 +130,7 @@ impl Profile {
         let mut profile: Self = origin.read(&[], &document)?;
         profile.origin = Arc::new(origin);
         profile.check(backends)?;
+        profile.check_network(&document["network"])?;
         Ok(profile)
     }
 }

@@ -9,6 +9,7 @@ mod check;
 mod command;
 mod document;
 mod mistake;
+mod network;
 mod patterns;
 mod saved;
 mod spelling;
@@ -33,6 +34,8 @@ pub(crate) use catalog::list;
 pub(crate) use check::{is_account, is_route, is_variable_name};
 pub use command::MainCommand;
 pub(crate) use document::Override;
+pub use network::Network;
+pub(crate) use network::check_allow;
 pub(crate) use patterns::excludes;
 pub(crate) use saved::SavedProfile;
 pub(crate) use workdir::as_workdir;
@@ -272,20 +275,4 @@ crate::model::words! {
 pub struct Credentials {
     /// The ids that a request may name.
     pub routes: Vec<String>,
-}
-
-/// What the workload can reach.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Network {
-    /// The mode once the sandbox is ready.
-    pub mode: NetworkMode,
-    /// The mode while `setup` runs, if it is another.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub setup_mode: Option<NetworkMode>,
-    /// The names that `allowlist` lets through.
-    pub allow: Vec<String>,
-    /// Ports of the host's loopback that appear on the sandbox's.
-    pub host_ports: Vec<u16>,
 }

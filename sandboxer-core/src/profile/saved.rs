@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use sandboxer_guest::plan::WORKDIR;
+use sandboxer_guest::plan::egress::Rule;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -73,6 +74,12 @@ impl SavedProfile {
         let old_default = format_size(MAX_OUTPUT_OF_V1);
         if let Some(Value::Object(exec)) = self.keys.get_mut("exec") {
             exec.retain(|key, value| key != "max_output" || *value != old_default);
+        }
+        // Version 1 took `localhost`, which a program inside takes for the sandbox itself.
+        let allow = self.keys.get_mut("network").and_then(|table| table.get_mut("allow"));
+        if let Some(Value::Array(allow)) = allow {
+            let rule = |text: &Value| Rule::parse(text.as_str()?);
+            allow.retain(|text| !rule(text).is_some_and(|rule| rule.is_for_localhost()));
         }
     }
 
@@ -147,6 +154,12 @@ impl SavedProfile {
         };
         let mut keys = self.keys.clone();
         keys.retain(|key, _| KEYS.iter().chain(backends).any(|known| known == key));
+        // A list that was for `setup`, or that `set_network` has switched off.
+        if let Some(Value::Object(network)) = keys.get_mut("network")
+            && network.get("mode").is_some_and(|mode| mode == "none")
+        {
+            network.shift_remove("allow");
+        }
         let workspace = keys.shift_remove("workspace").unwrap_or_default();
         let first = load(&keys)?;
 

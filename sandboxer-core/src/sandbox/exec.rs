@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::future::ready;
 use std::io;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -13,6 +13,7 @@ use super::command::{Command, setters};
 use crate::connection::Channel;
 use crate::connection::exec::{self, Ends, Input, Sink};
 use crate::model::options::ExecOptions;
+use crate::network::gateway;
 use crate::state::{Folder, Record};
 use crate::{AuditEntry, Error, ErrorCode, ExecResult, Result};
 
@@ -124,13 +125,27 @@ impl<'a> Exec<'a> {
             let channel = sandbox.channel(&record).await?;
             let longest_wait = record.profile.max_ttl;
             let ended = exec::run(&channel, command, ends, longest_wait, sandbox.has_expired());
-            sandbox.explained(ended.await).await
+            sandbox.explained(with_refusals(&sandbox.0.folder, &record, ended).await).await
         };
         pending.end_exec(result.await)
     }
 }
 
 crate::task::awaitable!(Exec => ExecResult);
+
+/// Runs a command. If it fails, its result says what the gateway has refused meanwhile.
+async fn with_refusals(
+    folder: &Folder,
+    record: &Record,
+    command: impl Future<Output = Result<ExecResult>>,
+) -> Result<ExecResult> {
+    let started = Instant::now();
+    let mut result = command.await?;
+    if !result.ok() {
+        result.network_refusals = gateway::refusals(folder, record, started.elapsed()).await;
+    }
+    Ok(result)
+}
 
 /// Hands stdout (0) or stderr (1) to `taker`.
 #[cfg(feature = "embed")]
@@ -159,7 +174,8 @@ pub(crate) async fn run_setup(
         folder.begin(command.describe(AuditEntry::new("setup", Some(&record.identity))))?;
     let result = async {
         let command = command.approve(record, false)?;
-        exec::run(channel, command, Ends::default(), Duration::ZERO, ready(false)).await
+        let ended = exec::run(channel, command, Ends::default(), Duration::ZERO, ready(false));
+        with_refusals(folder, record, ended).await
     };
     let failure = match pending.end_exec(result.await) {
         Ok(result) if result.ok() => return Ok(()),

@@ -19,7 +19,7 @@ use sandboxer_guest::plan::launch::AUDIT_LOG as FILE;
 use serde::{Deserialize, Serialize};
 
 use super::Folder;
-use crate::model::units;
+use crate::model::{NetworkMode, units};
 use crate::{Error, ErrorCode, ExecResult, Identity, Result};
 
 const VERSION: u32 = 1;
@@ -39,7 +39,7 @@ const LINE_START: &[u8] = br#"{"version":"#;
 pub struct AuditEntry {
     /// When the request came.
     pub time: Timestamp,
-    /// What was asked: the name of the method, `setup`, `egress` for a connection through the proxy,
+    /// What was asked: the name of the method, `setup`, `egress` for a connection of the workload's,
     /// or `missed` for requests that a full disk kept out of the log.
     pub op: String,
     /// The identity that the request gave. An operator's request has none.
@@ -84,9 +84,21 @@ pub struct AuditEntry {
     /// The port inside that was forwarded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
-    /// The host and port that the workload asked the proxy for.
+    /// The host and port that the workload asked for, or the name that it looked up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub destination: Option<String>,
+    /// Why that failed, or was refused and how to allow it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+    /// The mode that `set_network` asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkMode>,
+    /// The entries of `network.allow` that it gave or added.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow: Option<Vec<String>>,
+    /// The entries that it removed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deny: Vec<String>,
     /// The time to live that it asked for.
     #[serde(with = "units::seconds", skip_serializing_if = "Option::is_none")]
     pub ttl: Option<Duration>,
@@ -151,6 +163,7 @@ enum Event {
         unix_millis: i64,
         destination: String,
         outcome: String,
+        hint: Option<String>,
     },
 }
 
@@ -322,11 +335,13 @@ impl Folder {
                 }
                 Some(Line { event: Event::Missed(missed), .. }) => entries.push(missed.into()),
                 Some(Line {
-                    event: Event::Egress { unix_millis, destination, outcome }, ..
+                    event: Event::Egress { unix_millis, destination, outcome, hint },
+                    ..
                 }) => {
                     entries.push(AuditEntry {
                         time: Timestamp::from_millisecond(unix_millis).unwrap_or_default(),
                         destination: Some(destination),
+                        hint,
                         outcome,
                         ..AuditEntry::new("egress", None)
                     });

@@ -45,7 +45,7 @@ pub(crate) use lock::Lock;
 pub(crate) use origin::{FORMER_HOST, Location, Origin};
 pub use plan::Plan;
 pub(crate) use process::{Presence, ProcessStamp, pid_scope};
-pub(crate) use record::{Ancestor, Base, FILE as RECORD, Record, RecordCache};
+pub(crate) use record::{Ancestor, Base, FILE as RECORD, Gateway, Record, RecordCache};
 pub(crate) use versioned::parse_versioned;
 
 pub(crate) const SANDBOXES: &str = "sandboxes";

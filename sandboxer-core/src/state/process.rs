@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
+use sandboxer_guest::plan::gateway::NetworkNamespace;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use sandboxer_guest::plan::launch::pid_scope;
@@ -49,6 +50,16 @@ impl ProcessStamp {
         };
         // Checked again after the stamp, in case the number has passed on between the two.
         Self::of(pids.into_iter().rev().find(is_it)?).ok().filter(|stamp| is_it(&stamp.pid))
+    }
+
+    /// Its network namespace, if it runs and is ours to trace.
+    pub fn network(&self) -> io::Result<NetworkNamespace> {
+        let inode = fs::metadata(format!("/proc/{}/ns/net", self.pid))?.ino();
+        // Afterwards, in case the number had passed on.
+        match self.presence() {
+            Presence::Running => Ok(NetworkNamespace { pid: self.pid, inode }),
+            _ => Err(Errno::SRCH.into()),
+        }
     }
 
     pub fn presence(&self) -> Presence {

@@ -1,5 +1,6 @@
 //! What is stored of a sandbox.
 
+mod network;
 mod spare;
 
 use std::fs;
@@ -11,6 +12,7 @@ use jiff::Timestamp;
 use sandboxer_guest::wire::{FileAction, FileCall, MAX_RING, Request};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::network::Gateway;
 use super::{
     Durability, Folder, ImageCommand, Lock, Origin, Plan, ProcessStamp, parse_versioned,
     replace_file,
@@ -92,6 +94,11 @@ pub(crate) struct Record {
     /// Whether its loopback is the host's.
     #[serde(default)]
     pub shares_loopback: bool,
+    /// The guest, if a gateway can give its network an interface.
+    #[serde(default)]
+    pub local_guest: Option<ProcessStamp>,
+    #[serde(default)]
+    pub gateway: Option<Gateway>,
     #[serde(default)]
     pub members: Vec<Member>,
     pub warnings: Vec<String>,
@@ -143,6 +150,8 @@ impl Record {
             reachability: Reachability::default(),
             enforced: Enforced::default(),
             shares_loopback: false,
+            local_guest: None,
+            gateway: None,
             members: Vec::new(),
             warnings: Vec::new(),
             withheld: Vec::new(),
@@ -169,6 +178,7 @@ impl Record {
             self.reachability = Reachability::default();
             // The values may be secret, and no command will need them again.
             self.profile.env.clear();
+            self.profile.network.proxy = None;
         }
     }
 
@@ -250,7 +260,8 @@ impl Record {
         self.expires_at.is_some_and(|at| at <= Timestamp::now())
     }
 
-    pub fn status(self) -> Status {
+    pub fn status(mut self) -> Status {
+        self.describe_network();
         let to_the_second = |at: Timestamp| Timestamp::from_second(at.as_second()).unwrap_or(at);
         let mode = match self.reachability.ssh {
             Some(_) => ExecutionMode::Ssh,

@@ -14,6 +14,7 @@ use super::files::pending::PendingChanges;
 use super::limits::memory::Memory;
 use super::ports::Ports;
 use super::processes::reaper::Reaper;
+use super::trust;
 use crate::error::{Context, Fault, FaultKind};
 use crate::wire::Claim;
 
@@ -30,7 +31,7 @@ pub struct Claimed {
 }
 
 impl Claimed {
-    pub async fn new(
+    pub fn new(
         claim: &Claim,
         reaper: Rc<Reaper>,
         memory: Memory,
@@ -42,14 +43,17 @@ impl Claimed {
             Accounts::new(workload_user)
         });
         // After `prepare::system`, which makes the folders whose disks are watched.
-        let commands = Commands::new(claim, reaper, memory, max_processes, may_splice);
+        let trust = claim.trust.as_ref().map(trust::install).transpose();
+        let trust =
+            trust.context(|| "cannot put network.ca_files in /dev/shm")?.unwrap_or_default();
+        let commands = Commands::new(claim, trust, reaper, memory, max_processes, may_splice);
         let commands = commands.context(|| "cannot start")?;
-        let ports = Ports::open(&claim.ports).await?;
+
         Ok(Self {
             commands,
             background: Background::new(claim.background, claim.last_process),
             members: Members::default(),
-            ports,
+            ports: Ports::new(),
             swapping: RwLock::default(),
             changes: PendingChanges::default(),
             granting: Mutex::default(),

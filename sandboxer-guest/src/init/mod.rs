@@ -13,6 +13,7 @@ mod options;
 mod ports;
 mod processes;
 mod requests;
+mod trust;
 mod watchdog;
 mod workers;
 

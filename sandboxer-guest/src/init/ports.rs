@@ -1,60 +1,104 @@
-//! The ports on the sandbox's loopback whose connections go to the host.
+//! The ports on the sandbox's loopback whose connections go to the gateway.
 
+use std::cell::{Cell, RefCell};
+use std::fs::File;
 use std::future::poll_fn;
+use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::OpenOptionsExt;
 use std::task::Poll;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Notify, Semaphore};
 
 use crate::error::{Context, Fault};
-use crate::wire::{Message, Stream, tunnel};
+use crate::plan::gateway::RESOLV_CONF;
+use crate::plan::launch::HOSTNAME;
+use crate::wire::{Listen, Message, Stream, tunnel};
 
+/// The proxy takes the first of these that is free.
+const PROXY_PORTS: std::ops::Range<u16> = 3128..3328;
+
+/// A port stays open for the life of the guest, since commands that run may know of it.
 pub struct Ports {
-    listeners: Vec<(u16, TcpListener)>,
+    listeners: RefCell<Vec<(u16, TcpListener)>>,
+    added: Notify,
+    proxy_port: Cell<Option<u16>>,
     /// Bounds the connections. The gateway does too, but frees a place
     /// before the workload's socket is closed.
     room: Semaphore,
     /// The listener to try first, so that one busy port keeps no other waiting.
-    turn: std::cell::Cell<usize>,
+    turn: Cell<usize>,
 }
 
 impl Ports {
-    pub async fn open(ports: &[u16]) -> Result<Self, Fault> {
-        let mut listeners = Vec::new();
-        for &port in ports {
-            let bind = |address: IpAddr| TcpListener::bind((address, port));
-            let listener = bind(Ipv4Addr::LOCALHOST.into()).await;
-            let listener = listener.context(|| format!("cannot listen on port {port} inside"))?;
-            listeners.push((port, listener));
-            // Not every sandbox has IPv6.
-            if let Ok(listener) = bind(Ipv6Addr::LOCALHOST.into()).await {
-                listeners.push((port, listener));
+    pub fn new() -> Self {
+        Self {
+            listeners: RefCell::default(),
+            added: Notify::new(),
+            proxy_port: Cell::default(),
+            room: Semaphore::new(tunnel::MAX_CONNECTIONS),
+            turn: Cell::default(),
+        }
+    }
+
+    /// Answers [`Request::Listen`](crate::wire::Request::Listen). Gives the variables that name the proxy.
+    pub fn listen(&self, listen: &Listen) -> Result<Vec<(String, String)>, Fault> {
+        if listen.has_interface {
+            // The workload may have put anything there, and then has no name server.
+            let _ = use_name_server();
+        }
+        for &port in &listen.host_ports {
+            if self.listeners.borrow().iter().all(|(open, _)| *open != port) {
+                self.open(port).context(|| format!("cannot listen on port {port} inside"))?;
             }
         }
-        Ok(Self { listeners, room: Semaphore::new(tunnel::MAX_CONNECTIONS), turn: 0.into() })
+        if !listen.has_proxy {
+            return Ok(Vec::new());
+        }
+        let port = self
+            .proxy_port
+            .get()
+            .or_else(|| PROXY_PORTS.into_iter().find(|it| self.open(*it).is_ok()));
+        self.proxy_port.set(port);
+        let port =
+            port.ok_or(io::ErrorKind::AddrInUse).context(|| "cannot open the proxy inside")?;
+
+        let url = &*format!("http://127.0.0.1:{port}");
+        let bypass = &*format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}");
+        let mut variables = vec![("NODE_USE_ENV_PROXY".into(), "1".into())];
+        for (name, value) in [("http_proxy", url), ("https_proxy", url), ("no_proxy", bypass)] {
+            // Programs differ in which case they read.
+            variables.extend([name.into(), name.to_uppercase()].map(|name| (name, value.into())));
+        }
+        Ok(variables)
+    }
+
+    fn open(&self, port: u16) -> io::Result<()> {
+        let bind = |address: IpAddr| {
+            let listener = std::net::TcpListener::bind((address, port))?;
+            listener.set_nonblocking(true)?;
+            self.listeners.borrow_mut().push((port, TcpListener::from_std(listener)?));
+            io::Result::Ok(())
+        };
+        bind(Ipv4Addr::LOCALHOST.into())?;
+        // Not every sandbox has IPv6.
+        let _ = bind(Ipv6Addr::LOCALHOST.into());
+        self.added.notify_waiters();
+        Ok(())
     }
 
     /// Joins the next connection to `stream`.
     pub async fn accept(&self, stream: &Stream) -> Result<(), Fault> {
         let _place = self.room.acquire().await;
         loop {
-            let next = poll_fn(|cx| {
-                let mut in_turn =
-                    self.listeners.iter().cycle().skip(self.turn.get()).take(self.listeners.len());
-                let ready = in_turn.find_map(|(port, listener)| match listener.poll_accept(cx) {
-                    Poll::Ready(accepted) => Some((*port, accepted)),
-                    Poll::Pending => None,
-                });
-                ready.map_or(Poll::Pending, Poll::Ready)
-            });
             let (port, accepted) = tokio::select! {
-                next = next => next,
+                next = self.next() => next,
+                () = self.added.notified() => continue,
                 why = stream.closed() => return Err(why),
             };
-            self.turn.set((self.turn.get() + 1) % self.listeners.len());
-            if let Ok((socket, _)) = accepted {
+            if let Ok(socket) = accepted {
                 stream.send(&Message::Accepted(port)).await?;
                 return tunnel::join(stream, socket).await;
             }
@@ -62,4 +106,27 @@ impl Ports {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
+
+    async fn next(&self) -> (u16, io::Result<TcpStream>) {
+        let next = poll_fn(|cx| {
+            let listeners = self.listeners.borrow();
+            let mut in_turn = listeners.iter().cycle().skip(self.turn.get()).take(listeners.len());
+            let ready = in_turn.find_map(|(port, listener)| match listener.poll_accept(cx) {
+                Poll::Ready(accepted) => Some((*port, accepted.map(|(socket, _)| socket))),
+                Poll::Pending => None,
+            });
+            ready.map_or(Poll::Pending, Poll::Ready)
+        });
+        let next = next.await;
+        self.turn.set((self.turn.get() + 1) % self.listeners.borrow().len());
+        next
+    }
+}
+
+/// An engine gives a container with no network the host's name servers, or none.
+fn use_name_server() -> io::Result<()> {
+    let mut options = File::options();
+    // Opening a pipe would wait for a reader.
+    options.write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK);
+    options.open("/etc/resolv.conf")?.write_all(RESOLV_CONF.as_bytes())
 }

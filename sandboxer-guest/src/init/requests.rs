@@ -103,6 +103,10 @@ impl Guest {
             }
             (Request::Replace(paths), Some(claimed)) => self.replace(paths, claimed, stream).await,
             (Request::Tidy, Some(claimed)) => self.tidy(claimed, stream).await,
+            (Request::Listen(listen), Some(claimed)) => {
+                claimed.commands.set_proxy(claimed.ports.listen(&listen)?);
+                stream.send(&Message::Done).await
+            }
             (Request::Accept, Some(claimed)) => claimed.ports.accept(stream).await,
             (Request::As(name, request), Some(claimed)) => {
                 self.work(*request, Some(claimed.members.get(&name)?), claimed, stream).await
@@ -288,8 +292,7 @@ impl Guest {
         self.watchdog.expire_in(claim.deadline)?;
         let reaper = Rc::clone(&self.reaper);
         let claimed =
-            Claimed::new(&claim, reaper, self.memory.take(), self.max_processes, self.has_system)
-                .await?;
+            Claimed::new(&claim, reaper, self.memory.take(), self.max_processes, self.has_system)?;
         let _ = self.claimed.set(claimed);
         spawn_local(Rc::clone(self).monitor());
         // A cgroup's limit holds the guest too, and so does that on the user namespace of an image.

@@ -2,6 +2,7 @@
 
 pub mod apply;
 pub mod egress;
+pub mod gateway;
 pub mod ids;
 pub mod launch;
 pub mod layers;

@@ -2,6 +2,7 @@
 
 pub mod connections;
 pub mod endpoints;
+pub mod namespaces;
 pub mod timer;
 
 use std::env::ArgsOs;

@@ -2,6 +2,7 @@
 
 mod interface;
 mod mount;
+mod packet;
 mod process;
 mod resolver;
 mod signal;
@@ -15,9 +16,12 @@ use rustix::fs::{Mode, OFlags};
 
 pub use interface::{live_interfaces, set_interface};
 pub use mount::{MountAttributes, set_mount_attributes};
-pub use process::{command, exit_now, fork, install_seccomp, unshare};
+pub use packet::{receive_packets, send_packet};
+pub use process::{command, exit_now, fork, install_seccomp, owner_of, unshare};
 pub use resolver::resolve_without_modules;
-pub use signal::{block_all_signals, ignore_unblockable_signal, reset_signals, signal_fd};
+pub use signal::{
+    block_all_signals, ignore_broken_pipes, ignore_unblockable_signal, reset_signals, signal_fd,
+};
 pub use socket::{can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets};
 pub use spawn::{Credentials, Program, SpawnError, Step, spawn};
 

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -28,6 +29,15 @@ pub fn command(argv: &[OsString]) -> io::Result<Command> {
     // SAFETY: `unblock` makes one system call, and neither allocates nor locks.
     unsafe { command.args(args).pre_exec(unblock) };
     Ok(command)
+}
+
+/// The user namespace that owns `namespace`.
+pub fn owner_of(namespace: BorrowedFd) -> io::Result<OwnedFd> {
+    const NS_GET_USERNS: u32 = 0xb701;
+    // SAFETY: this request takes no argument.
+    let owner = check(unsafe { libc::ioctl(namespace.as_raw_fd(), NS_GET_USERNS as _) })?;
+    // SAFETY: the call has just made this descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(owner) })
 }
 
 /// Ends the process without running destructors or waiting for threads.

@@ -32,6 +32,11 @@ pub fn ignore_unblockable_signal(ignore: bool) {
     set_action(SIGCANCEL, if ignore { libc::SIG_IGN } else { libc::SIG_DFL });
 }
 
+/// Makes a write that nobody reads an error, and not the end of the process.
+pub fn ignore_broken_pipes() {
+    set_action(libc::SIGPIPE, libc::SIG_IGN);
+}
+
 /// Blocks every signal or none, in this thread and those that it starts.
 pub fn block_all_signals(block: bool) {
     let (how, set) = (libc::SIG_SETMASK, if block { u64::MAX } else { 0 });

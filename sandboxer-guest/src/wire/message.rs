@@ -57,7 +57,7 @@ pub enum Request {
     As(String, Box<Request>),
     /// Connects to a port of the sandbox's loopback. Guest: `Done`. Then a [tunnel](super::tunnel).
     Connect(u16),
-    /// Asks for the next connection to one of [`Claim::ports`]. Guest: `Accepted`. Then a tunnel.
+    /// Asks for the next connection to a port that `Listen` has opened. Guest: `Accepted`. Then a tunnel.
     Accept,
     /// Asks for a second connection, for a host that can take a descriptor out of the guest. Guest:
     /// `Descriptor`. Host, once it has that: `Done`. The connection lasts no longer than this stream.
@@ -77,6 +77,8 @@ pub enum Request {
     Upkeep(Exec),
     /// Removes from the workspace the unfinished files that a killed guest left. Guest: `Done`.
     Tidy,
+    /// Readies the sandbox for its gateway. Guest: `Done`.
+    Listen(Listen),
 }
 
 /// A call on one path.
@@ -158,8 +160,8 @@ pub struct Claim {
     pub background: u32,
     /// Background processes are numbered from the one after this.
     pub last_process: u64,
-    /// The ports of its loopback on which the guest takes connections for the host.
-    pub ports: Vec<u16>,
+    /// Certificates that its commands are to trust.
+    pub trust: Option<Trust>,
     /// How long the guest waits for [`Message::Ready`].
     pub deadline: Duration,
     /// What the sandbox is held to, so that the guest can outlast a workload that uses it all.
@@ -170,6 +172,34 @@ pub struct Claim {
     pub expendable: bool,
     /// For a guest that is root in a system of its own. Without it, commands run as the guest.
     pub workload_user: Option<WorkloadUser>,
+}
+
+/// How a workload is to reach its gateway.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Listen {
+    /// Ports to open on the loopback.
+    pub host_ports: Vec<u16>,
+    /// Whether to open one for the HTTP proxy too, and tell later commands of it.
+    pub has_proxy: bool,
+    /// Whether the sandbox has an interface, and so a name server.
+    pub has_interface: bool,
+}
+
+/// Where distributions keep the certificates that they trust.
+pub const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+/// Certificates, in PEM.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trust {
+    /// Those of the profile.
+    pub added: String,
+    /// Those of the host, for a system that has none of the [`SYSTEM_BUNDLES`].
+    pub fallback: String,
 }
 
 /// The accounts of a sandbox whose guest is root. Each account is `NAME`, `UID`, `NAME:GROUP` or `UID:GID`.

@@ -25,7 +25,7 @@ pub use entry::{Entry, Mtime, Query};
 pub use frame::{MAX_CHUNK, MAX_REQUEST};
 pub use message::{
     Claim, Ending, Exec, Exit, FileAction, FileCall, FileInfo, FileKind, FolderInfo, Folders, Item,
-    Message, PAUSE_LEASE, Probe, Reached, Request, WorkloadUser,
+    Listen, Message, PAUSE_LEASE, Probe, Reached, Request, SYSTEM_BUNDLES, Trust, WorkloadUser,
 };
 pub use process::{MAX_RING, ProcessAction, ProcessInfo, Size, Spawn};
 pub use stream::Stream;

@@ -21,13 +21,25 @@ const LINGER: Duration = Duration::from_secs(5);
 
 /// Carries bytes both ways until both have ended. A failure on one side resets the other, so that
 /// what was cut short never looks complete.
-pub async fn join(stream: &Stream, mut socket: TcpStream) -> Result<(), Fault> {
+pub async fn join(stream: &Stream, socket: TcpStream) -> Result<(), Fault> {
+    join_if(stream, socket, |_| true).await
+}
+
+/// The same, for as long as each piece from the stream `is_allowed`.
+pub async fn join_if(
+    stream: &Stream,
+    mut socket: TcpStream,
+    is_allowed: impl Fn(&[u8]) -> bool,
+) -> Result<(), Fault> {
     let _ = socket.set_nodelay(true);
     let _ = rustix::net::sockopt::set_socket_keepalive(&socket, true);
     let (reader, mut writer) = socket.split();
     let input_ended = SetOnce::new();
     let inward = async {
         while let Some(data) = stream.recv_data().await? {
+            if !is_allowed(&data) {
+                return Err(Fault::lost("the connection is not allowed"));
+            }
             tokio::select! {
                 biased;
                 written = writer.write_all(&data) => written.context(|| "the connection failed")?,

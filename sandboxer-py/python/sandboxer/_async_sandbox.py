@@ -66,6 +66,7 @@ class AsyncSandbox(Handle, Awaiting):
     processes = awaited_as(Sandbox.processes, _async_processes)
     status = awaited(Sandbox.status)
     set_ttl = awaited(Sandbox.set_ttl)
+    set_network = awaited(Sandbox.set_network)
     stop = awaited(Sandbox.stop)
     resume = awaited(Sandbox.resume)
     destroy = awaited(Sandbox.destroy)

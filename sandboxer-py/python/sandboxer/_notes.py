@@ -13,4 +13,5 @@ def notes(result: ExecResult) -> str:
     # A cut is marked where it is.
     reached = (limit for limit in result.limits_reached if limit != "max_output")
     lines += [f"the sandbox reached its limit: {limit}" for limit in reached]
+    lines += result.network_refusals
     return "".join(f"\n[{line}]" for line in lines)

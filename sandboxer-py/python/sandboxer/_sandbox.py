@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -120,6 +120,18 @@ class Sandbox(Handle, Blocking):
     def set_ttl(self, duration: Duration) -> Status:
         """Moves the expiry to `duration` from now, within the profile's `max_ttl`."""
         return self._wait_for_change(self._inner.set_ttl(duration))
+
+    def set_network(self, *, mode: str | None = None, allow: Sequence[str] | None = None) -> Status:
+        """Changes what the sandbox can reach, and ends the connections that are no longer allowed.
+
+        The change holds through a resume, and forks inherit it.
+
+        Args:
+            mode: `none`, `allowlist` or `internet`. The default is the present one; or
+                `allowlist`, if that is `none` and `allow` has entries.
+            allow: Replaces the profile's `network.allow`.
+        """
+        return self._wait_for_change(self._inner.set_network(mode=mode, allow=allow))
 
     def stop(self) -> Status:
         """Ends every process and keeps the files, for `resume`. It can be repeated."""

@@ -72,6 +72,8 @@ class ExecResult(Record):
         duration: How long it ran, in seconds.
         limits_reached: What it ran into: a `max_output` that you did not choose; and if it failed,
             `pids`, `shm` or `disk`.
+        network_refusals: If it failed: the last few connections that the sandbox was refused
+            meanwhile, each with its fix.
     """
 
     outcome: str
@@ -84,6 +86,7 @@ class ExecResult(Record):
     truncated: bool
     duration: float
     limits_reached: list[str] = field(default_factory=list)
+    network_refusals: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -109,8 +112,9 @@ class ExecResult(Record):
         if self.ok and "max_output" not in self.limits_reached:
             return self
         said = self.stderr_text or self.stdout_text
+        ending = (self.outcome, self.exit_code, self.signal)
         error = CommandFailedError(
-            _native.failure(self.outcome, self.exit_code, self.signal, self.limits_reached, said)
+            _native.failure(*ending, self.limits_reached, self.network_refusals, said)
         )
         error.result = self
         raise error
@@ -351,10 +355,17 @@ class Limits(Record):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Enforced(Record):
-    """What really holds in a sandbox."""
+    """What really holds in a sandbox.
+
+    Attributes:
+        allow: The entries of `network.allow` that are in force.
+        proxy_only: Whether only programs that use `http_proxy` and `https_proxy` reach the network.
+    """
 
     isolation: str
     network: str
+    allow: list[str] = field(default_factory=list)
+    proxy_only: bool = False
     seccomp: bool
     guest_protected: bool
     limits: Limits
@@ -450,6 +461,10 @@ class AuditEntry(Record):
     sudo: bool | None = None
     port: int | None = None
     destination: str | None = None
+    hint: str | None = None
+    network: str | None = None
+    allow: list[str] | None = None
+    deny: list[str] = field(default_factory=list)
     ttl: float | None = None
     outcome: str
     exit_code: int | None = None

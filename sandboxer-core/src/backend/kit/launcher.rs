@@ -12,6 +12,7 @@ use std::time::Duration;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::gateway;
 use sandboxer_guest::plan::launch::{
     EXIT_REASON, Isolation, Launch, READY, SHIM_START_LIMIT, SOCKET, ShimPlan,
 };
@@ -329,7 +330,8 @@ async fn signal(context: &SandboxContext, attempts: &[(Signal, Duration)]) -> Re
 
 /// Removes what was made for the launcher, and by it, in the sandbox's folder.
 pub fn tidy(dir: &Path) -> Result<()> {
-    [SOCKET, EXIT_REASON, EMPTY_FILE].iter().try_for_each(|name| remove_tree(&dir.join(name)))
+    let names = [SOCKET, gateway::SOCKET, EXIT_REASON, EMPTY_FILE];
+    names.iter().try_for_each(|name| remove_tree(&dir.join(name)))
 }
 
 #[test]

@@ -72,8 +72,8 @@ impl Backend for Container {
     async fn remove(&self, context: &SandboxContext) -> Result<()> {
         let Some(engine) = Engine::of(*self, context)? else { return Ok(()) };
         let _turn = engine::turn(context).await?;
-        let network = &context.profile().network;
-        let had_setup = network.setup_mode.is_some_and(|mode| mode != network.mode);
+        // Whatever the mode is now, which `set_network` may have changed.
+        let had_setup = context.profile().network.setup_mode.is_some();
         let removal =
             lifecycle::remove(&engine, context.id(), had_setup, rollback::was_tried(context));
         let (stopped, removed) = tokio::join!(launcher::stop(context), removal);

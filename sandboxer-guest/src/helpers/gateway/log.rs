@@ -1,7 +1,7 @@
 //! The gateway's lines in the sandbox's audit log, at a rate that no workload can raise.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -9,12 +9,15 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::Serialize;
 
+use super::policy::Refusal;
 use crate::plan::egress::Destination;
 use crate::plan::launch::AUDIT_LOG;
 
 /// Within one period, a destination is logged once for each outcome.
 const PERIOD: Duration = Duration::from_secs(60);
 const MAX_DESTINATIONS: usize = 100;
+/// How many refusals are kept for the results of commands.
+const MAX_RECENT: usize = 8;
 
 /// A line of the audit log, as the host reads it. It belongs to no request.
 #[derive(Serialize)]
@@ -29,32 +32,59 @@ struct Egress<'a> {
     unix_millis: u64,
     destination: &'a str,
     outcome: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hint: Option<&'a str>,
 }
 
 pub struct Log {
     file: File,
     seen: RefCell<(Instant, HashMap<&'static str, HashSet<String>>)>,
+    recent: RefCell<VecDeque<(Instant, String)>>,
 }
 
 impl Log {
     /// Opens the audit log in the working directory.
     pub fn open() -> io::Result<Self> {
         let file = File::options().append(true).create(true).mode(0o600).open(AUDIT_LOG)?;
-        Ok(Self { file, seen: RefCell::new((Instant::now(), HashMap::new())) })
+        let seen = RefCell::new((Instant::now(), HashMap::new()));
+        Ok(Self { file, seen, recent: RefCell::default() })
     }
 
-    pub fn note(&self, destination: &Destination, outcome: &'static str) {
+    pub fn connected(&self, destination: &Destination) {
+        self.note(&destination.to_string(), "ok", None);
+    }
+
+    pub fn failed(&self, destination: &Destination, why: String) {
+        self.note(&destination.to_string(), "io", Some(&why));
+    }
+
+    pub fn refused(&self, Refusal { destination, hint }: &Refusal) {
+        let mut recent = self.recent.borrow_mut();
+        recent.retain(|(_, known)| known != hint);
+        recent.truncate(MAX_RECENT - 1);
+        recent.push_front((Instant::now(), hint.clone()));
+        self.note(destination, "not_granted", Some(hint));
+    }
+
+    /// The hints of the latest refusals, oldest first.
+    pub fn refusals_within(&self, time: Duration) -> Vec<String> {
+        let recent = self.recent.borrow();
+        let within = recent.iter().rev().filter(|(at, _)| at.elapsed() <= time);
+        within.map(|(_, hint)| hint.clone()).collect()
+    }
+
+    fn note(&self, destination: &str, outcome: &'static str, hint: Option<&str>) {
         let (since, seen) = &mut *self.seen.borrow_mut();
         if since.elapsed() > PERIOD {
             (*since, *seen) = (Instant::now(), HashMap::new());
         }
         let seen = seen.entry(outcome).or_default();
-        let destination =
-            if seen.len() < MAX_DESTINATIONS { destination.to_string() } else { "(others)".into() };
-        if seen.insert(destination.clone()) {
+        let (destination, hint) =
+            if seen.len() < MAX_DESTINATIONS { (destination, hint) } else { ("(others)", None) };
+        if seen.insert(destination.into()) {
             let unix_millis =
                 SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-            let egress = Egress { unix_millis, destination: &destination, outcome };
+            let egress = Egress { unix_millis, destination, outcome, hint };
             if let Ok(line) = serde_json::to_string(&Line { version: 1, request: "", egress }) {
                 // In one write, so that `O_APPEND` keeps it whole among the host's lines.
                 let _ = (&self.file).write_all((line + "\n").as_bytes());

@@ -1,105 +1,132 @@
-//! The `gateway` role: the host's end of the ports that a sandbox has on its loopback.
+//! The gateway: a process on the host that makes a sandbox's connections, and ends with the sandbox.
 //!
-//! `gateway DIR PROXY_PORT HOST_PORTS RULE...` connects to the sandbox in `DIR` as any caller does, asks
-//! for the connections that the workload makes, and ends with the sandbox. `PROXY_PORT` may be empty,
-//! and `HOST_PORTS` is a list with commas. Nothing that the guest says is trusted.
+//! A workload reaches it through an interface ([`link`]) or through ports of its loopback ([`ports`]). Both
+//! lead to [`egress`], which holds each connection to the [`policy`]. Nothing from inside is trusted.
 
-mod http;
+mod dial;
+mod egress;
+mod interfaces;
+mod link;
 mod log;
+mod policy;
+mod ports;
+mod protocols;
 mod proxy;
+mod relay;
+mod resolver;
 
-use std::io::{self, Read, Write};
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
-use std::sync::Arc;
 
-use proxy::Proxy;
-use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
-use tokio::task::spawn_local;
+use egress::Egress;
+use link::Link;
+use policy::Policy;
+use ports::Ports;
+use rustix::process::{DumpableBehavior, Resource, Rlimit};
+use tokio::net::{UnixListener, UnixStream};
 
 use crate::error::{Context, Fault};
-use crate::plan::egress::Rule;
-use crate::plan::launch::{READY, SOCKET};
-use crate::role::connections::dev_null;
-use crate::role::{Args, block_on, finish, usage};
+use crate::plan::gateway::{self, Call, Mode, NetworkNamespace, Settings, Start};
+use crate::plan::launch::SOCKET;
+use crate::role::{block_on, connections, finish};
 use crate::sys;
-use crate::wire::{Client, Item, Message, Request, Stream, tunnel};
+use crate::wire::{Client, Listen};
 
 struct Gateway {
-    proxy_port: Option<u16>,
-    proxy: Proxy,
-    host_ports: Vec<u16>,
+    egress: Rc<Egress>,
+    ports: Rc<Ports>,
+    /// The network that is to get an interface, until it has been given one.
+    network: Cell<Option<NetworkNamespace>>,
+    /// Set once that has been tried.
+    link: OnceCell<Result<(), Fault>>,
 }
 
-/// Returns once a child of this process has taken over as the gateway.
-pub fn run(mut args: Args) -> Result<(), Fault> {
-    let dir = args.required()?;
-    let proxy_port = args.parse::<String>()?.parse().ok();
-    let host_ports: String = args.parse()?;
-    let host_ports = host_ports.split(',').filter_map(|port| port.parse().ok()).collect();
-    let rules = args.map(|rule| Rule::parse(rule.to_str()?)).collect::<Option<_>>();
-    let rules = rules.ok_or_else(usage)?;
-    rustix::process::chdir(&dir).context(|| format!("cannot enter {dir:?}"))?;
+pub fn run(start: &Start) -> Result<(), Fault> {
+    let dir = &start.dir;
+    rustix::process::chdir(dir).context(|| format!("cannot enter {dir:?}"))?;
     let log = log::Log::open().context(|| "cannot open the audit log")?;
-    let gateway = Rc::new(Gateway { proxy_port, proxy: Proxy { rules, log }, host_ports });
+    let calls = connections::listen(gateway::SOCKET.as_ref())?;
+    let guest = std::os::unix::net::UnixStream::connect(SOCKET);
+    let guest = guest.context(|| "cannot reach the guest")?;
+    prepare_process().context(|| "cannot start")?;
 
-    let (mut ready_reader, mut ready_writer) = io::pipe().context(|| "cannot start")?;
-    if sys::fork().context(|| "cannot start")?.is_some() {
-        drop(ready_writer);
-        return ready_reader
-            .read_exact(&mut [0])
-            .map_err(|_| Fault::lost("the gateway did not start"));
-    }
-    let _ = rustix::process::setsid();
-    let _ = rustix::thread::set_name(c"sandboxer-gate");
-    sys::resolve_without_modules();
     block_on(async {
-        // The child connects, since a guest drops a connection when the process that made it ends.
-        let (reader, writer) =
-            UnixStream::connect(SOCKET).await.context(|| "cannot reach the guest")?.into_split();
-        let guest = Client::connect(reader, writer).await?;
-        release_stdio_and_cwd().context(|| "cannot start")?;
-        ready_writer.write_all(&[READY]).context(|| "cannot start")?;
+        let adopt = || {
+            guest.set_nonblocking(true)?;
+            calls.set_nonblocking(true)?;
+            std::io::Result::Ok((UnixStream::from_std(guest)?, UnixListener::from_std(calls)?))
+        };
+        let (guest, calls) = adopt().context(|| "cannot start")?;
+        let (reader, writer) = guest.into_split();
+        let egress = Rc::new(Egress::new(log));
+        let ports = Rc::new(Ports::new(Client::connect(reader, writer).await?, Rc::clone(&egress)));
+
+        connections::take_stdio(false, true).context(|| "cannot start")?;
+
+        let (network, link) = (start.network.into(), OnceCell::new());
+        let gateway = Gateway { egress, ports: Rc::clone(&ports), network, link };
         tokio::select! {
-            () = guest.closed() => {}
-            _ = gateway.accept(&guest) => {}
+            () = ports.guest.closed() => {}
+            () = gateway.answer_calls(calls) => {}
         }
         // Dropping the runtime would wait for a lookup that may be under way.
         finish(Ok(()))
     })?
 }
 
-/// The caller reads this role's output to its end, which comes when the last writer has closed it.
-fn release_stdio_and_cwd() -> io::Result<()> {
-    let null = dev_null()?;
-    rustix::stdio::dup2_stdout(&null)?;
-    rustix::stdio::dup2_stderr(&null)?;
-    Ok(rustix::process::chdir("/")?)
+fn prepare_process() -> std::io::Result<()> {
+    rustix::process::chdir("/")?;
+    rustix::thread::set_name(c"sandboxer-gate")?;
+    // It may be given a password.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    sys::resolve_without_modules();
+    // `splice` has no flag against this signal.
+    sys::ignore_broken_pipes();
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
 impl Gateway {
-    async fn accept(self: Rc<Self>, guest: &Client) -> Result<(), Fault> {
-        let room = Arc::new(Semaphore::new(tunnel::MAX_CONNECTIONS));
-        while let Ok(place) = Arc::clone(&room).acquire_owned().await {
-            let stream = guest.open(&Request::Accept)?;
-            let Ok(Item::Message(Message::Accepted(port))) = stream.recv().await else {
-                // The way to another machine may be down for a while.
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-                continue;
-            };
-            let this = Rc::clone(&self);
-            spawn_local(async move { (this.serve(port, &stream).await, place) });
+    async fn answer_calls(self, calls: UnixListener) {
+        let this = Rc::new(self);
+        loop {
+            match calls.accept().await {
+                Ok((caller, _)) => drop(tokio::task::spawn_local(Rc::clone(&this).answer(caller))),
+                // Out of descriptors: the caller waits in the backlog until one is free.
+                Err(_) => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
+            }
         }
-        Ok(())
     }
 
-    async fn serve(&self, port: u16, stream: &Stream) -> Result<(), Fault> {
-        if self.proxy_port == Some(port) {
-            self.proxy.serve(stream).await
-        } else if self.host_ports.contains(&port) {
-            tunnel::join(stream, tunnel::to_loopback(port).await?).await
-        } else {
-            Err(Stream::out_of_turn())
+    async fn answer(self: Rc<Self>, mut caller: UnixStream) -> Result<(), Fault> {
+        match gateway::receive(&mut caller).await? {
+            Call::Configure(settings) => {
+                gateway::send(&mut caller, &self.configure(settings).await).await
+            }
+            Call::Refusals(time) => {
+                let refusals = Ok::<_, Fault>(self.egress.log.refusals_within(time));
+                gateway::send(&mut caller, &refusals).await
+            }
         }
+    }
+
+    async fn configure(&self, settings: Settings) -> Result<Option<String>, Fault> {
+        // Nothing has been looked up before this, so the process still has the one thread that it takes.
+        if settings.mode != Mode::None
+            && let Some(network) = self.network.take()
+        {
+            let _ = self.link.set(Link::start(network, Rc::clone(&self.egress)));
+        }
+        let has_interface = self.link.get() == Some(&Ok(()));
+        let has_proxy = match settings.mode {
+            Mode::None => false,
+            // Its refusals reach the client, with the fix.
+            Mode::Allowlist => true,
+            Mode::Internet => !has_interface,
+        };
+        let host_ports = settings.host_ports.clone();
+        self.egress.set_policy(Policy::new(settings)).await;
+        self.ports.open(Listen { host_ports, has_proxy, has_interface }).await?;
+        Ok(self.link.get().and_then(|link| Some(link.as_ref().err()?.message.clone())))
     }
 }

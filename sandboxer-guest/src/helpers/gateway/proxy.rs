@@ -1,129 +1,300 @@
-//! One connection to the proxy: its request is read, judged, and then joined to its server.
+//! The HTTP proxy: each request is read, judged, and passed on to its server.
+//!
+//! Answers are passed back unread. A client sends its next request when it has the last answer, so one for
+//! another server simply takes the place of the connection before it.
 
-use std::net::SocketAddr;
+use std::future::pending;
+use std::io;
 use std::time::Duration;
 
-use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpStream, lookup_host};
-use tokio::task::JoinSet;
+use rustix::net::Shutdown;
+use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::http::{self, Head, Refusal};
-use super::log::Log;
-use crate::error::{Context, Fault};
-use crate::plan::egress::{Destination, Host, Rule};
-use crate::wire::{Message, Stream, tunnel};
+use super::egress::{Connection, Egress, Failure, Permit, Traffic, cannot_reach};
+use super::protocols::http::{Head, Rejection, malformed};
+use super::relay;
+use crate::plan::egress::{Destination, Host};
+use crate::plan::launch::HOSTNAME;
+use crate::wire::{self, Message, Request, Stream, tunnel};
 
-/// The time for the head of a request, and again for finding and reaching its server.
-const STEP_LIMIT: Duration = Duration::from_secs(30);
+/// The time for the head of a connection's first request.
+const HEAD_LIMIT: Duration = Duration::from_secs(30);
+/// How long a server may take to end its answer once the client has ended its direction.
+const HALF_OPEN: Duration = Duration::from_secs(300);
+const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
-/// An address that does not answer within this gets the next as a rival (RFC 8305).
-const HEAD_START: Duration = Duration::from_millis(250);
-const MAX_ADDRESSES: usize = 8;
-
-const FORBIDDEN: u16 = 403;
-
-pub struct Proxy {
-    pub rules: Vec<Rule>,
-    pub log: Log,
+/// The workload's end of a connection. If it is dropped unfinished, the workload sees a reset.
+pub trait Client {
+    /// Its next bytes, or none at their end.
+    async fn read(&self) -> io::Result<Vec<u8>>;
+    async fn write(&self, bytes: Vec<u8>) -> io::Result<()>;
+    async fn finish(&self);
+    /// Carries the rest of the connection both ways.
+    async fn join(&self, server: TcpStream, permit: &Permit<'_>);
 }
 
-impl Proxy {
-    pub async fn serve(&self, stream: &Stream) -> Result<(), Fault> {
-        let mut bytes = Vec::new();
-        let opened = async {
-            let late = |_| Refusal(408, "no whole request came in time".into());
-            let head = timeout(STEP_LIMIT, read_head(stream, &mut bytes)).await.map_err(late)??;
-            let late =
-                |_| Err(Refusal(504, format!("{} did not answer in time", head.destination)));
-            let server =
-                timeout(STEP_LIMIT, self.reach(&head.destination)).await.unwrap_or_else(late);
-            let outcome = match &server {
-                Ok(_) => "ok",
-                Err(Refusal(FORBIDDEN, _)) => "not_granted",
-                Err(_) => "io",
-            };
-            self.log.note(&head.destination, outcome);
-            Ok::<_, Refusal>((head, server?))
-        };
-        let (Head { onward, length, .. }, mut server) = match opened.await {
-            Ok(opened) => opened,
-            Err(refusal) => {
-                stream.send_data(refusal.response().into()).await?;
-                return stream.send(&Message::Done).await;
+/// A connection to the proxy's port, which the guest has accepted.
+impl Client for Stream {
+    async fn read(&self) -> io::Result<Vec<u8>> {
+        Ok(self.recv_data().await.map_err(io::Error::other)?.map(Vec::from).unwrap_or_default())
+    }
+
+    async fn write(&self, bytes: Vec<u8>) -> io::Result<()> {
+        self.send_data(bytes.into()).await.map_err(io::Error::other)
+    }
+
+    async fn finish(&self) {
+        let _ = self.send(&Message::Done).await;
+    }
+
+    async fn join(&self, server: TcpStream, permit: &Permit<'_>) {
+        let _ = tunnel::join_if(self, server, |bytes| permit.lets_through(bytes)).await;
+    }
+}
+
+/// A connection through the sandbox's interface.
+impl Client for TcpStream {
+    async fn read(&self) -> io::Result<Vec<u8>> {
+        relay::read(self).await
+    }
+
+    async fn write(&self, bytes: Vec<u8>) -> io::Result<()> {
+        relay::write_all(self, &bytes).await
+    }
+
+    async fn finish(&self) {
+        relay::reset_on_close(self, false);
+    }
+
+    async fn join(&self, server: TcpStream, permit: &Permit<'_>) {
+        relay::join(self, &server, permit).await;
+    }
+}
+
+/// How a client came to the proxy.
+pub enum Via<'a> {
+    /// By its port on the loopback. The guest leads back to the sandbox's own servers.
+    Port(&'a wire::Client),
+    /// Unknowingly, by connecting to this server when the way out is an upstream proxy.
+    Interface(Destination),
+}
+
+pub async fn serve(egress: &Egress, client: &impl Client, via: Via<'_>) {
+    let mut session = Session { egress, client, via, unread: Vec::new() };
+    if let Err(rejection) = session.run().await
+        && client.write(rejection.response().into()).await.is_ok()
+    {
+        client.finish().await;
+    }
+}
+
+struct Session<'a, C> {
+    egress: &'a Egress,
+    client: &'a C,
+    via: Via<'a>,
+    /// What the client has sent, and no server has been given.
+    unread: Vec<u8>,
+}
+
+/// A request, and where it is for.
+type Addressed = (Head, Destination);
+
+impl<C: Client> Session<'_, C> {
+    async fn run(&mut self) -> Result<(), Rejection> {
+        let late = |_| Rejection(408, "no whole request came in time".into());
+        let first = timeout(HEAD_LIMIT, self.read_head()).await.map_err(late)??;
+        let mut next = Some(first.ok_or_else(|| malformed("the request was cut short"))?);
+        while let Some((head, to)) = next.take() {
+            if let Via::Port(guest) = self.via
+                && is_inside(&to.host)
+                && !self.egress.policy().lists(&to)
+            {
+                return self.turn_back(guest, head, to).await;
+            }
+            let traffic = if is_plain(&head) { Traffic::HttpRequests } else { Traffic::Any };
+            let connected = self.egress.connect(&to, None, traffic).await;
+            let connection = connected.map_err(|failure| match failure {
+                Failure::Refused(refusal) => Rejection(403, refusal.hint),
+                Failure::Io(error) if error.kind() == io::ErrorKind::TimedOut => {
+                    Rejection(504, format!("{to} did not answer in time"))
+                }
+                Failure::Io(error) => Rejection(502, cannot_reach(&to, &error)),
+            })?;
+            if traffic == Traffic::Any {
+                self.tunnel(connection, &head, &to).await;
+            } else {
+                let exchanges = self.exchange(&connection, head, &to);
+                next = connection.permit.during(exchanges).await.transpose()?.flatten();
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the client ends first.
+    async fn read_head(&mut self) -> Result<Option<Addressed>, Rejection> {
+        let head = loop {
+            if let Some(head) = Head::parse(&self.unread)? {
+                break head;
+            } else if !self.read_more().await {
+                return Ok(None);
             }
         };
-        if onward.is_none() {
-            stream.send_data("HTTP/1.1 200 Connection established\r\n\r\n".into()).await?;
-        }
-        let first = [&onward.unwrap_or_default(), &bytes[length..]].concat();
-        server.write_all(&first).await.context(|| "the connection failed")?;
-        tunnel::join(stream, server).await
+        self.unread.drain(..head.length);
+        let named = head.destinations().next().transpose()?;
+        let to = match (&self.via, named) {
+            (Via::Port(_), Some(named)) if head.is_absolute() => named,
+            (Via::Port(_), _) => {
+                return Err(malformed("ask for a whole http:// URL, or use CONNECT"));
+            }
+            (Via::Interface(server), Some(named)) => Destination { port: server.port, ..named },
+            (Via::Interface(server), None) => server.clone(),
+        };
+        Ok(Some((head, to)))
     }
 
-    /// The name is looked up once, and only the addresses that were judged are connected to.
-    async fn reach(&self, wanted: &Destination) -> Result<TcpStream, Refusal> {
-        let fix = |missing: &Destination| {
-            format!("add \"{}\" to network.allow in the profile", missing.as_rule())
-        };
-        if !wanted.is_listed(&self.rules) {
-            return Err(Refusal(FORBIDDEN, format!("{wanted} is not allowed; {}", fix(wanted))));
-        }
-        let failed =
-            |error| Refusal(502, Fault::os(format_args!("cannot reach {wanted}"), error).message);
-        let found: Vec<SocketAddr> = match &wanted.host {
-            Host::Address(address) => vec![(*address, wanted.port).into()],
-            Host::Name(name) => {
-                lookup_host((&**name, wanted.port)).await.map_err(failed)?.collect()
+    async fn read_more(&mut self) -> bool {
+        let more = self.client.read().await.unwrap_or_default();
+        self.unread.extend(&more);
+        !more.is_empty()
+    }
+
+    /// Serves requests on one connection. Gives the first that needs another.
+    async fn exchange(
+        &mut self,
+        connection: &Connection<'_>,
+        head: Head,
+        to: &Destination,
+    ) -> Result<Option<Addressed>, Rejection> {
+        let client = self.client;
+        let answers = async {
+            loop {
+                match relay::read(&connection.socket).await? {
+                    bytes if bytes.is_empty() => return io::Result::Ok(client.finish().await),
+                    bytes => client.write(bytes).await?,
+                }
             }
         };
-        let mut allowed = found.clone();
-        allowed.retain(|address| wanted.at(address.ip()).is_allowed_address(&self.rules));
-        if allowed.is_empty()
-            && let Some(first) = found.first()
-        {
-            let inward = wanted.at(first.ip());
-            let why = format!("{wanted} leads to {}, which is not public", inward.host);
-            return Err(Refusal(FORBIDDEN, format!("{why}; {}", fix(&inward))));
-        }
-        connect_to_any(allowed).await.map_err(failed)
-    }
-}
-
-async fn read_head(stream: &Stream, bytes: &mut Vec<u8>) -> Result<Head, Refusal> {
-    loop {
-        let more = stream.recv_data().await.ok().flatten();
-        bytes.extend(more.ok_or_else(|| Refusal(400, "the request was cut short".into()))?);
-        if let Some(head) = http::parse(bytes)? {
-            return Ok(head);
-        }
-    }
-}
-
-async fn connect_to_any(addresses: Vec<SocketAddr>) -> std::io::Result<TcpStream> {
-    // The families take turns, in case one of them leads nowhere from here.
-    let mut counts = [0; 2];
-    let mut ranked = Vec::new();
-    for address in addresses {
-        let count = &mut counts[usize::from(address.is_ipv4())];
-        *count += 1;
-        ranked.push((*count, address));
-    }
-    ranked.sort_by_key(|(rank, _)| *rank);
-    let mut waiting = ranked.into_iter().take(MAX_ADDRESSES);
-    let mut attempts = JoinSet::new();
-    let mut failure = std::io::ErrorKind::NotFound.into();
-    loop {
-        if let Some((_, address)) = waiting.next() {
-            attempts.spawn(TcpStream::connect(address));
-        }
+        let requests = async {
+            let next = self.pass_requests(connection, head, to).await?;
+            if next.is_none() {
+                let _ = rustix::net::shutdown(&connection.socket, Shutdown::Write);
+                sleep(HALF_OPEN).await;
+            }
+            Ok(next)
+        };
         tokio::select! {
-            () = sleep(HEAD_START) => {}
-            attempt = attempts.join_next() => match attempt.transpose()? {
-                Some(Ok(socket)) => return Ok(socket),
-                Some(Err(error)) => failure = error,
-                None => return Err(failure),
-            },
+            next = requests => next,
+            _ = answers => Ok(None),
         }
+    }
+
+    async fn pass_requests(
+        &mut self,
+        Connection { socket, proxy, .. }: &Connection<'_>,
+        mut head: Head,
+        to: &Destination,
+    ) -> Result<Option<Addressed>, Rejection> {
+        // A server that has closed may still have answered, and that ends the exchange.
+        let send = async |bytes: &[u8]| {
+            if relay::write_all(socket, bytes).await.is_err() {
+                pending::<()>().await;
+            }
+        };
+        loop {
+            let mut body = head.body()?;
+            match proxy {
+                Some(_) if head.is_trace() => {
+                    return Err(Rejection(405, "TRACE could show the proxy's password".into()));
+                }
+                Some(proxy) => send(&head.for_proxy(to, proxy.authorization.as_deref())).await,
+                None => send(&head.for_server(to)).await,
+            }
+            while !body.is_done() {
+                if self.unread.is_empty() && !self.read_more().await {
+                    return Ok(None);
+                }
+                let length = body.take(&self.unread)?;
+                send(&self.unread[..length]).await;
+                self.unread.drain(..length);
+            }
+            match self.read_head().await? {
+                Some((next, server)) if server == *to && is_plain(&next) => head = next,
+                other => return Ok(other),
+            }
+        }
+    }
+
+    /// The bytes with which the server's side of a tunnel starts.
+    async fn open_tunnel(&mut self, head: &Head, to: &Destination) -> io::Result<Vec<u8>> {
+        if head.is_connect() {
+            self.client.write(ESTABLISHED.into()).await?;
+            return Ok(std::mem::take(&mut self.unread));
+        }
+        Ok([head.for_server(to), std::mem::take(&mut self.unread)].concat())
+    }
+
+    async fn tunnel(&mut self, connection: Connection<'_>, head: &Head, to: &Destination) {
+        let Connection { socket, permit, .. } = connection;
+        let carry = async {
+            let first = self.open_tunnel(head, to).await?;
+            if permit.lets_through(&first) {
+                relay::write_all(&socket, &first).await?;
+                self.client.join(socket, &permit).await;
+            }
+            io::Result::Ok(())
+        };
+        permit.during(carry).await;
+    }
+
+    /// Serves a request for one of the sandbox's own servers, which a client has not kept from the proxy.
+    async fn turn_back(
+        &mut self,
+        guest: &wire::Client,
+        mut head: Head,
+        to: Destination,
+    ) -> Result<(), Rejection> {
+        let connected = async {
+            let server = guest.open(&Request::Connect(to.port))?;
+            server.recv_done().await.map(|()| server)
+        };
+        let server = connected.await.map_err(|_| {
+            let fix = format!("to reach the host's, add {} to network.host_ports", to.port);
+            Rejection(502, format!("{to} is the sandbox's own, and nothing listens there; {fix}"))
+        })?;
+        // What follows on this connection goes to the same server, so the client must not reuse it.
+        if is_plain(&head) {
+            head.ask_to_close();
+        }
+        let Ok(first) = self.open_tunnel(&head, &to).await else { return Ok(()) };
+        let upload = async {
+            if !first.is_empty() {
+                server.write(first).await?;
+            }
+            copy(self.client, &server).await
+        };
+        let _ = tokio::try_join!(upload, copy(&server, self.client));
+        Ok(())
+    }
+}
+
+async fn copy(from: &impl Client, to: &impl Client) -> io::Result<()> {
+    loop {
+        match from.read().await? {
+            bytes if bytes.is_empty() => return Ok(to.finish().await),
+            bytes => to.write(bytes).await?,
+        }
+    }
+}
+
+/// Whether more requests can follow this one.
+fn is_plain(head: &Head) -> bool {
+    !head.is_connect() && !head.is_upgrade()
+}
+
+fn is_inside(host: &Host) -> bool {
+    match host {
+        Host::Name(name) => name == HOSTNAME || host.is_localhost(),
+        Host::Address(address) => address.is_loopback() || address.is_unspecified(),
     }
 }

@@ -4,17 +4,18 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 
 use rustix::fs::MemfdFlags;
 use rustix::mount::MountFlags;
-use rustix::thread::UnshareFlags;
+use rustix::pipe::PipeFlags;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 use super::{Guest, host_paths, ids, keep_on_exec};
 use crate::error::{Context, Fault};
 use crate::plan::launch::{Access, Content, GUEST_PATH, HOSTNAME, Layers, Layout, WORKLOAD_ID};
-use crate::role::in_child;
+use crate::role::{in_child, namespaces};
 use crate::sys;
 
 /// Where root stages mounts for bubblewrap, on a tmpfs that only the launcher's namespace has.
@@ -70,8 +71,36 @@ pub fn start(
         }
         .arg(&mount.target);
     }
+    let (info, info_writer) =
+        rustix::pipe::pipe_with(PipeFlags::CLOEXEC).context(|| "cannot make a pipe")?;
+    bwrap.arg("--info-fd").arg(keep_on_exec(&info_writer)?);
     bwrap.args(["--remount-ro", "/dev", "--remount-ro", "/", "--", GUEST_PATH]).args(&guest.args);
-    in_child(|| Err(Fault::os(format_args!("cannot run {program:?}"), bwrap.exec()))).map(drop)
+    in_child(|| Err(Fault::os(format_args!("cannot run {program:?}"), bwrap.exec())))?;
+    drop(info_writer);
+    // A bubblewrap that is set-user-id makes namespaces over which its caller has no power.
+    if !layout.share_network && enter_network(info).is_ok() {
+        super::allow_low_ports();
+    }
+    Ok(())
+}
+
+/// Enters the network that bubblewrap has made, which has no option for its settings.
+fn enter_network(info: OwnedFd) -> io::Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Info {
+        #[serde(rename = "child-pid")]
+        pid: u32,
+    }
+    // Up to the end of the value, since the pipe may stay open.
+    let reader = io::BufReader::new(File::from(info));
+    let Info { pid } =
+        serde::Deserialize::deserialize(&mut serde_json::Deserializer::from_reader(reader))?;
+    let network = namespaces::network_of(pid)?;
+    namespaces::enter_owner(network.as_fd())?;
+    Ok(rustix::thread::move_into_link_name_space(
+        network.as_fd(),
+        Some(LinkNameSpaceType::Network),
+    )?)
 }
 
 /// Run by root, bubblewrap would leave the workload root on the host, whatever `--uid` says. So it

@@ -20,7 +20,7 @@ use std::process::Command;
 use rustix::io::FdFlags;
 use rustix::process::{Pid, PidfdFlags};
 
-use super::shim;
+use super::{gateway, shim};
 use crate::cgroup::Membership;
 use crate::error::{Context, Fault};
 use crate::plan::launch::{Isolation, Launch, Layout};
@@ -78,6 +78,10 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
             guest.args.push("--system".into());
             image::start(root, &launch, guest)
         }
+        Isolation::Gateway(start) => {
+            drop(endpoints);
+            in_child(|| gateway::run(start)).map(drop)
+        }
         Isolation::Shim(plan) => in_child(|| shim::run(plan, &launch.env, endpoints)).map(drop),
     }
 }
@@ -91,6 +95,12 @@ fn watch(creator: u32, relation: Creator) -> io::Result<OwnedFd> {
         return Err(rustix::io::Errno::SRCH.into());
     }
     Ok(pidfd)
+}
+
+/// Lets every user in this network namespace bind a low port, as Docker does. A container may have made the
+/// file read-only.
+fn allow_low_ports() {
+    let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
 }
 
 /// The guest's command line, and what it inherits.

@@ -40,6 +40,7 @@ pub fn start(layout: &Layout, shm_size: Option<u64>, guest: &Guest) -> Result<()
         rustix::system::sethostname(HOSTNAME.as_bytes()).context(|| "cannot set the host name")?;
         if !layout.share_network {
             sys::set_interface("lo", true).context(|| "cannot bring up the loopback")?;
+            super::allow_low_ports();
         }
         rootfs::build(layout, shm_size, trees)?;
         // Seccomp refuses nested user namespaces too. A container may have made this file read-only.

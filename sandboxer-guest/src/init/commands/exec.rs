@@ -1,5 +1,6 @@
 //! One command, from its request to its result.
 
+use std::cell::RefCell;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -42,6 +43,7 @@ const FOR_MEMBERS: [(&str, &str); 3] = [
 pub struct Commands {
     workdir: PathBuf,
     env: Environment,
+    proxy_env: RefCell<Vec<(OsString, OsString)>>,
     profile_env: Vec<(OsString, OsString)>,
     pub memory: Memory,
     pub monitor: Monitor,
@@ -100,14 +102,17 @@ pub struct Actor {
 impl Commands {
     pub fn new(
         claim: &Claim,
+        trust_env: Vec<(String, String)>,
         reaper: Rc<Reaper>,
         memory: Memory,
         max_processes: Option<u64>,
         may_splice: bool,
     ) -> io::Result<Self> {
-        let env = Environment::inherited();
+        let trust_env = trust_env.into_iter().map(|(name, value)| (name.into(), value.into()));
+        let env = Environment::inherited().with(trust_env);
         Ok(Self {
             workdir: claim.workdir.clone().into(),
+            proxy_env: RefCell::default(),
             profile_env: env.expand(&claim.env),
             env,
             memory: memory.configured_by(claim),
@@ -121,6 +126,11 @@ impl Commands {
             null: File::open("/dev/null")?,
             pipe_threads: may_splice.then(Workers::default),
         })
+    }
+
+    /// Replaces the variables that tell later commands of the proxy.
+    pub fn set_proxy(&self, variables: Vec<(String, String)>) {
+        self.proxy_env.replace(self.env.expand(&variables));
     }
 
     pub fn workdir(&self) -> &Path {
@@ -260,6 +270,7 @@ impl Commands {
             }
             theirs.iter().flatten().for_each(|end| account.chown(end));
         }
+        let env = env.with(self.proxy_env.borrow().iter().cloned());
         let env = env.with(self.profile_env.iter().cloned()).with(exec.env);
         let command =
             Command { argv: exec.argv, cwd, env, account, max_processes: self.max_processes };

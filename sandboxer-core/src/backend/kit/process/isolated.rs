@@ -103,6 +103,7 @@ pub async fn start_confined(
         enforced,
         handle: serde_json::json!(guest),
         shares_loopback: context.network() == NetworkMode::Open,
+        local_guest: (context.network() != NetworkMode::Open).then_some(guest),
         warnings,
         ..transport.into()
     })

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use sandboxer_guest::plan::gateway;
 use sandboxer_guest::plan::launch::{Access, Content, HOSTNAME, Mount, WORKLOAD_ID};
 
 use super::layout::HOME;
@@ -72,10 +73,13 @@ pub fn name_files(share_network: bool) -> [(&'static str, String); 3] {
         format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n");
     let from_host =
         |path| share_network.then(|| fs::read_to_string(path).ok()).flatten().unwrap_or_default();
+    // Also with no network, which `set_network` may change. With no route, a query fails at once.
+    let resolver =
+        if share_network { from_host("/etc/resolv.conf") } else { gateway::RESOLV_CONF.into() };
     [
         ("/etc/hostname", format!("{HOSTNAME}\n")),
         ("/etc/hosts", hosts + &from_host("/etc/hosts")),
-        ("/etc/resolv.conf", from_host("/etc/resolv.conf")),
+        ("/etc/resolv.conf", resolver),
     ]
 }
 

@@ -11,6 +11,7 @@ use crate::backend::kit::image::{not_pulled, workdir};
 use crate::backend::kit::launcher;
 use crate::backend::{Backend, Created, SandboxContext, Started, Transport};
 use crate::image::AUTHOR;
+use crate::profile::NetworkMode;
 use crate::profile::Pull;
 use crate::state::ProcessStamp;
 use crate::{Progress, Result, SandboxId};
@@ -129,6 +130,7 @@ pub async fn start(engine: &Engine, context: &SandboxContext) -> Result<Started>
     let handle =
         Handle { shim: Some(shim), guest: guest.clone(), container: Some(container), ..handle };
     Ok(Started {
+        local_guest: guest.clone().filter(|_| context.network() != NetworkMode::Open),
         transport: Some(Transport { shortcut: guest, ..transport }),
         warnings: warnings(context, &enforced),
         enforced,

@@ -18,10 +18,10 @@ pub fn check(profile: &Profile) -> Result<()> {
     Ssh::of(profile)?.required_host()?;
     let what = if profile.limits != Limits::default() {
         "enforce limits"
-    } else if [profile.network.setup_mode, Some(profile.network.mode)]
-        .contains(&Some(NetworkMode::Allowlist))
+    } else if profile.network.mode.is_filtered()
+        || profile.network.setup_mode.is_some_and(NetworkMode::is_filtered)
     {
-        "enforce an allowlist"
+        "enforce an allowlist or \"internet\""
     } else {
         return Ok(());
     };

@@ -72,7 +72,7 @@ fn open_the_network(plan: &ImageRoot) -> Result<(), Fault> {
     sys::set_interface("lo", true).context(|| "cannot bring up the loopback")?;
     let last_group = OUTER_ROOT + plan.mapping.ids.counts().1 - 1;
     // Where these are read-only, root still has the capabilities for both.
-    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    super::allow_low_ports();
     let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", format!("{OUTER_ROOT} {last_group}"));
     Ok(())
 }

@@ -1,0 +1,225 @@
+//! The one way out: each connection is judged, made and logged here, however the workload asked for it.
+
+use std::cell::RefCell;
+use std::io;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::dial;
+use super::interfaces::Interfaces;
+use super::log::Log;
+use super::policy::{Flow, Policy, Refusal, Scope};
+use super::protocols::inspect::{Inspector, Unreadable};
+use super::resolver::Resolver;
+use crate::error::Fault;
+use crate::plan::egress::{Destination, Host};
+use crate::plan::gateway::Upstream;
+
+/// The time for finding and reaching a server.
+const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+
+pub struct Egress {
+    policy: RefCell<Rc<Policy>>,
+    changed: Notify,
+    interfaces: Interfaces,
+    pub resolver: Resolver,
+    pub log: Log,
+}
+
+/// What a connection will carry. Many proxies tunnel only to port 443, so plain HTTP goes as requests.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    Any,
+    HttpRequests,
+}
+
+pub enum Failure {
+    Refused(Refusal),
+    Io(io::Error),
+}
+
+pub struct Connection<'a> {
+    pub socket: TcpStream,
+    /// The proxy at its other end, if that takes requests and is no tunnel.
+    pub proxy: Option<Upstream>,
+    pub permit: Permit<'a>,
+}
+
+/// The leave that a connection has, which its client or a new policy can end.
+pub struct Permit<'a> {
+    egress: &'a Egress,
+    flow: RefCell<Flow>,
+    inspector: RefCell<Inspector>,
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl Egress {
+    /// It allows nothing yet.
+    pub fn new(log: Log) -> Self {
+        Self {
+            policy: RefCell::default(),
+            changed: Notify::new(),
+            interfaces: Interfaces::default(),
+            resolver: Resolver::new(),
+            log,
+        }
+    }
+
+    pub fn policy(&self) -> Rc<Policy> {
+        Rc::clone(&self.policy.borrow())
+    }
+
+    /// Returns once each connection has been judged anew.
+    pub async fn set_policy(&self, policy: Policy) {
+        self.policy.replace(Rc::new(policy));
+        self.changed.notify_waiters();
+        // Tasks run in the order in which they were woken.
+        tokio::task::yield_now().await;
+    }
+
+    /// Completes when `check` fails for the policy, now or later.
+    pub async fn until_refused(&self, check: impl Fn(&Policy) -> Result<(), Refusal>) {
+        loop {
+            let changed = self.changed.notified();
+            if let Err(refusal) = check(&self.policy()) {
+                return self.log.refused(&refusal);
+            }
+            changed.await;
+        }
+    }
+
+    pub fn flow(&self, asked: &Destination, address: IpAddr) -> io::Result<Flow> {
+        let address = address.to_canonical();
+        Ok(Flow::new(asked.clone(), Some((address, self.interfaces.scope(address)?))))
+    }
+
+    /// Connects to `asked`. If the workload has chosen an `address` of that name, it is the only one tried.
+    pub async fn connect(
+        &self,
+        asked: &Destination,
+        address: Option<IpAddr>,
+        traffic: Traffic,
+    ) -> Result<Connection<'_>, Failure> {
+        let connected = timeout(CONNECT_LIMIT, self.reach(asked, address, traffic)).await;
+        let connected = connected.unwrap_or_else(|late| Err(Failure::Io(late.into())));
+        match &connected {
+            Ok(_) => self.log.connected(asked),
+            Err(Failure::Refused(refusal)) => self.log.refused(refusal),
+            Err(Failure::Io(error)) => self.log.failed(asked, cannot_reach(asked, error)),
+        }
+        connected
+    }
+
+    /// A name is looked up once, and only the addresses that were judged are connected to.
+    async fn reach(
+        &self,
+        asked: &Destination,
+        address: Option<IpAddr>,
+        traffic: Traffic,
+    ) -> Result<Connection<'_>, Failure> {
+        let policy = self.policy();
+        let upstream = policy.upstream_for(&asked.host);
+        let addresses = match (&asked.host, address) {
+            (_, Some(address)) | (&Host::Address(address), _) => vec![address],
+            (Host::Name(name), None) => {
+                policy.check_name(asked)?;
+                match upstream {
+                    Some(_) => self.resolver.glance(name).await,
+                    None => self.resolver.look_up(name).await?,
+                }
+            }
+        };
+        let flows = addresses.iter().map(|address| self.flow(asked, *address));
+        let mut flows = flows.collect::<io::Result<Vec<_>>>()?;
+        let is_public = |flow: &Flow| !matches!(flow.address, Some((_, Scope::Private)));
+
+        if let Some(upstream) = upstream
+            && flows.iter().all(is_public)
+        {
+            // The proxy may choose any of the addresses, so all must be allowed.
+            flows.iter().try_for_each(|flow| policy.check(flow))?;
+            let flow = flows.pop().unwrap_or_else(|| Flow::new(asked.clone(), None));
+            policy.check(&flow)?;
+            let mut socket = dial::to_upstream(upstream, &self.resolver).await?;
+            if traffic == Traffic::Any {
+                dial::tunnel(&mut socket, upstream, asked).await?;
+            }
+            let proxy = (traffic == Traffic::HttpRequests).then(|| upstream.clone());
+            return self.admit(socket, proxy, flow);
+        }
+
+        let verdicts: Vec<_> = flows.iter().map(|flow| policy.check(flow)).collect();
+        let allowed = addresses.iter().zip(&verdicts).filter(|(_, verdict)| verdict.is_ok());
+        let allowed: Vec<_> = allowed.map(|(address, _)| address.to_canonical()).collect();
+        if allowed.is_empty() {
+            verdicts.into_iter().try_for_each(|verdict| verdict)?;
+        }
+        let (socket, address) = dial::to_any(&allowed, asked.port).await?;
+        self.admit(socket, None, self.flow(asked, address)?)
+    }
+
+    fn admit(
+        &self,
+        socket: TcpStream,
+        proxy: Option<Upstream>,
+        flow: Flow,
+    ) -> Result<Connection<'_>, Failure> {
+        // The policy may have changed meanwhile.
+        self.policy().check(&flow)?;
+        let _ = socket.set_nodelay(true);
+        let inspector = Inspector::new(flow.asked.port).into();
+        Ok(Connection {
+            socket,
+            proxy,
+            permit: Permit { egress: self, flow: flow.into(), inspector },
+        })
+    }
+}
+
+pub fn cannot_reach(asked: &Destination, error: &io::Error) -> String {
+    Fault::os(format_args!("cannot reach {asked}"), io::Error::other(error.to_string())).message
+}
+
+impl Permit<'_> {
+    /// Whether the client's next `bytes` may be passed on.
+    pub fn lets_through(&self, bytes: &[u8]) -> bool {
+        let mut flow = self.flow.borrow_mut();
+        match self.inspector.borrow_mut().feed(bytes) {
+            Ok(hosts) if hosts.is_empty() => return true,
+            Ok(hosts) => hosts.into_iter().for_each(|host| flow.add_name(host)),
+            Err(Unreadable) => flow.is_unreadable = true,
+        }
+        let verdict = self.egress.policy().check(&flow);
+        verdict.inspect_err(|refusal| self.egress.log.refused(refusal)).is_ok()
+    }
+
+    /// Whether the client's bytes must still be shown to [`lets_through`](Self::lets_through).
+    pub fn is_inspecting(&self) -> bool {
+        !self.inspector.borrow().is_done()
+    }
+
+    /// Runs `work`, unless a new policy forbids the connection first.
+    pub async fn during<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.egress.until_refused(|policy| policy.check(&self.flow.borrow())) => None,
+            done = work => Some(done),
+        }
+    }
+}

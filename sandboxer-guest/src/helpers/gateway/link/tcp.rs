@@ -1,0 +1,174 @@
+//! TCP through the interface.
+//!
+//! The client's SYN stays unanswered until the real server has answered the gateway. Then the gateway repeats it
+//! to a listener of its own, or refuses it as the server did. So a `connect` inside has its true result.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use etherparse::TcpHeader;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{sleep, timeout};
+
+use super::Link;
+use crate::helpers::gateway::dial::any_address;
+use crate::helpers::gateway::egress::{Connection, Failure, Traffic};
+use crate::helpers::gateway::protocols::packet::{Ends, Origin, Unreachable};
+use crate::helpers::gateway::proxy::{self, Via};
+use crate::helpers::gateway::{relay, resolver};
+use crate::plan::egress::Host;
+
+/// A further SYN is dropped, so its client waits as for a busy server.
+const MAX_CONNECTIONS: usize = 1024;
+/// Beyond this many connections, the kernel may not grow the receive buffer of the next.
+const MAX_UNBOUNDED: usize = 64;
+const BOUNDED_BUFFER: usize = 128 << 10;
+/// How much a socket may hold that it has not yet sent to the server.
+const MAX_UNSENT: u32 = 128 << 10;
+
+/// Beyond this many, the listeners that no handshake waits for are closed.
+const MAX_IDLE_LISTENERS: usize = 64;
+/// A client that is still there completes its handshake at once.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Tcp {
+    open: Cell<usize>,
+    /// The connections whose SYN has been seen. Once that is repeated, each has a place for its socket.
+    opening: Rc<RefCell<HashMap<Ends, Option<oneshot::Sender<TcpStream>>>>>,
+    listeners: RefCell<HashMap<SocketAddr, Rc<Listener>>>,
+}
+
+struct Listener(JoinHandle<()>);
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// A connection's place among [`MAX_CONNECTIONS`], and until its handshake, among those that are opening.
+struct Place {
+    link: Rc<Link>,
+    opening: Cell<Option<Ends>>,
+}
+
+impl Place {
+    fn end_opening(&self) {
+        if let Some(ends) = self.opening.take() {
+            self.link.tcp.opening.borrow_mut().remove(&ends);
+        }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.end_opening();
+        self.link.tcp.open.update(|count| count - 1);
+    }
+}
+
+impl Link {
+    pub(super) fn open_connection(self: &Rc<Self>, origin: Origin, syn: TcpHeader) {
+        let mut opening = self.tcp.opening.borrow_mut();
+        if self.tcp.open.get() == MAX_CONNECTIONS || opening.contains_key(&origin.ends) {
+            return;
+        }
+        opening.insert(origin.ends, None);
+        self.tcp.open.update(|count| count + 1);
+        let place = Place { link: Rc::clone(self), opening: Some(origin.ends).into() };
+        spawn_local(async move { place.link.serve(&place, &origin, &syn).await });
+    }
+
+    async fn serve(&self, place: &Place, origin: &Origin, syn: &TcpHeader) -> Option<()> {
+        let server = origin.ends.server;
+        let accept = async || {
+            let client = self.accept(origin, syn).await;
+            place.end_opening();
+            client
+        };
+        let (asked, address) = self.destination(server);
+        let policy = self.egress.policy();
+        let is_allowed =
+            || self.egress.flow(&asked, server.ip()).is_ok_and(|it| policy.check(&it).is_ok());
+        if server.port() == resolver::PORT && address.is_some() && !is_allowed() {
+            return self.queries_by_tcp(accept().await?).await;
+        }
+        if server.port() == 80
+            && matches!(asked.host, Host::Name(_))
+            && policy.upstream_for(&asked.host).is_some()
+            && policy.check_name(&asked).is_ok()
+        {
+            proxy::serve(&self.egress, &accept().await?, Via::Interface(asked)).await;
+            return Some(());
+        }
+
+        let why = match self.egress.connect(&asked, address, Traffic::Any).await {
+            Ok(Connection { socket, permit, .. }) => {
+                self.bound_buffers(&socket);
+                let client = accept().await?;
+                return permit.during(relay::join(&client, &socket, &permit)).await;
+            }
+            Err(Failure::Refused(_)) => Unreachable::Port,
+            Err(Failure::Io(error)) => super::unreachable(&error),
+        };
+        self.reply(match why {
+            Unreachable::Port => origin.reset(syn),
+            why => origin.unreachable(why),
+        });
+        None
+    }
+
+    fn bound_buffers(&self, socket: &TcpStream) {
+        let socket = SockRef::from(socket);
+        let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT);
+        if self.tcp.open.get() > MAX_UNBOUNDED {
+            let _ = socket.set_recv_buffer_size(BOUNDED_BUFFER);
+        }
+    }
+
+    /// Has the kernel complete the handshake.
+    async fn accept(&self, origin: &Origin, syn: &TcpHeader) -> Option<TcpStream> {
+        let _listener = self.listener_for(origin.ends.server).ok()?;
+        let (sender, accepted) = oneshot::channel();
+        self.tcp.opening.borrow_mut().insert(origin.ends, Some(sender));
+        self.deliver(&origin.repeat(syn)?);
+        timeout(HANDSHAKE_LIMIT, accepted).await.ok()?.ok()
+    }
+
+    fn listener_for(&self, server: SocketAddr) -> io::Result<Rc<Listener>> {
+        let address = SocketAddr::new(any_address(server).ip(), server.port());
+        let mut listeners = self.tcp.listeners.borrow_mut();
+        if let Some(listener) = listeners.get(&address) {
+            return Ok(Rc::clone(listener));
+        } else if listeners.len() >= MAX_IDLE_LISTENERS {
+            listeners.retain(|_, listener| Rc::strong_count(listener) > 1);
+        }
+        let socket = TcpListener::from_std(self.listeners.open(address)?.into())?;
+        let opening = Rc::clone(&self.tcp.opening);
+        let task = spawn_local(async move {
+            loop {
+                let Ok((socket, client)) = socket.accept().await else {
+                    // Out of descriptors: it waits in the backlog until one is free.
+                    sleep(Duration::from_millis(50)).await;
+                    continue;
+                };
+                let Ok(server) = socket.local_addr() else { continue };
+                let mut opening = opening.borrow_mut();
+                if let Some(sender) =
+                    opening.get_mut(&Ends { client, server }).and_then(Option::take)
+                {
+                    let _ = sender.send(socket);
+                }
+            }
+        });
+        Ok(Rc::clone(listeners.entry(address).or_insert(Rc::new(Listener(task)))))
+    }
+}

@@ -1,0 +1,133 @@
+//! Looking names up as the host does.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::dial::any_address;
+use super::protocols::dns::MAX_DATAGRAM;
+
+/// Each lookup holds a thread.
+const MAX_LOOKUPS: usize = 16;
+const MAX_CACHED: usize = 256;
+/// It only has to span a query and the connections that follow it.
+const FRESH_FOR: Duration = Duration::from_secs(5);
+
+/// For each name server. A client asks again after five seconds.
+const ANSWER_LIMIT: Duration = Duration::from_secs(2);
+/// A host behind a proxy may have no name server that answers. It then gets this long, once a minute.
+const GLANCE_LIMIT: Duration = Duration::from_secs(2);
+const SILENT_FOR: Duration = Duration::from_secs(60);
+pub const PORT: u16 = 53;
+
+pub struct Resolver {
+    threads: Arc<Semaphore>,
+    found: RefCell<HashMap<String, (Instant, Vec<IpAddr>)>>,
+    silent: RefCell<HashMap<String, Instant>>,
+}
+
+impl Resolver {
+    pub fn new() -> Self {
+        let threads = Arc::new(Semaphore::new(MAX_LOOKUPS));
+        Self { threads, found: RefCell::default(), silent: RefCell::default() }
+    }
+
+    /// The addresses of `name`, from the host's `/etc/hosts` and DNS.
+    pub async fn look_up(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        if let Some((at, addresses)) = self.found.borrow().get(name)
+            && at.elapsed() < FRESH_FOR
+        {
+            return Ok(addresses.clone());
+        }
+        // The thread keeps its place, since it runs on if this call is given up.
+        let place = Arc::clone(&self.threads).acquire_owned().await;
+        let owned = name.to_owned();
+        let lookup = tokio::task::spawn_blocking(move || ((owned, 0).to_socket_addrs(), place));
+        let addresses: Vec<_> = lookup.await?.0?.map(|it| it.ip().to_canonical()).collect();
+        remember(&self.found, name, (Instant::now(), addresses.clone()));
+        Ok(addresses)
+    }
+
+    /// The same for a name that a proxy will look up again. There are none if the host cannot tell.
+    pub async fn glance(&self, name: &str) -> Vec<IpAddr> {
+        if self.silent.borrow().get(name).is_some_and(|at| at.elapsed() < SILENT_FOR) {
+            return Vec::new();
+        }
+        let found = timeout(GLANCE_LIMIT, self.look_up(name)).await.unwrap_or_else(|late| {
+            remember(&self.silent, name, Instant::now());
+            Err(late.into())
+        });
+        found.unwrap_or_default()
+    }
+}
+
+fn remember<T>(cache: &RefCell<HashMap<String, T>>, name: &str, value: T) {
+    let mut cache = cache.borrow_mut();
+    if cache.len() >= MAX_CACHED {
+        cache.clear();
+    }
+    cache.insert(name.into(), value);
+}
+
+/// Asks the host's name servers in turn, and gives the first answer.
+pub async fn ask(query: &[u8], over_tcp: bool) -> Option<Vec<u8>> {
+    for server in name_servers() {
+        let asked = async {
+            if over_tcp { ask_tcp(server, query).await } else { ask_udp(server, query).await }
+        };
+        if let Ok(Ok(answer)) = timeout(ANSWER_LIMIT, asked).await {
+            return Some(answer);
+        }
+    }
+    None
+}
+
+/// Read for each query, since they change with the host's network.
+fn name_servers() -> Vec<SocketAddr> {
+    let text = std::fs::read("/etc/resolv.conf").unwrap_or_default();
+    let (config, _) = resolv_conf::Config::parse_with_errors(&text);
+    let mut servers: Vec<_> = config.nameservers.iter().filter_map(socket_address).collect();
+    if servers.is_empty() {
+        servers.push((Ipv4Addr::LOCALHOST, PORT).into());
+    }
+    servers
+}
+
+/// The C library knows the number of the interface in an address such as `fe80::1%eth0`.
+fn socket_address(server: &resolv_conf::ScopedIp) -> Option<SocketAddr> {
+    (server.to_string(), PORT).to_socket_addrs().ok()?.next()
+}
+
+async fn ask_udp(server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
+    let socket = UdpSocket::bind(any_address(server)).await?;
+    socket.connect(server).await?;
+    socket.send(query).await?;
+    let mut answer = Vec::with_capacity(MAX_DATAGRAM.into());
+    socket.recv_buf(&mut answer).await?;
+    Ok(answer)
+}
+
+async fn ask_tcp(server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
+    let mut socket = TcpStream::connect(server).await?;
+    write_message(&mut socket, query).await?;
+    read_message(&mut socket).await
+}
+
+/// Over TCP, a message follows its length.
+pub async fn write_message(socket: &mut TcpStream, message: &[u8]) -> io::Result<()> {
+    socket.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+}
+
+pub async fn read_message(socket: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; socket.read_u16().await?.into()];
+    socket.read_exact(&mut message).await?;
+    Ok(message)
+}
