@@ -18,6 +18,7 @@ if-addrs = "0.16"
 ipnet = "2.10"
 lexopt = "0.3"
 libc = "0.2.172"
+memchr = "2.7"
 pem = "4"
 postcard = { version = "1.1", default-features = false, features = ["use-std"] }
 resolv-conf = "0.7"

@@ -715,6 +715,15 @@ int sandboxer_set_ttl(const sandboxer_sandbox *sandbox,
                       sandboxer_error **error);
 
 /**
+ * Moves the sandbox among the modes "none", "allowlist" and "internet", and ends the connections that
+ * are no longer allowed. Options: "mode", "allow". `status` may be NULL.
+ */
+int sandboxer_set_network(const sandboxer_sandbox *sandbox,
+                          const char *options,
+                          sandboxer_buffer **status,
+                          sandboxer_error **error);
+
+/**
  * Ends every process and keeps the files. It can be repeated, and has no options. `status` may be
  * NULL.
  */

@@ -169,6 +169,9 @@ static void the_broker_sees_a_sandbox_through_its_life(sandboxer_sandbox *sandbo
   FAILS(-1, "identity_mismatch");
   sandboxer_sandbox_free(stranger);
   OK(sandboxer_set_ttl(sandbox, 60, NULL, &error));
+  OK(sandboxer_set_network(sandbox, "{\"allow\": [\"a.invalid\"]}", &json, &error));
+  CHECK(holds(json, "\"network\":\"allowlist\""));
+  OK(sandboxer_set_network(sandbox, "{\"mode\": \"none\"}", NULL, &error));
   OK(sandboxer_build_reachability_report(sandbox, &json, &error));
   CHECK(holds(json, "\"mode\":\"owner-mediated\""));
 

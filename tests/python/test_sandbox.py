@@ -166,6 +166,20 @@ def test_set_ttl_moves_the_expiry(sandbox):
         sandbox.set_ttl(timedelta(days=2))
 
 
+def test_set_network_changes_what_is_refused(sandbox):
+    enforced = sandbox.set_network(allow=["a.invalid"]).enforced
+    assert (enforced.network, enforced.allow) == ("allowlist", ["a.invalid"])
+    result = sandbox.exec(["curl", "-f", "b.invalid"])
+    assert result.network_refusals == [
+        'b.invalid:80 is not allowed; add "b.invalid" to network.allow'
+    ]
+    with pytest.raises(SandboxerError, match=r"b\.invalid:80 is not allowed"):
+        result.check()
+    assert sandbox.set_network(mode="none").enforced.allow == []
+    with pytest.raises(SandboxerError, match="internet"):
+        sandbox.set_network(mode="all")
+
+
 def test_both_handles_have_the_same_documented_methods():
     def methods(cls):
         public = {name: getattr(cls, name) for name in dir(cls) if not name.startswith("_")}

@@ -128,6 +128,12 @@ class Host(Rig):
         return "", network
 
 
+class WithPeers(Host):
+    """For the benchmark."""
+
+    packages = (*Host.packages, "passt", "slirp4netns")
+
+
 class WithEngine:
     """The same beside an engine, as whichever user that is for."""
 

@@ -14,7 +14,7 @@ use crate::state::{Gateway, Presence, Record};
 
 impl Manager {
     /// Starts a gateway if the record's network takes one and none runs. It allows nothing yet.
-    pub(super) async fn start_gateway(&self, record: &Record) -> Result<Option<Gateway>> {
+    pub async fn start_gateway(&self, record: &Record) -> Result<Option<Gateway>> {
         let running = record.gateway.clone().filter(|it| it.process.presence() != Presence::Exited);
         if running.is_some() || !gateway::is_needed(&gateway::settings(record)?) {
             return Ok(running);

@@ -65,6 +65,12 @@ fn a_mistake_gives_its_line_and_the_nearest_valid_word() {
             "read_only = ['lib']",
             "line 1: read_only: \"lib\" must start with / or ~/ and hold no ..",
         ),
+        (
+            "network.allow = ['localhost:8000']",
+            "line 1: network.allow: \"localhost:8000\" is the sandbox",
+        ),
+        ("[network]\nmode = 'none'\nallow = ['a.org']", "line 3: network.allow: has no effect"),
+        ("network.proxy = 'socks5://a.org'", "line 1: network.proxy: must be an http:// proxy"),
         ("allow_unisolated = true", "line 1: allow_unisolated: unknown key"),
         ("\nttl = 5 min", "p.toml, line 2: "),
     ] {
@@ -74,6 +80,21 @@ fn a_mistake_gives_its_line_and_the_nearest_valid_word() {
     assert!(mistake("ttl =\u{a0}'1h'", vec![]).hint().unwrap().contains("special space"));
     let error = mistake("ttl = '1h'", vec![set("ttl", "soon")]);
     assert_eq!(error.message(), "an override: ttl: \"soon\" is not a duration");
+}
+
+#[test]
+fn allow_implies_an_allowlist_unless_it_is_for_setup_or_is_switched_off() {
+    let mode = |more: &str, overrides| {
+        load(&format!("[network]\nallow = ['a.org']\n{more}"), overrides)
+            .unwrap()
+            .network
+            .mode
+            .as_str()
+    };
+    assert_eq!(mode("", vec![]), "allowlist");
+    assert_eq!(mode("mode = 'internet'", vec![]), "internet");
+    assert_eq!(mode("setup_mode = 'allowlist'", vec![]), "none");
+    assert_eq!(mode("", vec![set("network.mode", "none")]), "none");
 }
 
 #[test]

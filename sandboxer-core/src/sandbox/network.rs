@@ -9,6 +9,7 @@ use crate::backend::Capability;
 use crate::model::unsupported;
 use crate::options::NetworkOptions;
 use crate::profile::{Network, NetworkMode, check_allow};
+use crate::state::Record;
 use crate::task::Cancel;
 use crate::{AuditEntry, Error, ErrorCode, Result, Status};
 
@@ -61,14 +62,19 @@ impl Sandbox {
         // A guest of another release is refused here, before its gateway is spoken to.
         self.channel(&record).await?;
 
+        record.gateway = manager.start_gateway(&record).await?;
+        before.gateway = record.gateway.clone();
+        // If this process is killed on the way, the record must not say less than the gateway allows.
+        folder.with_reserve(|| folder.write(&lock, &widest(&before, &record)))?;
+
         let applied = async {
             manager.apply_network(&mut record).await?;
             folder.with_reserve(|| folder.write(&lock, &record))
         };
         if let Err(error) = applied.await {
-            // The gateway must not allow more than the record says.
-            before.gateway = record.gateway;
-            let _ = manager.apply_network(&mut before).await;
+            if manager.apply_network(&mut before).await.is_ok() {
+                let _ = folder.write(&lock, &before);
+            }
             return self.explained(Err(error)).await;
         }
         Ok(record.status())
@@ -122,6 +128,21 @@ impl Edits {
     fn is_empty(&self) -> bool {
         self.added.is_empty() && self.denied.is_empty()
     }
+}
+
+/// A record whose network reaches all that either of these does.
+fn widest(before: &Record, after: &Record) -> Record {
+    let [old, new] = [before, after].map(|record| &record.profile.network);
+    let mut widest = if new.mode == NetworkMode::None || old.mode == NetworkMode::Internet {
+        before.clone()
+    } else {
+        after.clone()
+    };
+    if old.mode.is_filtered() && new.mode.is_filtered() {
+        let added = new.allow.iter().filter(|entry| !old.allow.contains(entry));
+        widest.profile.network.allow = old.allow.iter().chain(added).cloned().collect();
+    }
+    widest
 }
 
 fn change(network: &mut Network, options: NetworkOptions, edits: Edits) -> Result<()> {

@@ -62,6 +62,10 @@ impl Ports {
             .get()
             .or_else(|| PROXY_PORTS.into_iter().find(|it| self.open(*it).is_ok()));
         self.proxy_port.set(port);
+        // A workload that has taken every port must not keep its network from being narrowed.
+        if port.is_none() && listen.has_interface {
+            return Ok(Vec::new());
+        }
         let port =
             port.ok_or(io::ErrorKind::AddrInUse).context(|| "cannot open the proxy inside")?;
 

@@ -11,7 +11,7 @@ use crate::wire::{SYSTEM_BUNDLES, Trust};
 const FOLDER: &str = "/dev/shm/.sandboxer-ca";
 
 /// The variables that name a bundle in PEM.
-const FOR_BUNDLE: [&str; 9] = [
+const FOR_BUNDLE: [&str; 10] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "REQUESTS_CA_BUNDLE",
@@ -19,6 +19,7 @@ const FOR_BUNDLE: [&str; 9] = [
     "GIT_SSL_CAINFO",
     "CARGO_HTTP_CAINFO",
     "NODE_EXTRA_CA_CERTS",
+    "npm_config_cafile",
     "AWS_CA_BUNDLE",
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 ];

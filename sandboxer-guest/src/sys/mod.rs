@@ -22,7 +22,9 @@ pub use resolver::resolve_without_modules;
 pub use signal::{
     block_all_signals, ignore_broken_pipes, ignore_unblockable_signal, reset_signals, signal_fd,
 };
-pub use socket::{can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets};
+pub use socket::{
+    can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets, unsent_bytes,
+};
 pub use spawn::{Credentials, Program, SpawnError, Step, spawn};
 
 /// Turns the `-1` of a C call into its `errno`.

@@ -1,4 +1,4 @@
-//! Who is at the other end of a Unix socket, and who may be.
+//! What the kernel knows of a socket, and which sockets a workload may reach.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -36,6 +36,14 @@ pub fn peer_ids(socket: &impl AsRawFd) -> Option<(u32, u32)> {
     })
     .ok()?;
     Some((peer.uid, peer.gid))
+}
+
+/// How many of the bytes that were written to a TCP socket it has not sent yet.
+pub fn unsent_bytes(socket: &impl AsRawFd) -> io::Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut count) })?;
+    Ok(count as usize)
 }
 
 /// Whether this kernel can keep a sandbox that shares the host's network namespace from the host's

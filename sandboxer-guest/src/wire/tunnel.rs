@@ -77,12 +77,12 @@ pub async fn join_if(
         }
     };
     let carried = tokio::try_join!(inward, outward);
-    match carried {
-        Ok(((), true)) => {}
+    // With a linger time of zero, the close sends a reset.
+    let linger = carried.is_err().then_some(Duration::ZERO);
+    let _ = rustix::net::sockopt::set_socket_linger(&socket, linger);
+    if carried == Ok(((), false)) {
         // Closing with input unread would reset it, and could cost the peer the end of its answer.
-        Ok(((), false)) => drop(tokio::time::timeout(LINGER, discard(&mut socket)).await),
-        // With a linger time of zero, the close sends a reset.
-        Err(_) => _ = rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO)),
+        let _ = tokio::time::timeout(LINGER, discard(&mut socket)).await;
     }
     carried.map(drop)
 }

@@ -48,7 +48,12 @@ VERSION: str
 
 def main(argv: list[str]) -> int: ...
 def failure(
-    outcome: str, exit_code: int | None, signal: int | None, limits_reached: list[str], refusals: list[str], said: str
+    outcome: str,
+    exit_code: int | None,
+    signal: int | None,
+    limits_reached: list[str],
+    refusals: list[str],
+    said: str,
 ) -> str: ...
 def output_text(kept: bytes, total: int) -> str: ...
 def data_frame(data: Data, is_input: bool) -> str: ...

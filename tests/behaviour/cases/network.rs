@@ -14,7 +14,9 @@ cases! {
     a_refusal_names_the_fix_and_is_audited: Gateway & NoNetwork,
     bad_requests_disturb_no_other: Gateway & NoNetwork,
     an_allowlist_can_be_for_setup_alone: Gateway & NoNetwork & SetupNetwork,
+    the_network_changes_for_the_owner_alone_and_a_fork_inherits_it: Gateway & NoNetwork,
     a_host_port_and_no_other_appears_inside: Gateway,
+    the_proxy_gives_way_to_a_host_port: Gateway & NoNetwork,
     the_gateway_ends_with_a_create_that_fails: Gateway & NoNetwork,
     a_forward_reaches_either_family_until_it_is_closed,
     a_stalled_tunnel_holds_up_nothing,
@@ -36,13 +38,9 @@ impl Web {
         Ok(Self { _server: server, plain, tls })
     }
 
-    /// `localhost` stands for a public name. Since it leads inward, its address has to be listed too.
+    /// With these listed, the proxy leads to the host's loopback and not back to the sandbox's.
     fn allowlist(&self) -> Value {
-        json!(
-            [self.plain, self.tls]
-                .map(|port| ["localhost", "127.0.0.1"].map(|host| format!("{host}:{port}")))
-                .concat()
-        )
+        json!([self.plain, self.tls].map(|port| format!("127.0.0.1:{port}")))
     }
 }
 
@@ -69,7 +67,7 @@ async fn the_gateway_ends_with_a_create_that_fails(t: &Fixture) -> Result<()> {
     eventually("the gateway ended", async || Ok(!has_gateway())).await
 }
 
-/// Without this, programs would not ask the proxy for `localhost`.
+/// Without this, programs would not ask the proxy for 127.0.0.1.
 const ALL_BY_PROXY: &str = "set -e; unset no_proxy NO_PROXY;";
 
 async fn curl_pip_and_git_work_with_no_caller_attached(t: &Fixture) -> Result<()> {
@@ -80,9 +78,9 @@ async fn curl_pip_and_git_work_with_no_caller_attached(t: &Fixture) -> Result<()
         .json()
         .await?;
     assert_eq!(status["enforced"]["network"], "allowlist");
-    let (id, site) = (status["sandbox_id"].as_str().unwrap(), format!("https://localhost:{tls}"));
+    let (id, site) = (status["sandbox_id"].as_str().unwrap(), format!("https://127.0.0.1:{tls}"));
     let script = format!(
-        "{ALL_BY_PROXY} sleep 0.3; curl -fsS http://localhost:{plain}/page; curl -fsS --cacert ca.pem {site}/page
+        "{ALL_BY_PROXY} sleep 0.3; curl -fsS http://127.0.0.1:{plain}/page; curl -fsS --cacert ca.pem {site}/page
          python3 -m pip download -q --disable-pip-version-check --cert ca.pem --index-url {site}/simple demo; ls *.whl
          git -c http.sslCAInfo=ca.pem clone -q {site}/repo.git; cat repo/file
          curl -s --noproxy '*' http://127.0.0.1:{plain}/page || echo not direct"
@@ -104,7 +102,7 @@ async fn a_refusal_names_the_fix_and_is_audited(t: &Fixture) -> Result<()> {
     let sandbox = t
         .create()
         .overrides(
-            json!({"network": {"mode": "allowlist", "allow": [format!("localhost:{plain}")]}}),
+            json!({"network": {"mode": "allowlist", "allow": [format!("127.0.0.1:{plain}")]}}),
         )
         .await?;
     let get =
@@ -115,12 +113,11 @@ async fn a_refusal_names_the_fix_and_is_audited(t: &Fixture) -> Result<()> {
             && said.contains(r#"add "unlisted.invalid" to network.allow"#),
         "{said}"
     );
-    assert!(
-        get(&format!("http://localhost:{tls}/"))
-            .await?
-            .contains(&format!(r#"add "localhost:{tls}" to"#))
-    );
-    assert!(get(&format!("http://localhost:{plain}/")).await?.contains("which is not public"));
+    let said = get(&format!("http://127.0.0.1:{tls}/")).await?;
+    assert!(said.contains(&format!("add {tls} to network.host_ports")), "{said}");
+    assert!(get(&format!("http://127.0.0.1:{plain}/page")).await?.ends_with("hello\n"));
+    let failed = sandbox.exec(["curl", "https://unlisted.invalid/"]).await?.check().unwrap_err();
+    assert!(failed.message().contains("; unlisted.invalid:443 is not allowed; add"), "{failed}");
 
     // A flood of refusals fills no disk.
     sh(&sandbox, "curl -s 'http://unlisted.invalid:[1000-1300]/' >/dev/null").await?;
@@ -151,7 +148,7 @@ def ask(request):
     proxy.sendall(request)
     return proxy
 silent = [ask(b"GET http://") for _ in range(20)]
-tunnel = ask(b"CONNECT localhost:%b HTTP/1.1\r\n\r\n" % sys.argv[1].encode())
+tunnel = ask(b"CONNECT 127.0.0.1:%b HTTP/1.1\r\n\r\n" % sys.argv[1].encode())
 for request in b"\x16\x03\x01\0", b"GET / HTTP/1.1\r\n\r\n", b"GET http://a/" + b"a" * 3_000_000:
     print(ask(request).makefile().read().split()[1], end=" ")
 tunnel.sendall(b"GET /page HTTP/1.0\r\n\r\n")
@@ -164,13 +161,39 @@ print(tunnel.makefile().read().split()[-1])
 
 async fn an_allowlist_can_be_for_setup_alone(t: &Fixture) -> Result<()> {
     let web = Web::start(t).await?;
-    let fetch = format!("{ALL_BY_PROXY} curl -fsSO http://localhost:{}/page", web.plain);
+    let fetch = format!("{ALL_BY_PROXY} curl -fsSO http://127.0.0.1:{}/page", web.plain);
     let profile = json!({"setup": [["sh", "-c", fetch]], "network": {"setup_mode": "allowlist", "allow": web.allowlist()}});
     let sandbox = t.create().overrides(profile).await?;
     assert_eq!(sh(&sandbox, "cat page; env | grep -ci _proxy || true").await?, "hello\n0\n");
     assert!(
         !sandbox.exec(["sh", "-c", &fetch]).env("http_proxy", "http://127.0.0.1:3128").await?.ok()
     );
+    Ok(())
+}
+
+async fn the_network_changes_for_the_owner_alone_and_a_fork_inherits_it(t: &Fixture) -> Result<()> {
+    let web = Web::start(t).await?;
+    let fetch = ["sh", "-c", &format!("{ALL_BY_PROXY} curl -fsS 127.0.0.1:{}/page", web.plain)];
+    let sandbox = t.create().await?;
+    assert!(!sandbox.exec(fetch).await?.ok());
+    sandbox.grant("ann").await?;
+    let entry = format!("127.0.0.1:{}", web.plain);
+    fails(sandbox.as_member("ann")?.set_network().allow([&entry]).await, ErrorCode::NotGranted);
+
+    let enforced = sandbox.set_network().allow([&entry]).await?.enforced;
+    assert_eq!((enforced.network.as_str(), enforced.allow), ("allowlist", vec![entry.clone()]));
+    let fork = sandbox.fork().await?;
+    assert!(sandbox.exec(fetch).await?.ok());
+    sandbox.set_network().deny(entry).await?;
+    assert!(!sandbox.exec(fetch).await?.ok());
+    assert_eq!(fork.exec(fetch).await?.stdout_text(), "hello\n");
+    Ok(())
+}
+
+async fn the_proxy_gives_way_to_a_host_port(t: &Fixture) -> Result<()> {
+    let network = json!({"allow": ["example.invalid"], "host_ports": [3128]});
+    let sandbox = t.create().overrides(json!({ "network": network })).await?;
+    assert_eq!(sh(&sandbox, "echo $http_proxy").await?, "http://127.0.0.1:3129\n");
     Ok(())
 }
 

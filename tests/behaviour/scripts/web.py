@@ -13,7 +13,7 @@ import zipfile
 PREPARE = """
     mkdir -p trust site/simple/demo; echo hello >site/page
     openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost \
-        -addext subjectAltName=DNS:localhost -keyout key.pem -out trust/ca.pem
+        -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -keyout key.pem -out trust/ca.pem
     git init -q repo; cd repo; echo cloned >file; git add .; git commit -qm first
     git clone -q --bare . ../site/repo.git; git -C ../site/repo.git update-server-info
 """

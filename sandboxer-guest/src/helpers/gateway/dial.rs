@@ -99,7 +99,7 @@ pub async fn tunnel(
     // Only the status is passed on: the rest could repeat the password.
     let said = match (response.parse(&head), response.code) {
         (Ok(httparse::Status::Complete(_)), Some(200..300)) => return Ok(()),
-        (_, Some(407)) => "wants another user name or password (407)".into(),
+        (_, Some(401 | 407)) => "wants another user name or password".into(),
         (_, Some(code)) => format!("answered {code}"),
         (_, None) => "does not speak HTTP".into(),
     };

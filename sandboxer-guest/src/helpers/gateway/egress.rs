@@ -1,11 +1,12 @@
 //! The one way out: each connection is judged, made and logged here, however the workload asked for it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -15,6 +16,7 @@ use super::interfaces::Interfaces;
 use super::log::Log;
 use super::policy::{Flow, Policy, Refusal, Scope};
 use super::protocols::inspect::{Inspector, Unreadable};
+use super::relay;
 use super::resolver::Resolver;
 use crate::error::Fault;
 use crate::plan::egress::{Destination, Host};
@@ -23,7 +25,14 @@ use crate::plan::gateway::Upstream;
 /// The time for finding and reaching a server.
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 
+/// Beyond this many connections, the kernel may not grow the receive buffer of the next.
+const MAX_UNBOUNDED: usize = 64;
+const BOUNDED_BUFFER: usize = 128 << 10;
+/// How much a socket may hold that it has not yet sent to its server.
+const MAX_UNSENT: u32 = 128 << 10;
+
 pub struct Egress {
+    permits: Cell<usize>,
     policy: RefCell<Rc<Policy>>,
     changed: Notify,
     interfaces: Interfaces,
@@ -73,6 +82,7 @@ impl Egress {
     /// It allows nothing yet.
     pub fn new(log: Log) -> Self {
         Self {
+            permits: Cell::default(),
             policy: RefCell::default(),
             changed: Notify::new(),
             interfaces: Interfaces::default(),
@@ -174,6 +184,18 @@ impl Egress {
         self.admit(socket, None, self.flow(asked, address)?)
     }
 
+    fn tune(&self, socket: &TcpStream) {
+        relay::reset_on_close(socket, true);
+        // The client's own probes end at the gateway, and a NAT on the way would forget an idle connection.
+        relay::keep_alive(socket);
+        let socket = SockRef::from(socket);
+        let _ = socket.set_tcp_nodelay(true);
+        let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT);
+        if self.permits.get() > MAX_UNBOUNDED {
+            let _ = socket.set_recv_buffer_size(BOUNDED_BUFFER);
+        }
+    }
+
     fn admit(
         &self,
         socket: TcpStream,
@@ -182,7 +204,8 @@ impl Egress {
     ) -> Result<Connection<'_>, Failure> {
         // The policy may have changed meanwhile.
         self.policy().check(&flow)?;
-        let _ = socket.set_nodelay(true);
+        self.permits.update(|count| count + 1);
+        self.tune(&socket);
         let inspector = Inspector::new(flow.asked.port).into();
         Ok(Connection {
             socket,
@@ -194,6 +217,12 @@ impl Egress {
 
 pub fn cannot_reach(asked: &Destination, error: &io::Error) -> String {
     Fault::os(format_args!("cannot reach {asked}"), io::Error::other(error.to_string())).message
+}
+
+impl Drop for Permit<'_> {
+    fn drop(&mut self) {
+        self.egress.permits.update(|count| count - 1);
+    }
 }
 
 impl Permit<'_> {

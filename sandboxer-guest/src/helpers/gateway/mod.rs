@@ -110,7 +110,9 @@ impl Gateway {
         }
     }
 
-    async fn configure(&self, settings: Settings) -> Result<Option<String>, Fault> {
+    async fn configure(&self, mut settings: Settings) -> Result<Option<String>, Fault> {
+        // A later caller may not have the variable that named the proxy.
+        settings.upstream = self.egress.policy().upstream.clone().or(settings.upstream);
         // Nothing has been looked up before this, so the process still has the one thread that it takes.
         if settings.mode != Mode::None
             && let Some(network) = self.network.take()

@@ -151,7 +151,7 @@ impl Policy {
         } else if is_public && self.upstream_for(&asked.host).is_some() {
             "network.proxy carries only TCP"
         } else if flow.address.is_none() {
-            "a name in network.allow is for TCP; use its address"
+            "a private server's name in network.allow is for TCP; use its address"
         } else {
             return self.check(flow);
         };

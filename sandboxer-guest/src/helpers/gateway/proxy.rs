@@ -1,18 +1,20 @@
 //! The HTTP proxy: each request is read, judged, and passed on to its server.
 //!
-//! Answers are passed back unread. A client sends its next request when it has the last answer, so one for
+//! Answers are not parsed. A client sends its next request when it has the last answer, so one for
 //! another server simply takes the place of the connection before it.
 
+use std::cell::Cell;
 use std::future::pending;
 use std::io;
 use std::time::Duration;
 
 use rustix::net::Shutdown;
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::egress::{Connection, Egress, Failure, Permit, Traffic, cannot_reach};
 use super::protocols::http::{Head, Rejection, malformed};
+use super::protocols::login::LoginWatch;
 use super::relay;
 use crate::plan::egress::{Destination, Host};
 use crate::plan::launch::HOSTNAME;
@@ -20,8 +22,7 @@ use crate::wire::{self, Message, Request, Stream, tunnel};
 
 /// The time for the head of a connection's first request.
 const HEAD_LIMIT: Duration = Duration::from_secs(30);
-/// How long a server may take to end its answer once the client has ended its direction.
-const HALF_OPEN: Duration = Duration::from_secs(300);
+
 const ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection established\r\n\r\n";
 
 /// The workload's end of a connection. If it is dropped unfinished, the workload sees a reset.
@@ -30,6 +31,8 @@ pub trait Client {
     async fn read(&self) -> io::Result<Vec<u8>>;
     async fn write(&self, bytes: Vec<u8>) -> io::Result<()>;
     async fn finish(&self);
+    /// Completes if, after the end of its bytes, it closes for good.
+    async fn gone(&self);
     /// Carries the rest of the connection both ways.
     async fn join(&self, server: TcpStream, permit: &Permit<'_>);
 }
@@ -46,6 +49,10 @@ impl Client for Stream {
 
     async fn finish(&self) {
         let _ = self.send(&Message::Done).await;
+    }
+
+    async fn gone(&self) {
+        self.closed().await;
     }
 
     async fn join(&self, server: TcpStream, permit: &Permit<'_>) {
@@ -65,6 +72,10 @@ impl Client for TcpStream {
 
     async fn finish(&self) {
         relay::reset_on_close(self, false);
+    }
+
+    async fn gone(&self) {
+        relay::until_gone(self).await;
     }
 
     async fn join(&self, server: TcpStream, permit: &Permit<'_>) {
@@ -167,26 +178,28 @@ impl<C: Client> Session<'_, C> {
         to: &Destination,
     ) -> Result<Option<Addressed>, Rejection> {
         let client = self.client;
-        let answers = async {
-            loop {
-                match relay::read(&connection.socket).await? {
-                    bytes if bytes.is_empty() => return io::Result::Ok(client.finish().await),
-                    bytes => client.write(bytes).await?,
-                }
-            }
-        };
+        // A write that meets the server's reset takes the error, after which a read sees an orderly end.
+        let was_reset = Cell::new(false);
+
         let requests = async {
-            let next = self.pass_requests(connection, head, to).await?;
+            let next = self.pass_requests(connection, head, to, &was_reset).await?;
             if next.is_none() {
                 let _ = rustix::net::shutdown(&connection.socket, Shutdown::Write);
-                sleep(HALF_OPEN).await;
+                client.gone().await;
             }
             Ok(next)
         };
-        tokio::select! {
-            next = requests => next,
-            _ = answers => Ok(None),
-        }
+        let next = tokio::select! {
+            next = requests => next?,
+            is_whole = pass_answers(connection, client) => {
+                if is_whole? && !was_reset.get() {
+                    client.finish().await;
+                }
+                None
+            }
+        };
+        relay::reset_on_close(&connection.socket, false);
+        Ok(next)
     }
 
     async fn pass_requests(
@@ -194,10 +207,12 @@ impl<C: Client> Session<'_, C> {
         Connection { socket, proxy, .. }: &Connection<'_>,
         mut head: Head,
         to: &Destination,
+        was_reset: &Cell<bool>,
     ) -> Result<Option<Addressed>, Rejection> {
         // A server that has closed may still have answered, and that ends the exchange.
         let send = async |bytes: &[u8]| {
             if relay::write_all(socket, bytes).await.is_err() {
+                was_reset.set(true);
                 pending::<()>().await;
             }
         };
@@ -278,12 +293,39 @@ impl<C: Client> Session<'_, C> {
     }
 }
 
+/// Passes back all that the server sends, and says whether that came to an orderly end.
+async fn pass_answers(
+    connection: &Connection<'_>,
+    client: &impl Client,
+) -> Result<bool, Rejection> {
+    let login = connection.proxy.as_ref().and_then(|proxy| proxy.authorization.as_deref());
+    let mut watch = login.map(LoginWatch::new);
+    while let Ok(bytes) = relay::read(&connection.socket).await {
+        if bytes.is_empty() {
+            return Ok(true);
+        } else if watch.as_mut().is_some_and(|watch| watch.sees(&bytes)) {
+            let why = "network.proxy has refused the request, in a page that shows its password";
+            // Only an answer that has not begun can be replaced.
+            return if bytes.starts_with(b"HTTP/") {
+                Err(Rejection(502, why.into()))
+            } else {
+                Ok(false)
+            };
+        } else if client.write(bytes).await.is_err() {
+            break;
+        }
+    }
+    Ok(false)
+}
+
 async fn copy(from: &impl Client, to: &impl Client) -> io::Result<()> {
     loop {
-        match from.read().await? {
-            bytes if bytes.is_empty() => return Ok(to.finish().await),
-            bytes => to.write(bytes).await?,
+        let bytes = from.read().await?;
+        if bytes.is_empty() {
+            to.finish().await;
+            return Ok(());
         }
+        to.write(bytes).await?;
     }
 }
 

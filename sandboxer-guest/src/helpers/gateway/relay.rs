@@ -8,15 +8,15 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{Shutdown, sockopt};
 use rustix::pipe::{PipeFlags, SpliceFlags};
-use socket2::SockRef;
+
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::egress::Permit;
+use crate::sys;
 
 const CHUNK: usize = 32 << 10;
 
@@ -25,7 +25,7 @@ const MAX_PIPES: usize = 8;
 const PIPE_SIZE: usize = 256 << 10;
 const PIPE_IDLE: Duration = Duration::from_secs(1);
 
-/// After a peer has ended its direction, it is asked this often whether it is still there.
+/// After this much silence, a peer is asked whether it is still there.
 const PROBE_EVERY: Duration = Duration::from_secs(30);
 /// How long bytes that came before a reset may take to be passed on.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
@@ -46,7 +46,6 @@ pub fn reset_on_close(socket: &TcpStream, resets: bool) {
 
 /// Returns when both directions have ended, or one has failed.
 pub async fn join(client: &TcpStream, server: &TcpStream, permit: &Permit<'_>) {
-    reset_on_close(server, true);
     let mut upload = pin!(carry(client, server, Some(permit)));
     let mut download = pin!(carry(server, client, None));
     let (first, source, sink, other): (_, _, _, Pin<&mut _>) = tokio::select! {
@@ -60,18 +59,22 @@ pub async fn join(client: &TcpStream, server: &TcpStream, permit: &Permit<'_>) {
             tokio::select! {
                 biased;
                 ended = other => ended.is_ok(),
-                () = until_gone(source) => false,
+                _ = async { (flush(sink).await, until_gone(source).await) } => false,
             }
         }
         // A server may answer, and then close with input unread. Its answer still counts.
         Err(Break::Writing) => timeout(DRAIN_LIMIT, other).await.is_ok_and(|_| false),
         Err(Break::Reading) => false,
     };
+    let flushed = async { tokio::join!(flush(client), flush(server)) };
     if is_orderly {
+        // A socket that was closed with bytes unsent would hold them outside every bound.
+        flushed.await;
         reset_on_close(client, false);
         reset_on_close(server, false);
     } else {
-        let _ = timeout(DRAIN_LIMIT, async { tokio::join!(flush(client), flush(server)) }).await;
+        // A reset discards what is unsent.
+        let _ = timeout(DRAIN_LIMIT, flushed).await;
     }
 }
 
@@ -152,21 +155,21 @@ impl Drop for Pipe {
 /// Completes once a peer that has ended its direction turns out to have closed its socket too.
 pub async fn until_gone(socket: &TcpStream) {
     sleep(PROBE_EVERY).await;
-    let _ = sockopt::set_tcp_keepidle(socket, PROBE_EVERY);
-    let _ = sockopt::set_socket_keepalive(socket, true);
+    keep_alive(socket);
     let _ = socket.ready(Interest::ERROR).await;
 }
 
-/// Waits until all that was written has been sent, since a reset would discard the rest.
-async fn flush(socket: &TcpStream) -> io::Result<()> {
-    // With this, a socket is writable only when it holds nothing unsent.
-    SockRef::from(socket).set_tcp_notsent_lowat(1)?;
-    let is_sent = || {
-        let mut wanted = [PollFd::new(socket, PollFlags::OUT)];
-        match rustix::event::poll(&mut wanted, Some(&Timespec::default()))? {
-            0 => Err(io::ErrorKind::WouldBlock.into()),
-            _ => Ok(()),
-        }
-    };
-    socket.async_io(Interest::WRITABLE, is_sent).await
+pub fn keep_alive(socket: &TcpStream) {
+    let _ = sockopt::set_tcp_keepidle(socket, PROBE_EVERY);
+    let _ = sockopt::set_socket_keepalive(socket, true);
+}
+
+/// Waits until all that was written has been sent, or the connection has failed. The kernel gives no notice
+/// of that once a direction has been shut down.
+async fn flush(socket: &TcpStream) {
+    let mut pause = Duration::from_millis(1);
+    while sys::unsent_bytes(socket).is_ok_and(|count| count > 0) && socket.peer_addr().is_ok() {
+        sleep(pause).await;
+        pause = Duration::from_secs(1).min(2 * pause);
+    }
 }

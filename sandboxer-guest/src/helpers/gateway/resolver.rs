@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::dial::any_address;
-use super::protocols::dns::MAX_DATAGRAM;
+use super::protocols::dns::{self, MAX_DATAGRAM};
 
 /// Each lookup holds a thread.
 const MAX_LOOKUPS: usize = 16;
@@ -21,8 +21,9 @@ const MAX_CACHED: usize = 256;
 /// It only has to span a query and the connections that follow it.
 const FRESH_FOR: Duration = Duration::from_secs(5);
 
-/// For each name server. A client asks again after five seconds.
+/// For each name server but the last. A client asks again after five seconds.
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
+const LAST_ANSWER_LIMIT: Duration = Duration::from_secs(10);
 /// A host behind a proxy may have no name server that answers. It then gets this long, once a minute.
 const GLANCE_LIMIT: Duration = Duration::from_secs(2);
 const SILENT_FOR: Duration = Duration::from_secs(60);
@@ -61,6 +62,8 @@ impl Resolver {
         if self.silent.borrow().get(name).is_some_and(|at| at.elapsed() < SILENT_FOR) {
             return Vec::new();
         }
+        // Not within the limit, or a workload could run that out by filling the threads.
+        drop(self.threads.acquire().await);
         let found = timeout(GLANCE_LIMIT, self.look_up(name)).await.unwrap_or_else(|late| {
             remember(&self.silent, name, Instant::now());
             Err(late.into())
@@ -79,11 +82,16 @@ fn remember<T>(cache: &RefCell<HashMap<String, T>>, name: &str, value: T) {
 
 /// Asks the host's name servers in turn, and gives the first answer.
 pub async fn ask(query: &[u8], over_tcp: bool) -> Option<Vec<u8>> {
-    for server in name_servers() {
+    let servers = name_servers();
+    for &server in &servers {
+        let limit = if servers.last() == Some(&server) { LAST_ANSWER_LIMIT } else { ANSWER_LIMIT };
         let asked = async {
             if over_tcp { ask_tcp(server, query).await } else { ask_udp(server, query).await }
         };
-        if let Ok(Ok(answer)) = timeout(ANSWER_LIMIT, asked).await {
+        if let Ok(Ok(answer)) = timeout(limit, asked).await
+            && answer.len() >= dns::HEADER
+            && !dns::is_failure(&answer)
+        {
             return Some(answer);
         }
     }

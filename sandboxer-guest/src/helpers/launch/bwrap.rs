@@ -73,7 +73,10 @@ pub fn start(
     }
     let (info, info_writer) =
         rustix::pipe::pipe_with(PipeFlags::CLOEXEC).context(|| "cannot make a pipe")?;
-    bwrap.arg("--info-fd").arg(keep_on_exec(&info_writer)?);
+    // Only if it will be read: bubblewrap would die of a closed pipe, and leave its child waiting.
+    if !layout.share_network {
+        bwrap.arg("--info-fd").arg(keep_on_exec(&info_writer)?);
+    }
     bwrap.args(["--remount-ro", "/dev", "--remount-ro", "/", "--", GUEST_PATH]).args(&guest.args);
     in_child(|| Err(Fault::os(format_args!("cannot run {program:?}"), bwrap.exec())))?;
     drop(info_writer);

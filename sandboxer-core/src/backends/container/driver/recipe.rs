@@ -71,6 +71,7 @@ pub fn create(
     let default_pids = engine.default_pids();
     let pids = limits.pids.or((!corrections.lacks_cgroup).then_some(default_pids));
     let own = if engine.kind == Container::Podman { ON_PODMAN } else { &[] };
+    let is_closed = context.network() != NetworkMode::Open;
     let chosen = [
         Some(format!("--name={name}")),
         Some(format!("--label={ID_LABEL}={}", context.id())),
@@ -79,7 +80,10 @@ pub fn create(
         (!context.plan().setuid).then(|| "--security-opt=no-new-privileges".into()),
         engine.is_local_podman().then(|| "--env-host=false".into()),
         Some(format!("--entrypoint={CONTAINER_GUEST}")),
-        (context.network() != NetworkMode::Open).then(|| "--network=none".into()),
+        is_closed.then(|| "--network=none".into()),
+        // Docker sets this by itself.
+        (is_closed && engine.kind == Container::Podman)
+            .then(|| "--sysctl=net.ipv4.ip_unprivileged_port_start=0".into()),
         limits.memory.map(|bytes| format!("--memory={bytes}")),
         limits.memory.map(|bytes| format!("--memory-swap={bytes}")),
         limits.container_shm().map(|bytes| format!("--shm-size={bytes}")),

@@ -94,6 +94,8 @@ fn build(network: OwnedFd) -> Result<Socket, Fault> {
     let enter = || {
         let kind = Some(LinkNameSpaceType::Network);
         rustix::thread::move_into_link_name_space(network.as_fd(), kind)?;
+        // Docker turns IPv6 off in a container that has no network.
+        let _ = turn_off("/proc/sys/net/ipv6/conf/all/disable_ipv6");
         let inside = Netlink::open()?;
         sys::unshare(UnshareFlags::NEWNET)?;
         io::Result::Ok((inside, Netlink::open()?))
@@ -124,13 +126,13 @@ fn build(network: OwnedFd) -> Result<Socket, Fault> {
 
 /// A new namespace inherits the host's `rp_filter`, which drops packets from where no unmarked route leads.
 fn accept_any_source() -> io::Result<()> {
-    for devices in ["all", "default", "lo"] {
-        let path = format!("/proc/sys/net/ipv4/conf/{devices}/rp_filter");
-        if fs::read(&path)? != b"0\n" {
-            fs::write(path, "0")?;
-        }
-    }
-    Ok(())
+    let setting = |devices| format!("/proc/sys/net/ipv4/conf/{devices}/rp_filter");
+    ["all", "default", "lo"].into_iter().try_for_each(|devices| turn_off(&setting(devices)))
+}
+
+/// Sets a setting of this thread's network to 0. It looks first, since a container makes them read-only.
+fn turn_off(path: &str) -> io::Result<()> {
+    if fs::read(path)? == b"0\n" { Ok(()) } else { fs::write(path, "0") }
 }
 
 fn add_routes(

@@ -12,7 +12,7 @@ use super::Link;
 use crate::helpers::gateway::protocols::dns::{self, Kind, Query};
 use crate::helpers::gateway::protocols::packet::Origin;
 use crate::helpers::gateway::{relay, resolver};
-use crate::plan::egress::Host;
+use crate::plan::egress::{Host, is_public};
 use crate::plan::gateway::Mode;
 
 /// More are dropped, and their clients ask again.
@@ -60,19 +60,24 @@ impl Link {
             return query.answer(RCODE::NameError, None);
         }
 
-        let is_proxied = policy.upstream_for(&host).is_some();
-        let is_made_up = is_proxied || policy.lists_host(&host);
-        match query.kind() {
-            Kind::Ipv4 if is_made_up => {
-                if !is_proxied && self.egress.resolver.look_up(&name).await.is_err() {
-                    // The name server can say whether there is no such name, or no answer for now.
-                    return self.forward(query, over_tcp).await;
-                }
-                query.answer(RCODE::NoError, Some(self.names.borrow_mut().make_up(&name)))
-            }
-            Kind::OtherAddress if is_made_up => query.answer(RCODE::NoError, None),
-            _ => self.forward(query, over_tcp).await,
+        if query.kind() == Kind::Other || !self.gets_made_up_address(&name).await {
+            return self.forward(query, over_tcp).await;
         }
+        let address = (query.kind() == Kind::Ipv4).then(|| self.names.borrow_mut().make_up(&name));
+        query.answer(RCODE::NoError, address)
+    }
+
+    async fn gets_made_up_address(&self, name: &str) -> bool {
+        let (policy, host) = (self.egress.policy(), Host::Name(name.into()));
+        if policy.upstream_for(&host).is_some() {
+            return true;
+        } else if !policy.lists_host(&host) {
+            return false;
+        }
+        // After a failure, the name server can say whether there is no such name, or no answer for now.
+        let Ok(addresses) = self.egress.resolver.look_up(name).await else { return false };
+        // A private server's name may be in the host's `/etc/hosts` alone.
+        policy.mode == Mode::Allowlist || !addresses.into_iter().all(is_public)
     }
 
     async fn forward(&self, query: &Query, over_tcp: bool) -> Option<Vec<u8>> {

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use etherparse::TcpHeader;
-use socket2::SockRef;
+
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
@@ -23,15 +23,10 @@ use crate::helpers::gateway::egress::{Connection, Failure, Traffic};
 use crate::helpers::gateway::protocols::packet::{Ends, Origin, Unreachable};
 use crate::helpers::gateway::proxy::{self, Via};
 use crate::helpers::gateway::{relay, resolver};
-use crate::plan::egress::Host;
+use crate::plan::egress::is_public;
 
 /// A further SYN is dropped, so its client waits as for a busy server.
 const MAX_CONNECTIONS: usize = 1024;
-/// Beyond this many connections, the kernel may not grow the receive buffer of the next.
-const MAX_UNBOUNDED: usize = 64;
-const BOUNDED_BUFFER: usize = 128 << 10;
-/// How much a socket may hold that it has not yet sent to the server.
-const MAX_UNSENT: u32 = 128 << 10;
 
 /// Beyond this many, the listeners that no handshake waits for are closed.
 const MAX_IDLE_LISTENERS: usize = 64;
@@ -102,9 +97,8 @@ impl Link {
             return self.queries_by_tcp(accept().await?).await;
         }
         if server.port() == 80
-            && matches!(asked.host, Host::Name(_))
             && policy.upstream_for(&asked.host).is_some()
-            && policy.check_name(&asked).is_ok()
+            && address.map_or(policy.check_name(&asked).is_ok(), |it| is_public(it) && is_allowed())
         {
             proxy::serve(&self.egress, &accept().await?, Via::Interface(asked)).await;
             return Some(());
@@ -112,7 +106,6 @@ impl Link {
 
         let why = match self.egress.connect(&asked, address, Traffic::Any).await {
             Ok(Connection { socket, permit, .. }) => {
-                self.bound_buffers(&socket);
                 let client = accept().await?;
                 return permit.during(relay::join(&client, &socket, &permit)).await;
             }
@@ -124,14 +117,6 @@ impl Link {
             why => origin.unreachable(why),
         });
         None
-    }
-
-    fn bound_buffers(&self, socket: &TcpStream) {
-        let socket = SockRef::from(socket);
-        let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT);
-        if self.tcp.open.get() > MAX_UNBOUNDED {
-            let _ = socket.set_recv_buffer_size(BOUNDED_BUFFER);
-        }
     }
 
     /// Has the kernel complete the handshake.

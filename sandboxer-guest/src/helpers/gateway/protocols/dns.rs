@@ -11,6 +11,7 @@ use crate::plan::egress::Host;
 pub const MAX_QUERY: usize = 1024;
 /// What fits in one packet on any link.
 pub const MAX_DATAGRAM: u16 = 1232;
+pub const HEADER: usize = 12;
 const TTL_SECONDS: u32 = 60;
 
 pub struct Query {
@@ -30,14 +31,21 @@ pub enum Kind {
 
 impl Query {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let packet = Packet::parse(bytes.get(..MAX_QUERY).unwrap_or(bytes)).ok()?;
+        let mut bytes = bytes.get(..MAX_QUERY).unwrap_or(bytes).to_vec();
+        // The library refuses a type that it has no name for, such as SSHFP, so it is shown another.
+        let name_end = HEADER + bytes.get(HEADER..)?.iter().position(|byte| *byte == 0)?;
+        let field = bytes.get_mut(name_end + 1..)?.first_chunk_mut()?;
+        let number = u16::from_be_bytes(std::mem::replace(field, u16::from(TYPE::A).to_be_bytes()));
+        let qtype = QTYPE::try_from(number).unwrap_or(QTYPE::TYPE(TYPE::Unknown(number)));
+
+        let packet = Packet::parse(&bytes).ok()?;
         let [question] = &packet.questions[..] else { return None };
         let is_query =
             packet.opcode() == OPCODE::StandardQuery && !packet.has_flags(PacketFlag::RESPONSE);
-        let is_transfer = matches!(question.qtype, QTYPE::AXFR | QTYPE::IXFR);
+        let is_transfer = matches!(qtype, QTYPE::AXFR | QTYPE::IXFR);
         (is_query && !is_transfer && question.qclass == CLASS::IN.into()).then(|| Self {
             id: packet.id(),
-            question: question.clone().into_owned(),
+            question: Question { qtype, ..question.clone().into_owned() },
             has_edns: packet.opt().is_some(),
         })
     }
@@ -90,6 +98,12 @@ impl Query {
     }
 }
 
+/// Whether a name server could not, or would not, say.
+pub fn is_failure(answer: &[u8]) -> bool {
+    let code = simple_dns::header_buffer::rcode(answer);
+    !matches!(code, Ok(RCODE::NoError | RCODE::NameError))
+}
+
 /// The addresses in a name server's answer.
 pub fn addresses(answer: &[u8]) -> Vec<IpAddr> {
     let records = Packet::parse(answer).map(|packet| packet.answers).unwrap_or_default();
@@ -110,6 +124,9 @@ fn a_name_is_read_by_its_labels() {
     assert_eq!(plain.onward().unwrap(), query(b"\x01a\x04PyPI\x03org"));
     let answer = plain.answer(RCODE::NoError, Some([198, 18, 0, 1].into())).unwrap();
     assert_eq!(addresses(&answer), [IpAddr::from([198, 18, 0, 1])]);
-    assert!(Query::parse(&answer).is_none());
+    assert!(Query::parse(&answer).is_none() && !is_failure(&answer));
+    let mut sshfp = query(b"\x01a");
+    sshfp[16] = 44;
+    assert_eq!(Query::parse(&sshfp).unwrap().onward().unwrap(), sshfp);
     assert_eq!(Query::parse(&query(b"\x06a.pypi\x03org")).unwrap().name(), None);
 }

@@ -59,8 +59,15 @@ impl Head {
         };
         let method = request.method.unwrap_or_default();
         let (authority, path) = split_target(method, request.path.unwrap_or_default())?;
-        let headers =
-            request.headers.iter().map(|header| (header.name.into(), header.value.into()));
+        // Java offers HTTP/2 in each request. That could name any server unseen, and the offer may be declined.
+        let is_kept = |header: &&httparse::Header| {
+            !header.name.eq_ignore_ascii_case("upgrade") || header.value != b"h2c"
+        };
+        let headers = request
+            .headers
+            .iter()
+            .filter(is_kept)
+            .map(|header| (header.name.into(), header.value.into()));
         Ok(Some(Self {
             method: method.into(),
             authority: authority.map(Into::into),

@@ -83,12 +83,12 @@ impl Inspector {
             }
             State::FirstLine => {
                 let is_whole = self.add_line(bytes) || self.seen.len() >= MAX_HEAD;
-                // gRPC without TLS starts so. A shared server takes it only on the ports of the web.
-                let is_grpc =
-                    self.seen.starts_with(HTTP2_PREFACE) && !DEFAULT_PORTS.contains(&self.port);
+                // A server that sites share listens on the ports of the web. Elsewhere, gRPC may have no TLS.
+                let is_web = DEFAULT_PORTS.contains(&self.port);
+                let is_grpc = self.seen.starts_with(HTTP2_PREFACE) && !is_web;
                 match is_whole {
                     false => Ok(State::FirstLine),
-                    true if is_grpc || !is_request_line(&self.seen) => Ok(State::Opaque),
+                    true if is_grpc || !is_request_line(&self.seen, is_web) => Ok(State::Opaque),
                     true => self.read_head(hosts),
                 }
             }
@@ -149,7 +149,8 @@ impl Inspector {
 }
 
 /// Whether a lenient server could take `line` for the first of a request. It may have been cut short.
-fn is_request_line(line: &[u8]) -> bool {
+fn is_request_line(line: &[u8], is_web: bool) -> bool {
+    let is_cut = !line.ends_with(b"\n");
     let line = line.to_ascii_uppercase();
     let words: Vec<_> = line.split(u8::is_ascii_whitespace).filter(|it| !it.is_empty()).collect();
     let is_url = |word: &[u8]| word.windows(3).any(|window| window == b"://");
@@ -157,8 +158,8 @@ fn is_request_line(line: &[u8]) -> bool {
         [_, _, .., last] if last.starts_with(b"HTTP/") => true,
         // HTTP/0.9 has no version.
         [b"GET", target] if is_url(target) => true,
-        [_, target, ..] => !line.ends_with(b"\n") && (target.starts_with(b"/") || is_url(target)),
-        _ => false,
+        [_, target, ..] if target.starts_with(b"/") || is_url(target) => is_cut || is_web,
+        _ => is_cut && is_web,
     }
 }
 
@@ -208,8 +209,10 @@ mod tests {
             GET http://c.org/ HTTP/1.1\nHost: d.org\n\n";
         assert_eq!(names(80, requests.as_bytes()).unwrap(), "a.org b.org c.org d.org");
         let long = format!("GET /{} HTTP/1.1\r\nHost: a.org\r\n\r\n", "a".repeat(MAX_HEAD));
+        let lenient =
+            ["GET http://a.org/\r\n", "GET  /  http/1.1\r\n", "GET /\r\nHost: a.org\r\n\r\n"];
         for request in
-            ["GET http://a.org/\r\n", "GET  /  http/1.1\r\n", "PRI * HTTP/2.0\r\n\r\nSM", &long]
+            lenient.into_iter().chain(["PRI * HTTP/2.0\r\n", &long, &"A".repeat(MAX_HEAD)])
         {
             assert_eq!(names(80, request.as_bytes()), Err(Unreadable), "{request:.40}");
         }

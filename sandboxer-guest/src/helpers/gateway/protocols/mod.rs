@@ -3,5 +3,6 @@
 pub mod dns;
 pub mod http;
 pub mod inspect;
+pub mod login;
 pub mod packet;
 mod tls;
