@@ -34,7 +34,12 @@ impl Manager {
     ) -> Result<Option<Guest>> {
         let backend = self.backend_for(record)?;
         let trust = network::trust(&record.profile)?;
-        let started = backend.start(context, Purpose::Work).await?;
+        record.gateway = None;
+        let (gateway, started) = tokio::join!(
+            self.start_gateway(record, context.network()),
+            backend.start(context, Purpose::Work)
+        );
+        let started = started?;
         if !started.handle.is_null() {
             record.handle = started.handle;
             context.handle = record.handle.clone();
@@ -49,20 +54,21 @@ impl Manager {
         }
         record.shares_loopback = started.shares_loopback;
         record.local_guest = started.local_guest;
-        record.gateway = None;
         record.reachability = backend.reachability(context);
         record.warn(started.warnings);
         record.profile.limits.must_hold(&record.enforced.limits)?;
         if !record.owner_exec {
             return Ok(None);
         }
-        let (guest, gateway) = tokio::join!(
-            self.claim(record, context, started.transport, trust),
-            self.start_gateway(record)
+        // On the host's own loopback, there is nothing for it to do.
+        let gateway = gateway?.filter(|_| !record.shares_loopback);
+        record.gateway = gateway.as_ref().map(|it| it.record.clone());
+        let (link_failure, guest) = tokio::join!(
+            self.attach_gateway(record),
+            self.claim(record, context, started.transport, trust)
         );
         let guest = guest?;
-        record.gateway = gateway?;
-        self.apply_network(record).await?;
+        self.configure_gateway(record, link_failure).await?;
         Ok(Some(guest))
     }
 

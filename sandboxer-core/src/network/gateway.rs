@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use sandboxer_guest::error::{Context, Fault};
-use sandboxer_guest::plan::gateway::{self, Call, Mode, SOCKET, Settings};
+use sandboxer_guest::plan::gateway::{self, Call, Mode, NetworkNamespace, SOCKET, Settings};
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
@@ -30,19 +30,16 @@ pub fn settings(record: &Record) -> Result<Settings> {
     Ok(Settings {
         mode,
         allow: network.allow.clone(),
-        // On the host's own loopback, no port needs relaying.
-        host_ports: if record.shares_loopback { Vec::new() } else { network.host_ports.clone() },
+        host_ports: network.host_ports.clone(),
         upstream: if mode == Mode::None { None } else { record.profile.upstream()? },
     })
 }
 
-/// Whether these settings take a gateway.
-pub fn is_needed(settings: &Settings) -> bool {
-    settings.mode != Mode::None || !settings.host_ports.is_empty()
+pub async fn attach(folder: &Folder, network: NetworkNamespace) -> Result<()> {
+    call(folder, Call::Attach(network), CONFIGURE_LIMIT).await
 }
 
-/// Replaces the settings. Gives the reason if the sandbox could not be given an interface.
-pub async fn configure(folder: &Folder, settings: Settings) -> Result<Option<String>> {
+pub async fn configure(folder: &Folder, settings: Settings) -> Result<()> {
     call(folder, Call::Configure(settings), CONFIGURE_LIMIT).await
 }
 

@@ -9,7 +9,7 @@ use crate::backend::Capability;
 use crate::model::unsupported;
 use crate::options::NetworkOptions;
 use crate::profile::{Network, NetworkMode, check_allow};
-use crate::state::Record;
+use crate::state::{Presence, Record};
 use crate::task::Cancel;
 use crate::{AuditEntry, Error, ErrorCode, Result, Status};
 
@@ -62,7 +62,12 @@ impl Sandbox {
         // A guest of another release is refused here, before its gateway is spoken to.
         self.channel(&record).await?;
 
-        record.gateway = manager.start_gateway(&record).await?;
+        let started = match record.shares_loopback {
+            true => None,
+            false => manager.start_gateway(&record, record.enforced.network).await?,
+        };
+        let running = record.gateway.take().filter(|it| it.process.presence() != Presence::Exited);
+        record.gateway = started.as_ref().map(|it| it.record.clone()).or(running);
         before.gateway = record.gateway.clone();
         // If this process is killed on the way, the record must not say less than the gateway allows.
         folder.with_reserve(|| folder.write(&lock, &widest(&before, &record)))?;

@@ -3,7 +3,6 @@
 //! A connection to its [`SOCKET`] carries one [`Call`] and then its answer, each in postcard and ended by
 //! a shutdown. The protocol's [`VERSION`](crate::wire::VERSION) covers them.
 
-use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -24,15 +23,6 @@ pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 /// What makes [`ADDRESS`] a sandbox's name server.
 pub const RESOLV_CONF: &str = "nameserver 192.0.0.1\noptions edns0\n";
 
-/// A gateway to start.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Start {
-    /// The sandbox's folder.
-    pub dir: OsString,
-    /// The network that is to get an interface. Without it, the only way out is the HTTP proxy.
-    pub network: Option<NetworkNamespace>,
-}
-
 /// The network namespace of a guest on this machine.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct NetworkNamespace {
@@ -45,8 +35,11 @@ pub struct NetworkNamespace {
 /// A request to a gateway. Each answer is a `Result` with a [`Fault`].
 #[derive(Serialize, Deserialize)]
 pub enum Call {
+    /// Gives this network an interface, unless that has been tried. It must come before any settings that
+    /// allow something. Without it, the only way out is the HTTP proxy.
+    Attach(NetworkNamespace),
     /// Replaces the settings, and ends the connections that they forbid. The guest must have been claimed.
-    /// The answer is `None`, or why the interface could not be made.
+    /// Until the first of these, the gateway ends with the connection on its stdin.
     Configure(Settings),
     /// Asks what was refused within this much time. The answer is a sentence for each.
     Refusals(Duration),

@@ -96,8 +96,8 @@ pub enum Isolation {
     /// Another program runs the guest. A shim stands in for it on this machine.
     Shim(ShimPlan),
     Image(Box<ImageRoot>),
-    /// No guest is started, but the gateway of one that runs.
-    Gateway(super::gateway::Start),
+    /// No guest is started, but the gateway of the sandbox in this folder.
+    Gateway(OsString),
 }
 
 /// An empty folder of the sandbox's, which is mounted inside. An overlay does not show where its layers are now,

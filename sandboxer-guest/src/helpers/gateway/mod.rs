@@ -15,18 +15,23 @@ mod proxy;
 mod relay;
 mod resolver;
 
-use std::cell::{Cell, OnceCell};
+use std::cell::OnceCell;
+use std::ffi::OsStr;
+use std::io;
 use std::rc::Rc;
+use std::time::Duration;
 
 use egress::Egress;
 use link::Link;
 use policy::Policy;
 use ports::Ports;
 use rustix::process::{DumpableBehavior, Resource, Rlimit};
+use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::task::spawn_local;
 
 use crate::error::{Context, Fault};
-use crate::plan::gateway::{self, Call, Mode, NetworkNamespace, Settings, Start};
+use crate::plan::gateway::{self, Call, Mode, Settings};
 use crate::plan::launch::SOCKET;
 use crate::role::{block_on, connections, finish};
 use crate::sys;
@@ -34,48 +39,39 @@ use crate::wire::{Client, Listen};
 
 struct Gateway {
     egress: Rc<Egress>,
-    ports: Rc<Ports>,
-    /// The network that is to get an interface, until it has been given one.
-    network: Cell<Option<NetworkNamespace>>,
-    /// Set once that has been tried.
+    /// Set by the first settings, which come once the guest runs.
+    ports: OnceCell<Rc<Ports>>,
+    /// Set once an interface has been tried.
     link: OnceCell<Result<(), Fault>>,
 }
 
-pub fn run(start: &Start) -> Result<(), Fault> {
-    let dir = &start.dir;
+pub fn run(dir: &OsStr) -> Result<(), Fault> {
     rustix::process::chdir(dir).context(|| format!("cannot enter {dir:?}"))?;
     let log = log::Log::open().context(|| "cannot open the audit log")?;
     let calls = connections::listen(gateway::SOCKET.as_ref())?;
-    let guest = std::os::unix::net::UnixStream::connect(SOCKET);
-    let guest = guest.context(|| "cannot reach the guest")?;
     prepare_process().context(|| "cannot start")?;
+    let egress = Rc::new(Egress::new(log));
+    let gateway = Rc::new(Gateway { egress, ports: OnceCell::new(), link: OnceCell::new() });
 
-    block_on(async {
-        let adopt = || {
-            guest.set_nonblocking(true)?;
-            calls.set_nonblocking(true)?;
-            std::io::Result::Ok((UnixStream::from_std(guest)?, UnixListener::from_std(calls)?))
-        };
-        let (guest, calls) = adopt().context(|| "cannot start")?;
-        let (reader, writer) = guest.into_split();
-        let egress = Rc::new(Egress::new(log));
-        let ports = Rc::new(Ports::new(Client::connect(reader, writer).await?, Rc::clone(&egress)));
+    let serve = async {
+        calls.set_nonblocking(true)?;
+        let starter = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?;
+        rustix::io::ioctl_fionbio(&starter, true)?;
+        let mut starter = UnixStream::from_std(starter.into())?;
+        spawn_local(Rc::clone(&gateway).answer_calls(UnixListener::from_std(calls)?));
+        connections::take_stdio(false, true)?;
 
-        connections::take_stdio(false, true).context(|| "cannot start")?;
-
-        let (network, link) = (start.network.into(), OnceCell::new());
-        let gateway = Gateway { egress, ports: Rc::clone(&ports), network, link };
-        tokio::select! {
-            () = ports.guest.closed() => {}
-            () = gateway.answer_calls(calls) => {}
+        let _ = starter.read_u8().await;
+        if let Some(ports) = gateway.ports.get() {
+            ports.guest.closed().await;
         }
-        // Dropping the runtime would wait for a lookup that may be under way.
-        finish(Ok(()))
-    })?
+        io::Result::Ok(())
+    };
+    // Dropping the runtime would wait for a lookup that may be under way.
+    block_on(async { finish(serve.await.context(|| "cannot start")) })?
 }
 
-fn prepare_process() -> std::io::Result<()> {
-    rustix::process::chdir("/")?;
+fn prepare_process() -> io::Result<()> {
     rustix::thread::set_name(c"sandboxer-gate")?;
     // It may be given a password.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
@@ -87,19 +83,23 @@ fn prepare_process() -> std::io::Result<()> {
 }
 
 impl Gateway {
-    async fn answer_calls(self, calls: UnixListener) {
-        let this = Rc::new(self);
+    async fn answer_calls(self: Rc<Self>, calls: UnixListener) {
         loop {
             match calls.accept().await {
-                Ok((caller, _)) => drop(tokio::task::spawn_local(Rc::clone(&this).answer(caller))),
+                Ok((caller, _)) => drop(spawn_local(Rc::clone(&self).answer(caller))),
                 // Out of descriptors: the caller waits in the backlog until one is free.
-                Err(_) => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
     }
 
     async fn answer(self: Rc<Self>, mut caller: UnixStream) -> Result<(), Fault> {
         match gateway::receive(&mut caller).await? {
+            Call::Attach(network) => {
+                // Nothing has been looked up yet, so the process still has the one thread that this takes.
+                let link = self.link.get_or_init(|| Link::start(network, Rc::clone(&self.egress)));
+                gateway::send(&mut caller, link).await
+            }
             Call::Configure(settings) => {
                 gateway::send(&mut caller, &self.configure(settings).await).await
             }
@@ -110,15 +110,9 @@ impl Gateway {
         }
     }
 
-    async fn configure(&self, mut settings: Settings) -> Result<Option<String>, Fault> {
+    async fn configure(&self, mut settings: Settings) -> Result<(), Fault> {
         // A later caller may not have the variable that named the proxy.
         settings.upstream = self.egress.policy().upstream.clone().or(settings.upstream);
-        // Nothing has been looked up before this, so the process still has the one thread that it takes.
-        if settings.mode != Mode::None
-            && let Some(network) = self.network.take()
-        {
-            let _ = self.link.set(Link::start(network, Rc::clone(&self.egress)));
-        }
         let has_interface = self.link.get() == Some(&Ok(()));
         let has_proxy = match settings.mode {
             Mode::None => false,
@@ -126,9 +120,21 @@ impl Gateway {
             Mode::Allowlist => true,
             Mode::Internet => !has_interface,
         };
-        let host_ports = settings.host_ports.clone();
+        let listen = Listen { host_ports: settings.host_ports.clone(), has_proxy, has_interface };
+        let ports = self.ports().await?;
         self.egress.set_policy(Policy::new(settings)).await;
-        self.ports.open(Listen { host_ports, has_proxy, has_interface }).await?;
-        Ok(self.link.get().and_then(|link| Some(link.as_ref().err()?.message.clone())))
+        ports.open(listen).await
+    }
+
+    /// Connects to the guest, the first time.
+    async fn ports(&self) -> Result<&Rc<Ports>, Fault> {
+        if let Some(ports) = self.ports.get() {
+            return Ok(ports);
+        }
+        let guest = UnixStream::connect(SOCKET).await.context(|| "cannot reach the guest")?;
+        let (reader, writer) = guest.into_split();
+        let ports = Ports::new(Client::connect(reader, writer).await?, Rc::clone(&self.egress));
+        let _ = rustix::process::chdir("/");
+        Ok(self.ports.get_or_init(|| Rc::new(ports)))
     }
 }

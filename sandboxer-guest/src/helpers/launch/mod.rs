@@ -78,9 +78,9 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
             guest.args.push("--system".into());
             image::start(root, &launch, guest)
         }
-        Isolation::Gateway(start) => {
+        Isolation::Gateway(dir) => {
             drop(endpoints);
-            in_child(|| gateway::run(start)).map(drop)
+            in_child(|| gateway::run(dir)).map(drop)
         }
         Isolation::Shim(plan) => in_child(|| shim::run(plan, &launch.env, endpoints)).map(drop),
     }

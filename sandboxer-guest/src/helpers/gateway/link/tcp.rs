@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use etherparse::TcpHeader;
 
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::oneshot;
-use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::{sleep, timeout};
+use socket2::Socket;
+use tokio::net::TcpStream;
+use tokio::task::spawn_local;
+use tokio::time::sleep;
 
 use super::Link;
 use crate::helpers::gateway::dial::any_address;
@@ -31,22 +31,14 @@ const MAX_CONNECTIONS: usize = 1024;
 /// Beyond this many, the listeners that no handshake waits for are closed.
 const MAX_IDLE_LISTENERS: usize = 64;
 /// A client that is still there completes its handshake at once.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(3);
+const LAST_PAUSE: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Tcp {
     open: Cell<usize>,
-    /// The connections whose SYN has been seen. Once that is repeated, each has a place for its socket.
-    opening: Rc<RefCell<HashMap<Ends, Option<oneshot::Sender<TcpStream>>>>>,
-    listeners: RefCell<HashMap<SocketAddr, Rc<Listener>>>,
-}
-
-struct Listener(JoinHandle<()>);
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
+    /// The connections whose SYN has been seen, and the socket of each once it has been accepted.
+    opening: RefCell<HashMap<Ends, Option<Socket>>>,
+    listeners: RefCell<HashMap<SocketAddr, Rc<Socket>>>,
 }
 
 /// A connection's place among [`MAX_CONNECTIONS`], and until its handshake, among those that are opening.
@@ -121,14 +113,34 @@ impl Link {
 
     /// Has the kernel complete the handshake.
     async fn accept(&self, origin: &Origin, syn: &TcpHeader) -> Option<TcpStream> {
-        let _listener = self.listener_for(origin.ends.server).ok()?;
-        let (sender, accepted) = oneshot::channel();
-        self.tcp.opening.borrow_mut().insert(origin.ends, Some(sender));
+        let listener = self.listener_for(origin.ends.server).ok()?;
         self.deliver(&origin.repeat(syn)?);
-        timeout(HANDSHAKE_LIMIT, accepted).await.ok()?.ok()
+        // Unless the processor is very busy, the whole handshake has run within that call.
+        let mut pause = Duration::from_millis(1);
+        while pause < LAST_PAUSE {
+            if let Some(socket) = self.take_accepted(&listener, origin.ends) {
+                return TcpStream::from_std(socket.into()).ok();
+            }
+            sleep(pause).await;
+            pause *= 2;
+        }
+        None
     }
 
-    fn listener_for(&self, server: SocketAddr) -> io::Result<Rc<Listener>> {
+    /// The socket between `ends`. Those that come before it are kept for their own handshakes.
+    fn take_accepted(&self, listener: &Socket, ends: Ends) -> Option<Socket> {
+        let mut opening = self.tcp.opening.borrow_mut();
+        while opening.get(&ends)?.is_none() {
+            let (socket, client) =
+                listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK).ok()?;
+            let server = socket.local_addr().ok()?;
+            let accepted = Ends { client: client.as_socket()?, server: server.as_socket()? };
+            opening.entry(accepted).and_modify(|place| *place = Some(socket));
+        }
+        opening.get_mut(&ends)?.take()
+    }
+
+    fn listener_for(&self, server: SocketAddr) -> io::Result<Rc<Socket>> {
         let address = SocketAddr::new(any_address(server).ip(), server.port());
         let mut listeners = self.tcp.listeners.borrow_mut();
         if let Some(listener) = listeners.get(&address) {
@@ -136,24 +148,8 @@ impl Link {
         } else if listeners.len() >= MAX_IDLE_LISTENERS {
             listeners.retain(|_, listener| Rc::strong_count(listener) > 1);
         }
-        let socket = TcpListener::from_std(self.listeners.open(address)?.into())?;
-        let opening = Rc::clone(&self.tcp.opening);
-        let task = spawn_local(async move {
-            loop {
-                let Ok((socket, client)) = socket.accept().await else {
-                    // Out of descriptors: it waits in the backlog until one is free.
-                    sleep(Duration::from_millis(50)).await;
-                    continue;
-                };
-                let Ok(server) = socket.local_addr() else { continue };
-                let mut opening = opening.borrow_mut();
-                if let Some(sender) =
-                    opening.get_mut(&Ends { client, server }).and_then(Option::take)
-                {
-                    let _ = sender.send(socket);
-                }
-            }
-        });
-        Ok(Rc::clone(listeners.entry(address).or_insert(Rc::new(Listener(task)))))
+        let listener = Rc::new(self.listeners.open(address)?);
+        listeners.insert(address, Rc::clone(&listener));
+        Ok(listener)
     }
 }
