@@ -115,7 +115,7 @@ def make_cli(rig):
 
 
 def provide(make_cli, kind):
-    if HAS_ENGINE != (kind == "engine"):
+    if (kind == "engine") != HAS_ENGINE:
         pytest.skip("this is for the rig with no engine")
     cli = make_cli(kind)
     yield cli
