@@ -17,7 +17,8 @@ import java.net.URI;
 import java.net.http.*;
 class Get { public static void main(String[] args) throws Exception {
   var request = HttpRequest.newBuilder(URI.create("https://web.test/page")).build();
-  System.out.print(HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString()).body());
+  var response = HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString());
+  System.out.print(response.body());
 } }
 """
 

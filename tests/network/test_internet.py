@@ -113,7 +113,7 @@ print(batch.recv(9), batch.recv(9), outcome(lambda: echoes(datagrams("10.77.0.1"
 def test_dns_has_every_kind_of_record_and_long_answers(one_cli):
     script = """
 def query(name):
-    return bytes([0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, len(name), *name, 4, *b"test", 0, 0, 16, 0, 1])
+    return bytes([0, 7, 1, 0, 0, 1, *bytes(6), len(name), *name, 4, *b"test", 0, 0, 16, 0, 1])
 server = datagrams("192.0.0.1", 53)
 server.send(query(b"web"))
 assert server.recv(999).endswith(b"hello")
