@@ -85,7 +85,7 @@ fn a_mistake_gives_its_line_and_the_nearest_valid_word() {
 #[test]
 fn allow_implies_an_allowlist_unless_it_is_for_setup_or_is_switched_off() {
     let mode = |more: &str, overrides| {
-        load(&format!("[network]\nallow = ['a.org']\n{more}"), overrides)
+        load(format!("[network]\nallow = ['a.org']\n{more}"), overrides)
             .unwrap()
             .network
             .mode
