@@ -109,7 +109,7 @@ pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -
     ];
     match needs.iter().find(|(_, _, asked, possible)| *asked && !possible) {
         Some(("network.mode", what, ..)) => Err(unsupported(name, what).with_hint(
-            "choose another backend; this one has only the mode \"open\", which filters nothing",
+            "choose another backend; this one's only `network.mode` is \"open\", which filters nothing",
         )),
         Some((key @ ("read_only" | "workspace.mode"), what, ..)) if name == "namespace" => {
             Err(unsupported(name, &format!("{what} in an image"))
