@@ -26,11 +26,11 @@ class Record:
         return f"{type(self).__name__}({fields})"
 
     def _fields(self) -> dict[str, Any]:
-        """As in JSON, a field that has a default is left out while it is empty."""
+        """As in JSON, a field that has a default is left out while it is empty or false."""
         return {
             field.name: value
             for field in dataclasses.fields(self)
-            if (value := getattr(self, field.name)) not in (None, [])
+            if ((value := getattr(self, field.name)) not in (None, []) and value is not False)
             or field.default is field.default_factory is dataclasses.MISSING
         }
 
