@@ -54,7 +54,7 @@ pub extern "C" fn sandboxer_broker_build_image(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(image, error, || {
-        let build = broker::inner(broker)?.build_image(context.os_str("context")?);
+        let build = broker::inner(broker)?.build_image(context.bytes("context")?);
         sandboxer_buffer::json(until(cancel, build.with_options(options::parse(&options)?))?)
     })
 }

@@ -57,7 +57,7 @@ impl Builder<'_> {
         let mut fields: BTreeMap<_, _> =
             text.split(',').map(|field| field.split_once('=').unwrap_or((field, "true"))).collect();
         let mut take =
-            |names: &[&str]| names.iter().filter_map(|name| fields.remove(name)).next_back();
+            |names: &[&'static str]| names.iter().filter_map(|name| fields.remove(name)).next_back();
         let kind = take(&["type"]).unwrap_or("bind");
         let target = take(&["target", "dst", "destination"]);
         let writable = take(&["rw", "readwrite"]).map(|it| it == "true");

@@ -102,7 +102,10 @@ impl Builder<'_> {
             let is_proxy = |name: &str| PROXY_ARGS.contains(&&*name.to_ascii_lowercase());
             let proxies = self.request.build.args.iter().filter(|(name, _)| is_proxy(name));
             let listener = &self.intake.listener;
-            let exec = sandbox.exec(&run.argv).cwd(&run.cwd).envs(proxies.chain(&run.env));
+            let mut exec = sandbox.exec(&run.argv).cwd(&run.cwd);
+            for (name, value) in proxies.chain(&run.env) {
+                exec = exec.env(name, value);
+            }
             let exec = exec.merge_stderr(true).max_output(KEPT_OUTPUT).timeout(TIME_LIMIT);
             let exec = exec.on_stdout(|bytes| {
                 listener.tell(Progress::BuildOutput { bytes });

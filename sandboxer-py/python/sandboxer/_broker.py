@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from . import _native
@@ -130,7 +132,7 @@ class Broker:
         no_cache: bool = False,
         with_secrets: bool = False,
     ) -> Image:
-        """Builds the image of a Dockerfile, with no engine. Finished steps are kept for later builds.
+        """Builds the image of a Dockerfile, with no engine. Each finished step is cached.
 
         Args:
             context: The folder that `COPY` reads.

@@ -1,0 +1,73 @@
+"""Buildah, as the oracle for Dockerfiles, and a registry with a small image to build on."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from . import images, registry, system
+from .enclosure import Rig, add_user, make_network
+
+BASE = f"{registry.REGISTRY}/base"
+MOUNT_POINTS = ("run", "dev", "proc", "sys")
+
+
+def base_image():
+    """Busybox, with accounts, and with `/bin` as a link, as in today's distributions."""
+
+    def build(path):
+        with tempfile.TemporaryDirectory() as scratch:
+            root, layer = Path(scratch, "root"), Path(scratch, "layer.tar")
+            for folder in ("usr/bin", "etc", "root", "tmp", "home/app", "var/lib", *MOUNT_POINTS):
+                (root / folder).mkdir(parents=True)
+            (root / "bin").symlink_to("usr/bin")
+            (root / "tmp").chmod(0o1777)
+            os.chown(root / "home/app", 1000, 1001)
+            system.run("cp", "/bin/busybox", root / "usr/bin")
+            for name in set(system.run("/bin/busybox", "--list").split()) - {"busybox"}:
+                (root / "usr/bin" / name).symlink_to("busybox")
+            users = "root:x:0:0::/root:/bin/sh\napp:x:1000:1001::/home/app:/bin/sh\n"
+            (root / "etc/passwd").write_text(users)
+            (root / "etc/group").write_text("root:x:0:\napp:x:1001:\nstaff:x:50:app\n")
+            system.run("tar", "--numeric-owner", "-cf", layer, "-C", root, ".")
+            images.as_image(layer, BASE, path, Env=["PATH=/usr/bin", "BASE=yes"], Cmd=["sh"])
+
+    return system.cached("base-image.tar", build)
+
+
+class Buildah(Rig):
+    """The command runs as root. It is told how to become the ordinary user."""
+
+    packages = (
+        *images.PACKAGES,
+        *("iproute2", "docker-registry", "skopeo", "curl", "uidmap", "netavark", "xz-utils"),
+    )
+
+    def prepare(self):
+        base_image()
+        self.programs = system.conda("buildah", "buildah") / "bin"
+
+    def start(self, scratch):
+        network = make_network()
+        registry.start(scratch, network)
+        push = ["skopeo", "copy", "--dest-tls-verify=false", f"docker-archive:{base_image()}"]
+        system.run(*network, *push, f"docker://{BASE}")
+
+        files = {
+            # Buildah's usual limits may be above this machine's.
+            "CONTAINERS_CONF": '[containers]\ndefault_ulimits = ["nofile=1024", "nproc=4096"]',
+            "CONTAINERS_REGISTRIES_CONF": (
+                f'[[registry]]\nlocation = "{registry.REGISTRY}"\ninsecure = true'
+            ),
+        }
+        for name, text in files.items():
+            (scratch / name).write_text(text)
+            os.environ[name] = str(scratch / name)
+        os.environ["BUILDAH_ISOLATION"] = "chroot"
+        storage = f"--root={scratch}/storage --runroot={scratch}/run --storage-driver=overlay"
+        (scratch / "bin").mkdir()
+        system.script(scratch / "bin/buildah", f'exec {self.programs}/buildah {storage} "$@"')
+        os.environ["PATH"] = f"{scratch}/bin:{os.environ['PATH']}"
+        os.environ["SANDBOXER_TEST_BASE"] = BASE
+        os.environ["SANDBOXER_TEST_AS_USER"] = json.dumps(add_user(scratch))
+        return "", network
