@@ -48,6 +48,7 @@ class Buildah(Rig):
         self.programs = system.conda("buildah", "buildah") / "bin"
 
     def start(self, scratch):
+        self.prepare()
         network = make_network()
         registry.start(scratch, network)
         push = ["skopeo", "copy", "--dest-tls-verify=false", f"docker-archive:{base_image()}"]
