@@ -54,9 +54,10 @@ class Buildah(Rig):
         push = ["skopeo", "copy", "--dest-tls-verify=false", f"docker-archive:{base_image()}"]
         system.run(*network, *push, f"docker://{BASE}")
 
+        # Buildah's usual limits may be above the host's.
+        limits = '["nofile=1024:1024", "nproc=4096:4096"]'
         files = {
-            # Buildah's usual limits may be above this machine's.
-            "CONTAINERS_CONF": '[containers]\ndefault_ulimits = ["nofile=1024", "nproc=4096"]',
+            "CONTAINERS_CONF": f"[containers]\ndefault_ulimits = {limits}",
             "CONTAINERS_REGISTRIES_CONF": (
                 f'[[registry]]\nlocation = "{registry.REGISTRY}"\ninsecure = true'
             ),
@@ -67,7 +68,9 @@ class Buildah(Rig):
         os.environ["BUILDAH_ISOLATION"] = "chroot"
         storage = f"--root={scratch}/storage --runroot={scratch}/run --storage-driver=overlay"
         (scratch / "bin").mkdir()
-        system.script(scratch / "bin/buildah", f'exec {self.programs}/buildah {storage} "$@"')
+        # The program looks for its libraries where it was first installed.
+        buildah = f"env LD_LIBRARY_PATH={self.programs}/../lib {self.programs}/buildah"
+        system.script(scratch / "bin/buildah", f'exec {buildah} {storage} "$@"')
         os.environ["PATH"] = f"{scratch}/bin:{os.environ['PATH']}"
         os.environ["SANDBOXER_TEST_BASE"] = BASE
         os.environ["SANDBOXER_TEST_AS_USER"] = json.dumps(add_user(scratch))
