@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 /// A room may use those before it, and none after it.
 const CORE: &str = "model task profile state connection host network workspace changes apply snapshot \
-    image backend backends lifecycle sandbox broker frames embed";
+    image backend backends lifecycle sandbox build broker frames embed";
 
 #[test]
 fn the_rooms_of_core_point_one_way() {
@@ -22,7 +22,7 @@ fn the_rooms_of_the_guest_point_one_way() {
 
 #[test]
 fn a_use_of_a_later_room_is_found() {
-    let swapped = CORE.replace("sandbox broker", "broker sandbox");
+    let swapped = CORE.replace("sandbox build broker", "broker sandbox build");
     let found = wrong_way("sandboxer-core", &swapped);
     assert!(found.contains(&"broker/fork.rs uses sandbox".into()), "{found:?}");
 }

@@ -42,6 +42,23 @@ pub extern "C" fn sandboxer_broker_pull_image(
     })
 }
 
+/// Builds the image of the Dockerfile in the folder `context`. Options: "dockerfile", "target", "args", "name",
+/// "network", "no_cache", "with_secrets". `cancel` and `image` may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn sandboxer_broker_build_image(
+    broker: Option<&sandboxer_broker>,
+    context: Text,
+    options: Text,
+    cancel: Option<&sandboxer_cancel>,
+    image: Option<&mut *mut sandboxer_buffer>,
+    error: Option<&mut *mut sandboxer_error>,
+) -> c_int {
+    offer(image, error, || {
+        let build = broker::inner(broker)?.build_image(context.bytes("context")?);
+        sandboxer_buffer::json(until(cancel, build.with_options(options::parse(&options)?))?)
+    })
+}
+
 /// Adds the image in an OCI layout or its tar, a file from `docker save`, or the tar of a root filesystem.
 /// Options: "name", "max_bytes". `cancel` and `image` may be NULL.
 #[unsafe(no_mangle)]

@@ -70,7 +70,7 @@ macro_rules! through_setters {
 
 through_setters! {
     crate::Create<'_>: CreateOptions
-        [name, profile, repo, snapshot, overrides, backend, image, ttl, identity, state_dir]
+        [name, profile, repo, snapshot, overrides, backend, image, build, ttl, identity, state_dir]
         [detach, allow_unisolated],
     crate::Fork<'_>: ForkOptions [name, identity] [detach],
     crate::TakeSnapshot<'_>: SnapshotOptions [label, kind] [replace],
@@ -79,6 +79,9 @@ through_setters! {
     crate::PullImage<'_>: PullImageOptions [max_bytes] [],
     crate::ImportImage<'_>: ImportImageOptions [name, max_bytes] [],
     crate::ExportImage<'_>: ExportOptions [] [with_secrets],
+    crate::BuildImage<'_>: BuildImageOptions
+        [dockerfile, target, args, name, network]
+        [no_cache, with_secrets],
     crate::PruneImages<'_>: PruneImagesOptions [] [dry_run],
     crate::Apply<'_>: ApplyOptions [] [dry_run, merge],
     crate::Resume<'_>: ResumeOptions [ttl] [detach],

@@ -31,6 +31,7 @@ mod apply;
 pub mod backend;
 mod backends;
 mod broker;
+mod build;
 mod changes;
 mod connection;
 #[cfg(feature = "embed")]
@@ -51,8 +52,8 @@ mod workspace;
 
 pub use apply::{Apply, ApplyReport, Undo};
 pub use broker::{
-    Broker, BrokerBuilder, Create, Diagnosis, Doctor, Export, ExportImage, Fork, Gc, GcFailure,
-    GcReport, Import, ImportImage, List, PruneImages, PullImage, Spared,
+    Broker, BrokerBuilder, BuildImage, Create, Diagnosis, Doctor, Export, ExportImage, Fork, Gc,
+    GcFailure, GcReport, Import, ImportImage, List, PruneImages, PullImage, Spared,
 };
 #[doc(hidden)]
 pub use changes::LineCounts;

@@ -169,6 +169,16 @@ impl Broker {
         })
     }
 
+    #[pyo3(signature = (context, **options))]
+    fn build_image(&self, py: Python, context: Any, options: Option<&Keywords>) -> PyResult<Call> {
+        let broker = self.0.clone();
+        let context = argument::host_path("context", &context)?;
+        let options = options::parse(py, options)?;
+        Call::run(py, async move {
+            Ok(Outcome::record("Image", &broker.build_image(context).with_options(options).await?))
+        })
+    }
+
     #[pyo3(signature = (path, **options))]
     fn import_image(&self, py: Python, path: Any, options: Option<&Keywords>) -> PyResult<Call> {
         let broker = self.0.clone();

@@ -40,6 +40,9 @@ pub struct SandboxArgs {
     /// Run in this image: a name in a registry, oci:DIR[:TAG] or docker-archive:FILE
     #[arg(long)]
     pub image: Option<String>,
+    /// Run in the image of the Dockerfile in this folder, which is built first
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, conflicts_with_all = ["image", "snapshot"])]
+    pub build: Option<PathBuf>,
     /// When to fetch the image: missing, always or never [default: missing]
     #[arg(long, value_name = "WHEN")]
     pub pull: Option<Pull>,
@@ -103,6 +106,7 @@ pub async fn create(
         snapshot: args.snapshot,
         backend: args.backend,
         image: args.image,
+        build: args.build,
         ttl: args.ttl,
         identity: Some(identity),
         detach,

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use clap::Subcommand;
+use clap::{Args, Subcommand, ValueHint};
 use indicatif::HumanBytes;
 use sandboxer_core::embed::WithOptions;
-use sandboxer_core::options::{ImportImageOptions, PullImageOptions};
+use sandboxer_core::options::{BuildImageOptions, ImportImageOptions, PullImageOptions};
+use sandboxer_core::profile::NetworkMode;
 use sandboxer_core::{Image, Result};
 use serde_json::json;
 
@@ -19,7 +20,7 @@ const SHORT_DIGEST: usize = 19;
 
 #[derive(Subcommand)]
 pub enum Verb {
-    /// List, pull, import, export, delete and prune the images that run with no engine
+    /// List, pull, build, import, export, delete and prune the images that run with no engine
     Images {
         #[command(subcommand)]
         verb: Option<ImagesVerb>,
@@ -56,6 +57,8 @@ pub enum ImagesVerb {
         #[arg(long, value_name = "SIZE", value_parser = size)]
         max_bytes: Option<u64>,
     },
+    /// Build one from a Dockerfile
+    Build(BuildArgs),
     /// Write one to a file that `docker load` takes
     Export {
         /// Its name or its digest
@@ -71,12 +74,62 @@ pub enum ImagesVerb {
         /// One of its names, or its digest for all of them
         name: String,
     },
-    /// Remove those that have no name, and that nothing rests on
+    /// Remove those that have no name and that nothing rests on, and the cache of builds
     Prune {
         /// Only say what would be removed
         #[arg(long)]
         dry_run: bool,
     },
+}
+
+#[derive(Args)]
+pub struct BuildArgs {
+    /// The folder that COPY reads
+    #[arg(value_name = "DIR", value_hint = ValueHint::DirPath)]
+    context: PathBuf,
+    /// A name for the image, such as my-task:1
+    #[arg(short, long, value_name = "NAME")]
+    tag: Option<String>,
+    /// The Dockerfile [default: DIR/Dockerfile]
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// The stage to build [default: the last]
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// The value of an ARG; a NAME alone takes its value from this environment
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    build_arg: Vec<String>,
+    /// What RUN reaches: none, allowlist, internet or open [default: internet]
+    #[arg(long, value_name = "MODE")]
+    network: Option<NetworkMode>,
+    /// Make each step anew
+    #[arg(long)]
+    no_cache: bool,
+    /// Let the Dockerfile copy the credentials in DIR
+    #[arg(long)]
+    with_secrets: bool,
+}
+
+async fn build(cx: &Context, args: BuildArgs) -> Result<u8> {
+    let value = |arg: &String| match arg.split_once('=') {
+        Some((name, value)) => Some((name.into(), value.into())),
+        None => Some((arg.clone(), std::env::var(arg).ok()?)),
+    };
+    let build = cx.broker.build_image(args.context).with_options(BuildImageOptions {
+        // As in Docker, it starts at the working directory.
+        dockerfile: args.file.map(|path| std::path::absolute(&path).unwrap_or(path)),
+        target: args.target,
+        args: Some(args.build_arg.iter().filter_map(value).collect()),
+        name: args.tag,
+        network: args.network,
+        no_cache: args.no_cache,
+        with_secrets: args.with_secrets,
+    });
+    let show = |image: Image| {
+        output::withheld(&image.withheld, "--with-secrets lets the Dockerfile copy them");
+        show_new(cx, &image)
+    };
+    super::long(|meter| build.on_progress(meter.listener()), show).await
 }
 
 impl Verb {
@@ -110,6 +163,7 @@ async fn manage(cx: &Context, verb: ImagesVerb) -> Result<u8> {
             super::long(|meter| import.on_progress(meter.listener()), |image| show_new(cx, &image))
                 .await
         }
+        ImagesVerb::Build(args) => build(cx, args).await,
         ImagesVerb::Export { name, file, with_secrets } => {
             let show = |image: Image| {
                 output::withheld(&image.withheld, "--with-secrets exports them");

@@ -61,7 +61,7 @@ fn status(code: ErrorCode) -> StatusCode {
         NotReady | Busy | AlreadyExists | Conflict => StatusCode::CONFLICT,
         Expired => StatusCode::GONE,
         TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-        Unsupported | IsADirectory | NotADirectory | NotAFile | SetupFailed | Io => {
+        Unsupported | IsADirectory | NotADirectory | NotAFile | SetupFailed | BuildFailed | Io => {
             StatusCode::UNPROCESSABLE_ENTITY
         }
         ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,

@@ -52,6 +52,18 @@ impl Meter {
             {
                 display.show(format!("pulling {image} {status}").trim_end().into());
             }
+            // What a cached step would report is over before it could be read.
+            Progress::Building { instruction, step, steps, is_cached: false, .. }
+                if !instruction.to_ascii_uppercase().starts_with("FROM ") =>
+            {
+                display.announce(format!("step {step} of {steps}: {instruction}"));
+            }
+            Progress::BuildOutput { bytes, .. } if display.is_due() => {
+                let text = String::from_utf8_lossy(bytes);
+                if let Some(line) = text.rsplit(['\n', '\r']).find(|line| !line.trim().is_empty()) {
+                    display.show(line.chars().filter(|c| !c.is_control()).take(100).collect());
+                }
+            }
             // Nothing more will be heard until it ends, however long that takes.
             Progress::Setup { argv, .. } if display.spinner.is_some() => {
                 display.show(format!("setup: {}", table::command_line(argv)));
@@ -86,6 +98,12 @@ impl Display {
         }
         bar.set_length(total);
         bar.set_position(bytes);
+    }
+
+    /// Writes a line that stays.
+    fn announce(&self, message: String) {
+        let write = || drop(writeln!(io::stderr(), "sandboxer: {message}"));
+        self.spinner.as_ref().map_or_else(write, |spinner| spinner.suspend(write));
     }
 
     fn show(&self, message: String) {

@@ -11,6 +11,7 @@ use super::selection;
 use crate::apply::refuse_sandbox_links;
 use crate::backend::Capability;
 use crate::backends::built_in;
+use crate::build::Request;
 use crate::lifecycle::{Manager, check_name};
 use crate::model::{Listener, format_duration, unsupported};
 use crate::profile::{Override, WorkspaceMode};
@@ -95,6 +96,11 @@ impl<'a> Create<'a> {
         self.overrides(json!({ "image": image.as_ref() }))
     }
 
+    /// Builds its image from the Dockerfile in `context`, which overrides the profile's `build.context`.
+    pub fn build(self, context: impl AsRef<Path>) -> Self {
+        self.overrides(json!({ "build": { "context": context.as_ref().to_string_lossy() } }))
+    }
+
     /// Overrides the profile's `ttl`.
     pub fn ttl(self, ttl: Duration) -> Self {
         self.overrides(json!({ "ttl": format_duration(ttl) }))
@@ -165,7 +171,7 @@ impl<'a> Create<'a> {
         self.identity.check()?;
         self.name.as_deref().map(check_name).transpose()?;
         let (profile, overrides) = (self.profile.as_deref(), self.overrides);
-        let (restore, profile, source, parent) = match (self.snapshot, self.repo) {
+        let (restore, mut profile, source, parent) = match (self.snapshot, self.repo) {
             (Some(_), Some(_)) => {
                 return Err(Error::invalid(
                     "a sandbox starts from a repo or from a snapshot, not from both",
@@ -202,7 +208,31 @@ impl<'a> Create<'a> {
                     .mistake("workspace.exclude", "a bound folder cannot have parts left out"));
             }
         }
+        // Until the sandbox rests on the image that is built, a prune could take that.
+        let mut _shared = None;
+        let mut withheld = Vec::new();
+        if let Some(build) = profile.build.take().filter(|_| restore.is_none()) {
+            if !matches!(profile.backend.as_str(), "auto" | "namespace") || profile.has_ssh_host() {
+                return Err(unsupported(selection::candidates(&profile)[0], "build an image")
+                    .with_hint("use the namespace backend, or build the image first"));
+            }
+            _shared = Some(manager.images().share().await?);
+            let (profile_of_steps, listener) = (profile.clone(), self.listener.clone());
+            let request = Request {
+                build,
+                profile: profile_of_steps,
+                name: None,
+                no_cache: false,
+                with_secrets: false,
+            };
+            let image = tokio::select! {
+                image = super::build::build_image(&manager, &request, listener) => image?,
+                () = &mut self.cancel => return Err(super::provision::cancelled()),
+            };
+            (profile.image, withheld) = (Some(image.digest), image.withheld);
+        }
         let request = CreateRequest {
+            withheld,
             profile,
             source,
             restore,

@@ -1,5 +1,6 @@
 //! The broker: every sandbox of one state directory, and every check on the way to one.
 
+mod build;
 mod create;
 mod doctor;
 mod export;
@@ -23,6 +24,7 @@ use crate::state::StateDir;
 use crate::task::blocking;
 use crate::{AuditEntry, Identity, Result, Sandbox, SandboxId, Snapshot, Status, Undo, backends};
 
+pub use build::BuildImage;
 pub use create::Create;
 pub use doctor::{Diagnosis, Doctor};
 pub use export::{Export, Import};

@@ -30,6 +30,8 @@ use crate::{AuditEntry, Error, ErrorCode, Identity, Progress, Result, Sandbox, S
 pub struct CreateRequest {
     pub profile: Profile,
     pub source: Option<PathBuf>,
+    /// The credentials that were left out of the context of its image's build.
+    pub withheld: Vec<String>,
     pub restore: Option<Restore>,
     /// The record of the snapshot that it starts from, if that is one of ours.
     pub parent: Option<SnapshotRecord>,
@@ -102,6 +104,12 @@ impl Provisioning {
             let (count, first) = (withheld.len(), &withheld[..withheld.len().min(5)]);
             record.warnings.push(format!(
                 "the snapshot was exported without {count} of its secrets, such as {first:?}"
+            ));
+        }
+        if !request.withheld.is_empty() {
+            record.warnings.push(format!(
+                "the build's context was without the credentials {:?}; workspace.include brings those that it lists",
+                request.withheld
             ));
         }
         record.creator = Some(creator);
@@ -198,6 +206,10 @@ impl Unfinished {
         let host_workspace = self.create(backend, &mut context).await?;
         let began_empty = host_workspace.is_some();
         let mut guest = manager.start(&mut self.record, &mut context).await?;
+
+        if self.record.plan.build_step.is_some() {
+            return self.declare_ready(guest, request).await;
+        }
 
         let files = context.copy.take();
         if request.source.is_some() || files.is_some() || !profile.setup.is_empty() {

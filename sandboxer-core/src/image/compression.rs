@@ -57,8 +57,21 @@ pub fn too_large(max_bytes: u64) -> Error {
         .with_hint("raise `max_bytes` (`--max-bytes`) if you trust it")
 }
 
+/// The plain contents of a file that is compressed in any of the ways that `ADD` knows.
+pub fn open_archive(file: File) -> io::Result<Box<dyn Read>> {
+    let mut file = BufReader::with_capacity(BUFFER, file);
+    Ok(match file.fill_buf()? {
+        [b'B', b'Z', b'h', ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(lzma_rust2::XzReader::new(file, true)),
+        _ => decode(file)?,
+    })
+}
+
 fn open(path: &Path) -> io::Result<Box<dyn Read>> {
-    let mut file = BufReader::with_capacity(BUFFER, File::open(path)?);
+    decode(BufReader::with_capacity(BUFFER, File::open(path)?))
+}
+
+fn decode(mut file: BufReader<File>) -> io::Result<Box<dyn Read>> {
     Ok(match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(file)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {

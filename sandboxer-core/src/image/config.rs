@@ -12,8 +12,9 @@ use crate::{Error, ErrorCode, Result};
 pub const MAX_DOCUMENT: u64 = 16 << 20;
 /// An overlay's options must fit in one page, with those of the layers that sandboxes add.
 const MAX_LAYERS: usize = 256;
+const STEP: &str = "a step of a sandboxer build";
 /// The architectures that run here, best first.
-const ARCHITECTURES: &[&str] =
+pub const ARCHITECTURES: &[&str] =
     if cfg!(target_arch = "x86_64") { &["amd64", "386"] } else { &["arm64"] };
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
@@ -133,6 +134,17 @@ impl Config {
             "history": [{ "created_by": "sandboxer images import" }],
         });
         config.to_string().into()
+    }
+
+    /// The configuration of the files after a step of a build.
+    pub fn of_step(diff_ids: &[Digest]) -> Vec<u8> {
+        let mut config = serde_json::json!({ "comment": STEP });
+        config["rootfs"] = serde_json::json!({ "type": "layers", "diff_ids": diff_ids });
+        config.to_string().into()
+    }
+
+    pub fn is_of_step(config: &[u8]) -> bool {
+        config.starts_with(format!(r#"{{"comment":"{STEP}","rootfs":"#).as_bytes())
     }
 
     /// Fails unless the image can run here.

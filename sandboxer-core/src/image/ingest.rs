@@ -217,6 +217,7 @@ impl Store {
             added_at: Timestamp::now(),
             size: 0,
             omits: Vec::new(),
+            is_step: Config::is_of_step(config),
         };
         for key in &layers.keys {
             let LayerRecord { bytes, omits, .. } =

@@ -7,6 +7,8 @@
 //!     blobs/DIFF_ID             a layer's tar, compressed as it came
 //!     layers/CHAIN-VARIANT/     tree/ has that layer unpacked, for one map of ids
 //!     saved/KEY/                tree/ has what a sandbox wrote; users/ says who rests on it
+//!     steps/KEY                 the files that a step of a build gave
+//!     caches/KEY/               a cache mount of builds
 //!     staging/KEY/              a pull or an import that is under way, locked
 //! ```
 //!
@@ -27,18 +29,22 @@ mod root;
 pub mod saved;
 mod stack;
 mod staging;
+mod steps;
 mod store;
 
 use jiff::Timestamp;
 use sandboxer_guest::layer::Amount;
 use serde::Serialize;
 
+pub(crate) use compression::open_archive;
+pub(crate) use config::ARCHITECTURES;
 pub(crate) use export::Commit;
 pub(crate) use ingest::Intake;
 pub(crate) use name::{Digest, Name};
 pub(crate) use root::{Root, Workspace};
 pub(crate) use saved::ImageScreen;
 pub(crate) use stack::Stack;
+pub(crate) use steps::{DiffIds, StepRecord, StepWork};
 pub(crate) use store::Store;
 
 use crate::model::printable;
@@ -49,7 +55,7 @@ pub const AUTHOR: &str = "sandboxer";
 /// The version of each JSON file that is kept here, and of a sandbox's or a snapshot's stack.
 const VERSION: u32 = 1;
 /// The most that an image, or what a sandbox has written, may expand to.
-const LIMIT: Amount =
+pub(crate) const LIMIT: Amount =
     Amount { bytes: crate::snapshot::MAX_BYTES, entries: crate::workspace::MAX_ENTRIES };
 
 /// An image in the state directory. Any of its names finds it, and so does its digest.

@@ -22,18 +22,19 @@ impl Store {
         // A name with a digest finds an image that was pulled by a tag too.
         let name = name.map(|name| name.to_string()).filter(|name| all.contains(name));
         name.map_or(all, |name| vec![name]).iter().try_for_each(|name| self.remove_name(name))?;
-        self.collect(move |candidate| *candidate == digest).await.map(drop)
+        self.collect(move |candidate| *candidate == digest, false).await.map(drop)
     }
 
-    /// Removes the images that have no name and no user, and gives them.
+    /// Removes the images that have no name and no user, and gives them. The cache of builds goes too.
     pub async fn prune(&self, dry_run: bool) -> Result<Vec<Image>> {
         if !self.0.path().join(IMAGES).exists() {
             return Ok(Vec::new());
         }
         if dry_run {
-            return self.unused()?.iter().map(|digest| self.unnamed(digest)).collect();
+            let listed = self.unused()?.into_iter().filter(|digest| !self.is_step(digest));
+            return listed.map(|digest| self.unnamed(&digest)).collect();
         }
-        self.collect(|_| true).await
+        self.collect(|_| true, true).await
     }
 
     /// For `gc`: removes what crashes have left, and no image. It waits for no pull.
@@ -42,7 +43,7 @@ impl Store {
             Ok(Some(alone)) => drop(alone),
             _ => return Ok(()),
         }
-        self.collect(|_| false).await.map(drop)
+        self.collect(|_| false, false).await.map(drop)
     }
 
     fn unused(&self) -> Result<Vec<Digest>> {
@@ -58,15 +59,19 @@ impl Store {
     async fn collect(
         &self,
         is_wanted: impl Fn(&Digest) -> bool + Send + 'static,
+        forgets_steps: bool,
     ) -> Result<Vec<Image>> {
         self.sweep_staging().await?;
         // Garbage is only renamed under the lock, for which every create waits.
-        self.with_staging(None, |store, bin| async move {
+        self.with_staging(None, move |store, bin| async move {
             let _alone = Lock::on_path(&store.0.make(IMAGES)?).await?;
             let mut removed = Vec::new();
             for digest in store.unused()?.into_iter().filter(is_wanted) {
-                removed.extend(store.unnamed(&digest).ok());
+                removed.extend(store.unnamed(&digest).ok().filter(|_| !store.is_step(&digest)));
                 throw_away(&store.record_folder(&digest), &bin)?;
+            }
+            if forgets_steps {
+                store.forget_steps(&bin)?;
             }
             store.garbage()?.iter().try_for_each(|path| throw_away(path, &bin))?;
             Ok(removed)
@@ -94,7 +99,7 @@ impl Store {
     }
 }
 
-fn throw_away(path: &Path, bin: &Path) -> Result<()> {
+pub(super) fn throw_away(path: &Path, bin: &Path) -> Result<()> {
     match fs::rename(path, bin.join(crate::model::random()?.to_string())) {
         // Its last user has just removed it.
         Err(_) if !path.exists() => Ok(()),

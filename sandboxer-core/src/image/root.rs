@@ -97,7 +97,7 @@ impl Root {
         Ok(stack)
     }
 
-    fn upper(&self) -> Option<String> {
+    pub(super) fn upper(&self) -> Option<String> {
         self.top().exists().then(|| self.store.relative(&self.top().join(TREE)))
     }
 

@@ -74,7 +74,7 @@ impl Store {
     }
 
     /// Removes the staging folders whose makers were killed.
-    pub(super) async fn sweep_staging(&self) -> Result<()> {
+    pub async fn sweep_staging(&self) -> Result<()> {
         for key in self.keys(STAGING)? {
             let path = self.folder(STAGING).join(key);
             if let Ok(Some(_lock)) = try_lock(&path) {

@@ -21,6 +21,7 @@ pub const RECORDS: &str = "records";
 pub const BLOBS: &str = "blobs";
 pub const LAYERS: &str = "layers";
 pub const SAVED: &str = "saved";
+pub const STEPS: &str = "steps";
 pub const STAGING: &str = "staging";
 /// In an image's record.
 pub const RECORD: &str = "image.json";
@@ -40,6 +41,9 @@ pub struct ImageRecord {
     pub added_at: Timestamp,
     pub size: u64,
     pub omits: Vec<String>,
+    /// Whether it only holds the files after a step of a build.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_step: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -222,7 +226,7 @@ impl Store {
     pub fn list(&self) -> Result<Vec<Image>> {
         let mut names = self.names()?;
         let mut images = Vec::new();
-        for digest in self.digests()? {
+        for digest in self.digests()?.into_iter().filter(|digest| !self.is_step(digest)) {
             match self.unnamed(&digest) {
                 Err(error) if error.code() == ErrorCode::ImageNotFound => {}
                 image => images
@@ -231,6 +235,11 @@ impl Store {
         }
         images.sort_by_key(|image| image.added_at);
         Ok(images)
+    }
+
+    pub(super) fn is_step(&self, digest: &Digest) -> bool {
+        let record = read_json::<ImageRecord>(&self.record_folder(digest).join(RECORD));
+        record.is_ok_and(|record| record.is_some_and(|record| record.is_step))
     }
 
     pub fn describe(&self, digest: &Digest) -> Result<Image> {

@@ -141,6 +141,7 @@ fn claim_for(record: &Record, trust: Option<Trust>) -> Claim {
         workdir: record.plan.workdir.clone().into(),
         env: profile.env.clone().into_iter().collect(),
         background: profile.exec.max_background,
+        is_bare: record.plan.build_step.is_some(),
         trust,
         slots: profile.exec.max_concurrent,
         wait_for_slot: profile.exec.when_busy == WhenBusy::Wait,

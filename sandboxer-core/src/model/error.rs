@@ -66,6 +66,8 @@ super::words! {
         NotAFile,
         /// A command of the profile's `setup` failed.
         SetupFailed,
+        /// A step of a build failed, or its Dockerfile cannot be followed.
+        BuildFailed,
         /// A command did not exit with 0, or its output was cut. Only [`ExecResult::check`](crate::ExecResult::check) says so.
         CommandFailed,
         /// A wait ran out. What was waited for goes on.

@@ -203,6 +203,8 @@ options! {
         pub backend: Option<String>,
         /// Overrides the profile's image.
         pub image: Option<String>,
+        /// The folder of a Dockerfile, whose image takes the place of the profile's.
+        pub build: Option<PathBuf>,
         /// Overrides the profile's time to live.
         #[serde(deserialize_with = "forms::duration")]
         #[cfg_attr(feature = "schema", schemars(with = "Option<Seconds>"))]
@@ -263,6 +265,24 @@ options! {
         #[serde(deserialize_with = "forms::size")]
         #[cfg_attr(feature = "schema", schemars(with = "Option<Size>"))]
         pub max_bytes: Option<u64>,
+    }
+
+    /// How to build an image.
+    BuildImageOptions {
+        /// The Dockerfile. A relative path starts at the context.
+        pub dockerfile: Option<PathBuf>,
+        /// The stage to build. The default is the last.
+        pub target: Option<String>,
+        /// The values of `ARG`s.
+        pub args: Option<std::collections::BTreeMap<String, String>>,
+        /// A name for the image.
+        pub name: Option<String>,
+        /// What `RUN` reaches. The default is `internet`.
+        pub network: Option<NetworkMode>,
+        /// Makes each step anew.
+        pub no_cache: bool,
+        /// Lets the Dockerfile copy the credentials in its context.
+        pub with_secrets: bool,
     }
 
     /// How to prune images.

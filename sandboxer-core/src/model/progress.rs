@@ -32,6 +32,26 @@ pub enum Progress<'a> {
         /// The step, such as `saving the image`.
         step: &'a str,
     },
+    /// A step of a build is starting.
+    #[non_exhaustive]
+    Building {
+        /// The instruction, as far as its first line.
+        instruction: &'a str,
+        /// Its line in the Dockerfile.
+        line: usize,
+        /// Its number among all of the Dockerfile's steps, from 1.
+        step: usize,
+        /// How many there are. Those of a stage that is not needed are passed over.
+        steps: usize,
+        /// Whether an earlier build has made its layer.
+        is_cached: bool,
+    },
+    /// A step of a build has written to stdout or stderr.
+    #[non_exhaustive]
+    BuildOutput {
+        /// What it wrote.
+        bytes: &'a [u8],
+    },
     /// A command of the profile's `setup` is starting.
     #[non_exhaustive]
     Setup {

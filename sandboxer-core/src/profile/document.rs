@@ -8,9 +8,10 @@ use serde_json::{Map, Value};
 use super::{Profile, catalog, spelling};
 use crate::{Error, ErrorCode, Result};
 
-pub(super) const KEYS: [&str; 19] = [
+pub(super) const KEYS: [&str; 20] = [
     "backend",
     "image",
+    "build",
     "pull",
     "ids",
     "user",
@@ -130,6 +131,7 @@ impl Profile {
         let mut profile: Self = origin.read(&[], &document)?;
         profile.origin = Arc::new(origin);
         profile.check(backends)?;
+        profile.check_build()?;
         profile.check_network(&document["network"])?;
         Ok(profile)
     }

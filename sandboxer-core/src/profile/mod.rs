@@ -3,6 +3,7 @@
 //! Callers name a profile and override keys on [`Create`](crate::Create). The types here are what a
 //! [`Backend`](crate::backend::Backend) reads.
 
+mod build;
 mod capabilities;
 mod catalog;
 mod check;
@@ -29,6 +30,7 @@ use serde_json::{Map, Value};
 use crate::Result;
 use crate::model::value;
 
+pub use build::Build;
 pub use catalog::ProfileEntry;
 pub(crate) use catalog::list;
 pub(crate) use check::{is_account, is_route, is_variable_name};
@@ -101,6 +103,9 @@ pub struct Profile {
     pub limits: Limits,
     /// `[network]`
     pub network: Network,
+    /// `[build]`. A sandbox's own profile has the image that was built in its place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub build: Option<Build>,
     /// The tables of backends.
     #[serde(flatten)]
     settings: Map<String, Value>,
@@ -130,6 +135,7 @@ impl Default for Profile {
             credentials: Credentials::default(),
             limits: Limits::default(),
             network: Network::default(),
+            build: None,
             settings: Map::new(),
             origin: Arc::default(),
         }

@@ -7,7 +7,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 /// The keys under which every value is text.
-const TEXT_KEYS: [&str; 6] = ["backend", "image", "user", "command", "setup", "env"];
+const TEXT_KEYS: [&str; 7] = ["backend", "image", "build", "user", "command", "setup", "env"];
 
 /// The keys and values of a profile's file.
 pub fn of_file(source: &str) -> Result<Value, toml::de::Error> {

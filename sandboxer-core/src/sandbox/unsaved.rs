@@ -41,6 +41,10 @@ const NOT_WORK: [&str; 13] = [
 impl Sandbox {
     /// The size of the sandbox's files, if it holds unsaved work. `snapshots` are all that exist.
     pub(crate) async fn unsaved_work(&self, snapshots: &[Snapshot]) -> Result<Option<u64>> {
+        // The next build makes that step again.
+        if self.0.folder.read()?.plan.build_step.is_some() {
+            return Ok(None);
+        }
         let (record, channel, _lease) = self.channel_for_reading().await?;
         let own = snapshots.iter().rev().filter(|it| it.sandbox_id == record.id && !it.automatic);
         let own: Vec<_> = own.collect();

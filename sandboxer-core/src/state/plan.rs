@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use sandboxer_guest::plan::WORKDIR;
+use sandboxer_guest::plan::launch::Volume;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Ids;
@@ -22,11 +23,21 @@ pub struct Plan {
     pub setuid: bool,
     /// The workspace's path inside, where commands start.
     pub workdir: PathBuf,
+    /// For the sandbox of one step of a build: what is mounted in it. It has no workspace, and gets no file
+    /// that its command does not make.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) build_step: Option<Vec<Volume>>,
 }
 
 /// One user with no capabilities, in `/workspace`.
 impl Default for Plan {
     fn default() -> Self {
-        Self { ids: Ids::Single, capabilities: Vec::new(), setuid: false, workdir: WORKDIR.into() }
+        Self {
+            ids: Ids::Single,
+            capabilities: Vec::new(),
+            setuid: false,
+            workdir: WORKDIR.into(),
+            build_step: None,
+        }
     }
 }

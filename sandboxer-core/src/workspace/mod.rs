@@ -2,6 +2,7 @@
 
 mod advice;
 pub(crate) mod bound;
+mod context;
 mod copied;
 mod copy_report;
 mod credentials;
@@ -12,6 +13,7 @@ mod selection;
 mod transfer;
 
 pub(crate) use advice::{View, advise, foreign_git_dir, git_dir};
+pub(crate) use context::ContextFilter;
 pub(crate) use copied::ForGit;
 pub(crate) use copy_report::LeftOut;
 pub(crate) use credentials::is_credential;

@@ -12,7 +12,8 @@ use rustix::thread::UnshareFlags;
 use super::launch::ids;
 use super::launch::overlay::{Folders, STAGE, make_private};
 use crate::error::{Context, Fault};
-use crate::layer::{self, Merge, Report};
+use crate::init::ids_of;
+use crate::layer::{self, Merge, Output, Report, Selection};
 use crate::plan::layers::{LayerJob, Layers, RootFs, Task};
 use crate::role::{Args, usage};
 use crate::sys;
@@ -32,7 +33,7 @@ fn work(LayerJob { mapping, state_dir, task }: LayerJob) -> Result<Report, Fault
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let output = match &task {
-        Task::Pack { to, .. } => {
+        Task::Pack { to, .. } | Task::PackStep { to, .. } | Task::Select { to, .. } => {
             Some(File::create_new(to).context(|| format!("cannot write {to:?}"))?)
         }
         _ => None,
@@ -57,6 +58,21 @@ fn work(LayerJob { mapping, state_dir, task }: LayerJob) -> Result<Report, Fault
             BufWriter::with_capacity(BUFFER, output.ok_or_else(usage)?),
             limit,
         ),
+        Task::Select { from, patterns, limit, .. } => {
+            let layers = merge(Layers { trees: from, keeps_marks: false, only: None })?.layers;
+            let mut tar = BufWriter::with_capacity(BUFFER, output.ok_or_else(usage)?);
+            select(layers, &patterns, Output::new(&mut tar, &mut io::sink(), limit))
+        }
+        Task::Place { to, placement, limit } => {
+            enter(&to)?;
+            let owner = placement.owner.as_deref().map(ids_of).transpose()?;
+            let tar = BufReader::with_capacity(BUFFER, io::stdin().lock());
+            layer::place(tar, "/".as_ref(), &placement, owner, !mapping.ids.is_single(), limit)
+        }
+        Task::PackStep { from, stubs, limit, .. } => {
+            let tar = BufWriter::with_capacity(BUFFER, output.ok_or_else(usage)?);
+            layer::pack(top_without(merge(from)?, &stubs)?, tar, limit)
+        }
         Task::Measure(layers) => layer::measure(merge(layers)?),
         Task::Remove(path) => {
             tree::remove(CWD, path.as_ref(), Force::Yes)
@@ -65,6 +81,28 @@ fn work(LayerJob { mapping, state_dir, task }: LayerJob) -> Result<Report, Fault
         }
         Task::Probe(root) => probe(&root).map(|()| Report::default()),
     }
+}
+
+fn select(layers: Vec<OwnedFd>, patterns: &[String], mut output: Output) -> Result<Report, Fault> {
+    let mut selection = Selection::new(layers, None);
+    for pattern in patterns {
+        for source in selection.find(pattern)? {
+            selection.write(&source, &mut output)?;
+        }
+    }
+    output.finish()
+}
+
+/// The top one of the layers, once the mount points at `stubs` are out of it.
+fn top_without(mut layers: Merge, stubs: &[String]) -> Result<Merge, Fault> {
+    let top = layers.layers.pop().ok_or_else(usage)?;
+    for path in stubs {
+        let lower = layers.layers.iter().map(OwnedFd::try_clone).collect::<io::Result<_>>();
+        lower
+            .and_then(|lower| layer::remove_stub(&top, lower, layers.keeps_marks, path.as_ref()))
+            .context(|| format!("cannot remove the mount point {path:?}"))?;
+    }
+    Ok(Merge { layers: vec![top], ..layers })
 }
 
 fn open(path: &str) -> Result<OwnedFd, Fault> {

@@ -39,8 +39,10 @@ impl Claimed {
         may_splice: bool,
     ) -> Result<Self, Fault> {
         let accounts = claim.workload_user.clone().map(|workload_user| {
-            prepare::system(claim.workdir.as_ref(), &workload_user.user)?;
-            Accounts::new(workload_user)
+            if !claim.is_bare {
+                prepare::system(claim.workdir.as_ref(), &workload_user.user)?;
+            }
+            Accounts::new(workload_user, claim.is_bare)
         });
         // After `prepare::system`, which makes the folders whose disks are watched.
         let trust = claim.trust.as_ref().map(trust::install).transpose();

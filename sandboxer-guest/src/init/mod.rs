@@ -33,6 +33,7 @@ use crate::role::{Args, block_on, connections};
 use crate::sys;
 use crate::wire::Ending;
 
+pub use accounts::ids_of;
 pub use accounts::sole::sole_account;
 pub use confinement::root::limit_bounding_set;
 pub use options::Options;

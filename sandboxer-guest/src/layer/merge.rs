@@ -133,7 +133,7 @@ fn walk(
     Ok(())
 }
 
-fn look_up(parts: &[OwnedFd], name: &OsStr) -> io::Result<Option<(Stat, Found)>> {
+pub(super) fn look_up(parts: &[OwnedFd], name: &OsStr) -> io::Result<Option<(Stat, Found)>> {
     let mut top = None;
     let mut folders = Vec::new();
     let mut is_opaque = false;
@@ -176,7 +176,7 @@ fn open_leaf(folder: BorrowedFd, name: &OsStr, stat: &Stat) -> io::Result<Found>
 }
 
 /// The target of the link at `path`, on whose way there is none.
-fn read_link(layers: &[OwnedFd], path: &Path) -> io::Result<Option<PathBuf>> {
+pub(super) fn read_link(layers: &[OwnedFd], path: &Path) -> io::Result<Option<PathBuf>> {
     let mut folder: Option<Vec<OwnedFd>> = None;
     for name in path {
         match look_up(folder.as_deref().unwrap_or(layers), name)? {

@@ -8,6 +8,8 @@ mod attributes;
 mod copy;
 mod merge;
 mod pack;
+mod select;
+mod stubs;
 #[cfg(test)]
 mod tests;
 mod unpack;
@@ -22,6 +24,9 @@ pub(crate) use attributes::mark_opaque;
 pub use copy::copy;
 pub use merge::{Merge, measure};
 pub use pack::pack;
+pub use select::{Filter, Output, Selection, Source, Verdict};
+pub use stubs::remove_stub;
+pub use unpack::place::{Placement, place};
 pub use unpack::unpack;
 
 /// In a tar, a name with this in front deletes the name from the layers below.

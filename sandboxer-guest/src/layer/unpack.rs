@@ -3,6 +3,8 @@
 //! Every link on the way to an entry is resolved here, within the root, and the entry's own name is
 //! never followed.
 
+pub mod place;
+
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -37,20 +39,31 @@ pub fn unpack(
     keeps_owners: bool,
     limit: Amount,
 ) -> Result<Report, Fault> {
+    let mut unpacker = Unpacker { root: root.into(), keeps_owners, limit, ..Unpacker::default() };
+    for_each_entry(tar, |entry| {
+        unpacker.report.count(entry.size(), limit)?;
+        unpacker.add(entry)
+    })?;
+    unpacker.finish()
+}
+
+fn for_each_entry<R: Read>(
+    tar: R,
+    mut take: impl FnMut(&mut tar::Entry<Rationed<R>>) -> Result<(), Fault>,
+) -> Result<(), Fault> {
     let allowance = Cell::new(MAX_HEADERS);
     let mut archive = tar::Archive::new(Rationed { reader: tar, allowance: &allowance });
-    let mut unpacker = Unpacker { root: root.into(), keeps_owners, limit, ..Unpacker::default() };
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
-        allowance.set(u64::MAX);
-        unpacker.report.count(entry.size(), limit)?;
+        // No size limit sees a global header, so it is read within the allowance.
         if entry.header().entry_type() != EntryType::XGlobalHeader {
-            unpacker.add(&mut entry)?;
+            allowance.set(u64::MAX);
+            take(&mut entry)?;
         }
         io::copy(&mut entry, &mut io::sink()).map_err(damaged)?;
         allowance.set(MAX_HEADERS);
     }
-    unpacker.finish()
+    Ok(())
 }
 
 /// A reader that fails once it has given its allowance.
@@ -169,9 +182,11 @@ impl Unpacker {
         }
         let path = self.make_parent(parent).context(action)?.join(name);
         self.remember(&path);
-        self.make(entry, &path, metadata).map_err(|error| match error.downcast::<Fault>() {
-            Ok(fault) => fault,
-            Err(error) => Fault::os(action(), error),
+        self.make(entry, &path, metadata, "".as_ref()).map_err(|error| {
+            match error.downcast::<Fault>() {
+                Ok(fault) => fault,
+                Err(error) => Fault::os(action(), error),
+            }
         })?;
         if self.remembered > MAX_REMEMBERED {
             return Err(Fault::new(
@@ -182,11 +197,13 @@ impl Unpacker {
         Ok(())
     }
 
+    /// `top` is the folder that the names in the tar start at.
     fn make(
         &mut self,
         entry: &mut tar::Entry<impl Read>,
         path: &Path,
         metadata: Metadata,
+        top: &Path,
     ) -> io::Result<()> {
         let full = self.root.join(path);
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
@@ -210,7 +227,7 @@ impl Unpacker {
                 set_time(&full, metadata.modified)?;
             }
             EntryType::Link => {
-                let first = clean(&target);
+                let first = top.join(clean(&target));
                 let folder = self.resolve(first.parent().unwrap_or(&first))?;
                 let first = folder.join(first.file_name().unwrap_or_default());
                 if self.devices.contains(&first) {
@@ -423,7 +440,7 @@ pub(super) fn resolve(
 }
 
 /// A name in a tar, relative to the root. As in Docker, `..` is taken as text, and stops at the root.
-fn clean(name: &[u8]) -> PathBuf {
+pub(super) fn clean(name: &[u8]) -> PathBuf {
     let mut path = PathBuf::new();
     for component in Path::new(OsStr::from_bytes(name)).components() {
         match component {

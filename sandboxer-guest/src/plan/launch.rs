@@ -125,10 +125,25 @@ pub struct ImageRoot {
     pub shm: Option<OsString>,
     /// The controllers in which the sandbox has a cgroup of its own.
     pub controllers: Vec<String>,
+    /// See [`Claim::is_bare`](crate::wire::Claim::is_bare).
+    pub is_bare: bool,
+    /// Files and folders of the host to show inside, in order.
+    pub volumes: Vec<Volume>,
     /// Paths inside, and the text that is shown at each.
     pub texts: Vec<(String, String)>,
     /// Whether it stays in the host's network namespace.
     pub share_network: bool,
+}
+
+/// A file or a folder that has the image's owners, and is mounted in it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    /// Relative to the state directory.
+    pub source: String,
+    /// The absolute path inside. Its parents are made as needed.
+    pub target: String,
+    /// Whether it may be written.
+    pub is_writable: bool,
 }
 
 /// What a shim runs, with the environment of its [`Launch`].

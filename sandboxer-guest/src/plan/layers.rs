@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::ids::Mapping;
-use crate::layer::Amount;
+use crate::layer::{Amount, Placement};
 
 /// A task, to be done as root of a user namespace.
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,6 +35,26 @@ pub enum Task {
     /// Writes a tar to the new file `to`.
     Pack {
         from: Layers,
+        to: String,
+        limit: Amount,
+    },
+    /// Writes a tar of what the patterns name to the new file `to`.
+    Select {
+        from: Vec<String>,
+        patterns: Vec<String>,
+        to: String,
+        limit: Amount,
+    },
+    /// Adds the sources on stdin.
+    Place {
+        to: RootFs,
+        placement: Placement,
+        limit: Amount,
+    },
+    /// Takes these mount points out of the top one of the layers, and writes that as a tar to the new file `to`.
+    PackStep {
+        from: Layers,
+        stubs: Vec<String>,
         to: String,
         limit: Amount,
     },

@@ -3,6 +3,7 @@
 mod interface;
 mod mount;
 mod packet;
+mod pattern;
 mod process;
 mod resolver;
 mod signal;
@@ -17,6 +18,7 @@ use rustix::fs::{Mode, OFlags};
 pub use interface::{live_interfaces, set_interface};
 pub use mount::{MountAttributes, set_mount_attributes};
 pub use packet::{receive_packets, send_packet};
+pub use pattern::matches_pattern;
 pub use process::{command, exit_now, fork, install_seccomp, owner_of, unshare};
 pub use resolver::resolve_without_modules;
 pub use signal::{

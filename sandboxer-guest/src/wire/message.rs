@@ -160,6 +160,8 @@ pub struct Claim {
     pub background: u32,
     /// Background processes are numbered from the one after this.
     pub last_process: u64,
+    /// For a step of a build: the guest adds no file to the system, and no variable but `PATH` and `HOME`.
+    pub is_bare: bool,
     /// Certificates that its commands are to trust.
     pub trust: Option<Trust>,
     /// How long the guest waits for [`Message::Ready`].

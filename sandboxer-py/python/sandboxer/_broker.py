@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from . import _native
@@ -117,6 +119,45 @@ class Broker:
         One that expands past `max_bytes`, by default 64 GiB, is `too_large`.
         """
         return wait_for_change(self._inner.pull_image(name, max_bytes=max_bytes))
+
+    def build_image(
+        self,
+        context: Text,
+        *,
+        dockerfile: Text | None = None,
+        target: str | None = None,
+        args: Mapping[str, str] | None = None,
+        name: str | None = None,
+        network: str | None = None,
+        no_cache: bool = False,
+        with_secrets: bool = False,
+    ) -> Image:
+        """Builds the image of a Dockerfile, with no engine. Each finished step is cached.
+
+        Args:
+            context: The folder that `COPY` reads.
+            dockerfile: In place of `Dockerfile`. A relative path starts at the context.
+            target: The stage to build. The default is the last.
+            args: The values of `ARG`s.
+            name: A name for the image.
+            network: What `RUN` reaches. The default is `internet`.
+            no_cache: Makes each step anew.
+            with_secrets: Lets the Dockerfile copy the credentials in its context.
+
+        Raises:
+            BuildFailedError: With the step, its line and its last output.
+        """
+        call = self._inner.build_image(
+            context,
+            dockerfile=dockerfile and os.fsdecode(dockerfile),
+            target=target,
+            args=args and dict(args),
+            name=name,
+            network=network,
+            no_cache=no_cache,
+            with_secrets=with_secrets,
+        )
+        return wait_for_change(call)
 
     def import_image(
         self, path: Text, *, name: str | None = None, max_bytes: Size | None = None

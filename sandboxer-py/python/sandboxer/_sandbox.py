@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -50,6 +51,7 @@ class Sandbox(Handle, Blocking):
         snapshot: Snapshot | str | None = None,
         backend: str | None = None,
         image: str | None = None,
+        build: Text | None = None,
         ttl: Duration | None = None,
         overrides: Mapping[str, Any] | None = None,
         identity: Identity | None = None,
@@ -68,6 +70,7 @@ class Sandbox(Handle, Blocking):
                 that of the snapshot's sandbox.
             backend: Overrides the profile's backend.
             image: Overrides the profile's image.
+            build: The folder of a Dockerfile, whose image takes the place of the profile's.
             ttl: Overrides the profile's time to live.
             overrides: Any keys of the profile, as in `{"exec": {"timeout": 30}}`.
             identity: What the sandbox is bound to, and `attach` must repeat.
@@ -88,6 +91,7 @@ class Sandbox(Handle, Blocking):
             name=name,
             backend=backend,
             image=image,
+            build=build and os.path.abspath(os.fsdecode(build)),
             ttl=ttl,
             detach=detach,
             allow_unisolated=allow_unisolated,

@@ -164,6 +164,10 @@ class SetupFailedError(SandboxerError, code="setup_failed"):
     """A command of the profile's `setup` failed."""
 
 
+class BuildFailedError(SandboxerError, code="build_failed"):
+    """A step of a build failed, or its Dockerfile cannot be followed."""
+
+
 class CommandFailedError(SandboxerError, code="command_failed"):
     """A command did not exit with 0, or its output was cut. Only `ExecResult.check` raises it."""
 

@@ -126,6 +126,17 @@ impl Account {
         Ok(Self { name: name.into(), home: field(5).unwrap_or("/").into(), credentials })
     }
 
+    /// The same as Docker has it: a number with no entry is in root's group.
+    pub fn find_as_docker(spec: &str) -> Result<Self, Fault> {
+        let is_unlisted = parse_id(spec).is_some() && Table::read(PASSWD).find(spec).is_none();
+        match spec {
+            // An image need not have any account.
+            "root" if Table::read(PASSWD).find(spec).is_none() => Self::find("0:0"),
+            _ if is_unlisted => Self::find(&format!("{spec}:0")),
+            _ => Self::find(spec),
+        }
+    }
+
     pub fn variables(&self) -> [(OsString, OsString); 3] {
         let name = || OsString::from(&self.name);
         [("HOME", self.home.clone()), ("USER", name()), ("LOGNAME", name())]
@@ -155,9 +166,16 @@ impl Account {
     }
 }
 
+/// The user and the group that `spec` names.
+pub fn ids_of(spec: &str) -> Result<(u32, u32), Fault> {
+    Ok(Account::find(spec)?.raw_ids())
+}
+
 /// The accounts of one sandbox.
 pub struct Accounts {
     workload_user: WorkloadUser,
+    /// See [`Claim::is_bare`](crate::wire::Claim::is_bare).
+    is_bare: bool,
     /// The `HOME` that the image sets, if the workload is the user that it is meant for.
     image_home: Option<OsString>,
     workload: RefCell<Arc<Account>>,
@@ -166,7 +184,7 @@ pub struct Accounts {
 }
 
 impl Accounts {
-    pub fn new(workload_user: WorkloadUser) -> Result<Self, Fault> {
+    pub fn new(workload_user: WorkloadUser, is_bare: bool) -> Result<Self, Fault> {
         // Unless the image sets one, an engine gives the guest the home of root.
         let root_home = Account::find("0")?.home;
         let uid = |spec| Account::find(spec).ok().map(|account| account.credentials.uid);
@@ -174,13 +192,18 @@ impl Accounts {
         let image_home = std::env::var_os("HOME")
             .filter(|home| is_image_user && !home.is_empty() && home != "/" && *home != root_home);
         let workload = RefCell::new(Arc::new(Account::find("0")?));
-        let accounts = Self { workload_user, image_home, workload, group: Cell::new(None) };
+        let accounts =
+            Self { workload_user, is_bare, image_home, workload, group: Cell::new(None) };
         accounts.refresh()?;
         Ok(accounts)
     }
 
     /// Looks up the workload's account again, since `setup` may have changed it.
     pub fn refresh(&self) -> Result<Arc<Account>, Fault> {
+        if self.is_bare {
+            self.workload.replace(Arc::new(Account::find_as_docker(&self.workload_user.user)?));
+            return self.get(None);
+        }
         let mut account = Account::find(&self.workload_user.user)?;
         account.home = match &self.image_home {
             Some(home) => home.clone(),

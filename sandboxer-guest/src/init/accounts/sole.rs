@@ -13,8 +13,15 @@ pub struct SoleAccount {
     pub variables: Vec<(String, OsString)>,
 }
 
-/// Prepares the system for `user`, as a guest with accounts does at its claim.
-pub fn sole_account(user: &str, workdir: &Path) -> Result<SoleAccount, Fault> {
+/// Prepares the system for `user`, as a guest with accounts does at its claim, unless it is to stay bare.
+pub fn sole_account(user: &str, workdir: &Path, is_bare: bool) -> Result<SoleAccount, Fault> {
+    if is_bare {
+        let account = Account::find_as_docker(user)?;
+        return Ok(SoleAccount {
+            ids: account.raw_ids(),
+            variables: vec![("HOME".into(), account.home)],
+        });
+    }
     prepare::system(workdir, user)?;
     let account = Account::find(user)?;
     // Every file is this account's, so any folder will do for a home.

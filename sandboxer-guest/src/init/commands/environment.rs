@@ -15,9 +15,11 @@ const DEFAULTS: [(&str, &str); 3] = [
 pub struct Environment(BTreeMap<OsString, OsString>);
 
 impl Environment {
-    pub fn inherited() -> Self {
-        let defaults = DEFAULTS.map(|(name, value)| (name.into(), value.into()));
-        Self(defaults.into()).with(std::env::vars_os().filter(|(name, _)| name != "PWD"))
+    /// A bare one has no default but `PATH`.
+    pub fn inherited(is_bare: bool) -> Self {
+        let defaults = DEFAULTS.into_iter().filter(|(name, _)| !is_bare || *name == "PATH");
+        let defaults = defaults.map(|(name, value)| (name.into(), value.into()));
+        Self(defaults.collect()).with(std::env::vars_os().filter(|(name, _)| name != "PWD"))
     }
 
     /// The profile's variables, with this `PATH` where they ask for it.

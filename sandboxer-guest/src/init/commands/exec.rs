@@ -42,6 +42,7 @@ const FOR_MEMBERS: [(&str, &str); 3] = [
 /// What all commands of a sandbox share.
 pub struct Commands {
     workdir: PathBuf,
+    is_bare: bool,
     env: Environment,
     proxy_env: RefCell<Vec<(OsString, OsString)>>,
     profile_env: Vec<(OsString, OsString)>,
@@ -109,9 +110,10 @@ impl Commands {
         may_splice: bool,
     ) -> io::Result<Self> {
         let trust_env = trust_env.into_iter().map(|(name, value)| (name.into(), value.into()));
-        let env = Environment::inherited().with(trust_env);
+        let env = Environment::inherited(claim.is_bare).with(trust_env);
         Ok(Self {
             workdir: claim.workdir.clone().into(),
+            is_bare: claim.is_bare,
             proxy_env: RefCell::default(),
             profile_env: env.expand(&claim.env),
             env,
@@ -264,7 +266,9 @@ impl Commands {
             env = env.with(variables(&FOR_TERMINALS));
         }
         if let Some(account) = &account {
-            env = env.with(account.variables());
+            env = env.with(
+                account.variables().into_iter().filter(|(name, _)| !self.is_bare || name == "HOME"),
+            );
             if member.is_some() {
                 env = env.with(variables(&FOR_MEMBERS));
             }

@@ -66,7 +66,10 @@ pub async fn create(context: &SandboxContext) -> Result<Created> {
         }
     };
     let config = store.config(&stack.files.image)?;
-    let workdir = image::workdir(context, config.workdir())?;
+    let workdir = match context.plan().build_step {
+        Some(_) => "/".into(),
+        None => image::workdir(context, config.workdir())?,
+    };
     let workspace = Workspace { path: &workdir, ..workspace(context) };
     let root =
         Root::new(store.clone(), context.dir(), &stack, workspace, Durability::Unsynced).await?;
@@ -155,6 +158,8 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
         anchor: relative(context.dir().join(ANCHOR)),
         shm: Storage::of(context).shm.map(relative),
         controllers: if purpose == Purpose::Work { controllers(context) } else { Vec::new() },
+        is_bare: context.plan().build_step.is_some(),
+        volumes: context.plan().build_step.clone().unwrap_or_default(),
         texts: texts.into(),
         share_network,
     };

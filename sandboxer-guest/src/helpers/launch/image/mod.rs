@@ -53,7 +53,7 @@ pub fn start(plan: &ImageRoot, launch: &Launch, mut guest: Guest) -> Result<(), 
 
         let mut first_ids = (0, 0);
         if let Some(user) = &plan.sole_user {
-            let account = sole_account(user, plan.workdir.as_ref())?;
+            let account = sole_account(user, plan.workdir.as_ref(), plan.is_bare)?;
             first_ids = account.ids;
             // The image's own variables come later, and so win.
             guest.env.splice(..0, account.variables);

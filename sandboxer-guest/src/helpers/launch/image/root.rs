@@ -11,7 +11,7 @@ use crate::error::{Context, Fault};
 use crate::helpers::launch::host_paths::{self, Tree};
 use crate::helpers::launch::overlay::Folders;
 use crate::helpers::launch::rootfs::{self, Devices, PLAIN, STAGE};
-use crate::plan::launch::{Access, ImageRoot};
+use crate::plan::launch::{Access, ImageRoot, Volume};
 
 /// The group of terminals, in every distribution.
 const TTY_GROUP: u32 = 5;
@@ -28,13 +28,19 @@ pub struct Mounted {
     anchor: Tree,
     devices: Devices,
     shm: Option<Tree>,
+    volumes: Vec<Tree>,
 }
 
 impl Sources {
     pub fn open(plan: &ImageRoot) -> Result<Self, Fault> {
         let root = Folders::open(&plan.root)?;
         let shm = plan.shm.as_deref().map(|path| host_paths::open(path, Access::Write, None));
+        let volumes = plan.volumes.iter().map(|volume| {
+            let access = if volume.is_writable { Access::Write } else { Access::Read };
+            host_paths::open(volume.source.as_ref(), access, None)
+        });
         let rest = Mounted {
+            volumes: volumes.collect::<Result<_, _>>()?,
             program: host_paths::open(&plan.guest, Access::Read, None)?,
             anchor: host_paths::open(&plan.anchor, Access::Read, None)?,
             devices: Devices::open()?,
@@ -67,6 +73,11 @@ impl Mounted {
         self.anchor.attach("/dev/mqueue".as_ref()).context(action)?;
         // A kernel may have no message queues.
         let _ = rootfs::mount(c"mqueue", "/dev/mqueue", PLAIN | MountFlags::NOEXEC, c"");
+        for (tree, Volume { target, .. }) in self.volumes.iter().zip(&plan.volumes) {
+            let parent = Path::new(target).parent().map_or(Ok(()), fs::create_dir_all);
+            let attached = parent.and_then(|()| Ok(tree.attach(target.as_ref())?));
+            attached.context(|| format!("cannot mount {target:?}"))?;
+        }
         for (path, text) in &plan.texts {
             // The workload may have put a folder there, which must not keep its work out of reach.
             let _ = show_text(path, text);
