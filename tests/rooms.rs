@@ -5,8 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A room may use those before it, and none after it.
-const CORE: &str = "model task profile state connection host network workspace changes apply snapshot \
-    image backend backends lifecycle sandbox build broker frames embed";
+const CORE: &str = "model task profile compose state connection host network workspace changes apply snapshot \
+    image backend backends lifecycle sandbox build broker group frames embed";
 
 #[test]
 fn the_rooms_of_core_point_one_way() {

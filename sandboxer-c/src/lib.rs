@@ -14,6 +14,7 @@ mod exec;
 mod files;
 mod forward;
 mod frames;
+mod group;
 mod guard;
 mod images;
 mod members;

@@ -30,8 +30,8 @@ pub(crate) fn inner(sandbox: Option<&sandboxer_sandbox>) -> sandboxer_core::Resu
 
 /// Creates a sandbox. `cancel` may be NULL; a create that it cancels is undone, and is "cancelled".
 ///
-/// Options: "name", "profile", "repo", "snapshot", "backend", "image", "ttl", "overrides" (keys of a
-/// profile), "identity" (with "actor", "project", "session_id", "run_id"), "detach",
+/// Options: "name", "profile", "repo", "snapshot", "backend", "image", "build", "ttl", "overrides" (keys of
+/// a profile), "identity" (with "actor", "project", "session_id", "run_id"), "detach",
 /// "allow_unisolated", "state_dir".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_create(
@@ -48,9 +48,9 @@ pub extern "C" fn sandboxer_create(
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct AttachOptions {
-    identity: Option<Identity>,
-    state_dir: Option<PathBuf>,
+pub(crate) struct AttachOptions {
+    pub identity: Option<Identity>,
+    pub state_dir: Option<PathBuf>,
 }
 
 /// Gives a handle on an existing sandbox, by its id or by its name in the identity's project.

@@ -72,6 +72,9 @@ through_setters! {
     crate::Create<'_>: CreateOptions
         [name, profile, repo, snapshot, overrides, backend, image, build, ttl, identity, state_dir]
         [detach, allow_unisolated],
+    crate::Up<'_>: UpOptions
+        [name, project_dir, env, profile, overrides, ttl, identity, state_dir]
+        [detach],
     crate::Fork<'_>: ForkOptions [name, identity] [detach],
     crate::TakeSnapshot<'_>: SnapshotOptions [label, kind] [replace],
     crate::Export<'_>: ExportOptions [] [with_secrets],

@@ -33,11 +33,13 @@ mod backends;
 mod broker;
 mod build;
 mod changes;
+mod compose;
 mod connection;
 #[cfg(feature = "embed")]
 #[doc(hidden)]
 pub mod embed;
 pub mod frames;
+mod group;
 mod host;
 mod image;
 mod lifecycle;
@@ -58,6 +60,7 @@ pub use broker::{
 #[doc(hidden)]
 pub use changes::LineCounts;
 pub use changes::{Branch, Change, ChangeKind, Diff};
+pub use group::{Group, GroupStatus, Up};
 pub use image::Image;
 /// The type of every point in time here.
 pub use jiff::Timestamp;

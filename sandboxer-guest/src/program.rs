@@ -1,7 +1,7 @@
 //! The entry point. The first argument names a role; the host spells these names too.
 
 use crate::error::Fault;
-use crate::helpers::{apply, launch, layers, remote, subprocess};
+use crate::helpers::{apply, launch, layers, peers, remote, subprocess};
 use crate::init;
 use crate::role::{Args, finish, usage};
 
@@ -18,6 +18,7 @@ fn run(mut args: Args) -> Result<(), Fault> {
         "launch" | "gateway" => launch::run(launch::Creator::Parent),
         "launch-for" => launch::run(launch::Creator::AnyProcess),
         "layers" => layers::run(args),
+        "peers" => peers::run(),
         "subprocess" => subprocess::run(args),
         "apply" => apply::run(args, apply::apply),
         "swap" => apply::run(args, apply::swap),

@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
+use sandboxer_core::cancellable;
 use sandboxer_core::embed::WithOptions;
-use sandboxer_core::options::CreateOptions;
+use sandboxer_core::options::{CreateOptions, UpOptions};
 
 use crate::argument::{self, Any};
 use crate::call::Call;
+use crate::group::Group;
 use crate::options::{self, Keywords};
 use crate::outcome::{Outcome, raise};
 use crate::sandbox::Sandbox;
@@ -25,6 +27,18 @@ impl Broker {
         // An operator's call is never left half done, so it goes on if Python gives up.
         Call::start(py, |_| work(self.0.clone()))
     }
+}
+
+/// A `Path` is a path even if it looks like a name.
+fn profile_reference(profile: Any) -> PyResult<PathBuf> {
+    match profile.is_instance_of::<PyString>() {
+        true => argument::reference("profile", &profile),
+        false => argument::host_path("profile", &profile),
+    }
+}
+
+fn tables(json: &str) -> PyResult<serde_json::Value> {
+    serde_json::from_str(json).map_err(|error| PyValueError::new_err(error.to_string()))
 }
 
 #[pymethods]
@@ -55,20 +69,11 @@ impl Broker {
         identity: Option<Any>,
         options: Option<&Keywords>,
     ) -> PyResult<Call> {
-        // A `Path` is a path even if it looks like a name.
-        let profile = match profile {
-            Some(text) if text.is_instance_of::<PyString>() => {
-                Some(argument::reference("profile", &text)?)
-            }
-            Some(path) => Some(argument::host_path("profile", &path)?),
-            None => None,
-        };
-        let overrides = overrides.map(serde_json::from_str).transpose();
         let create = self.0.create().with_options(CreateOptions {
-            profile,
+            profile: profile.map(profile_reference).transpose()?,
             repo: repo.map(|repo| argument::host_path("repo", &repo)).transpose()?,
             snapshot: snapshot.as_ref().map(argument::snapshot).transpose()?,
-            overrides: overrides.map_err(|error| PyValueError::new_err(error.to_string()))?,
+            overrides: overrides.map(tables).transpose()?,
             identity: identity.map(argument::identity).transpose()?,
             ..options::parse(py, options)?
         });
@@ -76,6 +81,43 @@ impl Broker {
         Call::start(py, |link| async move {
             Sandbox::hand_over(create.cancel_on(link.cancelled()).await?, &link).await
         })
+    }
+
+    #[allow(clippy::too_many_arguments)]
+    #[pyo3(signature = (files, project_dir, profile, overrides, identity, **options))]
+    fn up(
+        &self,
+        py: Python,
+        files: Vec<Any>,
+        project_dir: Option<Any>,
+        profile: Option<Any>,
+        overrides: Option<&str>,
+        identity: Option<Any>,
+        options: Option<&Keywords>,
+    ) -> PyResult<Call> {
+        let files = files
+            .iter()
+            .map(|file| argument::host_path("files", file))
+            .collect::<PyResult<Vec<_>>>()?;
+        let options = UpOptions {
+            project_dir: project_dir
+                .map(|dir| argument::host_path("project_dir", &dir))
+                .transpose()?,
+            profile: profile.map(profile_reference).transpose()?,
+            overrides: overrides.map(tables).transpose()?,
+            identity: identity.map(argument::identity).transpose()?,
+            ..options::parse(py, options)?
+        };
+        let broker = self.0.clone();
+        Call::start(py, |link| async move {
+            let up = broker.up(files).with_options(options);
+            Group::hand_over(cancellable(up, link.cancelled()).await?, &link).await
+        })
+    }
+
+    fn attach_group(&self, py: Python, group_id: &str, identity: Option<Any>) -> PyResult<Group> {
+        let identity = identity.map(argument::identity).transpose()?.unwrap_or_default();
+        self.0.attach_group(group_id, identity).map(Group).map_err(|error| raise(py, &error))
     }
 
     fn attach(&self, py: Python, sandbox_id: &str, identity: Option<Any>) -> PyResult<Sandbox> {

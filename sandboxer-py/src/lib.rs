@@ -10,6 +10,7 @@ mod broker;
 mod call;
 mod diff;
 mod frames;
+mod group;
 mod log;
 mod options;
 mod outcome;
@@ -27,7 +28,8 @@ mod _native {
     #[pymodule_export]
     use super::{
         broker::Broker, call::Call, diff::Diff, frames::data_frame, frames::parse_frame,
-        frames::resize_frame, log::take_log, process::Forward, process::Process, sandbox::Sandbox,
+        frames::resize_frame, group::Group, log::take_log, process::Forward, process::Process,
+        sandbox::Sandbox,
     };
 
     #[pymodule_export]

@@ -1,4 +1,4 @@
-"""Builds, from the command line: `tests/rig buildah -- pytest tests/builds`."""
+"""Builds and groups: `tests/rig builds -- pytest tests/builds`, and `builds-peers` for them all."""
 
 import json
 import os
@@ -22,8 +22,11 @@ class Builds:
         self.program = [*as_user, program, "--state-dir", folder / "state"]
 
     def write(self, dockerfile, **files):
-        text = dockerfile.replace("BASE_IMAGE", os.environ["SANDBOXER_TEST_BASE"])
-        for name, content in {"Dockerfile": text, **files}.items():
+        self.add(Dockerfile=dockerfile, **files)
+
+    def add(self, **files):
+        for name, text in files.items():
+            content = text.replace("BASE_IMAGE", os.environ["SANDBOXER_TEST_BASE"])
             (self.context / name).parent.mkdir(parents=True, exist_ok=True)
             (self.context / name).write_bytes(content.encode())
 
@@ -54,11 +57,34 @@ class Builds:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    def attempt_up(self, text, *flags, **files):
+        self.add(**{"compose.yaml": text}, **files)
+        return json.loads(self.run("up", "--name=g", "-f", self.context, *flags).stdout)
+
+    def up(self, text, *flags, **files):
+        """Brings up the group `g`, and gives its status."""
+        status = self.attempt_up(text, *flags, **files)
+        assert "error" not in status, status["error"]
+        return status
+
+    def sh(self, service, script):
+        """The output of a script in a service, or `None` if it fails."""
+        done = self.run("exec", f"g-{service}", "--timeout=30s", "--", "sh", "-ec", script)
+        assert done.returncode != 125, done.stderr
+        return done.stdout if done.returncode == 0 else None
+
+    def leftovers(self):
+        state = self.folder / "state"
+        return [*state.glob("groups/*"), *state.glob("sandboxes/sbx-*/root-*")]
+
+    def become_root(self):
+        self.program = self.program[len(json.loads(os.environ["SANDBOXER_TEST_AS_USER"])) :]
+
 
 @pytest.fixture(scope="session")
 def program():
     if "SANDBOXER_TEST_BASE" not in os.environ:
-        pytest.skip("these need `tests/rig buildah`, whose network has no way out")
+        pytest.skip("these need `tests/rig builds`, whose network has no way out")
     # The ordinary user may have no way into the checkout.
     return Path(shutil.copy(BUILT, Path(os.environ["SANDBOXER_TEST_PROFILE"]).parent))
 
@@ -67,4 +93,12 @@ def program():
 def builds(program):
     folder = Path(tempfile.mkdtemp(dir=program.parent))
     folder.chmod(0o777)
-    return Builds(folder, program)
+    yield (builds := Builds(folder, program))
+    for status in builds.json("list"):
+        builds.run("destroy", status["sandbox_id"])
+
+
+@pytest.fixture
+def peers():
+    if "SANDBOXER_TEST_DEBIAN" not in os.environ:
+        pytest.skip("this needs `tests/rig builds-peers`")

@@ -131,3 +131,27 @@ def test_a_profile_builds_beside_itself_and_a_run_has_the_network_of_the_build(b
         profile.write_text(f"[build]\ncontext = '.'\ntarget = 'a'\nargs = {{ V = 3.10 }}\n{more}")
         done = builds.run("run", "--profile", profile, "--", "cat", "/v")
         assert done.stdout == f"3.10 {interfaces}\n", done.stderr
+
+
+def test_where_buildah_differs_from_docker_a_build_does_as_docker_documents(builds):
+    builds.write(
+        "# escape=`\nFROM BASE_IMAGE\nENV A=back\\slash\n"
+        'RUN <<E\n#!/bin/awk -f\nBEGIN { print 6 * 7 >"/answer" }\nE\n'
+        'SHELL ["env", "B=shell", "sh", "-c"]\nCMD echo $B >/started\n'
+    )
+    script = 'until test -s /started; do usleep 10000; done; echo "$A"; cat /answer /started'
+    assert builds.output(script, "--set", "command=image") == "back\\slash\n42\nshell\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("FROM BASE_IMAGE\n" + "USER app\n" * 1000, "may have 1000 steps"),
+        ("#" * (1 << 20) + "\nFROM BASE_IMAGE\n", "larger than 1MiB"),
+        ("FROM BASE_IMAGE\nENV A=a\n" + "ENV A=$A$A\n" * 99, "longer than 1MiB"),
+    ],
+    ids=["steps", "size", "variables"],
+)
+def test_a_dockerfile_past_a_limit_is_refused(builds, text, cause):
+    builds.write(text)
+    assert cause in builds.error()["message"]

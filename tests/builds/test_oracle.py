@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("peers")
+
 CASES = dict(
     case.split("\n", 1)
     for case in f"\n{Path(__file__).with_name('dockerfiles.txt').read_text()}".split("\n=== ")[1:]
@@ -81,6 +83,7 @@ def read(path):
             with tarfile.open(fileobj=archive.extractfile(name)) as layer:
                 apply(files, layer)
     settings = {key: config["config"][key] for key in SETTINGS if config["config"].get(key)}
+    settings.setdefault("WorkingDir", "/")
     return files, {**settings, "Env": sorted(settings["Env"]), "author": config.get("author")}
 
 

@@ -1,12 +1,15 @@
-"""Buildah, as the oracle for Dockerfiles, and a registry with a small image to build on."""
+"""For builds and groups: a registry with images to build on, and the peers to compare with."""
 
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 from . import images, registry, system
-from .enclosure import Rig, add_user, make_network
+from .compose import plugin
+from .containers import Docker, Podman
+from .enclosure import Rig, add_user, make_network, share
 
 BASE = f"{registry.REGISTRY}/base"
 MOUNT_POINTS = ("run", "dev", "proc", "sys")
@@ -35,17 +38,13 @@ def base_image():
     return system.cached("base-image.tar", build)
 
 
-class Buildah(Rig):
+class Registry(Rig):
     """The command runs as root. It is told how to become the ordinary user."""
 
-    packages = (
-        *images.PACKAGES,
-        *("iproute2", "docker-registry", "skopeo", "curl", "uidmap", "netavark", "xz-utils"),
-    )
+    packages = (*images.PACKAGES, "iproute2", "docker-registry", "skopeo", "curl", "uidmap")
 
     def prepare(self):
         base_image()
-        self.programs = system.conda("buildah", "buildah") / "bin"
 
     def start(self, scratch):
         self.prepare()
@@ -53,25 +52,37 @@ class Buildah(Rig):
         registry.start(scratch, network)
         push = ["skopeo", "copy", "--dest-tls-verify=false", f"docker-archive:{base_image()}"]
         system.run(*network, *push, f"docker://{BASE}")
-
-        # Buildah's usual limits may be above the host's.
-        limits = '["nofile=1024:1024", "nproc=4096:4096"]'
-        files = {
-            "CONTAINERS_CONF": f"[containers]\ndefault_ulimits = {limits}",
-            "CONTAINERS_REGISTRIES_CONF": (
-                f'[[registry]]\nlocation = "{registry.REGISTRY}"\ninsecure = true'
-            ),
-        }
-        for name, text in files.items():
-            (scratch / name).write_text(text)
-            os.environ[name] = str(scratch / name)
-        os.environ["BUILDAH_ISOLATION"] = "chroot"
-        storage = f"--root={scratch}/storage --runroot={scratch}/run --storage-driver=overlay"
-        (scratch / "bin").mkdir()
-        # The program looks for its libraries where it was first installed.
-        buildah = f"env LD_LIBRARY_PATH={self.programs}/../lib {self.programs}/buildah"
-        system.script(scratch / "bin/buildah", f'exec {buildah} {storage} "$@"')
-        os.environ["PATH"] = f"{scratch}/bin:{os.environ['PATH']}"
         os.environ["SANDBOXER_TEST_BASE"] = BASE
         os.environ["SANDBOXER_TEST_AS_USER"] = json.dumps(add_user(scratch))
         return "", network
+
+
+class WithPeers(Registry, Podman, Docker):
+    """The same with Buildah, both engines, `docker compose`, and Debian with some packages."""
+
+    packages = (*Registry.packages, *Podman.packages, *Docker.packages, "xz-utils", "dpkg-dev")
+
+    def prepare(self):
+        Registry.prepare(self)
+        images.debian_layout()
+        images.server_packages()
+        self.buildah = system.conda("buildah", "buildah") / "bin/buildah"
+        self.plugin = plugin()
+
+    def start(self, scratch):
+        profile, network = Registry.start(self, scratch)
+        registry.push_debian(network)
+        os.environ["SANDBOXER_TEST_DEBIAN"] = registry.DEBIAN
+        os.environ["SANDBOXER_TEST_PACKAGES"] = str(share(images.server_packages(), scratch))
+        for name in ("bin", "storage", "cli-plugins"):
+            (scratch / name).mkdir()
+        Docker.start_engine(self, scratch, network)
+        Podman.start_engine(self, scratch, network)
+        shutil.copy(self.plugin, scratch / "cli-plugins")
+        # Debian's Docker comes without buildx.
+        os.environ["DOCKER_BUILDKIT"] = "0"
+        os.environ["BUILDAH_ISOLATION"] = "chroot"
+        storage = f"--root={scratch}/buildah --runroot={scratch}/buildah-run"
+        system.script(scratch / "bin/buildah", f'exec {self.buildah} {storage} "$@"')
+        os.environ["PATH"] = f"{scratch}/bin:{os.environ['PATH']}"
+        return profile, network

@@ -16,6 +16,14 @@ PLUGINS = ("/usr/libexec/docker/cli-plugins", "/usr/lib/docker/cli-plugins")
 PROXY = "http://user:hunter2@127.0.0.1:9"
 
 
+def plugin():
+    """The program behind `docker compose`, if one can be had."""
+    installed = [Path(folder, "docker-compose") for folder in PLUGINS]
+    if found := next((path for path in installed if path.exists()), None):
+        return found
+    return shutil.which("micromamba") and conda("compose", "docker-compose") / "bin/docker-compose"
+
+
 class OverSsh:
     command = ""
     variables = ()
@@ -57,11 +65,8 @@ class Plugin(Standalone):
         self.plugin()
 
     def plugin(self):
-        installed = [Path(folder, "docker-compose") for folder in PLUGINS]
-        if found := next((path for path in installed if path.exists()), None):
+        if found := plugin():
             return found
-        if shutil.which("micromamba"):
-            return conda("compose", "docker-compose") / "bin/docker-compose"
         say("SKIPPED: `docker compose`, which is not installed; using `docker-compose`")
         self.command = Standalone.command
         return None
@@ -70,9 +75,9 @@ class Plugin(Standalone):
         super().furnish(scratch)
         # Debian's Docker comes without buildx.
         os.environ["DOCKER_BUILDKIT"] = "0"
-        if plugin := self.plugin():
+        if program := self.plugin():
             (scratch / "cli-plugins").mkdir()
-            shutil.copy(plugin, scratch / "cli-plugins")
+            shutil.copy(program, scratch / "cli-plugins")
 
 
 def podman_compose():

@@ -74,15 +74,9 @@ def conda(name, *packages):
     """The cached folder of programs from conda-forge."""
     if not shutil.which("micromamba") and not (CACHE / name).exists():
         sys.exit(f"rig: {' '.join(packages)} come from conda-forge; install micromamba")
-    create = [
-        "micromamba",
-        "create",
-        "--yes",
-        "--quiet",
-        "--override-channels",
-        "-c",
-        "conda-forge",
-    ]
+    create = ["micromamba", "create", "--yes", "--quiet", "--override-channels"]
+    # A program looks for its libraries where it is told that it will be.
+    create += ["--channel", "conda-forge", "--relocate-prefix", CACHE / name]
     return cached(name, lambda path: run(*create, "--prefix", path, *packages))
 
 

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::Context;
 use super::target::Target;
-use super::values::size;
+use super::values::{assignments, size};
 use crate::terminal::{output, table};
 
 /// How much of a digest a table shows: `sha256:` and 12 digits, which are enough to name it.
@@ -111,15 +111,11 @@ pub struct BuildArgs {
 }
 
 async fn build(cx: &Context, args: BuildArgs) -> Result<u8> {
-    let value = |arg: &String| match arg.split_once('=') {
-        Some((name, value)) => Some((name.into(), value.into())),
-        None => Some((arg.clone(), std::env::var(arg).ok()?)),
-    };
     let build = cx.broker.build_image(args.context).with_options(BuildImageOptions {
         // As in Docker, it starts at the working directory.
         dockerfile: args.file.map(|path| std::path::absolute(&path).unwrap_or(path)),
         target: args.target,
-        args: Some(args.build_arg.iter().filter_map(value).collect()),
+        args: Some(assignments(&args.build_arg)),
         name: args.tag,
         network: args.network,
         no_cache: args.no_cache,

@@ -3,6 +3,7 @@
 
 mod changes;
 mod create;
+mod groups;
 mod host;
 mod images;
 mod install;
@@ -51,6 +52,8 @@ pub enum Verb {
     #[command(flatten)]
     Images(images::Verb),
     #[command(flatten)]
+    Groups(groups::Verb),
+    #[command(flatten)]
     Host(host::Verb),
 }
 
@@ -91,6 +94,7 @@ impl Verb {
             Self::Changes(verb) => verb.run(cx).await,
             Self::Snapshots(verb) => verb.run(cx).await,
             Self::Images(verb) => verb.run(cx).await,
+            Self::Groups(verb) => verb.run(cx).await,
             Self::Host(verb) => verb.run(cx).await,
         }
     }

@@ -1,5 +1,6 @@
 //! Parsers for the values of flags.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -19,6 +20,15 @@ pub fn setting(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) =
         text.split_once('=').ok_or("expected KEY=VALUE, such as exec.timeout=30s")?;
     Ok((key.trim().into(), value.into()))
+}
+
+/// Each is `NAME=VALUE`, or a `NAME` that takes its value from this environment if it has one there.
+pub fn assignments(texts: &[String]) -> BTreeMap<String, String> {
+    let value = |text: &String| match text.split_once('=') {
+        Some((name, value)) => Some((name.into(), value.into())),
+        None => Some((text.clone(), std::env::var(text).ok()?)),
+    };
+    texts.iter().filter_map(value).collect()
 }
 
 pub fn repo_input(text: OsString) -> Result<PathBuf, &'static str> {

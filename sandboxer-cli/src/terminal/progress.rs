@@ -68,6 +68,9 @@ impl Meter {
             Progress::Setup { argv, .. } if display.spinner.is_some() => {
                 display.show(format!("setup: {}", table::command_line(argv)));
             }
+            Progress::Waiting { service, until, .. } if display.spinner.is_some() => {
+                display.show(format!("waiting until {service} is {until}"));
+            }
             Progress::Engine { step, .. } if display.spinner.is_some() => display.show(step.into()),
             _ => {}
         }

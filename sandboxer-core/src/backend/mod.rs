@@ -13,6 +13,7 @@
 //! `serve --listen PATH` to serve a Unix socket, `serve --stdio` to serve its stdin and stdout, or
 //! both flags. Commands run as the guest's user and inherit its environment.
 
+pub(crate) mod builder;
 mod context;
 pub(crate) mod kit;
 mod layered;
@@ -106,6 +107,12 @@ pub trait Backend: Send + Sync + 'static {
     /// What it can do because a sandbox's files are layers in the state directory.
     #[doc(hidden)]
     fn layered(&self) -> Option<&dyn Layered> {
+        None
+    }
+
+    /// What builds its images, if that is an engine.
+    #[doc(hidden)]
+    fn image_builder(&self) -> Option<&dyn builder::ImageBuilder> {
         None
     }
 

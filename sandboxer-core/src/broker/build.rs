@@ -4,15 +4,14 @@ use std::path::Path;
 
 use sandboxer_guest::plan::launch::Volume;
 
-use super::Broker;
 use super::provision::{CreateRequest, Provisioning};
+use super::{Broker, selection};
 use crate::apply::refuse_sandbox_links;
 use crate::build::{self, Request};
-use crate::host::ids;
 use crate::image::{Intake, Name};
 use crate::lifecycle::Manager;
-use crate::model::Listener;
-use crate::profile::{Build, IdsChoice, NetworkMode, Profile};
+use crate::model::{Listener, unsupported};
+use crate::profile::{Build, NetworkMode, Profile};
 use crate::task::BoxFuture;
 use crate::{Identity, Image, Progress, Result, Sandbox};
 
@@ -97,7 +96,7 @@ impl BuildImage<'_> {
         let name = name.as_deref().map(Name::parse_tag).transpose()?;
         let profile = broker.manager.load_profile(None, Vec::new())?;
         let _shared = broker.manager.images().share().await?;
-        let request = Request { build, profile, name, no_cache, with_secrets };
+        let request = Request { name, no_cache, with_secrets, ..Request::new(build, profile) };
         build_image(&broker.manager, &request, listener).await
     }
 }
@@ -105,21 +104,44 @@ impl BuildImage<'_> {
 crate::task::awaitable!(BuildImage => Image);
 
 /// The store must be shared.
-pub(super) async fn build_image(
+pub(crate) async fn build_image(
     manager: &Manager,
     request: &Request,
     listener: Listener,
 ) -> Result<Image> {
     refuse_sandbox_links(&request.build.context)?;
-    let intake = match request.profile.ids {
-        IdsChoice::Single => Intake::with_ids(ids::single()?, listener),
-        IdsChoice::Range => Intake::with_ids(ids::range()?, listener),
-        IdsChoice::Auto => Intake::new(None, listener)?,
-    };
-    let create = |profile, volumes| -> BoxFuture<'static, _> {
-        Box::pin(create_step(manager.clone(), profile, volumes))
-    };
-    build::build(request, &manager.images(), &intake, &create).await
+    let intake = Intake::for_choice(request.profile.ids, listener)?;
+    build::build(request, &manager.images(), &intake, &step_creator(manager), None).await
+}
+
+/// Builds a profile's image, for its backend. Gives the name of that, and the credentials that were left out. The
+/// store must be shared.
+pub(super) async fn build_for_create(
+    manager: &Manager,
+    request: &Request,
+    listener: Listener,
+) -> Result<(String, Vec<String>)> {
+    let backend = selection::candidates(&request.profile)[0];
+    if backend == "namespace" {
+        let image = build_image(manager, request, listener).await?;
+        return Ok((image.digest, image.withheld));
+    }
+    let builder = manager.backend(backend)?.image_builder().ok_or_else(|| {
+        unsupported(backend, "build an image")
+            .with_hint("use namespace, podman or docker, or build the image first")
+    })?;
+    refuse_sandbox_links(&request.build.context)?;
+    let intake = Intake::new(None, listener)?;
+    let built =
+        build::build_for(builder, request, &manager.images(), &intake, &step_creator(manager))
+            .await?;
+    Ok((built.name, built.withheld))
+}
+
+fn step_creator(
+    manager: &Manager,
+) -> impl Fn(Profile, Vec<Volume>) -> BoxFuture<'static, Result<Sandbox>> + Sync {
+    move |profile, volumes| Box::pin(create_step(manager.clone(), profile, volumes))
 }
 
 async fn create_step(manager: Manager, profile: Profile, volumes: Vec<Volume>) -> Result<Sandbox> {

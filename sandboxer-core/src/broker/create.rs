@@ -14,9 +14,9 @@ use crate::backends::built_in;
 use crate::build::Request;
 use crate::lifecycle::{Manager, check_name};
 use crate::model::{Listener, format_duration, unsupported};
-use crate::profile::{Override, WorkspaceMode};
+use crate::profile::{Override, Pull, WorkspaceMode};
 use crate::snapshot::SnapshotStorage;
-use crate::state::StateDir;
+use crate::state::{Service, StateDir};
 use crate::task::BoxFuture;
 use crate::{Error, ErrorCode, Identity, Progress, Result, Sandbox, workspace};
 
@@ -37,6 +37,7 @@ pub struct Create<'a> {
     identity: Identity,
     detach: bool,
     allow_unisolated: bool,
+    service: Option<Service>,
     listener: Listener,
     cancel: BoxFuture<'a, ()>,
 }
@@ -55,6 +56,7 @@ impl<'a> Create<'a> {
             identity: Identity::default(),
             detach: false,
             allow_unisolated: false,
+            service: None,
             listener: Listener::default(),
             cancel: Box::pin(std::future::pending()),
         }
@@ -84,6 +86,11 @@ impl<'a> Create<'a> {
 
     pub(crate) fn forking(self, storage: SnapshotStorage, listener: Listener) -> Self {
         Self { snapshot: Some(Reference::SnapshotStorage(storage)), listener, ..self }
+    }
+
+    /// Makes it a service of a group, whose `command` is left for that to start. `overrides` come first.
+    pub(crate) fn service(self, service: Service, overrides: Vec<Override>) -> Self {
+        Self { service: Some(service), overrides, ..self }
     }
 
     /// Overrides the profile's `backend`.
@@ -212,24 +219,13 @@ impl<'a> Create<'a> {
         let mut _shared = None;
         let mut withheld = Vec::new();
         if let Some(build) = profile.build.take().filter(|_| restore.is_none()) {
-            if !matches!(profile.backend.as_str(), "auto" | "namespace") || profile.has_ssh_host() {
-                return Err(unsupported(selection::candidates(&profile)[0], "build an image")
-                    .with_hint("use the namespace backend, or build the image first"));
-            }
             _shared = Some(manager.images().share().await?);
-            let (profile_of_steps, listener) = (profile.clone(), self.listener.clone());
-            let request = Request {
-                build,
-                profile: profile_of_steps,
-                name: None,
-                no_cache: false,
-                with_secrets: false,
-            };
-            let image = tokio::select! {
-                image = super::build::build_image(&manager, &request, listener) => image?,
+            let request = Request::new(build, profile.clone());
+            let (image, left_out) = tokio::select! {
+                built = super::build::build_for_create(&manager, &request, self.listener.clone()) => built?,
                 () = &mut self.cancel => return Err(super::provision::cancelled()),
             };
-            (profile.image, withheld) = (Some(image.digest), image.withheld);
+            (profile.image, profile.pull, withheld) = (Some(image), Pull::Never, left_out);
         }
         let request = CreateRequest {
             withheld,
@@ -260,6 +256,7 @@ impl<'a> Create<'a> {
                 if let Some(dir) = &request.profile.workspace.dir {
                     plan.workdir = dir.clone();
                 }
+                plan.service = self.service.clone().map(Box::new);
                 Provisioning::begin(&manager, backend, plan, &request)
                     .await?
                     .run(&request, &mut self.cancel)

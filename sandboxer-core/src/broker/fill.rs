@@ -326,7 +326,8 @@ error.message()
         }
         let is_image_alone = request.source.is_none()
             && request.restore.is_none()
-            && request.profile.setup.is_empty();
+            && request.profile.setup.is_empty()
+            && !self.record.plan.has_volume_in_workspace();
         let layered = self.manager.backend_for(&self.record)?.layered().filter(|_| is_image_alone);
         let shared =
             layered.map(|it| it.shared_base(&self.manager.context(&self.record))).transpose()?;

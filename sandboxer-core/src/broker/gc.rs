@@ -106,6 +106,9 @@ impl Gc<'_> {
     async fn send(self) -> Result<GcReport> {
         let mut report = GcReport { dry_run: self.dry_run, ..GcReport::default() };
         let snapshots = self.manager.snapshots().await?;
+        if !self.dry_run && self.only.is_none() {
+            report.removed = self.manager.sweep_groups().await?;
+        }
         let mut folders = self.manager.state().folders()?;
         folders.retain(|folder| self.only.as_ref().is_none_or(|only| only.contains(folder.id())));
         for folder in folders {

@@ -25,6 +25,7 @@ use crate::task::blocking;
 use crate::{AuditEntry, Identity, Result, Sandbox, SandboxId, Snapshot, Status, Undo, backends};
 
 pub use build::BuildImage;
+pub(crate) use build::build_image;
 pub use create::Create;
 pub use doctor::{Diagnosis, Doctor};
 pub use export::{Export, Import};
@@ -83,6 +84,10 @@ impl Broker {
     /// The state directory, as an absolute path.
     pub fn state_dir(&self) -> &Path {
         self.manager.state().path()
+    }
+
+    pub(crate) fn manager(&self) -> &Manager {
+        &self.manager
     }
 
     /// Creates a sandbox.

@@ -45,6 +45,7 @@ impl CreateRequest {
     /// Whether the files in the workspace stay their owners', and are not given to the workload.
     fn keeps_owners(&self, has_files_of_the_image: bool, record: &Record) -> bool {
         match (&self.restore, &self.parent) {
+            _ if record.plan.has_volume_in_workspace() && self.source.is_none() => true,
             (Some(Restore::Saved(_)), Some(parent)) => {
                 parent.profile.user() == self.profile.user.as_deref()
             }
@@ -105,6 +106,13 @@ impl Provisioning {
             record.warnings.push(format!(
                 "the snapshot was exported without {count} of its secrets, such as {first:?}"
             ));
+        }
+        if let Some(Snapshot { omits, .. }) =
+            snapshot.filter(|it| it.is_layers() && !it.omits.is_empty())
+        {
+            record
+                .warnings
+                .push(format!("it lacks what was mounted at {omits:?}, which no snapshot holds"));
         }
         if !request.withheld.is_empty() {
             record.warnings.push(format!(
@@ -252,7 +260,9 @@ impl Unfinished {
                 layered.mark_start(&context).await?;
                 pause.end().await?;
             }
-            manager.start_command(&self.record, channel).await?;
+            if self.record.plan.service.is_none() {
+                manager.start_command(&self.record, channel).await?;
+            }
         }
         self.declare_ready(guest, request).await
     }

@@ -36,6 +36,15 @@ pub enum Wanted {
     Text { name: String, text: String },
 }
 
+impl Wanted {
+    /// The pattern that names this path and no other.
+    pub fn literal(path: &str) -> String {
+        path.chars()
+            .flat_map(|c| "*?[\\".contains(c).then_some('\\').into_iter().chain([c]))
+            .collect()
+    }
+}
+
 /// What a step has been given.
 #[derive(Default)]
 pub struct Packed {
@@ -51,36 +60,40 @@ impl Context {
     pub fn open(
         folder: &Path,
         dockerfile: Option<&Path>,
+        inline: Option<String>,
         includes: Option<Gitignore>,
     ) -> Result<(Self, PathBuf, String)> {
-        let action = || format!("cannot read the context {folder:?}");
-        let root = tree::open_folder(rustix::fs::CWD, folder.canonicalize().context(action)?);
-        let root = root.context(action)?;
-        let read = |path: &Path| read_text(&root, folder, path);
-
+        let root = open_root(folder)?;
+        let first_of = |paths: &[&Path]| -> Result<_> {
+            let mut texts = paths.iter().map(|path| {
+                Ok(read_text(&root, folder, path)?.map(|text| (path.to_path_buf(), text)))
+            });
+            texts.find_map(Result::transpose).transpose()
+        };
         let usual = DOCKERFILES.map(Path::new);
-        let mut found = None;
-        for path in dockerfile.as_ref().map_or(&usual[..], std::slice::from_ref) {
-            found = found.map_or_else(
-                || Ok(read(path)?.map(|text| (*path, text))),
-                |it| Result::<_>::Ok(Some(it)),
-            )?;
-        }
+        let found: Option<(PathBuf, String)> = match inline {
+            Some(text) => Some(("dockerfile_inline".into(), text)),
+            None => first_of(dockerfile.as_ref().map_or(&usual[..], std::slice::from_ref))?,
+        };
         let Some((path, text)) = found else {
-            let missing = folder.join(dockerfile.unwrap_or(usual[0]));
-            return Err(Error::new(
-                ErrorCode::FileNotFound,
-                format!("there is no Dockerfile at {missing:?}"),
-            ));
+            let message = format!(
+                "there is no Dockerfile at {:?}",
+                folder.join(dockerfile.unwrap_or(usual[0]))
+            );
+            return Err(Error::new(ErrorCode::FileNotFound, message));
         };
         let mut own = path.as_os_str().to_owned();
         own.push(".dockerignore");
-        let ignored = read(own.as_ref())?
-            .map_or_else(|| read(".dockerignore".as_ref()), |it| Ok(Some(it)))?;
-        let filter = ContextFilter::new(folder, &ignored.unwrap_or_default(), includes).map_err(
-            |error| Error::new(ErrorCode::BuildFailed, format!(".dockerignore: {error}")),
-        )?;
-        Ok((Self(Arc::new(Shared { root, filter: filter.into() })), folder.join(path), text))
+        let (_, ignored) = first_of(&[own.as_ref(), ".dockerignore".as_ref()])?.unwrap_or_default();
+        Ok((Self::of(folder, &ignored, includes)?, folder.join(path), text))
+    }
+
+    /// The files of a folder, but for those that `dockerignore` lists.
+    pub fn of(folder: &Path, dockerignore: &str, includes: Option<Gitignore>) -> Result<Self> {
+        let filter = ContextFilter::new(folder, dockerignore, includes).map_err(|error| {
+            Error::new(ErrorCode::BuildFailed, format!(".dockerignore: {error}"))
+        })?;
+        Ok(Self(Arc::new(Shared { root: open_root(folder)?, filter: filter.into() })))
     }
 
     /// The credentials that were left out so far.
@@ -111,6 +124,12 @@ impl Context {
         })
         .await
     }
+}
+
+fn open_root(folder: &Path) -> Result<OwnedFd> {
+    let action = || format!("cannot read the context {folder:?}");
+    Ok(tree::open_folder(rustix::fs::CWD, folder.canonicalize().context(action)?)
+        .context(action)?)
 }
 
 fn explain_missing(fault: Fault, filter: &ContextFilter) -> Error {

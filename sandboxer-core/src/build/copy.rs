@@ -107,9 +107,9 @@ impl Builder<'_> {
         }
         let placement = Placement {
             to: current.draft.absolute(&expand(to)?),
-            is_archive: false,
             owner: step.flag("chown").map(expand).transpose()?.map(with_group),
             mode: step.flag("chmod").map(|mode| parse_mode(&expand(mode)?)).transpose()?,
+            ..Placement::default()
         };
         let input = self.input(step.flag("from"), wanted, unpacks, current).await?;
         self.place(step, Some(&input), placement, current).await
@@ -127,8 +127,7 @@ impl Builder<'_> {
         current.draft.set_workdir(&to);
         let owner =
             current.draft.user().filter(|user| *user != "root").map(|it| with_group(it.into()));
-        self.place(step, None, Placement { to, is_archive: false, owner, mode: None }, current)
-            .await
+        self.place(step, None, Placement { to, owner, ..Placement::default() }, current).await
     }
 
     async fn place(

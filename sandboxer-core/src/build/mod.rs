@@ -4,6 +4,7 @@ mod config;
 mod context;
 mod copy;
 mod dockerfile;
+mod engine;
 mod lines;
 mod mounts;
 mod run;
@@ -13,8 +14,9 @@ mod words;
 use std::path::PathBuf;
 
 use config::Draft;
-use context::Context;
+pub(crate) use context::{Context, Wanted};
 use dockerfile::Dockerfile;
+pub(crate) use engine::build_for;
 use sandboxer_guest::plan::launch::Volume;
 use words::Scope;
 
@@ -36,6 +38,22 @@ pub(crate) struct Request {
     pub name: Option<Name>,
     pub no_cache: bool,
     pub with_secrets: bool,
+    /// The Dockerfile's text, if it is no file.
+    pub inline: Option<String>,
+}
+
+impl Request {
+    pub fn new(build: Build, profile: Profile) -> Self {
+        Self { build, profile, name: None, no_cache: false, with_secrets: false, inline: None }
+    }
+
+    /// The context, and the Dockerfile's name and text.
+    async fn open(&self) -> Result<(Context, PathBuf, String)> {
+        let (Build { context, dockerfile, .. }, inline) = (self.build.clone(), self.inline.clone());
+        let includes =
+            excludes(&self.profile.workspace.include).ok().filter(|_| !self.with_secrets);
+        blocking(move |_| Context::open(&context, dockerfile.as_deref(), inline, includes)).await
+    }
 }
 
 /// What is wrong with a line of a Dockerfile.
@@ -69,6 +87,8 @@ struct Builder<'a> {
     store: &'a Store,
     intake: &'a Intake,
     create: CreateStep<'a>,
+    /// Where base images come from, if not from the store.
+    engine: Option<engine::Source<'a>>,
     context: Context,
     path: PathBuf,
     file: &'a Dockerfile,
@@ -85,35 +105,34 @@ pub(crate) async fn build(
     store: &Store,
     intake: &Intake,
     create: CreateStep<'_>,
+    engine: Option<engine::Source<'_>>,
 ) -> Result<Image> {
-    let Build { context, dockerfile, target, .. } = request.build.clone();
-    let includes =
-        excludes(&request.profile.workspace.include).ok().filter(|_| !request.with_secrets);
-    let opened = blocking(move |_| Context::open(&context, dockerfile.as_deref(), includes));
-    let (context, path, text) = opened.await?;
+    let (context, path, text) = request.open().await?;
     let file = Dockerfile::parse(&text).map_err(|mistake| mistake.in_file(&path))?;
-    let last = match target {
+    let last = match &request.build.target {
         None => file.stages.len() - 1,
-        Some(name) => file.stage_named(&name).ok_or_else(|| {
+        Some(name) => file.stage_named(name).ok_or_else(|| {
             let names: Vec<_> = file.stages.iter().filter_map(|it| it.name.as_deref()).collect();
             failed(format!("{} has no stage {name:?}", path.display()))
                 .with_hint(printable(&format!("its stages are {names:?}")))
         })?,
     };
 
+    let globals = stage::globals(&file, &request.build)
+        .map_err(|error| error.because(&path.display().to_string()))?;
     let mut builder = Builder {
         request,
         store,
         intake,
         create,
+        engine,
         context,
         path,
         file: &file,
-        globals: Scope { escape: file.escape, variables: Vec::new() },
+        globals,
         stages: vec![None; file.stages.len()],
         omits: Vec::new(),
     };
-    builder.declare_globals()?;
     let (draft, _) = builder.stage(last).await?;
     let digest = store.add_built(draft.to_bytes(), request.name.clone(), intake).await?;
     let mut image = store.describe(&digest)?;

@@ -1,11 +1,9 @@
 //! `RUN --mount`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
-use sandboxer_guest::error::Context;
 use sandboxer_guest::layer::Placement;
-use sandboxer_guest::plan::launch::Volume;
+use sandboxer_guest::plan::launch::{Volume, VolumeSource};
 use serde_json::{Value, json};
 
 use super::context::Wanted;
@@ -56,8 +54,9 @@ impl Builder<'_> {
         let text = current.scope().expand(text).map_err(failed)?;
         let mut fields: BTreeMap<_, _> =
             text.split(',').map(|field| field.split_once('=').unwrap_or((field, "true"))).collect();
-        let mut take =
-            |names: &[&'static str]| names.iter().filter_map(|name| fields.remove(name)).next_back();
+        let mut take = |names: &[&'static str]| {
+            names.iter().filter_map(|name| fields.remove(name)).next_back()
+        };
         let kind = take(&["type"]).unwrap_or("bind");
         let target = take(&["target", "dst", "destination"]);
         let writable = take(&["rw", "readwrite"]).map(|it| it == "true");
@@ -114,26 +113,32 @@ impl Builder<'_> {
         let (mut volumes, mut locks) = (Vec::new(), Vec::new());
         let mut caches = BTreeMap::new();
         for Mount { target, is_writable, content, owner, mode } in in_order {
-            let placement = Placement {
-                to: String::new(),
-                is_archive: false,
-                owner: owner.clone(),
-                mode: *mode,
-            };
+            let folder_mode = mode.unwrap_or(0o755);
             let source = match content {
-                Content::Bind(input) => match &self.tars(input, work).await?[..] {
-                    [(tar, _)] => work.materialise(tar, placement).await?,
-                    _ => return Err(failed(format!("there is nothing to mount at {target:?}"))),
-                },
-                Content::Empty => {
-                    work.materialise(&one_folder(work)?, as_archive(placement)).await?
+                Content::Bind(input) => {
+                    let volume = work.volume()?;
+                    if let [(tar, _)] = &self.tars(input, work).await?[..] {
+                        let placement = Placement { mode: *mode, ..Placement::default() };
+                        work.note_omitted(volume.fill(tar, placement).await?);
+                    }
+                    if !volume.is_filled() {
+                        return Err(failed(format!("there is nothing to mount at {target:?}")));
+                    }
+                    volume.source()
                 }
-                Content::Cache(id) if caches.contains_key(id) => String::clone(&caches[id]),
+                Content::Empty => {
+                    let volume = work.volume()?;
+                    volume.leave_empty(None, folder_mode).await?;
+                    volume.source()
+                }
+                Content::Cache(id) if caches.contains_key(id) => VolumeSource::clone(&caches[id]),
                 Content::Cache(id) => {
-                    let (source, lock) =
-                        work.cache(id, &one_folder(work)?, as_archive(placement)).await?;
+                    let (volume, lock) = work.cache(id).await?;
                     locks.push(lock);
-                    caches.entry(id).or_insert(source).clone()
+                    if !volume.is_filled() {
+                        volume.leave_empty(owner.clone(), folder_mode).await?;
+                    }
+                    caches.entry(id).or_insert(volume.source()).clone()
                 }
             };
             volumes.push(Volume { source, target: target.clone(), is_writable: *is_writable });
@@ -142,21 +147,4 @@ impl Builder<'_> {
         volumes.sort_by_key(|volume| volume.target.len());
         Ok((volumes, locks))
     }
-}
-
-fn as_archive(placement: Placement) -> Placement {
-    Placement { is_archive: true, ..placement }
-}
-
-/// An archive of nothing but its own top.
-fn one_folder(work: &StepWork) -> Result<PathBuf> {
-    let path = work.scratch()?;
-    let mut header = tar::Header::new_gnu();
-    header.set_entry_type(tar::EntryType::Directory);
-    header.set_size(0);
-    let mut tar = tar::Builder::new(Vec::new());
-    tar.append_data(&mut header, ".", std::io::empty())
-        .and_then(|()| std::fs::write(&path, tar.into_inner()?))
-        .context(|| format!("cannot write {path:?}"))?;
-    Ok(path)
 }

@@ -3,11 +3,12 @@
 use serde_json::Value;
 
 use super::config::Draft;
-use super::dockerfile::{Instruction, Pair, Step};
+use super::dockerfile::{Dockerfile, Instruction, Pair, Step};
 use super::words::Scope;
 use super::{Builder, failed, lines};
-use crate::image::{ARCHITECTURES, DiffIds, Digest, Name, StepRecord, StepWork};
+use crate::image::{ARCHITECTURES, DiffIds, StepRecord, StepWork};
 use crate::model::printable;
+use crate::profile::Build;
 use crate::task::BoxFuture;
 use crate::{Error, ErrorCode, Progress, Result};
 
@@ -35,44 +36,43 @@ pub enum Turn {
     Work(StepWork),
 }
 
+/// The `ARG`s before the first `FROM`, and those that tell the platform.
+pub fn globals(file: &Dockerfile, build: &Build) -> Result<Scope> {
+    let architecture = ARCHITECTURES[0];
+    let platform = format!("linux/{architecture}");
+    let facts =
+        [("PLATFORM", &*platform), ("OS", "linux"), ("ARCH", architecture), ("VARIANT", "")];
+    let facts = ["BUILD", "TARGET"]
+        .map(|side| facts.map(|(name, value)| (format!("{side}{name}"), value.into())));
+    let mut globals = Scope { escape: file.escape, variables: facts.concat() };
+    for step in &file.globals {
+        if let Instruction::Arg(pairs) = &step.instruction {
+            declare(pairs, build, &globals.clone(), &mut globals, &[])
+                .map_err(|error| error.because(&format!("line {}", step.line.number)))?;
+        }
+    }
+    Ok(globals)
+}
+
+/// The value of an `ARG` is the caller's, or else its own default, or else that of a global one.
+fn declare(
+    pairs: &[Pair],
+    build: &Build,
+    globals: &Scope,
+    args: &mut Scope,
+    env: &[(String, String)],
+) -> Result<()> {
+    for (name, default) in pairs {
+        let scope = Scope { variables: [&args.variables, env].concat(), ..*args };
+        let default =
+            default.as_deref().map(|text| scope.expand(text)).transpose().map_err(failed)?;
+        let value = build.args.get(name).cloned().or(default).or(globals.get(name).map(Into::into));
+        args.variables.extend(value.map(|value| (name.clone(), value)));
+    }
+    Ok(())
+}
+
 impl Builder<'_> {
-    pub(super) fn declare_globals(&mut self) -> Result<()> {
-        let architecture = ARCHITECTURES[0];
-        let platform = format!("linux/{architecture}");
-        for side in ["BUILD", "TARGET"] {
-            let facts = [
-                ("PLATFORM", &*platform),
-                ("OS", "linux"),
-                ("ARCH", architecture),
-                ("VARIANT", ""),
-            ];
-            self.globals
-                .variables
-                .extend(facts.map(|(name, value)| (format!("{side}{name}"), value.into())));
-        }
-        for step in &self.file.globals {
-            if let Instruction::Arg(pairs) = &step.instruction {
-                let mut globals = self.globals.clone();
-                self.declare(pairs, &mut globals, &[]).map_err(|error| self.at(step, error))?;
-                self.globals = globals;
-            }
-        }
-        Ok(())
-    }
-
-    /// The value of an `ARG` is the caller's, or else its own default, or else that of a global one.
-    fn declare(&self, pairs: &[Pair], args: &mut Scope, env: &[(String, String)]) -> Result<()> {
-        for (name, default) in pairs {
-            let scope = Scope { variables: [&args.variables, env].concat(), ..*args };
-            let default =
-                default.as_deref().map(|text| scope.expand(text)).transpose().map_err(failed)?;
-            let value = self.request.build.args.get(name).cloned().or(default);
-            let value = value.or(self.globals.get(name).map(Into::into));
-            args.variables.extend(value.map(|value| (name.clone(), value)));
-        }
-        Ok(())
-    }
-
     /// The image that a stage gives, and its `ARG`s.
     pub(super) fn stage(&mut self, index: usize) -> BoxFuture<'_, Result<(Draft, Scope)>> {
         Box::pin(async move {
@@ -117,16 +117,10 @@ impl Builder<'_> {
         if name == "scratch" {
             return Ok(Draft::on(Value::Null));
         }
-        // Not `oci:DIR`, which would read the host.
-        let name = match Digest::parse(name) {
-            Some(digest) => digest.to_string(),
-            None if name.starts_with("oci:") || name.contains("-archive:") => {
-                return Err(failed("a Dockerfile cannot name a file of the host")
-                    .with_hint("import it first"));
-            }
-            None => Name::parse(name)?.to_string(),
+        let digest = match &self.engine {
+            Some(engine) => engine.obtain(name, self.store, self.intake).await?,
+            None => self.store.obtain_named(name, self.request.profile.pull, self.intake).await?,
         };
-        let digest = self.store.obtain(&name, self.request.profile.pull, self.intake).await?;
         Ok(Draft::on(self.store.full_config(&digest)?))
     }
 
@@ -161,7 +155,8 @@ impl Builder<'_> {
             }
             Instruction::Workdir(path) => return self.workdir(step, path, current).await.map(Some),
             Instruction::Arg(pairs) => {
-                self.declare(pairs, &mut current.args, &current.draft.env())?
+                let env = current.draft.env();
+                declare(pairs, &self.request.build, &self.globals, &mut current.args, &env)?
             }
             Instruction::Setting(setting) => {
                 current.draft.apply(setting, step, &current.scope()).map_err(failed)?;

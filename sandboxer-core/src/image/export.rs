@@ -146,6 +146,16 @@ impl Store {
             .await
     }
 
+    /// Writes an image to a new file, for an engine to load under the name `tag`.
+    pub async fn write_archive(&self, digest: &Digest, tag: String, to: PathBuf) -> Result<()> {
+        let (store, config) = (self.clone(), self.full_config(digest)?);
+        blocking(move |unwanted| {
+            let file = File::create_new(&to).context(|| format!("cannot write {to:?}"))?;
+            store.save(config, None, &[tag], &file, unwanted)
+        })
+        .await
+    }
+
     /// Writes an archive. `last` is the tar of the top layer, if that is not in the store.
     fn save(
         &self,

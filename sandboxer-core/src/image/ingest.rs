@@ -24,6 +24,7 @@ use super::store::{
 use super::{Digest, LIMIT, Name, Store, VERSION, damaged};
 use crate::host::ids;
 use crate::model::Listener;
+use crate::profile::IdsChoice;
 use crate::state::{self, Durability};
 use crate::task::blocking;
 use crate::{Error, ErrorCode, Result, Timestamp};
@@ -43,6 +44,15 @@ impl Intake {
     /// For the ids that a profile has by default.
     pub fn new(max_bytes: Option<u64>, listener: Listener) -> Result<Self> {
         Ok(Self::with_ids(ids::range().or_else(|_| ids::single())?, listener).at_most(max_bytes))
+    }
+
+    /// For the ids that a profile asks for.
+    pub fn for_choice(choice: IdsChoice, listener: Listener) -> Result<Self> {
+        match choice {
+            IdsChoice::Single => Ok(Self::with_ids(ids::single()?, listener)),
+            IdsChoice::Range => Ok(Self::with_ids(ids::range()?, listener)),
+            IdsChoice::Auto => Self::new(None, listener),
+        }
     }
 
     pub fn with_ids(ids: IdMap, listener: Listener) -> Self {

@@ -31,6 +31,7 @@ mod stack;
 mod staging;
 mod steps;
 mod store;
+mod volumes;
 
 use jiff::Timestamp;
 use sandboxer_guest::layer::Amount;
@@ -41,11 +42,13 @@ pub(crate) use config::ARCHITECTURES;
 pub(crate) use export::Commit;
 pub(crate) use ingest::Intake;
 pub(crate) use name::{Digest, Name};
+pub(crate) use obtain::must_be_a_name;
 pub(crate) use root::{Root, Workspace};
 pub(crate) use saved::ImageScreen;
 pub(crate) use stack::Stack;
 pub(crate) use steps::{DiffIds, StepRecord, StepWork};
 pub(crate) use store::Store;
+pub(crate) use volumes::VolumeFolder;
 
 use crate::model::printable;
 use crate::{Error, ErrorCode};

@@ -7,7 +7,7 @@ use sandboxer_guest::error::Context;
 use super::files::{self, Found};
 use super::name::{Reference, Version};
 use super::{Digest, Intake, Name, Store};
-use crate::profile::Pull;
+use crate::profile::{Pull, is_host_file};
 use crate::task::blocking;
 use crate::{Error, Progress, Result};
 
@@ -39,6 +39,12 @@ impl Store {
                 .with_hint("`sandboxer images pull` it, or set pull = \"missing\"")),
             _ => self.pull(name, may_have_moved, intake).await,
         }
+    }
+
+    /// The image that a Dockerfile or a compose file names, which may not be a file of the host.
+    pub async fn obtain_named(&self, image: &str, pull: Pull, intake: &Intake) -> Result<Digest> {
+        must_be_a_name(image)?;
+        self.obtain(image, pull, intake).await
     }
 
     /// Asks the registry even if the image is here, and downloads what has changed.
@@ -109,6 +115,15 @@ impl Store {
         });
         added.await.map_err(|error| error.because(&format!("cannot import {subject}")))
     }
+}
+
+/// Fails if we or an engine would read `image` from the host's files.
+pub fn must_be_a_name(image: &str) -> Result<()> {
+    if is_host_file(image) {
+        let message = format!("{image:?}: this file cannot name a file of the host as an image");
+        return Err(Error::invalid(message).with_hint("import it first"));
+    }
+    Reference::parse(image).map(drop)
 }
 
 #[cfg(feature = "registry")]

@@ -158,7 +158,7 @@ impl Root {
         if !stack.is_overlay {
             return Ok((stack, RootFs::Plain(upper)));
         }
-        // The kernel refuses the work folder of an earlier `volatile` mount.
+        // An earlier mount may still be letting go of its work folder, and the kernel refuses a `volatile` one's.
         let work = self.path.join("work");
         if work.exists() {
             self.store.remove(&work).await?;

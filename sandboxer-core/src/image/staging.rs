@@ -53,6 +53,11 @@ impl Store {
         }
     }
 
+    /// A staging folder that is nobody else's. If it is not removed, the next sweep does that.
+    pub async fn scratch(&self) -> Result<Staging> {
+        self.staging(&crate::model::random()?.to_string()).await
+    }
+
     /// Gives `work` a staging folder, which is removed afterwards, also if the future is dropped.
     pub(super) async fn with_staging<T: Send + 'static, F>(
         &self,

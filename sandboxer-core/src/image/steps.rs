@@ -3,10 +3,8 @@
 //! The files after each step are an image with no name and no settings, which lists do not show. `steps/KEY` says
 //! which of those a step gave. A prune removes both.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use sandboxer_guest::error::Context;
 use sandboxer_guest::layer::Placement;
 use sandboxer_guest::plan::layers::{Layers, RootFs, Task};
 use serde::{Deserialize, Serialize};
@@ -19,7 +17,7 @@ use super::helper::make_tree;
 use super::ingest::Incoming;
 use super::staging::Staging;
 use super::store::{LAYERS, STEPS, TREE, key_of, make_folder, read_json, write_json};
-use super::{Digest, Intake, LIMIT, Name, Root, Store, VERSION};
+use super::{Digest, Intake, LIMIT, Name, Root, Store, VERSION, VolumeFolder};
 use crate::model::random;
 use crate::state::{Durability, Lock};
 use crate::task::blocking;
@@ -148,8 +146,7 @@ impl StepWork {
     pub async fn select(&mut self, from: &DiffIds, patterns: Vec<String>) -> Result<PathBuf> {
         let tar = self.scratch()?;
         let from = self.store.trees_of(from, &self.intake).await?;
-        let task = Task::Select { from, patterns, to: self.store.relative(&tar), limit: LIMIT };
-        let report = self.store.run(&self.intake.ids, task, None).await?;
+        let report = self.store.select(&self.intake.ids, from, patterns, &tar).await?;
         self.omits.extend(report.omitted);
         Ok(tar)
     }
@@ -176,52 +173,24 @@ impl StepWork {
                 work: self.store.relative(&work),
             };
         }
-        self.place_in(to, tar, placement).await
+        let report = self.store.place(&self.intake.ids, to, tar, placement).await?;
+        self.omits.extend(report.omitted);
+        Ok(())
     }
 
-    /// Puts a tar's sources at a new path, for a command to mount. Gives that, relative to the state directory.
-    pub async fn materialise(&mut self, tar: &Path, placement: Placement) -> Result<String> {
-        self.materialise_in(&self.scratch()?, tar, placement).await
+    /// A new volume for the step's command, which goes with the step.
+    pub fn volume(&self) -> Result<VolumeFolder> {
+        VolumeFolder::at(&self.store, self.scratch()?, &self.intake.ids)
     }
 
-    /// The folder that cache mounts with this `id` share, which is made from `tar` the first time. No other
-    /// step that asks for it goes on until the lock is dropped.
-    pub async fn cache(
-        &mut self,
-        id: &str,
-        tar: &Path,
-        placement: Placement,
-    ) -> Result<(String, Lock)> {
+    /// The volume that cache mounts with this `id` share. No other step that asks for it goes on until the lock
+    /// is dropped.
+    pub async fn cache(&self, id: &str) -> Result<(VolumeFolder, Lock)> {
         let key = key_of(&serde_json::json!([id, self.intake.ids]).to_string());
         let folder = self.store.folder(CACHES).join(key);
         make_folder(&folder)?;
         let lock = Lock::on_path(&folder).await?;
-        Ok((self.materialise_in(&folder.join("root"), tar, placement).await?, lock))
-    }
-
-    async fn materialise_in(
-        &mut self,
-        folder: &Path,
-        tar: &Path,
-        mut placement: Placement,
-    ) -> Result<String> {
-        if !folder.exists() {
-            make_tree(folder, &self.intake.ids)?;
-        }
-        let relative = self.store.relative(folder);
-        if !folder.join(TREE).exists() {
-            placement.to = format!("/{TREE}");
-            self.place_in(RootFs::Plain(relative.clone()), tar, placement).await?;
-        }
-        Ok(format!("{relative}/{TREE}"))
-    }
-
-    async fn place_in(&mut self, to: RootFs, tar: &Path, placement: Placement) -> Result<()> {
-        let tar = File::open(tar).context(|| format!("cannot read {tar:?}"))?;
-        let task = Task::Place { to, placement, limit: LIMIT };
-        let report = self.store.run(&self.intake.ids, task, Some(tar)).await?;
-        self.omits.extend(report.omitted);
-        Ok(())
+        Ok((VolumeFolder::at(&self.store, folder.join("root"), &self.intake.ids)?, lock))
     }
 
     /// Stores what was [placed](Self::place) as the step `key`.

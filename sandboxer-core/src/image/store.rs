@@ -140,7 +140,7 @@ impl Store {
         Lock::wait_for(|| Ok(attempt()?)).await
     }
 
-    pub(super) fn has(&self, digest: &Digest) -> bool {
+    pub fn has(&self, digest: &Digest) -> bool {
         self.record_folder(digest).exists()
     }
 

@@ -1,6 +1,6 @@
 //! The profile's `command`, which is started whenever the sandbox has been left with no process.
 
-use sandboxer_guest::wire::{Exec, Item, Message, Request, Spawn, Stream};
+use sandboxer_guest::wire::{Exec, Item, Message, Request, Restart, Size, Spawn, Stream};
 
 use super::Manager;
 use crate::connection::{Channel, IDLE_TIMEOUT, within};
@@ -8,12 +8,15 @@ use crate::profile::MainCommand;
 use crate::state::{ImageCommand, Record};
 use crate::{AuditEntry, Error, ErrorCode, Result};
 
+const TERMINAL: Size = Size { rows: 24, cols: 80 };
+
 impl Manager {
-    /// Starts it as a background process, if the profile has one.
-    pub async fn start_command(&self, record: &Record, channel: &Channel) -> Result<()> {
+    /// Starts it as a background process, if the profile has one. Gives the guest's answer.
+    pub async fn start_command(&self, record: &Record, channel: &Channel) -> Result<Option<Item>> {
+        let options = record.plan.service.as_ref().map(|service| &service.command);
         let (argv, cwd) = match (&record.profile.command, &record.image_command) {
-            (None, _) => return Ok(()),
-            (Some(MainCommand::Argv(argv)), _) => (argv, None),
+            (None, _) => return Ok(None),
+            (Some(MainCommand::Argv(argv)), _) => (argv, options.map(|it| &it.cwd)),
             (Some(MainCommand::Image), Some(ImageCommand { argv, cwd })) => (argv, Some(cwd)),
             (Some(MainCommand::Image), None) => {
                 let message =
@@ -29,11 +32,18 @@ impl Manager {
             let exec = Exec {
                 argv: argv.iter().map(Into::into).collect(),
                 cwd: cwd.map(Into::into),
+                stdin: options.is_some_and(|it| it.has_stdin),
                 ..Exec::default()
             };
-            let spawn = Spawn { exec, pty: None, ring: record.ring_size(), attached: false };
+            let spawn = Spawn {
+                exec,
+                pty: options.filter(|it| it.has_terminal).map(|_| TERMINAL),
+                ring: record.ring_size(),
+                attached: false,
+                restart: options.map_or(Restart::Never, |it| it.restart),
+            };
             match within(IDLE_TIMEOUT, channel.request(Request::Spawn(spawn))?.recv()).await? {
-                Item::Message(Message::Process(_)) => Ok(()),
+                answer @ Item::Message(Message::Process(_)) => Ok(Some(answer)),
                 _ => Err(Error::from(Stream::out_of_turn())),
             }
         };

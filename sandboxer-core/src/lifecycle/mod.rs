@@ -4,6 +4,7 @@
 
 mod command;
 mod destroy;
+mod group;
 mod names;
 mod network;
 mod observe;

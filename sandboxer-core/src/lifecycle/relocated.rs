@@ -77,14 +77,15 @@ impl Manager {
         let folder = folder.clone();
         if record.location(&folder) == Location::Copied {
             self.remove_roots(&folder).await?;
-            return blocking(move |_| remove_copied_files(&folder)).await;
+            blocking(move |_| remove_copied_files(&folder)).await?;
+            return self.leave_group(record).await;
         }
         self.backend_for(record)?.remove(&self.context(record)).await?;
         folder.remove_spare()?;
         if record.profile.workspace.mode == WorkspaceMode::Bind {
             blocking(move |_| workspace::bound::release(&folder)).await?;
         }
-        Ok(())
+        self.leave_group(record).await
     }
 }
 

@@ -63,11 +63,13 @@ impl Manager {
         // On the host's own loopback, there is nothing for it to do.
         let gateway = gateway?.filter(|_| !record.shares_loopback);
         record.gateway = gateway.as_ref().map(|it| it.record.clone());
-        let (link_failure, guest) = tokio::join!(
+        let (link_failure, joined, guest) = tokio::join!(
             self.attach_gateway(record),
+            self.join_group(record),
             self.claim(record, context, started.transport, trust)
         );
         let guest = guest?;
+        joined?;
         self.configure_gateway(record, link_failure).await?;
         Ok(Some(guest))
     }

@@ -64,7 +64,9 @@ impl Manager {
         if record.state == State::Ready {
             return Ok(record);
         }
-        let ttl = ttl_for(&record, resumption)?;
+        let shared_ttl = self.ttl_of_group(&record).await?;
+        let ttl =
+            ttl_for(&record, Resumption { ttl: resumption.ttl.or(shared_ttl), ..resumption })?;
         let _alone = Lock::on_path(
             &readers(folder).context(|| format!("cannot write in {:?}", folder.path()))?,
         )
@@ -199,7 +201,7 @@ fn is_detached(record: &Record) -> bool {
     }
 }
 
-/// An overlay is mounted `volatile` and ignores `fsync`, so the filesystem below it is synced as a whole.
+/// Nothing tells which files were written, so their filesystem is synced as a whole.
 async fn sync_files(folder: &Folder, record: &Record) -> Result<()> {
     let mut paths = vec![folder.path().to_owned()];
     if record.profile.workspace.mode == WorkspaceMode::Bind {

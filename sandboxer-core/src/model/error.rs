@@ -64,7 +64,7 @@ super::words! {
         NotADirectory,
         /// A pipe, a socket or a device is where a file was expected.
         NotAFile,
-        /// A command of the profile's `setup` failed.
+        /// A command of the profile's `setup` failed, or a service of a group did not come up.
         SetupFailed,
         /// A step of a build failed, or its Dockerfile cannot be followed.
         BuildFailed,

@@ -219,6 +219,30 @@ options! {
         pub state_dir: Option<PathBuf>,
     }
 
+    /// How to bring up a group.
+    UpOptions {
+        /// A name that no other group of its project has.
+        pub name: Option<String>,
+        /// The folder that the compose files' paths start at.
+        pub project_dir: Option<PathBuf>,
+        /// Values for the compose files' variables.
+        pub env: Option<std::collections::BTreeMap<String, String>>,
+        /// A profile's name or path.
+        pub profile: Option<PathBuf>,
+        /// Any keys of the profile.
+        pub overrides: Option<serde_json::Value>,
+        /// Overrides the profile's time to live.
+        #[serde(deserialize_with = "forms::duration")]
+        #[cfg_attr(feature = "schema", schemars(with = "Option<Seconds>"))]
+        pub ttl: Option<Duration>,
+        /// What later requests must repeat.
+        pub identity: Option<Identity>,
+        /// Lets the group outlive the process that brings it up.
+        pub detach: bool,
+        /// Where state is kept.
+        pub state_dir: Option<PathBuf>,
+    }
+
     /// How to fork a sandbox.
     ForkOptions {
         /// The fork's name.

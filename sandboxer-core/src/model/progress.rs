@@ -52,6 +52,14 @@ pub enum Progress<'a> {
         /// What it wrote.
         bytes: &'a [u8],
     },
+    /// A group is waiting for one of its services.
+    #[non_exhaustive]
+    Waiting {
+        /// The service.
+        service: &'a str,
+        /// What for: `healthy` or `done`.
+        until: &'a str,
+    },
     /// A command of the profile's `setup` is starting.
     #[non_exhaustive]
     Setup {

@@ -36,6 +36,12 @@ pub struct Status {
     /// The sandbox's name, if it was given one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// The id of its group, if it is a service of one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    /// Its name in that group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
     /// Its state.
     pub state: State,
     /// Why the sandbox is in that state, such as `creator_exited` or `host_restarted`.

@@ -31,6 +31,7 @@ pub fn settings(record: &Record) -> Result<Settings> {
         mode,
         allow: network.allow.clone(),
         host_ports: network.host_ports.clone(),
+        peers: record.plan.service.as_ref().map(|it| it.peer_names()).unwrap_or_default(),
         upstream: if mode == Mode::None { None } else { record.profile.upstream()? },
     })
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::{Profile, catalog, spelling};
 use crate::{Error, ErrorCode, Result};
 
-pub(super) const KEYS: [&str; 20] = [
+pub(super) const KEYS: [&str; 21] = [
     "backend",
     "image",
     "build",
@@ -28,6 +28,7 @@ pub(super) const KEYS: [&str; 20] = [
     "credentials",
     "limits",
     "network",
+    "group",
     "ssh",
 ];
 

@@ -39,7 +39,7 @@ pub(crate) use document::Override;
 pub use network::Network;
 pub(crate) use network::check_allow;
 pub(crate) use patterns::excludes;
-pub(crate) use saved::SavedProfile;
+pub(crate) use saved::{SavedProfile, is_host_file};
 pub(crate) use workdir::as_workdir;
 
 pub use crate::model::{Limit, Limits, NetworkMode};
@@ -106,6 +106,9 @@ pub struct Profile {
     /// `[build]`. A sandbox's own profile has the image that was built in its place.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub build: Option<Build>,
+    /// `[group]`
+    #[serde(skip_serializing_if = "GroupPolicy::is_default")]
+    pub group: GroupPolicy,
     /// The tables of backends.
     #[serde(flatten)]
     settings: Map<String, Value>,
@@ -136,6 +139,7 @@ impl Default for Profile {
             limits: Limits::default(),
             network: Network::default(),
             build: None,
+            group: GroupPolicy::default(),
             settings: Map::new(),
             origin: Arc::default(),
         }
@@ -281,4 +285,19 @@ crate::model::words! {
 pub struct Credentials {
     /// The ids that a request may name.
     pub routes: Vec<String>,
+}
+
+/// What the compose file of a group may ask of the host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GroupPolicy {
+    /// Whether it may read files outside its own folder.
+    pub allow_host_paths: bool,
+}
+
+impl GroupPolicy {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }

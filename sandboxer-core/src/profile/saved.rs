@@ -51,7 +51,7 @@ fn is_search_path(name: &str, value: &str) -> bool {
 }
 
 /// Whether an engine would read `image` from a path or a URL, and not from a registry.
-fn is_host_file(image: &str) -> bool {
+pub fn is_host_file(image: &str) -> bool {
     image.starts_with(['/', '~'])
         || image.contains("://")
         || image.split_once(':').is_some_and(|(prefix, _)| LOCAL_TRANSPORTS.contains(&prefix))

@@ -15,6 +15,7 @@ mod network;
 mod process;
 mod reset;
 mod rollback;
+mod service;
 mod snapshots;
 mod spawn;
 mod stop;
@@ -101,20 +102,23 @@ impl Sandbox {
     }
 
     /// Moves the expiry to `ttl` from now, and returns the new status. It is refused if the sandbox
-    /// would then be ready for longer than its profile's `max_ttl`.
+    /// would then be ready for longer than its profile's `max_ttl`. The services of a group move together.
     #[tracing::instrument(skip_all, fields(sandbox = %self.id()))]
     pub async fn set_ttl(&self, ttl: Duration) -> Result<Status> {
         let entry = AuditEntry { ttl: Some(ttl), ..self.entry("set_ttl") };
-        self.change(entry, |sandbox, cancel| async move { sandbox.move_expiry(ttl, cancel).await })
-            .await
+        let moved = self.change(entry, |sandbox, cancel| async move {
+            let now = Timestamp::now();
+            let status = sandbox.move_expiry(now, ttl, cancel).await?;
+            sandbox.share_expiry(now, ttl).await.map(|()| status)
+        });
+        moved.await
     }
 
-    async fn move_expiry(&self, ttl: Duration, cancel: Cancel) -> Result<Status> {
+    async fn move_expiry(&self, now: Timestamp, ttl: Duration, cancel: Cancel) -> Result<Status> {
         let folder = &self.0.folder;
         let lock = cancel.or(folder.lock()).await?;
         let mut record = Arc::unwrap_or_clone(cancel.or(self.admit()).await?);
         self.must_be_owner("change the ttl")?;
-        let now = Timestamp::now();
         record.check_ttl(ttl, record.time_left())?;
         // The guest first: a record that promises more time than the guest has would be a lie.
         if record.owner_exec {

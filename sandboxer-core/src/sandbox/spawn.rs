@@ -150,7 +150,8 @@ async fn start(
     let pty = pty.map(size).transpose()?;
     let ring = record.ring_size();
     let channel = cancel.or(sandbox.channel(&record)).await?;
-    let stream = channel.request(Request::Spawn(wire::Spawn { exec, pty, ring, attached }))?;
+    let spawn = wire::Spawn { exec, pty, ring, attached, restart: wire::Restart::Never };
+    let stream = channel.request(Request::Spawn(spawn))?;
     let answer = cancel.interrupting(&stream, within(record.profile.max_ttl, stream.recv())).await;
     let item = sandbox.explained(answer).await.map_err(|error| match error.code() {
         ErrorCode::Busy => error.with_hint("kill one, or raise exec.max_background in the profile"),

@@ -65,7 +65,13 @@ impl Resume<'_> {
         let entry = AuditEntry { ttl: resumption.ttl, ..sandbox.entry("resume") };
         let resumed = sandbox.change(entry, |sandbox, _| async move {
             sandbox.must_own("resume the sandbox")?;
+            let restarts = sandbox.0.folder.read()?.restarts;
             let record = sandbox.0.manager.resume(&sandbox.0.folder, resumption).await?;
+            if let Some(ttl) = resumption.ttl
+                && let Some(expiry) = record.expires_at.filter(|_| record.restarts > restarts)
+            {
+                sandbox.share_expiry(expiry - ttl, ttl).await?;
+            }
             Ok(record.status())
         });
         resumed.await

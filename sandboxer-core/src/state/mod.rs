@@ -10,12 +10,14 @@
 //!     ...                   whatever the backend keeps
 //! snapshots/                see `crate::snapshot`
 //! images/                   see `crate::image`
+//! groups/                   see `group`
 //! journal/                  see `crate::apply`
 //! ```
 
 mod audit;
 mod durable;
 mod folder;
+mod group;
 mod guests;
 mod image_command;
 mod label;
@@ -24,6 +26,7 @@ mod origin;
 mod plan;
 mod process;
 mod record;
+mod service;
 mod versioned;
 
 use std::fs::{self, DirBuilder};
@@ -40,12 +43,14 @@ pub use audit::AuditEntry;
 pub(crate) use audit::Pending;
 pub(crate) use durable::{Durability, replace_file, sync, sync_tree};
 pub(crate) use folder::{Folder, remove_tree};
+pub(crate) use group::{GroupFolder, GroupMember, GroupRecord};
 pub use image_command::ImageCommand;
 pub(crate) use lock::Lock;
 pub(crate) use origin::{FORMER_HOST, Location, Origin};
 pub use plan::Plan;
 pub(crate) use process::{Presence, ProcessStamp, pid_scope};
 pub(crate) use record::{Ancestor, Base, FILE as RECORD, Gateway, Record, RecordCache};
+pub(crate) use service::{CommandOptions, Service};
 pub(crate) use versioned::parse_versioned;
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
@@ -54,14 +59,15 @@ const GUESTS: &str = "guests";
 const RESERVE: &str = "reserve";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const IMAGES: &str = "images";
+const GROUPS: &str = "groups";
 pub(crate) const MACHINES: &str = "machines";
 pub(crate) const JOURNAL: &str = "journal";
 /// The owner service keeps the hashes of its tokens here.
 const TOKENS: &str = "tokens";
 
 /// All that we keep in a state directory.
-pub(crate) const FOLDERS: [&str; 7] =
-    [SANDBOXES, GUESTS, SNAPSHOTS, IMAGES, MACHINES, JOURNAL, TOKENS];
+pub(crate) const FOLDERS: [&str; 8] =
+    [SANDBOXES, GUESTS, SNAPSHOTS, IMAGES, GROUPS, MACHINES, JOURNAL, TOKENS];
 
 /// Where state is kept if the caller does not say, best first.
 fn usual_paths() -> impl Iterator<Item = PathBuf> {

@@ -42,18 +42,22 @@ pub(crate) enum Location {
 impl Origin {
     pub fn of(folder: &Folder) -> Result<Self> {
         let metadata = fs::metadata(folder.path()).map_err(|error| folder.failed("read", error))?;
+        Self::at(folder.path(), &metadata)
+    }
+
+    pub(super) fn at(folder: &Path, metadata: &Metadata) -> Result<Self> {
         Ok(Self {
             host: host_name(),
             machine: machine(),
             boot_id: pid_scope().context(|| "cannot read /proc")?.0,
-            folder: folder.path().into(),
+            folder: folder.into(),
             inode: metadata.ino(),
         })
     }
 
     /// Within one boot a new name changes nothing. After it, both must fit: machines that were cloned
     /// share an id, and two others may share a name.
-    fn is_this_host(&self) -> bool {
+    pub fn is_this_host(&self) -> bool {
         pid_scope().is_ok_and(|(boot_id, _)| boot_id == self.boot_id)
             || self.host == host_name() && self.machine == machine()
             || std::env::var(FORMER_HOST).is_ok_and(|name| name == self.host)

@@ -271,6 +271,8 @@ impl Record {
         Status {
             sandbox_id: self.id,
             name: self.name,
+            group: self.plan.service.as_ref().map(|service| service.group.clone()),
+            service: self.plan.service.map(|service| service.name),
             repo: self.source,
             parent: self.ancestors.into_iter().next().map(|parent| parent.id),
             unclean_stop: self.unclean_stop,

@@ -10,7 +10,7 @@ use rustix::process::{Resource, Rlimit};
 use rustix::thread::UnshareFlags;
 
 use super::launch::ids;
-use super::launch::overlay::{Folders, STAGE, make_private};
+use super::launch::overlay::{Folders, Fsync, STAGE, make_private};
 use crate::error::{Context, Fault};
 use crate::init::ids_of;
 use crate::layer::{self, Merge, Output, Report, Selection};
@@ -122,7 +122,7 @@ fn enter(root: &RootFs) -> Result<(), Fault> {
     make_private()?;
     let folders = Folders::open(root)?;
     ids::assume(0)?;
-    folders.mount()?;
+    folders.mount(Fsync::Ignored)?;
     let entered = rustix::process::chroot(STAGE).and_then(|()| rustix::process::chdir("/"));
     entered.context(|| "cannot enter the layer")
 }

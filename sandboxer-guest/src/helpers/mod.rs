@@ -5,6 +5,7 @@ pub mod apply;
 pub mod gateway;
 pub mod launch;
 pub mod layers;
+pub mod peers;
 pub mod remote;
 mod shim;
 pub mod subprocess;

@@ -70,7 +70,8 @@ impl Ports {
             port.ok_or(io::ErrorKind::AddrInUse).context(|| "cannot open the proxy inside")?;
 
         let url = &*format!("http://127.0.0.1:{port}");
-        let bypass = &*format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}");
+        let own = format!("localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}");
+        let bypass = &*[&[own], &listen.peers[..]].concat().join(",");
         let mut variables = vec![("NODE_USE_ENV_PROXY".into(), "1".into())];
         for (name, value) in [("http_proxy", url), ("https_proxy", url), ("no_proxy", bypass)] {
             // Programs differ in which case they read.

@@ -89,6 +89,10 @@ impl Guest {
                 self.watchdog.expire_in(ttl)?;
                 stream.send(&Message::Done).await
             }
+            (Request::Detach, Some(_)) => {
+                self.watchdog.detach();
+                stream.send(&Message::Done).await
+            }
             (Request::Grant(name, user), Some(claimed)) => {
                 self.grant(name, user, claimed, stream).await
             }
@@ -98,6 +102,7 @@ impl Guest {
             }
             (Request::Clear, Some(claimed)) => clear(claimed, stream).await,
             (Request::Terminate, Some(claimed)) => {
+                claimed.background.cancel_restarts();
                 process_tree::ask_workload_to_end(&claimed.commands.gate.clock).await;
                 clear(claimed, stream).await
             }
@@ -268,6 +273,7 @@ impl Guest {
         };
         let replacements = self.workers.run(stage).await?;
         let _swapping = claimed.swapping.write().await;
+        claimed.background.cancel_restarts();
         paused.kill().await;
         let shared = claimed.shared();
         let commit = move || {
@@ -331,6 +337,7 @@ async fn clear(claimed: &Claimed, stream: &Stream) -> Result<(), Fault> {
         () = stream.unwanted() => return Err(Fault::cancelled()),
         locks = locks => locks,
     };
+    claimed.background.cancel_restarts();
     process_tree::kill_workload().await;
     stream.send(&Message::Done).await?;
     Err(stream.closed().await)

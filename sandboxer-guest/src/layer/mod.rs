@@ -24,7 +24,7 @@ pub(crate) use attributes::mark_opaque;
 pub use copy::copy;
 pub use merge::{Merge, measure};
 pub use pack::pack;
-pub use select::{Filter, Output, Selection, Source, Verdict};
+pub use select::{Filter, Output, Selection, Source, TREES, Verdict};
 pub use stubs::remove_stub;
 pub use unpack::place::{Placement, place};
 pub use unpack::unpack;

@@ -22,7 +22,8 @@ use crate::sys;
 use crate::tree::{self, MAX_DEPTH};
 
 pub(super) const FILES: &str = "files";
-pub(super) const TREES: &str = "trees";
+/// Where that tar has the contents of the sources that are folders.
+pub const TREES: &str = "trees";
 
 /// What a context makes of one of its paths.
 #[derive(Clone, Copy, PartialEq)]

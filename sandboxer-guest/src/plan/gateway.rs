@@ -54,6 +54,8 @@ pub struct Settings {
     pub allow: Vec<String>,
     /// The ports of the host's loopback that appear on the sandbox's.
     pub host_ports: Vec<u16>,
+    /// The names and addresses of its group's services, which it reaches with no proxy.
+    pub peers: Vec<String>,
     /// The proxy that leads out of the host.
     pub upstream: Option<Upstream>,
 }

@@ -39,7 +39,7 @@ pub const GUEST_PATH: &str = "/run/sandboxer/guest";
 /// The workload's user and group id, as seen from inside.
 pub const WORKLOAD_ID: u32 = 1000;
 
-/// The host name inside.
+/// The host name inside, but for a group's services.
 pub const HOSTNAME: &str = "sandbox";
 
 /// The capabilities of root in an image on `namespace`, which are those that Docker gives.
@@ -127,7 +127,11 @@ pub struct ImageRoot {
     pub controllers: Vec<String>,
     /// See [`Claim::is_bare`](crate::wire::Claim::is_bare).
     pub is_bare: bool,
-    /// Files and folders of the host to show inside, in order.
+    /// The host name inside.
+    pub hostname: String,
+    /// Folders inside that are made if they are missing.
+    pub folders: Vec<String>,
+    /// What is mounted inside besides, in order.
     pub volumes: Vec<Volume>,
     /// Paths inside, and the text that is shown at each.
     pub texts: Vec<(String, String)>,
@@ -135,11 +139,22 @@ pub struct ImageRoot {
     pub share_network: bool,
 }
 
-/// A file or a folder that has the image's owners, and is mounted in it.
+/// What a [`Volume`] shows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum VolumeSource {
+    /// A file or a folder that has the image's owners, relative to the state directory.
+    Path(String),
+    /// A new, empty folder in memory.
+    Tmpfs { size: u64, mode: u32 },
+}
+
+/// A mount in an image.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Volume {
-    /// Relative to the state directory.
-    pub source: String,
+    /// What it shows.
+    pub source: VolumeSource,
     /// The absolute path inside. Its parents are made as needed.
     pub target: String,
     /// Whether it may be written.

@@ -6,6 +6,7 @@ pub mod gateway;
 pub mod ids;
 pub mod launch;
 pub mod layers;
+pub mod peers;
 pub mod remote;
 pub mod subprocess;
 mod transaction;

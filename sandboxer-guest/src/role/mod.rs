@@ -3,6 +3,7 @@
 pub mod connections;
 pub mod endpoints;
 pub mod namespaces;
+pub mod netlink;
 pub mod timer;
 
 use std::env::ArgsOs;

@@ -79,6 +79,8 @@ pub enum Request {
     Tidy,
     /// Readies the sandbox for its gateway. Guest: `Done`.
     Listen(Listen),
+    /// Lets a sandbox that is ready outlive its creator. No shim hears of it. Guest: `Done`.
+    Detach,
 }
 
 /// A call on one path.
@@ -185,6 +187,8 @@ pub struct Listen {
     pub has_proxy: bool,
     /// Whether the sandbox has an interface, and so a name server.
     pub has_interface: bool,
+    /// The names and addresses that commands are to reach with no proxy, besides its own.
+    pub peers: Vec<String>,
 }
 
 /// Where distributions keep the certificates that they trust.
@@ -237,7 +241,7 @@ pub struct Probe {
 }
 
 /// A command to run.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Exec {
     pub argv: Vec<OsString>,

@@ -27,7 +27,7 @@ pub use message::{
     Claim, Ending, Exec, Exit, FileAction, FileCall, FileInfo, FileKind, FolderInfo, Folders, Item,
     Listen, Message, PAUSE_LEASE, Probe, Reached, Request, SYSTEM_BUNDLES, Trust, WorkloadUser,
 };
-pub use process::{MAX_RING, ProcessAction, ProcessInfo, Size, Spawn};
+pub use process::{MAX_RING, ProcessAction, ProcessInfo, Restart, Size, Spawn};
 pub use stream::Stream;
 
 /// The version of the protocol. Both ends must speak the same one.

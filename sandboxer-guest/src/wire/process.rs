@@ -28,6 +28,31 @@ pub struct Spawn {
     pub ring: u32,
     /// Ties it to the stream of this request: it ends with that, and its output waits for its starter.
     pub attached: bool,
+    /// When it is started again, under a new number.
+    pub restart: Restart,
+}
+
+/// When a process that has exited by itself is started again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Restart {
+    #[default]
+    Never,
+    /// At most this many times.
+    OnFailure(u32),
+    Always,
+}
+
+impl Restart {
+    /// Whether another start follows an exit, after this many restarts.
+    pub fn follows(self, has_failed: bool, restarts: u32) -> bool {
+        match self {
+            Self::Never => false,
+            Self::OnFailure(most) => has_failed && restarts < most,
+            Self::Always => true,
+        }
+    }
 }
 
 /// What to do to a background process, and how the exchange goes.

@@ -11,6 +11,7 @@ from . import _native, errors, frames, records
 from ._async_sandbox import AsyncSandbox
 from ._broker import Broker
 from ._diff import Diff
+from ._group import AsyncGroup, Group
 from ._process import AsyncProcess, Chunk, Forward, Process
 from ._sandbox import Sandbox
 from .errors import SandboxerError, SandboxerWarning
@@ -27,6 +28,7 @@ from .records import (
 __version__ = _native.VERSION
 
 __all__ = [
+    "AsyncGroup",
     "AsyncProcess",
     "AsyncSandbox",
     "Broker",
@@ -35,6 +37,7 @@ __all__ = [
     "ExecResult",
     "FileInfo",
     "Forward",
+    "Group",
     "Identity",
     "Image",
     "Process",

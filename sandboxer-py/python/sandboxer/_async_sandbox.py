@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, cast
 
 from ._handle import Creation, Handle, warn
+from ._opening import Opening, opening, opening_classmethod
 from ._process import AsyncProcess, Process
 from ._sandbox import Sandbox
 from ._twins import Awaiting, awaited, awaited_as
@@ -16,27 +14,9 @@ from ._types import Text
 from .errors import SandboxNotFoundError
 from .records import Identity
 
-_P = ParamSpec("_P")
 
-
-def _opening(
-    method: Callable[Concatenate[Any, _P], Any],
-) -> Callable[Concatenate[Any, _P], Opening]:
-    """`awaited`, for a method that makes a sandbox: `async with` takes its result too."""
-
-    async def start(*args: Any, **kwargs: Any) -> Any:
-        return await method(*args, **kwargs)
-
-    @functools.wraps(method)
-    def twin(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> Opening:
-        return Opening(start(self, *args, **kwargs))
-
-    return twin
-
-
-def _opening_classmethod(method: Callable[_P, Sandbox]) -> staticmethod[_P, Opening]:
-    """`_opening`, for a class method. To a type checker, `cls` is already bound."""
-    return cast("staticmethod[_P, Opening]", classmethod(_opening(cast(Any, method).__func__)))
+def _own_class() -> type[AsyncSandbox]:
+    return AsyncSandbox
 
 
 def _async_process(process: Process) -> AsyncProcess:
@@ -59,8 +39,8 @@ class AsyncSandbox(Handle, Awaiting):
 
     __slots__ = ()
 
-    create = _opening_classmethod(Sandbox.create)
-    fork = _opening(Sandbox.fork)
+    create = opening_classmethod(Sandbox.create, _own_class)
+    fork = opening(Sandbox.fork, _own_class)
     spawn = awaited_as(Sandbox.spawn, _async_process)
     process = awaited_as(Sandbox.process, _async_process)
     processes = awaited_as(Sandbox.processes, _async_processes)
@@ -94,7 +74,7 @@ class AsyncSandbox(Handle, Awaiting):
     @classmethod
     def attach(
         cls, sandbox_id: str, *, identity: Identity | None = None, state_dir: Text | None = None
-    ) -> Opening:
+    ) -> Opening[AsyncSandbox]:
         """See `Sandbox.attach`. Await it, or use it in `async with`, which only lets go."""
 
         async def attach() -> AsyncSandbox:
@@ -121,31 +101,3 @@ class AsyncSandbox(Handle, Awaiting):
             await cls._wait(native.destroy())
             raise
         return cls._wrap(native, state_dir, identity, created=True)
-
-
-class Opening(Coroutine[Any, Any, AsyncSandbox]):
-    """A coroutine that gives an `AsyncSandbox`, and that `async with` can also take directly."""
-
-    __slots__ = ("_coroutine", "_sandbox")
-
-    def __init__(self, coroutine: Coroutine[Any, Any, AsyncSandbox]) -> None:
-        self._coroutine = coroutine
-
-    def __await__(self) -> Generator[Any, None, AsyncSandbox]:
-        return self._coroutine.__await__()
-
-    def send(self, value: Any, /) -> Any:
-        return self._coroutine.send(value)
-
-    def throw(self, *exception: Any) -> Any:
-        return self._coroutine.throw(*exception)
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    async def __aenter__(self) -> AsyncSandbox:
-        self._sandbox = await self._coroutine
-        return self._sandbox
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self._sandbox.__aexit__(*exception)

@@ -13,6 +13,7 @@ from .records import (
     ExecResult,
     FileInfo,
     GcReport,
+    GroupStatus,
     Identity,
     Image,
     Member,
@@ -29,6 +30,7 @@ __all__ = [
     "Call",
     "Diff",
     "Forward",
+    "Group",
     "Process",
     "Sandbox",
     "data_frame",
@@ -92,6 +94,16 @@ class Broker:
         identity: Identity | None,
         **options: object,
     ) -> Call[tuple[Sandbox, _List[str]]]: ...
+    def up(
+        self,
+        files: _List[Text],
+        project_dir: Text | None,
+        profile: Text | None,
+        overrides: str | None,
+        identity: Identity | None,
+        **options: object,
+    ) -> Call[Group]: ...
+    def attach_group(self, group_id: str, identity: Identity | None) -> Group: ...
     def attach(self, sandbox_id: str, identity: Identity | None) -> Sandbox: ...
     def list(self, **options: object) -> Call[_List[Status]]: ...
     def get(self, sandbox_id: str) -> Call[Status]: ...
@@ -114,6 +126,16 @@ class Broker:
     def export_image(self, name: str, path: Text, **options: object) -> Call[Image]: ...
     def delete_image(self, name: str) -> Call[None]: ...
     def prune_images(self, **options: object) -> Call[_List[Image]]: ...
+
+@final
+class Group:
+    @property
+    def id(self) -> str: ...
+    @property
+    def warnings(self) -> list[str]: ...
+    def services(self) -> list[tuple[str, Sandbox]]: ...
+    def status(self) -> Call[GroupStatus]: ...
+    def down(self) -> Call[None]: ...
 
 @final
 class Diff:

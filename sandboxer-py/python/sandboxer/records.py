@@ -23,6 +23,7 @@ __all__ = [
     "FileInfo",
     "GcFailure",
     "GcReport",
+    "GroupStatus",
     "Identity",
     "Limits",
     "Member",
@@ -378,6 +379,8 @@ class Status(Record):
     """A sandbox, as of one moment.
 
     Attributes:
+        group: The id of its group, if it is a service of one.
+        service: Its name in that group.
         state: `provisioning`, `ready`, `expired`, `stopped`, `failed` or `destroyed`.
         reason: Why it is in that state, such as `creator_exited`.
         unclean_stop: After a resume: how it had ended, such as `guest_killed`, if that was no clean
@@ -393,6 +396,8 @@ class Status(Record):
 
     sandbox_id: str
     name: str | None = None
+    group: str | None = None
+    service: str | None = None
     state: str
     reason: str | None = None
     unclean_stop: str | None = None
@@ -410,6 +415,21 @@ class Status(Record):
     warnings: list[str]
     withheld: list[str]
     host: str | None = None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class GroupStatus(Record):
+    """A group, as of one moment.
+
+    Attributes:
+        services: In the order of the compose file.
+        warnings: What is not as the compose file has it.
+    """
+
+    group_id: str
+    name: str | None = None
+    services: list[Status]
+    warnings: list[str]
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

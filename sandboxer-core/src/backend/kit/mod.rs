@@ -1,6 +1,7 @@
 //! The parts that the built-in backends share.
 
 pub mod container;
+pub mod dockerfile;
 pub mod image;
 pub mod launcher;
 pub mod process;

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use sandboxer_guest::plan::launch::{Access, Content, Isolation, Layout, Mount};
 
-use crate::backend::kit::launcher;
 use crate::backend::kit::process::{self, Storage, isolated};
 use crate::backend::{Backend, Capability, Created, Plan, Purpose, SandboxContext, Started};
 use crate::profile::Profile;
@@ -40,12 +39,11 @@ impl Backend for Bwrap {
     }
 
     async fn stop(&self, context: &SandboxContext) -> Result<()> {
-        launcher::kill(context).await
+        process::kill(context).await
     }
 
     async fn remove(&self, context: &SandboxContext) -> Result<()> {
-        self.stop(context).await?;
-        process::remove(context).await
+        process::kill_and_remove(context).await
     }
 
     fn reachability(&self, context: &SandboxContext) -> Reachability {

@@ -12,6 +12,7 @@ use driver::engine::{self, Engine};
 use driver::lifecycle::{self, Handle};
 use driver::{diagnosis, inspection, rollback, volumes};
 
+use crate::backend::builder::ImageBuilder;
 use crate::backend::kit::{IMAGE_BACKEND, launcher};
 use crate::backend::{
     Backend, Capability, Created, Plan, Purpose, SandboxContext, Snapshots, Started, StateDir,
@@ -88,6 +89,10 @@ impl Backend for Container {
     }
 
     fn snapshots(&self) -> Option<&dyn Snapshots> {
+        Some(self)
+    }
+
+    fn image_builder(&self) -> Option<&dyn ImageBuilder> {
         Some(self)
     }
 

@@ -12,9 +12,9 @@ use sandboxer_guest::error::Context;
 use serde_json::Value;
 
 use super::Container;
-use super::driver::engine::{Engine, LONG};
+use super::driver::engine::Engine;
 use super::driver::lifecycle::container_of;
-use super::driver::{inspection, rollback};
+use super::driver::{images, inspection, rollback};
 use crate::backend::{Backend, SandboxContext, Saved, Snapshots};
 use crate::image::AUTHOR;
 use crate::image::saved::archive;
@@ -152,9 +152,7 @@ impl Snapshots for Container {
     async fn export(&self, storage: &SnapshotStorage, to: &Path) -> Result<()> {
         let engine = Engine::holding(*self, storage)?;
         let id = self.held(&engine, storage).await?.id;
-        let args = ["save".as_ref(), "--output".as_ref(), to, id.as_ref()];
-        let saved = engine.tool.subprocess(args).limit(LONG).cancellable().run().await;
-        saved.map(drop).map_err(|error| super::driver::diagnosis::explain(*self, "save", error))
+        images::save(&engine, &id, to).await
     }
 
     async fn import(

@@ -9,11 +9,10 @@ use std::path::PathBuf;
 use async_trait::async_trait;
 use sandboxer_guest::plan::launch::Isolation;
 
+use crate::backend::kit::IMAGE_BACKEND;
 use crate::backend::kit::process::{self, isolated};
-use crate::backend::kit::{IMAGE_BACKEND, launcher};
 use crate::backend::{Backend, Capability, Created, Plan, Purpose, SandboxContext, Started};
 use crate::backend::{Layered, Snapshots};
-use crate::image::Store;
 use crate::profile::Profile;
 use crate::{Reachability, Result};
 
@@ -48,12 +47,11 @@ impl Backend for Namespace {
     }
 
     async fn stop(&self, context: &SandboxContext) -> Result<()> {
-        launcher::kill(context).await
+        process::kill(context).await
     }
 
     async fn remove(&self, context: &SandboxContext) -> Result<()> {
-        self.stop(context).await?;
-        process::remove(context).await
+        process::kill_and_remove(context).await
     }
 
     fn reachability(&self, context: &SandboxContext) -> Reachability {
@@ -92,15 +90,11 @@ impl Backend for OnImage {
     }
 
     async fn stop(&self, context: &SandboxContext) -> Result<()> {
-        launcher::kill(context).await
+        process::kill(context).await
     }
 
     async fn remove(&self, context: &SandboxContext) -> Result<()> {
-        self.stop(context).await?;
-        let alone = process::Storage::of(context).alone().await;
-        process::remove_image_files(&Store(context.state_dir().clone()), context.dir()).await?;
-        drop(alone);
-        process::remove(context).await
+        process::kill_and_remove(context).await
     }
 
     /// Root inside could make any path to the workspace lead elsewhere on the host, so none is given.

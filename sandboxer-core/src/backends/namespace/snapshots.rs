@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
+use sandboxer_guest::plan::launch::Volume;
 use serde_json::Value;
 
 use super::OnImage;
@@ -17,8 +18,10 @@ fn store_of(storage: &SnapshotStorage) -> Store {
     Store(storage.state_dir().clone())
 }
 
-fn saved(stack: &Stack, storage: &SnapshotStorage) -> Saved {
-    Saved { size: stack.size(&store_of(storage)), omits: Vec::new() }
+/// `volumes` are mounted in its sandbox, and are no part of it.
+fn saved(stack: &Stack, storage: &SnapshotStorage, volumes: &[Volume]) -> Saved {
+    let omits = volumes.iter().map(|volume| volume.target.clone().into()).collect();
+    Saved { size: stack.size(&store_of(storage)), omits }
 }
 
 /// Makes the root that is to take over. The record that names it is synced, and so is its stack.
@@ -35,7 +38,11 @@ impl Snapshots for OnImage {
     }
 
     async fn save(&self, context: &SandboxContext, storage: &SnapshotStorage) -> Result<Saved> {
-        Ok(saved(&root(context)?.copy_to(&storage.path()).await?, storage))
+        Ok(saved(
+            &root(context)?.copy_to(&storage.path()).await?,
+            storage,
+            context.plan().volumes(),
+        ))
     }
 
     async fn stage_rollback(
@@ -88,7 +95,7 @@ impl Snapshots for OnImage {
         let stack =
             Stack::of_image(&store, store.import_unnamed(from, &intake).await?, &intake).await?;
         stack.hold(&store, &storage.path(), Durability::Unsynced).await?;
-        Ok(saved(&stack, storage))
+        Ok(saved(&stack, storage, &[]))
     }
 }
 
@@ -120,6 +127,10 @@ impl Layered for OnImage {
         context: &SandboxContext,
         storage: &SnapshotStorage,
     ) -> Result<Saved> {
-        Ok(saved(&root(context)?.move_to(&storage.path()).await?, storage))
+        Ok(saved(
+            &root(context)?.move_to(&storage.path()).await?,
+            storage,
+            context.plan().volumes(),
+        ))
     }
 }

@@ -120,7 +120,8 @@ impl Gateway {
             Mode::Allowlist => true,
             Mode::Internet => !has_interface,
         };
-        let listen = Listen { host_ports: settings.host_ports.clone(), has_proxy, has_interface };
+        let (host_ports, peers) = (settings.host_ports.clone(), settings.peers.clone());
+        let listen = Listen { host_ports, has_proxy, has_interface, peers };
         let ports = self.ports().await?;
         self.egress.set_policy(Policy::new(settings)).await;
         ports.open(listen).await

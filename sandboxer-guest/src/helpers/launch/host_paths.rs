@@ -40,8 +40,6 @@ fn overlay(Layers { lower, upper, work }: &Layers) -> rustix::io::Result<Tree> {
     }
     // A user namespace may not write the `trusted.*` attributes that an overlay uses by default.
     rustix::mount::fsconfig_set_flag(&config, "userxattr")?;
-    // Otherwise each unmount would wait for a sync of the whole disk.
-    rustix::mount::fsconfig_set_flag(&config, "volatile")?;
     rustix::mount::fsconfig_create(&config)?;
     let flags = Flag::MOUNT_ATTR_NOSUID | Flag::MOUNT_ATTR_NODEV;
     let fd = rustix::mount::fsmount(&config, FsMountFlags::FSMOUNT_CLOEXEC, flags)?;

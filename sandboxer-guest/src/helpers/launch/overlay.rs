@@ -25,6 +25,15 @@ pub enum Folders {
     },
 }
 
+/// What `fsync` does in an overlay.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fsync {
+    /// It reaches the disk. The last unmount then waits for a sync of that whole disk.
+    Honoured,
+    /// Nothing. This is for files that are synced once they are finished, and are made again after a crash.
+    Ignored,
+}
+
 impl Folders {
     pub fn open(root: &RootFs) -> Result<Self, Fault> {
         let open = |path: &String| {
@@ -43,12 +52,12 @@ impl Folders {
 
     /// Mounts it at [`STAGE`]. An overlay acts on its layers as whoever mounted it, who must not be the
     /// host's root.
-    pub fn mount(self) -> Result<(), Fault> {
+    pub fn mount(self, fsync: Fsync) -> Result<(), Fault> {
         match self {
             Self::Plain(tree) => tree.attach(STAGE.as_ref()).map_err(Into::into),
             Self::Overlay { lower, writable } => writable
                 .map_or_else(in_memory, Ok)
-                .and_then(|writable| mount_overlay(&lower, writable)),
+                .and_then(|writable| mount_overlay(&lower, writable, fsync)),
         }
         .context(|| "cannot mount the image")
     }
@@ -65,12 +74,12 @@ fn in_memory() -> io::Result<[OwnedFd; 2]> {
 }
 
 /// Names each folder by the number of its descriptor, since all options must fit in one page.
-fn mount_overlay(lower: &[OwnedFd], [upper, work]: [OwnedFd; 2]) -> io::Result<()> {
+fn mount_overlay(lower: &[OwnedFd], [upper, work]: [OwnedFd; 2], fsync: Fsync) -> io::Result<()> {
     let top_first: Vec<_> = lower.iter().rev().map(|fd| fd.as_raw_fd().to_string()).collect();
-    // A user namespace may not write the `trusted.*` attributes that an overlay uses by default. Without
-    // `volatile`, each unmount would wait for a sync of the whole disk.
+    // A user namespace may not write the `trusted.*` attributes that an overlay uses by default.
     let options = CString::new(format!(
-        "userxattr,volatile,lowerdir={},upperdir={},workdir={}",
+        "userxattr,{}lowerdir={},upperdir={},workdir={}",
+        if fsync == Fsync::Ignored { "volatile," } else { "" },
         top_first.join(":"),
         upper.as_raw_fd(),
         work.as_raw_fd(),

@@ -95,6 +95,7 @@ impl From<Ended> for Message {
 }
 
 /// Whom a command runs as, and who asked for it.
+#[derive(Clone)]
 pub struct Actor {
     pub account: Option<Arc<Account>>,
     pub member: Option<Rc<Member>>,

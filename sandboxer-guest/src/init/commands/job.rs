@@ -22,6 +22,8 @@ pub struct Job {
     pub process_tree: ProcessTree,
     /// Set when the process is gone. Its last output may still be on its way to the rings.
     pub exited: SetOnce<()>,
+    /// Whether a caller has sent it a signal that ends processes.
+    pub is_dismissed: Cell<bool>,
     ending: SetOnce<Ended>,
     stdin: Mutex<Option<Writer>>,
     terminal: RefCell<Option<Terminal>>,
@@ -47,6 +49,7 @@ impl Job {
             info: ProcessInfo { ring: capacity as u32, ..info },
             process_tree,
             exited: SetOnce::new(),
+            is_dismissed: Cell::new(false),
             ending: SetOnce::new(),
             stdin: stdin.into(),
             terminal: terminal.into(),
@@ -211,6 +214,9 @@ impl Job {
         if signal == Signal::CONT {
             // `SIGCONT` would undo a pause.
             commands.gate.clock.running().await;
+        }
+        if [Signal::INT, Signal::QUIT, Signal::KILL, Signal::TERM].contains(&signal) {
+            self.is_dismissed.set(true);
         }
         let marks = &commands.marks;
         match (signal == Signal::KILL, self.exited.initialized()) {

@@ -13,7 +13,7 @@ use crate::layer::select::{FILES, TREES};
 use crate::layer::{Amount, Report};
 
 /// Where sources go, and as what.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Placement {
     /// An absolute path. With a slash at its end, it is a folder even if nothing is copied.
     pub to: String,
@@ -23,6 +23,8 @@ pub struct Placement {
     pub owner: Option<String>,
     /// The mode of all that is copied.
     pub mode: Option<u32>,
+    /// Whether a source that is a folder gives `to` its owner and its mode. A `COPY` takes only its contents.
+    pub takes_top: bool,
 }
 
 /// Adds a tar to `root`. `owner` has the ids that the placement names.
@@ -76,6 +78,12 @@ impl Placer<'_> {
         match (is_folder, found) {
             // The folder that is copied into stays as it is.
             (true, Some(true)) if path == self.to => return Ok(()),
+            (true, None)
+                if path == self.to && !self.placement.takes_top && !self.placement.is_archive =>
+            {
+                metadata.owner = self.owner.unwrap_or_default();
+                metadata.mode = Mode::from_raw_mode(self.placement.mode.unwrap_or(0o755));
+            }
             (true, Some(false)) => return Err(Fault::os(action(), Errno::NOTDIR)),
             (false, Some(true)) => return Err(Fault::os(action(), Errno::ISDIR)),
             _ => {}

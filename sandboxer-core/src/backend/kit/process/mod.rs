@@ -7,6 +7,7 @@ mod layout;
 mod read_only;
 mod storage;
 mod system;
+mod unmount;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -14,9 +15,11 @@ use std::path::PathBuf;
 use sandboxer_guest::plan::launch::{Isolation, Launch};
 pub use storage::{Storage, remove_image_files};
 pub use system::name_files;
+use unmount::HeldMounts;
 
 use super::launcher;
 use crate::backend::{Created, Purpose, SandboxContext, Transport};
+use crate::image::Store;
 use crate::profile::Limits;
 use crate::state::ProcessStamp;
 use crate::{Reachability, Result};
@@ -61,6 +64,24 @@ pub async fn start(
         Some(lock) => Ok((guest, transport.holding(lock))),
         None => Ok((guest, transport)),
     }
+}
+
+/// Kills a guest that is a PID 1.
+pub async fn kill(context: &SandboxContext) -> Result<()> {
+    let _mounts = HeldMounts::of(context);
+    launcher::kill(context).await
+}
+
+/// Kills such a guest, and removes all that its sandbox has.
+pub async fn kill_and_remove(context: &SandboxContext) -> Result<()> {
+    // Until the files are gone, so that the sync does not write them first.
+    let _mounts = HeldMounts::of(context);
+    launcher::kill(context).await?;
+    if context.profile().image.is_some() {
+        let _alone = Storage::of(context).alone().await;
+        remove_image_files(&Store(context.state_dir().clone()), context.dir()).await?;
+    }
+    remove(context).await
 }
 
 /// Removes the cgroups and the folders of a sandbox that has been stopped.

@@ -8,6 +8,7 @@ use sandboxer_guest::plan::launch::{Access, Content, HOSTNAME, Mount, WORKLOAD_I
 
 use super::layout::HOME;
 use crate::host::{NOBODY, SYSTEM_PATHS};
+use crate::state::Service;
 
 /// The workload's account.
 pub const USER: &str = "sandbox";
@@ -57,7 +58,7 @@ pub fn mounts(share_network: bool) -> Vec<Mount> {
     mounts.extend(
         texts
             .into_iter()
-            .chain(name_files(share_network))
+            .chain(name_files(share_network, None))
             .map(|(path, text)| Mount { target: path.into(), content: Content::Text(text) }),
     );
     mounts.push(Mount {
@@ -68,16 +69,20 @@ pub fn mounts(share_network: bool) -> Vec<Mount> {
 }
 
 /// The files by which a sandbox knows its own name, and looks up others.
-pub fn name_files(share_network: bool) -> [(&'static str, String); 3] {
-    let hosts =
-        format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n");
+pub fn name_files(share_network: bool, service: Option<&Service>) -> [(&'static str, String); 3] {
+    let hostname = service.map_or(HOSTNAME, |service| &service.hostname);
+    // A service's own name leads to the address at which its peers reach it.
+    let own = if service.is_none() { format!(" {HOSTNAME}") } else { String::new() };
+    let mut hosts = format!("127.0.0.1 localhost{own}\n::1 localhost ip6-localhost ip6-loopback\n");
+    let known = service.iter().flat_map(|service| &service.hosts);
+    hosts.extend(known.map(|(name, address)| format!("{address} {name}\n")));
     let from_host =
         |path| share_network.then(|| fs::read_to_string(path).ok()).flatten().unwrap_or_default();
     // Also with no network, which `set_network` may change. With no route, a query fails at once.
     let resolver =
         if share_network { from_host("/etc/resolv.conf") } else { gateway::RESOLV_CONF.into() };
     [
-        ("/etc/hostname", format!("{HOSTNAME}\n")),
+        ("/etc/hostname", format!("{hostname}\n")),
         ("/etc/hosts", hosts + &from_host("/etc/hosts")),
         ("/etc/resolv.conf", resolver),
     ]

@@ -6,49 +6,23 @@ use sandboxer_guest::plan::{CONTAINER_GUEST, WORKDIR};
 use serde_json::{Value, json};
 
 use super::flavour::Flavour;
-use super::vetting::entries;
 use crate::backend::SandboxContext;
 use crate::backend::kit::container::{DEFAULT_IMAGE, guest_args};
+use crate::compose::vetting::OPEN_NETWORK;
+use crate::compose::{entries, yaml};
 use crate::model::printable;
 use crate::profile::{NetworkMode, REMOTE_PIDS};
 use crate::{Error, Result};
 
 pub const OWN_SERVICE: &str = "sandbox";
 
-/// The network with a way out, for a sandbox that is open only during or only after its `setup`.
-pub const OPEN_NETWORK: &str = "sandboxer-open";
-
-pub fn parse(yaml: &[u8]) -> Result<Value> {
-    let parsed = serde_yaml_ng::from_slice::<serde_yaml_ng::Value>(yaml).and_then(|mut value| {
-        // What is merged in may ask for a merge of its own.
-        loop {
-            let before = value.clone();
-            value.apply_merge()?;
-            if value == before {
-                return Ok(value);
-            }
-        }
-    });
-    let malformed = |cause: String| {
-        Error::invalid(format!("the compose file cannot be read: {}", printable(&cause)))
-    };
-    match parsed.map_err(|error| malformed(error.to_string()))? {
+pub fn parse(text: &[u8]) -> Result<Value> {
+    let parsed = yaml::parse(text).and_then(|document| match yaml::has_tags(&document) {
         // What such a tag wraps would go unseen.
-        value if has_tags(&value) => Err(malformed("it has a YAML tag, such as !reset".into())),
-        value @ serde_yaml_ng::Value::Mapping(_) => {
-            serde_json::to_value(value).map_err(|error| malformed(error.to_string()))
-        }
-        _ => Err(malformed("it is not a mapping".into())),
-    }
-}
-
-fn has_tags(value: &serde_yaml_ng::Value) -> bool {
-    use serde_yaml_ng::Value::{Mapping, Sequence, Tagged};
-    match value {
-        Sequence(items) => items.iter().any(has_tags),
-        Mapping(entries) => entries.iter().any(|(key, value)| has_tags(key) || has_tags(value)),
-        other => matches!(other, Tagged(_)),
-    }
+        true => Err(Error::invalid("it has a YAML tag, such as !reset")),
+        false => Ok(document),
+    });
+    parsed.map_err(|error| error.because("the compose file cannot be read"))
 }
 
 /// The compose file of a repo that has no compose file.

@@ -5,15 +5,13 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::document;
-use super::project::{MAX_FILE, Project, words};
-use super::vetting::Vetting;
+use super::project::{Project, words};
 use crate::backend::kit::remote::SHORT;
 use crate::backends::compose::NAME;
 use crate::backends::compose::plan::Settings;
+use crate::compose::vetting::{Runner, Vetting};
+use crate::compose::{FILES, MAX_FILE};
 use crate::{Error, ErrorCode, Result};
-
-const FILES: [&str; 4] =
-    ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
 
 /// What is known of the file that is to be brought up.
 pub struct Written {
@@ -30,14 +28,11 @@ impl Project<'_> {
         let workspace = self.remote.workspace();
         let found = self.find_file(settings).await?;
         let base = found.as_ref().and_then(|(path, _)| path.parent()).unwrap_or(&workspace);
-        let mut vetting = Vetting {
-            settings,
-            workspace: &workspace,
-            base,
-            paths: Vec::new(),
-            binds: Vec::new(),
-            warnings: Vec::new(),
+        let runner = Runner::Engine {
+            allows_privilege: settings.allow_privileged,
+            allows_host_paths: settings.allow_host_paths,
         };
+        let mut vetting = Vetting::new(runner, &workspace, base);
         let (mut document, service) = match &found {
             None => (document::of_one_service(), document::OWN_SERVICE.to_owned()),
             Some((_, text)) => {

@@ -11,4 +11,3 @@ pub mod names;
 pub mod project;
 pub mod resume;
 mod teardown;
-pub mod vetting;

@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use serde_json::{Value, json};
 
-use super::document::OPEN_NETWORK;
 use super::project::{PROJECT_LABEL, Project};
-use super::vetting::entries;
+use crate::compose::entries;
+use crate::compose::vetting::OPEN_NETWORK;
 use crate::profile::NetworkMode;
 use crate::{Error, ErrorCode, Result};
 

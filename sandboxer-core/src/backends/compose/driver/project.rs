@@ -11,17 +11,17 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::builds;
-use super::document::{self, OPEN_NETWORK};
+use super::document;
 use super::file::Written;
 use super::flavour::Flavour;
 use crate::backend::kit::container::{enforced, warnings};
 use crate::backend::kit::launcher;
 use crate::backend::kit::remote::{RemoteDir, Runner, SHORT};
 use crate::backend::{SandboxContext, Started};
+use crate::compose::MAX_FILE;
+use crate::compose::vetting::OPEN_NETWORK;
 use crate::profile::NetworkMode;
 use crate::{Error, ErrorCode, Progress, Result};
-
-pub const MAX_FILE: u64 = 1 << 20;
 
 /// Every flavour puts these labels on what it makes, while the names that they give differ.
 pub const PROJECT_LABEL: &str = "com.docker.compose.project";

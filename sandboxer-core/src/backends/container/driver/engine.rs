@@ -197,7 +197,7 @@ impl Engine {
     pub async fn create(&self, context: &SandboxContext, args: &[String]) -> Result<()> {
         let turn = turn(context).await?;
         let client = match self.kind {
-            Container::Docker => proxies::client_without(&self.tool, context)?,
+            Container::Docker => proxies::client_without(&self.tool, context.dir(), false)?,
             Container::Podman => None,
         };
         let subprocess = client.as_ref().unwrap_or(&self.tool).subprocess(args);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::engine::{self, Engine, LONG};
 use super::recipe::{self, Corrections};
-use super::{creation, diagnosis, inspection, rollback};
+use super::{creation, diagnosis, images, inspection, rollback};
 use crate::backend::kit::container::{DEFAULT_IMAGE, enforced, warnings};
 use crate::backend::kit::image::{not_pulled, workdir};
 use crate::backend::kit::launcher;
@@ -96,20 +96,11 @@ pub async fn create_from(
 }
 
 async fn pull(engine: &Engine, context: &SandboxContext, image: &str) -> Result<()> {
-    tracing::info!(image, "pulling");
     let tell = |status: &str| {
         context.listener.tell(Progress::Pulling { image, status, bytes: 0, total: 0 })
     };
     tell("");
-    let pulled = engine
-        .tool
-        .subprocess(["pull", image])
-        .limit(LONG)
-        .cancellable()
-        .on_line(&tell)
-        .run()
-        .await;
-    pulled.map(drop).map_err(|error| diagnosis::pull_failed(engine.kind, image, error))
+    images::pull(engine, image, &tell).await
 }
 
 /// Starts the guest for work, and asks it what holds in there.

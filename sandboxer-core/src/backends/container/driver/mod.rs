@@ -4,6 +4,7 @@ pub mod address;
 pub mod creation;
 pub mod diagnosis;
 pub mod engine;
+pub mod images;
 pub mod inspection;
 pub mod lifecycle;
 pub mod proxies;

@@ -18,8 +18,9 @@ use crate::state::remove_tree;
 /// In the sandbox's folder, while a container is being created.
 const FOLDER: &str = "docker-config";
 
-/// The `docker` to create a container with, if `docker` itself would add proxies to it.
-pub fn client_without(docker: &Tool, context: &SandboxContext) -> Result<Option<Tool>> {
+/// The `docker` to create a container or to build with, if `docker` itself would add proxies. It has its folder
+/// in `dir`.
+pub fn client_without(docker: &Tool, dir: &Path, may_pull: bool) -> Result<Option<Tool>> {
     let variable = |wanted: &str| {
         docker.env.iter().find(|(name, _)| name == wanted).map(|(_, value)| PathBuf::from(value))
     };
@@ -28,10 +29,10 @@ pub fn client_without(docker: &Tool, context: &SandboxContext) -> Result<Option<
     let config = fs::read(theirs.join(CONFIG_FILE)).unwrap_or_default();
     let Some(mut config) = without_proxies(&config) else { return Ok(None) };
     // A create pulls nothing, and so needs no copy of the logins.
-    config.retain(|key, _| key.eq_ignore_ascii_case("HttpHeaders"));
+    config.retain(|key, _| may_pull || key.eq_ignore_ascii_case("HttpHeaders"));
 
-    remove_folder(context)?;
-    let ours = context.dir().join(FOLDER);
+    let ours = dir.join(FOLDER);
+    remove_tree(&ours)?;
     mirror(&theirs, &ours, config.into()).context(|| format!("cannot write {ours:?}"))?;
     let mut docker = docker.clone();
     docker.env.retain(|(name, _)| name != "DOCKER_CONFIG");

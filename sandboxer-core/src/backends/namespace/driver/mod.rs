@@ -147,7 +147,9 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
     let state = context.state_dir();
     let relative =
         |path: std::path::PathBuf| path.strip_prefix(state.path()).unwrap_or(&path).into();
-    let texts = process::name_files(share_network).map(|(path, text)| (path.into(), text));
+    let service = context.plan().service.as_deref();
+    let hostname = service.map_or(HOSTNAME, |service| &service.hostname);
+    let texts = process::name_files(share_network, service).map(|(path, text)| (path.into(), text));
     let root = ImageRoot {
         sole_user: stack.ids.is_single().then(|| user.into()),
         mapping: ids::mapping(stack.ids)?,
@@ -159,11 +161,13 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
         shm: Storage::of(context).shm.map(relative),
         controllers: if purpose == Purpose::Work { controllers(context) } else { Vec::new() },
         is_bare: context.plan().build_step.is_some(),
-        volumes: context.plan().build_step.clone().unwrap_or_default(),
+        hostname: hostname.into(),
+        folders: service.map(|service| service.folders.clone()).unwrap_or_default(),
+        volumes: context.plan().volumes().into(),
         texts: texts.into(),
         share_network,
     };
-    let env = [("HOSTNAME", HOSTNAME)].into_iter().chain(config.env());
+    let env = [("HOSTNAME", hostname)].into_iter().chain(config.env());
     let env = env.map(|(name, value)| (name.into(), value.into())).collect();
     let launch = Launch::new(Isolation::Image(root.into()), env);
     let mut started = isolated::start_confined(NAME, context, purpose, launch, Vec::new()).await?;

@@ -16,18 +16,15 @@ use rustix::thread::{CapabilitySet, CapabilitySets, LinkNameSpaceType, UnshareFl
 use socket2::{Domain, Socket, Type};
 
 use super::filters::{self, MARK};
-use super::netlink::{End, Netlink, Target};
 use crate::error::{Context, Fault, FaultKind};
 use crate::plan::gateway::{ADDRESS, NetworkNamespace};
 use crate::role::namespaces;
+use crate::role::netlink::{End, LOOPBACK, Netlink, Target};
 use crate::sys;
 
-pub const LOOPBACK: u32 = 1;
 /// The two indexes differ, since the kernel would otherwise take up to a second to notice the carrier.
 pub const NEAR: End = End { name: "sandbox", index: 101 };
 const FAR: End = End { name: "eth0", index: 100 };
-/// The most that IP allows, so that the link costs as little as the loopback.
-pub const MTU: u32 = 65520;
 
 const SANDBOX_V4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
 /// With a unique local address, programs prefer IPv4 where a server has both.
@@ -67,10 +64,8 @@ pub fn is_sandbox(address: IpAddr) -> bool {
 /// Gives the sandbox its interface. This process must have one thread, which stays in the host's network.
 pub fn attach(sandbox: NetworkNamespace) -> Result<Device, Fault> {
     let action = || "cannot enter the sandbox's network";
-    let network = namespaces::network_of(sandbox.pid).context(action)?;
-    if rustix::fs::fstat(&network).context(action)?.st_ino != sandbox.inode {
-        return Err(Fault::lost("the guest has ended"));
-    }
+    let network = namespaces::network_of_guest(sandbox).context(action)?;
+    let network = network.ok_or_else(|| Fault::lost("the guest has ended"))?;
     namespaces::enter_owner(network.as_fd()).context(action)?;
 
     let (wanted, requests) = mpsc::channel();
@@ -105,7 +100,7 @@ fn build(network: OwnedFd) -> Result<Socket, Fault> {
 
     // That of a gateway which was killed may not be gone yet.
     let _ = inside.remove_link(FAR.index);
-    outside.add_pair(&NEAR, &FAR, network.as_fd(), MTU).map_err(|error| match error.kind() {
+    outside.add_pair(&NEAR, &FAR, network.as_fd()).map_err(|error| match error.kind() {
         io::ErrorKind::Unsupported => Fault::new(FaultKind::Unsupported, "the kernel has no veth"),
         _ => Fault::os("cannot create a veth pair", error),
     })?;

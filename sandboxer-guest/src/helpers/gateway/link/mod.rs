@@ -7,7 +7,6 @@ mod device;
 mod dns;
 mod filters;
 mod names;
-mod netlink;
 mod tcp;
 mod udp;
 
@@ -32,6 +31,7 @@ use super::protocols::packet::{Origin, Packet, Unreachable};
 use crate::error::{Context, Fault};
 use crate::plan::egress::{Destination, Host};
 use crate::plan::gateway::NetworkNamespace;
+use crate::role::netlink;
 use crate::sys;
 
 pub struct Link {
@@ -63,7 +63,7 @@ impl Link {
     }
 
     async fn receive(self: Rc<Self>) {
-        let mut bytes = Vec::with_capacity(device::MTU as usize);
+        let mut bytes = Vec::with_capacity(netlink::MTU as usize);
         loop {
             bytes.clear();
             let read =
@@ -118,7 +118,7 @@ impl Link {
 
     /// Hands a packet to the kernel on the gateway's side of the link.
     fn deliver(&self, packet: &[u8]) {
-        let _ = sys::send_packet(self.packets.as_fd(), packet, device::LOOPBACK, [0; 6]);
+        let _ = sys::send_packet(self.packets.as_fd(), packet, netlink::LOOPBACK, [0; 6]);
     }
 }
 

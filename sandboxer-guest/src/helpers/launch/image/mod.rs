@@ -16,7 +16,7 @@ use rustix::thread::UnshareFlags;
 use super::{Guest, host_paths, ids, keep_on_exec};
 use crate::error::{Context, Fault};
 use crate::init::sole_account;
-use crate::plan::launch::{HOSTNAME, ImageRoot, Launch};
+use crate::plan::launch::{ImageRoot, Launch};
 use crate::role::in_child;
 use crate::sys;
 use inner::Inner;
@@ -42,7 +42,8 @@ pub fn start(plan: &ImageRoot, launch: &Launch, mut guest: Guest) -> Result<(), 
     sys::unshare(UnshareFlags::NEWPID).context(|| "cannot create namespaces")?;
 
     in_child(|| {
-        rustix::system::sethostname(HOSTNAME.as_bytes()).context(|| "cannot set the host name")?;
+        rustix::system::sethostname(plan.hostname.as_bytes())
+            .context(|| "cannot set the host name")?;
         // The inner namespace is the one that is allowed. A container may have made this file read-only.
         let _ = fs::write("/proc/sys/user/max_user_namespaces", "1");
         if !plan.share_network {

@@ -1,5 +1,6 @@
 //! Mounting an image's layers, and entering them.
 
+use std::ffi::CString;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::{fs, io};
@@ -9,9 +10,9 @@ use rustix::mount::MountFlags;
 use super::OUTER_ROOT;
 use crate::error::{Context, Fault};
 use crate::helpers::launch::host_paths::{self, Tree};
-use crate::helpers::launch::overlay::Folders;
+use crate::helpers::launch::overlay::{Folders, Fsync};
 use crate::helpers::launch::rootfs::{self, Devices, PLAIN, STAGE};
-use crate::plan::launch::{Access, ImageRoot, Volume};
+use crate::plan::launch::{Access, ImageRoot, Volume, VolumeSource};
 
 /// The group of terminals, in every distribution.
 const TTY_GROUP: u32 = 5;
@@ -19,6 +20,7 @@ const TTY_GROUP: u32 = 5;
 /// All that is needed of the state directory and the host's `/dev`.
 pub struct Sources {
     root: Folders,
+    fsync: Fsync,
     rest: Mounted,
 }
 
@@ -28,6 +30,7 @@ pub struct Mounted {
     anchor: Tree,
     devices: Devices,
     shm: Option<Tree>,
+    /// One for each volume that has a path.
     volumes: Vec<Tree>,
 }
 
@@ -35,9 +38,10 @@ impl Sources {
     pub fn open(plan: &ImageRoot) -> Result<Self, Fault> {
         let root = Folders::open(&plan.root)?;
         let shm = plan.shm.as_deref().map(|path| host_paths::open(path, Access::Write, None));
-        let volumes = plan.volumes.iter().map(|volume| {
+        let volumes = plan.volumes.iter().filter_map(|volume| {
+            let VolumeSource::Path(path) = &volume.source else { return None };
             let access = if volume.is_writable { Access::Write } else { Access::Read };
-            host_paths::open(volume.source.as_ref(), access, None)
+            Some(host_paths::open(path.as_ref(), access, None))
         });
         let rest = Mounted {
             volumes: volumes.collect::<Result<_, _>>()?,
@@ -46,11 +50,12 @@ impl Sources {
             devices: Devices::open()?,
             shm: shm.transpose()?,
         };
-        Ok(Self { root, rest })
+        let fsync = if plan.is_bare { Fsync::Ignored } else { Fsync::Honoured };
+        Ok(Self { root, fsync, rest })
     }
 
     pub fn mount(self) -> Result<Mounted, Fault> {
-        self.root.mount()?;
+        self.root.mount(self.fsync)?;
         Ok(self.rest)
     }
 }
@@ -73,16 +78,33 @@ impl Mounted {
         self.anchor.attach("/dev/mqueue".as_ref()).context(action)?;
         // A kernel may have no message queues.
         let _ = rootfs::mount(c"mqueue", "/dev/mqueue", PLAIN | MountFlags::NOEXEC, c"");
-        for (tree, Volume { target, .. }) in self.volumes.iter().zip(&plan.volumes) {
-            let parent = Path::new(target).parent().map_or(Ok(()), fs::create_dir_all);
-            let attached = parent.and_then(|()| Ok(tree.attach(target.as_ref())?));
-            attached.context(|| format!("cannot mount {target:?}"))?;
+        for folder in &plan.folders {
+            // The workload may have put a file there, which must not keep its work out of reach.
+            let _ = fs::create_dir_all(folder);
+        }
+        let mut trees = self.volumes.into_iter();
+        for volume in &plan.volumes {
+            attach(volume, &mut trees).context(|| format!("cannot mount {:?}", volume.target))?;
         }
         for (path, text) in &plan.texts {
             // The workload may have put a folder there, which must not keep its work out of reach.
             let _ = show_text(path, text);
         }
         Ok(self.program.fd)
+    }
+}
+
+fn attach(volume: &Volume, trees: &mut impl Iterator<Item = Tree>) -> io::Result<()> {
+    let Volume { source, target, .. } = volume;
+    match source {
+        VolumeSource::Path(_) => {
+            Path::new(target).parent().map_or(Ok(()), fs::create_dir_all)?;
+            Ok(trees.next().ok_or(io::ErrorKind::NotFound)?.attach(target.as_ref())?)
+        }
+        VolumeSource::Tmpfs { size, mode } => {
+            let options = CString::new(format!("size={size},mode={mode:o}"))?;
+            rootfs::mount(c"tmpfs", target, PLAIN, &options)
+        }
     }
 }
 

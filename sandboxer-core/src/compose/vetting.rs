@@ -1,13 +1,16 @@
 //! What a compose file may ask for. A key that is not known to be harmless counts as privilege.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::document::OPEN_NETWORK;
-use crate::backends::compose::plan::Settings;
+use super::forms::{absolute, long_volume};
+use super::{entries, items};
 use crate::model::printable;
 use crate::{Error, ErrorCode, Result};
+
+/// On `compose-ssh`: the network with a way out, for a sandbox that is open only during or only after its `setup`.
+pub const OPEN_NETWORK: &str = "sandboxer-open";
 
 const HARMLESS: &str = "attach build cap_drop command configs cpu_count cpu_percent cpu_period cpu_quota cpu_shares cpus \
     depends_on deploy dns dns_opt dns_search domainname entrypoint env_file environment expose extra_hosts group_add \
@@ -20,22 +23,37 @@ const HARMLESS_IN_A_BUILD: &str =
 /// These would clash with another sandbox, outlast this one, or show it to the host's network.
 const DROPPED: [&str; 5] = ["container_name", "develop", "logging", "ports", "restart"];
 
+/// What these could do to an engine's host, they cannot in a group. It reads them itself, and refuses what it
+/// cannot honour.
+const LEFT_TO_A_GROUP: &str =
+    "cap_add container_name deploy image ipam network_mode networks restart";
+
+/// What is to run the file, and what the profile grants it there.
+#[derive(Clone, Copy)]
+pub enum Runner {
+    /// Compose, on the SSH host.
+    Engine { allows_privilege: bool, allows_host_paths: bool },
+    /// A group, which has no privilege to give.
+    Group { allows_host_paths: bool },
+}
+
 /// A folder or a file of the workspace that a service has mounted.
-pub struct Bind {
+struct Bind {
     /// `None` for a secret or a config, which any may have.
-    pub service: Option<String>,
-    pub path: PathBuf,
-    pub is_writable: bool,
+    service: Option<String>,
+    path: PathBuf,
+    is_writable: bool,
 }
 
 pub struct Vetting<'a> {
-    pub settings: &'a Settings,
+    runner: Runner,
+    /// The folder that the file may read.
     pub workspace: &'a Path,
     /// The folder of the compose file.
-    pub base: &'a Path,
+    base: &'a Path,
     /// Paths in the workspace, on the way to which there must be no link.
     pub paths: Vec<PathBuf>,
-    pub binds: Vec<Bind>,
+    binds: Vec<Bind>,
     pub warnings: Vec<String>,
 }
 
@@ -44,37 +62,44 @@ fn is_one_of(list: &str, key: &str) -> bool {
         || list.split_whitespace().any(|word| word == key)
 }
 
-fn is_nothing(value: &Value) -> bool {
+pub fn is_nothing(value: &Value) -> bool {
     matches!(value, Value::Null | Value::Bool(false))
         || value.as_array().is_some_and(Vec::is_empty)
         || value.as_object().is_some_and(Map::is_empty)
 }
 
-/// The entries of a mapping, or none.
-pub fn entries(value: &mut Value) -> impl Iterator<Item = (&String, &mut Value)> {
-    value.as_object_mut().into_iter().flatten()
+/// The error for a key that a group does not have.
+pub fn not_honoured(what: &str) -> Error {
+    Error::new(ErrorCode::Unsupported, format!("a group cannot honour {}", printable(what)))
+        .with_hint("take that out of the compose file, or run it on the compose-ssh backend")
 }
 
-/// The items of a list, or the one value that stands for a list.
-fn items(value: Option<&mut Value>) -> &mut [Value] {
-    match value {
-        Some(Value::Array(items)) => items,
-        None | Some(Value::Null) => &mut [],
-        Some(one) => std::slice::from_mut(one),
-    }
-}
-
-fn refuse(what: String, key: &str) -> Error {
+fn refuse(what: String, key: &str, host: &str) -> Error {
     Error::new(ErrorCode::Unsupported, format!("the compose file asks for {}", printable(&what)))
-        .with_hint(format!(
-            "take that out, or set compose-ssh.{key} = true if you trust the repo with the SSH host"
-        ))
+        .with_hint(format!("take that out, or set {key} = true if you trust the file with {host}"))
 }
 
-impl Vetting<'_> {
+impl<'a> Vetting<'a> {
+    pub fn new(runner: Runner, workspace: &'a Path, base: &'a Path) -> Self {
+        Self { runner, workspace, base, paths: Vec::new(), binds: Vec::new(), warnings: Vec::new() }
+    }
+
+    fn is_for_a_group(&self) -> bool {
+        matches!(self.runner, Runner::Group { .. })
+    }
+
+    fn is_left_to_a_group(&self, key: &str) -> bool {
+        self.is_for_a_group() && is_one_of(LEFT_TO_A_GROUP, key)
+    }
+
     fn privilege(&mut self, what: String) -> Result<()> {
-        if !self.settings.allow_privileged {
-            return Err(refuse(format!("privilege: {what}"), "allow_privileged"));
+        match self.runner {
+            Runner::Group { .. } => return Err(not_honoured(&what)),
+            Runner::Engine { allows_privilege: false, .. } => {
+                let what = format!("privilege: {what}");
+                return Err(refuse(what, "compose-ssh.allow_privileged", "the SSH host"));
+            }
+            Runner::Engine { .. } => {}
         }
         self.warnings.push(format!(
             "isolation and the network mode may not hold: the compose file has {}",
@@ -84,21 +109,26 @@ impl Vetting<'_> {
     }
 
     pub fn host_path(&self, what: String) -> Result<()> {
-        if self.settings.allow_host_paths { Ok(()) } else { Err(refuse(what, "allow_host_paths")) }
+        match self.runner {
+            Runner::Engine { allows_host_paths: false, .. } => {
+                Err(refuse(what, "compose-ssh.allow_host_paths", "the SSH host"))
+            }
+            Runner::Group { allows_host_paths: false } => {
+                Err(refuse(what, "group.allow_host_paths", "your files"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Makes `value` an absolute path, and gives that if it is in the workspace.
     fn path(&mut self, value: &mut Value, base: &Path) -> Result<Option<PathBuf>> {
         let text = value.as_str().unwrap_or("$");
-        let mut path = PathBuf::new();
-        for part in base.join(text).components() {
-            match part {
-                Component::ParentDir => _ = path.pop(),
-                part => path.push(part),
-            }
-        }
-        if text.starts_with('~') || text.contains(['$', ':']) || !path.starts_with(self.workspace) {
-            return self.host_path(format!("a path outside the workspace: {value}")).map(|()| None);
+        let path = absolute(base, text);
+        // Compose gives these a meaning.
+        let is_unclear = text.starts_with('~') || text.contains(['$', ':']);
+        if is_unclear && !self.is_for_a_group() || !path.starts_with(self.workspace) {
+            let place = if self.is_for_a_group() { "its folder" } else { "the workspace" };
+            return self.host_path(format!("a path outside {place}: {value}")).map(|()| None);
         }
         *value = path.to_string_lossy().into();
         self.paths.push(path.clone());
@@ -146,7 +176,9 @@ impl Vetting<'_> {
 
     /// Checks and normalises the file as Compose has resolved it.
     pub fn resolved(&mut self, document: &mut Value) -> Result<()> {
-        self.keys(document)?;
+        if !self.is_for_a_group() {
+            self.keys(document)?;
+        }
         if let Some(top) = document.as_object_mut() {
             top.retain(|key, _| !key.starts_with("x-") && key != "name" && key != "version");
         }
@@ -187,7 +219,8 @@ impl Vetting<'_> {
                     }
                 }
                 "driver" if *value == "bridge" || *value == "local" => {}
-                key if is_one_of("attachable content internal", key) => {}
+                key if is_one_of("attachable content internal", key)
+                    || self.is_left_to_a_group(key) => {}
                 _ => self.privilege(format!("`{key}` in {section}.{name}"))?,
             }
         }
@@ -196,9 +229,13 @@ impl Vetting<'_> {
 
     fn service(&mut self, name: &str, fields: &mut Map<String, Value>) -> Result<()> {
         if fields.contains_key("ports") {
-            self.warnings.push(format!("the ports of {name:?} are not published: `forward` reaches those of the sandbox's own service"));
+            let reached =
+                if self.is_for_a_group() { "them" } else { "those of the sandbox's own service" };
+            self.warnings.push(format!(
+                "the ports of {name:?} are not published: `forward` reaches {reached}"
+            ));
         }
-        fields.retain(|key, _| !DROPPED.contains(&key.as_str()));
+        fields.retain(|key, _| !DROPPED.contains(&key.as_str()) || self.is_left_to_a_group(key));
         // With no value, one would be taken from the environment of the SSH login.
         let drop_unset = |variables: &mut Value| match variables {
             Value::Object(variables) => variables.retain(|_, value| !value.is_null()),
@@ -210,6 +247,7 @@ impl Vetting<'_> {
         for (key, value) in fields.iter_mut() {
             let text = value.as_str().unwrap_or_default();
             match key.as_str() {
+                key if self.is_left_to_a_group(key) => {}
                 "environment" => drop_unset(value),
                 // Podman would take anything else for a flag.
                 "image" if text.starts_with(|c: char| c.is_ascii_alphanumeric()) => {}
@@ -250,25 +288,18 @@ impl Vetting<'_> {
         let folder = self.path(&mut context, self.base)?.unwrap_or_default();
         self.path(&mut build.get("dockerfile").cloned().unwrap_or("Dockerfile".into()), &folder)?;
         build["context"] = context;
+        let is_for_a_group = self.is_for_a_group();
         entries(build)
-            .filter(|(key, _)| !is_one_of(HARMLESS_IN_A_BUILD, key))
+            .filter(|(key, _)| {
+                !(is_one_of(HARMLESS_IN_A_BUILD, key) || is_for_a_group && *key == "network")
+            })
             .try_for_each(|(key, _)| self.privilege(format!("`build.{key}` in {name:?}")))
     }
 
     /// Checks a service's volume, and brings it into the long form.
     fn volume(&mut self, service: &str, volume: &mut Value) -> Result<()> {
         if let Some(text) = volume.as_str() {
-            let mut parts = text.splitn(3, ':');
-            let first = parts.next().unwrap_or_default();
-            let target = parts.next();
-            let read_only = parts.next().unwrap_or_default().split(',').any(|it| it == "ro");
-            let kind = if first.starts_with(['/', '.', '~', '$']) { "bind" } else { "volume" };
-            *volume = match target {
-                Some(target) => {
-                    serde_json::json!({ "type": kind, "source": first, "target": target, "read_only": read_only })
-                }
-                None => serde_json::json!({ "type": "volume", "target": first }),
-            };
+            *volume = long_volume(text);
         }
         let is_name = |source: &Value| {
             source.as_str().is_some_and(|it| {
@@ -332,16 +363,9 @@ mod tests {
     use super::*;
 
     fn vet(yaml: &str) -> Result<Value> {
-        let (settings, workspace) = (Settings::default(), Path::new("/w"));
-        let mut vetting = Vetting {
-            settings: &settings,
-            workspace,
-            base: workspace,
-            paths: Vec::new(),
-            binds: Vec::new(),
-            warnings: Vec::new(),
-        };
-        let mut document = super::super::document::parse(yaml.as_bytes())?;
+        let runner = Runner::Engine { allows_privilege: false, allows_host_paths: false };
+        let mut vetting = Vetting::new(runner, "/w".as_ref(), "/w".as_ref());
+        let mut document = crate::compose::yaml::parse(yaml.as_bytes())?;
         vetting.written(&mut document.clone())?;
         vetting.resolved(&mut document)?;
         vetting.no_bind_can_be_swapped("a", false).map(|()| document)

@@ -1,31 +1,39 @@
-//! The few requests to the kernel's routing socket that make the link (see `rtnetlink(7)`).
+//! The few requests to the kernel's routing socket that make links (see `rtnetlink(7)`).
 
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use ipnet::IpNet;
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-/// The hardware address of both ends of the link. With ARP off, a device sends each frame to its own.
+/// The hardware address of both ends of a link. With ARP off, a device sends each frame to its own.
 pub const HARDWARE: [u8; 6] = [2, 0, 0, 0, 0, 1];
+
+/// The index of `lo`, in every network.
+pub const LOOPBACK: u32 = 1;
+/// The most that IP allows, so that a link costs as little as the loopback.
+pub const MTU: u32 = 65520;
 
 const HEADER: usize = 16;
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
 
 // The C library lacks these.
 const VETH_INFO_PEER: u16 = 1;
+const IFLA_INET_CONF: u16 = 1;
+const IPV4_DEVCONF_FORWARDING: u16 = 1;
 const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
 const IN6_ADDR_GEN_MODE_NONE: u8 = 1;
 const FRA_FWMARK: u16 = 10;
 const FR_ACT_TO_TBL: u8 = 1;
 
 /// A routing socket, which stays with the network namespace that it was opened in.
-pub struct Netlink(OwnedFd);
+pub struct Netlink(pub OwnedFd);
 
 /// One end of a veth pair.
-pub struct End {
-    pub name: &'static str,
+pub struct End<'a> {
+    pub name: &'a str,
     pub index: u32,
 }
 
@@ -45,19 +53,13 @@ impl Netlink {
     }
 
     /// Makes a veth pair, with its `far` end in `namespace`.
-    pub fn add_pair(
-        &self,
-        near: &End,
-        far: &End,
-        namespace: BorrowedFd,
-        mtu: u32,
-    ) -> io::Result<()> {
+    pub fn add_pair(&self, near: &End, far: &End, namespace: BorrowedFd) -> io::Result<()> {
         let describe = |end: &End| {
             [
                 link_header(end.index, libc::IFF_NOARP, libc::IFF_NOARP | libc::IFF_MULTICAST),
                 attribute(libc::IFLA_IFNAME, &[end.name.as_bytes(), b"\0"].concat()),
                 attribute(libc::IFLA_ADDRESS, &HARDWARE),
-                attribute(libc::IFLA_MTU, &mtu.to_ne_bytes()),
+                attribute(libc::IFLA_MTU, &MTU.to_ne_bytes()),
                 // Otherwise there is a queue for each processor.
                 attribute(libc::IFLA_NUM_TX_QUEUES, &1u32.to_ne_bytes()),
                 attribute(libc::IFLA_NUM_RX_QUEUES, &1u32.to_ne_bytes()),
@@ -86,6 +88,14 @@ impl Netlink {
     pub fn keep_quiet(&self, index: u32) -> io::Result<()> {
         let mode = attribute(IFLA_INET6_ADDR_GEN_MODE, &[IN6_ADDR_GEN_MODE_NONE]);
         let settings = attribute(libc::IFLA_AF_SPEC, &attribute(libc::AF_INET6 as u16, &mode));
+        self.request(libc::RTM_SETLINK, 0, &[link_header(index, 0, 0), settings])
+    }
+
+    /// Keeps what comes in by a device from going out by another. A new namespace inherits the host's setting.
+    pub fn forward_nothing(&self, index: u32) -> io::Result<()> {
+        let off = attribute(IPV4_DEVCONF_FORWARDING, &0u32.to_ne_bytes());
+        let ipv4 = attribute(libc::AF_INET as u16, &attribute(IFLA_INET_CONF, &off));
+        let settings = attribute(libc::IFLA_AF_SPEC, &ipv4);
         self.request(libc::RTM_SETLINK, 0, &[link_header(index, 0, 0), settings])
     }
 
@@ -136,7 +146,10 @@ impl Netlink {
         let flags = (flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16;
         let message =
             [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body];
-        rustix::net::send(&self.0, &message.concat(), SendFlags::empty())?;
+        // With an address, the kernel asks only for the sender's privilege, and not also for that of whoever
+        // opened the socket.
+        let kernel = SocketAddrNetlink::new(0, 0);
+        rustix::net::sendto(&self.0, &message.concat(), SendFlags::empty(), &kernel)?;
         loop {
             // The rest of each reply is cut off.
             let mut reply = [0; HEADER + 4];

@@ -1,0 +1,34 @@
+"""Stores a group that has stopped, and its build's steps. As root: `store_format.py FOLDER`."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import sandboxer
+
+COMPOSE = """
+services:
+  a: &service {build: {network: none}, volumes: [shared:/shared]}
+  b: *service
+volumes: {shared: }
+"""
+
+if socket.gethostname() != "sample":
+    again = ["sh", "-c", 'hostname sample && exec "$@"', "sh", sys.executable, *sys.argv]
+    os.execvp("unshare", ["unshare", "--uts", *again])
+
+with tempfile.TemporaryDirectory() as scratch:
+    context = Path(scratch, "context")
+    context.mkdir()
+    (context / "Dockerfile").write_text("FROM scratch\nCOPY compose.yaml /\n")
+    (context / "compose.yaml").write_text(COMPOSE)
+    group = sandboxer.Group.up(context, name="stored", state_dir=Path(scratch, "state"))
+    group["a"].write_file("/shared/work", "kept")
+    for sandbox in group.values():
+        sandbox.stop()
+    options = ["--xattrs", "--numeric-owner", "--exclude=*.sock", "--exclude=guests", "-C", scratch]
+    file = Path(sys.argv[1], "group.tar.gz")
+    subprocess.run(["tar", "-czf", file, *options, "context", "state"], check=True)
