@@ -54,6 +54,11 @@ typedef struct sandboxer_changes sandboxer_changes;
 typedef struct sandboxer_error sandboxer_error;
 
 /**
+ * A handle on the services of a compose file. Freeing it stops nothing.
+ */
+typedef struct sandboxer_group sandboxer_group;
+
+/**
  * A port on the host's 127.0.0.1 that leads to one inside.
  */
 typedef struct sandboxer_port_forward sandboxer_port_forward;
@@ -480,6 +485,50 @@ int sandboxer_frames_parse(const char *frame,
                            sandboxer_error **error);
 
 /**
+ * Brings up a group, whole or not at all. `files` is a JSON list of the paths of compose files, which are merged.
+ * `cancel` may be NULL.
+ *
+ * Options: "name", "project_dir", "env" (values for the files' variables), "profile", "overrides", "ttl",
+ * "identity", "detach", "state_dir".
+ */
+int sandboxer_group_up(const char *files,
+                       const char *options,
+                       const sandboxer_cancel *cancel,
+                       sandboxer_group **group,
+                       sandboxer_error **error);
+
+/**
+ * Gives a handle on an existing group, by its id or by its name in the identity's project.
+ * Options: "identity", "state_dir".
+ */
+int sandboxer_group_attach(const char *group_id,
+                           const char *options,
+                           sandboxer_group **group,
+                           sandboxer_error **error);
+
+/**
+ * Gives a new handle on the sandbox of one service.
+ */
+int sandboxer_group_service(const sandboxer_group *group,
+                            const char *name,
+                            sandboxer_sandbox **sandbox,
+                            sandboxer_error **error);
+
+/**
+ * Gives the group's status, as JSON: "group_id", "name", "services" and "warnings".
+ */
+int sandboxer_group_status(const sandboxer_group *group,
+                           sandboxer_buffer **status,
+                           sandboxer_error **error);
+
+/**
+ * Destroys every service, and the group's volumes. It can be repeated.
+ */
+int sandboxer_group_down(const sandboxer_group *group, sandboxer_error **error);
+
+void sandboxer_group_free(sandboxer_group *group);
+
+/**
  * Gives every image that the namespace backend has, oldest first, as a JSON list. Each has "digest",
  * "names", "size", "added_at" and "omits". It has no options.
  */
@@ -497,6 +546,17 @@ int sandboxer_broker_pull_image(const sandboxer_broker *broker,
                                 const sandboxer_cancel *cancel,
                                 sandboxer_buffer **image,
                                 sandboxer_error **error);
+
+/**
+ * Builds the image of the Dockerfile in the folder `context`. Options: "dockerfile", "target", "args", "name",
+ * "network", "no_cache", "with_secrets". `cancel` and `image` may be NULL.
+ */
+int sandboxer_broker_build_image(const sandboxer_broker *broker,
+                                 const char *context,
+                                 const char *options,
+                                 const sandboxer_cancel *cancel,
+                                 sandboxer_buffer **image,
+                                 sandboxer_error **error);
 
 /**
  * Adds the image in an OCI layout or its tar, a file from `docker save`, or the tar of a root filesystem.
@@ -669,8 +729,8 @@ void sandboxer_process_free(sandboxer_process *process);
 /**
  * Creates a sandbox. `cancel` may be NULL; a create that it cancels is undone, and is "cancelled".
  *
- * Options: "name", "profile", "repo", "snapshot", "backend", "image", "ttl", "overrides" (keys of a
- * profile), "identity" (with "actor", "project", "session_id", "run_id"), "detach",
+ * Options: "name", "profile", "repo", "snapshot", "backend", "image", "build", "ttl", "overrides" (keys of
+ * a profile), "identity" (with "actor", "project", "session_id", "run_id"), "detach",
  * "allow_unisolated", "state_dir".
  */
 int sandboxer_create(const char *options,

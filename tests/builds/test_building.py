@@ -149,8 +149,10 @@ def test_where_buildah_differs_from_docker_a_build_does_as_docker_documents(buil
         ("FROM BASE_IMAGE\n" + "USER app\n" * 1000, "may have 1000 steps"),
         ("#" * (1 << 20) + "\nFROM BASE_IMAGE\n", "larger than 1MiB"),
         ("FROM BASE_IMAGE\nENV A=a\n" + "ENV A=$A$A\n" * 99, "longer than 1MiB"),
+        ("FROM BASE_IMAGE\nENV A=a\n" + "ENV A=$A$A\n" * 19 + "LABEL a=$A\n" * 40, "16MiB in all"),
+        ("FROM BASE_IMAGE\nEXPOSE" + " 1-65535" * 9999, "may expose"),
     ],
-    ids=["steps", "size", "variables"],
+    ids=["steps", "size", "one variable", "all variables", "ports"],
 )
 def test_a_dockerfile_past_a_limit_is_refused(builds, text, cause):
     builds.write(text)

@@ -56,6 +56,8 @@ def test_a_sandbox_on_an_engine_is_built_on_its_images(builds, engine, network, 
         ("RUN exit 3", "exit 3"),
         ("ADD http://127.0.0.1:5000/v2/ /", "would give"),
         ("COPY --from=dir:/nonexistent / /", "cannot name a file"),
+        ("ONBUILD COPY --from=dir:/nonexistent / /", "cannot name a file"),
+        ("ARG A=dir:/nonexistent\nRUN --mount=from=$A,target=/a true", "must be plain text"),
     ],
 )
 def test_an_engines_build_fails_with_the_cause(builds, engine, line, cause):

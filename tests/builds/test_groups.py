@@ -70,7 +70,7 @@ networks:
 def test_a_service_is_reached_again_after_a_resume_and_a_rollback(builds):
     builds.up(f"services: {{a: {{{SERVICE}}}, b: {{{SERVICE}}}}}", "--ttl=10m")
     again = f"until {get('b')}; do usleep 50000; done"
-    builds.json("snapshot", "g-b", "--label", "first")
+    builds.json("snapshot", "g-b", "first")
     builds.json("rollback", "g-b", "first")
     assert builds.sh("a", again) == "b\n"
     builds.json("stop", "g-a", "g-b")
@@ -79,7 +79,7 @@ def test_a_service_is_reached_again_after_a_resume_and_a_rollback(builds):
     assert builds.sh("a", again) == "b\n"
 
     expiry = builds.json("set-ttl", "g-a", "2h")["expires_at"]
-    assert builds.json("status", "g-b")["expires_at"] == expiry
+    assert builds.json("get", "g-b")["expires_at"] == expiry
     builds.json("stop", "g-b")
     resumed = builds.json("resume", "g-b")["expires_at"]
     assert (datetime.fromisoformat(resumed) - datetime.fromisoformat(expiry)).seconds < 5
@@ -116,7 +116,7 @@ def test_a_command_is_started_again_as_its_policy_says(builds):
     builds.up("services: {a: {image: BASE_IMAGE, command: sleep 600, restart: always}}")
     first = builds.sh("a", "pidof sleep; killall sleep")
     assert builds.sh("a", "until pidof sleep; do usleep 20000; done") not in (first, None)
-    [running] = [it for it in builds.json("ps", "g-a") if it["running"]]
+    [running] = [it for it in builds.json("processes", "g-a") if it["running"]]
     builds.json("kill", "g-a", running["process_id"])
     assert builds.sh("a", "usleep 600000; pidof sleep") is None
 
@@ -280,16 +280,44 @@ def test_limits_are_the_files_within_the_profiles(builds):
         ("secrets: [s]}}\nsecrets: {s: {file: link", "outside its folder"),
         ("}}\ninclude: [link]\nx-a: {a: {", "outside its folder"),
         ("}}\ninclude: [compose.yaml]\nx-a: {a: {", "in a circle"),
+        ("volumes: ['./.aws:/x']", "a folder of credentials"),
+        ("env_file: .aws/credentials", "a folder of credentials"),
+        ("build: {context: sub, dockerfile: ../Linked}", "outside its folder"),
+        ("volumes: [{type: bind, source: ./missing, target: /x}]", "missing"),
         ("}, b: {image: 'oci:/tmp'", "cannot name a file"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(builds, fields, cause):
     (builds.folder / "outside").write_text("A=1")
-    for name, target in {"link": builds.folder / "outside", "up": ".."}.items():
+    builds.add(**{".aws/credentials": "A=1"})
+    for name, target in {"link": "../outside", "Linked.dockerignore": "link", "up": ".."}.items():
         (builds.context / name).symlink_to(target)
     error = builds.attempt_up(f"services: {{a: {{image: BASE_IMAGE, {fields}}}}}")["error"]
     assert cause in error["message"]
     assert builds.leftovers() == []
+
+
+def test_a_bind_hides_the_images_files_but_not_a_volume_within_it(builds):
+    builds.write(
+        "FROM BASE_IMAGE\nWORKDIR /app/web/deps\nRUN touch kept ../stale ../../stale\nWORKDIR /app"
+    )
+    builds.add(**{"src/main": "", "config/master.key": "", "config/routes": ""})
+    (builds.context / "same").symlink_to("config")
+    builds.up("""
+services:
+  app: {build: ., volumes: [./src:/app, /app/web/deps, ./config:/config]}
+  other:
+    image: BASE_IMAGE
+    network_mode: bridge
+    volumes: [{type: bind, source: ./same, target: /config}]
+""")
+    assert (
+        builds.sh("app", "touch /config/new; find . -type f | sort") == "./main\n./web/deps/kept\n"
+    )
+    assert (
+        builds.sh("other", "ls /config /sys/class/net")
+        == "/config:\nnew\nroutes\n\n/sys/class/net:\nlo\n"
+    )
 
 
 def test_the_profile_grants_a_path_outside(builds):

@@ -337,6 +337,30 @@ static void an_image_is_imported_run_committed_and_deleted(sandboxer_sandbox *pl
   sandboxer_broker_free(broker);
 }
 
+static void an_image_is_built_and_a_group_comes_up_on_it(sandboxer_sandbox *unused) {
+  sandboxer_broker *broker;
+  sandboxer_group *group;
+  sandboxer_sandbox *service;
+  sandboxer_buffer *buffer;
+  (void)unused;
+  OK(sandboxer_broker_new(NULL, &broker, &error));
+  CHECK(system("mkdir app && cd app && printf 'FROM scratch\\nCOPY . /app\\n' >Dockerfile && "
+               "echo 'services: {a: {image: localhost/built, pull_policy: never}}' >compose.yaml") == 0);
+  OK(sandboxer_broker_build_image(broker, "app", "{\"name\": \"localhost/built\"}", NULL, &buffer, &error));
+  CHECK(holds(buffer, "localhost/built:latest"));
+  OK(sandboxer_group_up("[\"app\"]", NULL, NULL, &group, &error));
+  FAILS(sandboxer_group_service(group, "b", &service, &error), "sandbox_not_found");
+  OK(sandboxer_group_service(group, "a", &service, &error));
+  OK(sandboxer_read_file(service, "/app/Dockerfile", NULL, &buffer, &error));
+  CHECK(holds(buffer, "FROM scratch"));
+  OK(sandboxer_group_down(group, &error));
+  OK(sandboxer_status(service, &buffer, &error));
+  CHECK(holds(buffer, "\"state\":\"destroyed\""));
+  sandboxer_sandbox_free(service);
+  sandboxer_group_free(group);
+  sandboxer_broker_free(broker);
+}
+
 static void a_named_sandbox_is_stopped_resumed_and_synced(sandboxer_sandbox *unused) {
   sandboxer_sandbox *created, *sandbox;
   sandboxer_broker *broker;
@@ -442,6 +466,7 @@ int main(void) {
   passed += RUN(work_is_diffed_applied_and_undone);
   passed += RUN(a_named_sandbox_is_stopped_resumed_and_synced);
   passed += RUN(an_image_is_imported_run_committed_and_deleted);
+  passed += RUN(an_image_is_built_and_a_group_comes_up_on_it);
   passed += RUN(a_member_drives_a_terminal);
   passed += RUN(the_broker_sees_a_sandbox_through_its_life);
   passed += RUN(bad_input_is_an_error_object);

@@ -81,8 +81,8 @@ class WithPeers(Registry, Podman, Docker):
         shutil.copy(self.plugin, scratch / "cli-plugins")
         # Debian's Docker comes without buildx.
         os.environ["DOCKER_BUILDKIT"] = "0"
-        os.environ["BUILDAH_ISOLATION"] = "chroot"
         storage = f"--root={scratch}/buildah --runroot={scratch}/buildah-run"
-        system.script(scratch / "bin/buildah", f'exec {self.buildah} {storage} "$@"')
+        wrapper = f'BUILDAH_ISOLATION=chroot exec {self.buildah} {storage} "$@"'
+        system.script(scratch / "bin/buildah", wrapper)
         os.environ["PATH"] = f"{scratch}/bin:{os.environ['PATH']}"
         return profile, network

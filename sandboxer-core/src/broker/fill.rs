@@ -226,7 +226,8 @@ error.message()
         Ok(())
     }
 
-    /// Whether the image has files in the workspace. If a snapshot's are to go there, it removes them.
+    /// Whether the image has files in the workspace. It removes them if a snapshot's are to go there, or those of a
+    /// service's bind.
     pub(super) async fn has_files_of_the_image(
         &self,
         guest: &Channel,
@@ -239,25 +240,49 @@ error.message()
         if is_filled || is_bare && self.record.plan.workdir == Path::new(WORKDIR) {
             return Ok(false);
         }
-        let stream = guest.request(self.record.on_workspace(FileAction::List))?;
-        let mut names = Vec::new();
-        while let Item::Message(Message::Info(entry)) = within(IDLE_TIMEOUT, stream.recv()).await? {
-            if request.restore.is_none() {
-                return Ok(true);
-            }
-            names.push(entry.name);
+        let is_bind = self.record.plan.service.is_some() && request.source.is_some();
+        if request.restore.is_none() && !is_bind {
+            let stream = guest.request(self.record.on_workspace(FileAction::List))?;
+            return Ok(matches!(
+                within(IDLE_TIMEOUT, stream.recv()).await?,
+                Item::Message(Message::Info(_))
+            ));
         }
         // A backend that has taken the copy for itself has put those there.
-        for path in names.into_iter().filter(|_| is_to_be_filled) {
-            let action = FileAction::Remove { recursive: true };
-            let stream = guest.request(Request::File(FileCall {
-                path,
-                action,
-                user: self.record.superuser(),
-            }))?;
-            within(IDLE_TIMEOUT, stream.recv_done()).await?;
+        if is_to_be_filled {
+            self.clear_workspace(guest).await?;
         }
         Ok(false)
+    }
+
+    /// A service's volumes stay, and so do the folders on the way to them.
+    async fn clear_workspace(&self, guest: &Channel) -> Result<()> {
+        let plan = &self.record.plan;
+        let own = plan.service.iter().flat_map(|service| &service.folders);
+        let kept: Vec<_> =
+            own.chain(plan.volumes().iter().map(|it| &it.target)).map(Path::new).collect();
+        let call = |path: &Path, action| {
+            let user = self.record.superuser();
+            guest.request(Request::File(FileCall { path: path.into(), action, user }))
+        };
+        let mut folders = vec![plan.workdir.clone()];
+        while let Some(folder) = folders.pop() {
+            let (stream, mut paths) = (call(&folder, FileAction::List)?, Vec::new());
+            while let Item::Message(Message::Info(entry)) =
+                within(IDLE_TIMEOUT, stream.recv()).await?
+            {
+                paths.push(folder.join(entry.name));
+            }
+            for path in paths.into_iter().filter(|path| !kept.contains(&path.as_path())) {
+                if kept.iter().any(|volume| volume.starts_with(&path)) {
+                    folders.push(path);
+                } else {
+                    let stream = call(&path, FileAction::Remove { recursive: true })?;
+                    within(IDLE_TIMEOUT, stream.recv_done()).await?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Captures the workspace before `setup`, so that an apply and a sync can tell the host's files as copied.

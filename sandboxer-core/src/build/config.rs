@@ -8,6 +8,7 @@ use crate::image::{ARCHITECTURES, DiffIds, StepRecord};
 use crate::parse_duration;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const MAX_PORTS: usize = 1 << 17;
 const HEALTH_TIMES: [(&str, &str); 4] = [
     ("interval", "Interval"),
     ("timeout", "Timeout"),
@@ -156,18 +157,16 @@ impl Draft {
                 )
             }
             Setting::Expose(words) => {
-                let ports = expand_all(words)?
-                    .join(" ")
-                    .split_whitespace()
-                    .map(ports)
-                    .collect::<Result<Vec<_>, _>>()?;
-                (
-                    "ExposedPorts",
-                    self.extended(
-                        "ExposedPorts",
-                        ports.concat().into_iter().map(|it| (it, json!({}))),
-                    ),
-                )
+                let mut all = Vec::new();
+                let known =
+                    self.document["config"]["ExposedPorts"].as_object().map_or(0, |it| it.len());
+                for word in expand_all(words)?.join(" ").split_whitespace() {
+                    all.extend(ports(word)?.into_iter().map(|it| (it, json!({}))));
+                    if known + all.len() > MAX_PORTS {
+                        return Err(format!("an image may expose {MAX_PORTS} ports"));
+                    }
+                }
+                ("ExposedPorts", self.extended("ExposedPorts", all.into_iter()))
             }
             Setting::Volume(paths) => (
                 "Volumes",

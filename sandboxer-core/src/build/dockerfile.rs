@@ -113,6 +113,13 @@ impl Dockerfile {
 }
 
 impl Step {
+    /// The steps in the text of `ONBUILD`s. They stand where `place` does.
+    pub fn parse_triggers(text: &str, place: &Step, escape: char) -> Result<Vec<Self>, Mistake> {
+        let lines = super::lines::split(text, escape)?.into_iter();
+        let lines = lines.map(|line| Line { number: place.line.number, ..line });
+        lines.map(|line| Self::parse(line, place.number, escape)).collect()
+    }
+
     pub fn parse(line: Line, number: usize, escape: char) -> Result<Self, Mistake> {
         let (flags, instruction) =
             read(&line, escape).map_err(|cause| Mistake::new(line.number, cause))?;

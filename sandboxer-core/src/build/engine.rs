@@ -8,7 +8,7 @@ use std::path::Path;
 
 use sandboxer_guest::error::Context as _;
 
-use super::dockerfile::{Dockerfile, Instruction};
+use super::dockerfile::{Dockerfile, Instruction, Setting, Step};
 use super::{Context, CreateStep, Request, Wanted, failed};
 use crate::backend::builder::{Engine, ImageBuilder};
 use crate::backend::kit::dockerfile::step_with_own_network;
@@ -144,25 +144,46 @@ async fn copy_of(context: &Context, scratch: &Path) -> Result<std::path::PathBuf
     .await
 }
 
-/// Podman takes `dir:PATH` and the like for an image.
+/// Podman takes `dir:PATH` and the like for an image, also in an `ONBUILD` of an earlier stage.
 fn must_name_no_host_file(file: &Dockerfile, build: &Build) -> Result<()> {
     let globals = super::stage::globals(file, build)?;
     for step in file.stages.iter().flat_map(|stage| [&stage.from].into_iter().chain(&stage.steps)) {
-        let mounts = step.flags.iter().filter(|(name, _)| name == "mount");
-        let mounted = mounts
-            .flat_map(|(_, fields)| fields.split(','))
-            .filter_map(|it| it.strip_prefix("from="));
-        let base = match &step.instruction {
-            Instruction::From { image, .. } => Some(image.as_str()),
-            _ => None,
-        };
-        for name in mounted.chain(step.flag("from")).chain(base) {
-            let name = globals.expand(name).map_err(failed)?;
-            if file.stage_named(&name).is_none() {
-                must_be_a_name(&name)
-                    .map_err(|error| error.because(&format!("line {}", step.line.number)))?;
+        let checked = match &step.instruction {
+            Instruction::From { image, .. } => {
+                globals.expand(image).map_err(failed).and_then(|name| must_be_plain(&name))
             }
-        }
+            Instruction::Setting(Setting::Onbuild(text)) => {
+                let triggers = Step::parse_triggers(text, step, file.escape);
+                let triggers = triggers.map_err(|mistake| failed(mistake.cause));
+                triggers.and_then(|steps| steps.iter().try_for_each(must_read_no_host_file))
+            }
+            _ => must_read_no_host_file(step),
+        };
+        checked.map_err(|error| error.because(&format!("line {}", step.line.number)))?;
     }
     Ok(())
+}
+
+fn must_read_no_host_file(step: &Step) -> Result<()> {
+    let flags = step.flags.iter();
+    let mut names = flags.flat_map(|(flag, value)| {
+        let fields = value.split(',').filter(move |_| flag == "mount");
+        // Any field could become a `from`, once an engine has taken off quotes and replaced variables.
+        let mounted = fields.filter_map(|field| match field.split_once('=') {
+            Some((key, name)) if key.eq_ignore_ascii_case("from") => Some(name),
+            Some((key, _)) if key.chars().all(|c| c.is_ascii_alphabetic()) => None,
+            _ => Some(field),
+        });
+        mounted.chain((flag == "from").then_some(value.as_str()))
+    });
+    names.try_for_each(|name| match name.contains(['$', '"', '\'', '\\']) {
+        true => Err(failed(format!("{name:?} must be plain text for an engine's builder"))
+            .with_hint("give the image a stage of its own, as in `FROM $IMAGE AS name`")),
+        false => must_be_plain(name),
+    })
+}
+
+/// A stage's name has neither of these.
+fn must_be_plain(name: &str) -> Result<()> {
+    if name.contains([':', '/']) { must_be_a_name(name) } else { Ok(()) }
 }

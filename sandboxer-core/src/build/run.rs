@@ -141,6 +141,7 @@ impl Builder<'_> {
         profile.image = Some(work.image().to_string());
         profile.pull = Pull::Never;
         profile.ids = own.ids;
+        profile.limits = own.limits.clone();
         profile.user = run.user.clone();
         (profile.ttl, profile.max_ttl) = (TIME_LIMIT, TIME_LIMIT);
         profile.exec.deny_env.clear();

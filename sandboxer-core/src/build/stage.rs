@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::config::Draft;
 use super::dockerfile::{Dockerfile, Instruction, Pair, Step};
 use super::words::Scope;
-use super::{Builder, failed, lines};
+use super::{Builder, failed};
 use crate::image::{ARCHITECTURES, DiffIds, StepRecord, StepWork};
 use crate::model::printable;
 use crate::profile::Build;
@@ -26,7 +26,7 @@ pub struct Current {
 impl Current {
     /// An `ENV` hides an `ARG` of its name.
     pub fn scope(&self) -> Scope {
-        Scope { variables: [self.args.variables.clone(), self.draft.env()].concat(), ..self.args }
+        self.args.with([self.args.variables.clone(), self.draft.env()].concat())
     }
 }
 
@@ -44,7 +44,7 @@ pub fn globals(file: &Dockerfile, build: &Build) -> Result<Scope> {
         [("PLATFORM", &*platform), ("OS", "linux"), ("ARCH", architecture), ("VARIANT", "")];
     let facts = ["BUILD", "TARGET"]
         .map(|side| facts.map(|(name, value)| (format!("{side}{name}"), value.into())));
-    let mut globals = Scope { escape: file.escape, variables: facts.concat() };
+    let mut globals = Scope::new(file.escape, facts.concat());
     for step in &file.globals {
         if let Instruction::Arg(pairs) = &step.instruction {
             declare(pairs, build, &globals.clone(), &mut globals, &[])
@@ -63,7 +63,7 @@ fn declare(
     env: &[(String, String)],
 ) -> Result<()> {
     for (name, default) in pairs {
-        let scope = Scope { variables: [&args.variables, env].concat(), ..*args };
+        let scope = args.with([&args.variables, env].concat());
         let default =
             default.as_deref().map(|text| scope.expand(text)).transpose().map_err(failed)?;
         let value = build.args.get(name).cloned().or(default).or(globals.get(name).map(Into::into));
@@ -110,7 +110,7 @@ impl Builder<'_> {
             return self.stage(earlier).await;
         }
         self.announce(from, false);
-        Ok((self.image(&image).await?, Scope { variables: Vec::new(), ..self.globals }))
+        Ok((self.image(&image).await?, self.globals.with(Vec::new())))
     }
 
     async fn image(&self, name: &str) -> Result<Draft> {
@@ -136,12 +136,7 @@ impl Builder<'_> {
 
     /// The steps that the base image's `ONBUILD`s add. They stand on the line of the `FROM`.
     fn triggers(&self, from: &Step, texts: Vec<String>) -> Result<Vec<Step>> {
-        let escape = self.file.escape;
-        let steps = lines::split(&texts.join("\n"), escape).and_then(|lines| {
-            let lines =
-                lines.into_iter().map(|line| lines::Line { number: from.line.number, ..line });
-            lines.map(|line| Step::parse(line, from.number, escape)).collect()
-        });
+        let steps = Step::parse_triggers(&texts.join("\n"), from, self.file.escape);
         steps.map_err(|mistake| {
             self.at(from, failed(format!("an ONBUILD of the image: {}", mistake.cause)))
         })

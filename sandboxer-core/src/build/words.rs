@@ -2,11 +2,14 @@
 
 use std::iter::Peekable;
 use std::str::Chars;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use wildcard::Wildcard;
 
 /// `ENV A=$A$A`, again and again, would fill the memory.
 const MAX_LENGTH: usize = 1 << 20;
+const MAX_REPLACED: usize = 16 << 20;
 const MAX_NESTING: usize = 32;
 /// Matching a pattern tries each part of the value.
 const MAX_MATCHED: usize = 1 << 10;
@@ -33,9 +36,28 @@ pub fn split(text: &str, escape: char) -> Vec<&str> {
 pub struct Scope {
     pub escape: char,
     pub variables: Vec<(String, String)>,
+    /// The bytes that variables have been replaced with, in the whole build.
+    spent: Arc<AtomicUsize>,
 }
 
 impl Scope {
+    /// The first scope of a build.
+    pub fn new(escape: char, variables: Vec<(String, String)>) -> Self {
+        Self { escape, variables, spent: Arc::default() }
+    }
+
+    /// Another scope of the same build.
+    pub fn with(&self, variables: Vec<(String, String)>) -> Self {
+        Self { escape: self.escape, variables, spent: self.spent.clone() }
+    }
+
+    fn spend(&self, text: String) -> Result<String, String> {
+        match self.spent.fetch_add(text.len(), Ordering::Relaxed) + text.len() {
+            ..=MAX_REPLACED => Ok(text),
+            _ => Err("the variables expand to more than 16MiB in all".into()),
+        }
+    }
+
     pub fn get(&self, name: &str) -> Option<&str> {
         self.variables.iter().rfind(|(known, _)| known == name).map(|(_, value)| value.as_str())
     }
@@ -70,7 +92,7 @@ impl Reader<'_> {
                 _ if quote == Some(c) => quote = None,
                 (Some('\''), _) => text.push(c),
                 (None, '"' | '\'') if self.has_quotes => quote = Some(c),
-                (_, '$') => text += &self.variable()?,
+                (_, '$') => text += &self.scope.spend(self.variable()?)?,
                 (None, _) if c == escape => text.extend(self.rest.next()),
                 (Some(_), _) if c == escape => {
                     text.push(
@@ -170,7 +192,7 @@ fn edit(
 #[test]
 fn words_expand_as_in_docker() {
     let variables = [("A", "foobarbar"), ("EMPTY", "")].map(|(k, v)| (k.into(), v.into())).into();
-    let scope = Scope { escape: '\\', variables };
+    let scope = Scope::new('\\', variables);
     for (word, expected) in [
         (r#"$A/${A}x$NONE$"#, "foobarbar/foobarbarx$"),
         (r#"'$A' "$A \$ \n" \$A\ "#, r"$A foobarbar $ \n $A "),

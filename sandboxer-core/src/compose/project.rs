@@ -12,6 +12,7 @@ use super::merge::merge;
 use super::variables::{Interpolation, Variables};
 use super::vetting::{Runner, Vetting};
 use super::{FILES, MAX_FILE, entries, items, mistake, text_of, yaml};
+use crate::workspace::is_credential;
 use crate::{Error, ErrorCode, Result};
 
 /// How many files may be read, which also ends a circle of `include`s.
@@ -151,6 +152,10 @@ impl Reader<'_> {
         let bytes = self.bytes(path)?;
         let read = yaml::parse(&bytes).and_then(|mut document| {
             self.spend(&document)?;
+            // What it wraps would be merged without having been read.
+            if [yaml::OVERRIDE, yaml::RESET].iter().any(|tag| document.get(tag).is_some()) {
+                return Err(mistake("a whole file cannot have `!override` or `!reset`"));
+            }
             self.interpolation.apply(&mut document, variables).map(|()| document)
         });
         let mut document = read.map_err(|error| error.because(&path.display().to_string()))?;
@@ -186,10 +191,14 @@ impl Reader<'_> {
     /// Follows the links on the way, as far as the path exists.
     fn must_be_inside(&self, path: &Path) -> Result<()> {
         let real = path.ancestors().find_map(|part| part.canonicalize().ok());
-        match real.is_some_and(|real| real.starts_with(self.vetting.workspace)) {
-            true => Ok(()),
-            false => self.vetting.host_path(format!("a path outside its folder: {path:?}")),
-        }
+        let below = real.as_ref().and_then(|real| real.strip_prefix(self.vetting.workspace).ok());
+        let place = match below {
+            None => "outside its folder",
+            // A copy leaves such a folder out, which it cannot do if it starts there.
+            Some(below) if is_credential(below, true) => "in a folder of credentials",
+            Some(_) => return Ok(()),
+        };
+        self.vetting.host_path(format!("a path {place}: {path:?}"))
     }
 
     fn read_variables(&mut self, path: &Path, outer: &Variables) -> Result<Variables> {

@@ -286,9 +286,16 @@ impl<'a> Vetting<'a> {
         }
         let mut context = build.get("context").cloned().unwrap_or(".".into());
         let folder = self.path(&mut context, self.base)?.unwrap_or_default();
-        self.path(&mut build.get("dockerfile").cloned().unwrap_or("Dockerfile".into()), &folder)?;
+        let mut dockerfile = build.get("dockerfile").cloned().unwrap_or("Dockerfile".into());
+        let vetted = self.path(&mut dockerfile, &folder)?;
         build["context"] = context;
         let is_for_a_group = self.is_for_a_group();
+        // Past a link, `..` would lead elsewhere than to what was vetted.
+        if let Some(path) = vetted.filter(|_| is_for_a_group && build.get("dockerfile").is_some()) {
+            self.paths.push(format!("{}.dockerignore", path.display()).into());
+            build["dockerfile"] =
+                path.strip_prefix(&folder).unwrap_or(&path).to_string_lossy().into();
+        }
         entries(build)
             .filter(|(key, _)| {
                 !(is_one_of(HARMLESS_IN_A_BUILD, key) || is_for_a_group && *key == "network")

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use sandboxer_guest::error::Context;
 
 use super::fields::{self, Fields};
 use crate::compose::absolute;
@@ -24,10 +27,7 @@ pub struct Mount {
 #[derive(Clone, PartialEq)]
 pub enum Source {
     Volume(String),
-    Bind {
-        path: PathBuf,
-        may_be_missing: bool,
-    },
+    Bind(PathBuf),
     /// A config or a secret.
     File {
         content: Content,
@@ -43,7 +43,8 @@ pub enum Source {
 #[derive(Clone, PartialEq)]
 pub enum Content {
     Path(PathBuf),
-    Text(String),
+    /// Many services may have the same one.
+    Text(Arc<str>),
 }
 
 /// What the top of the file defines.
@@ -65,7 +66,7 @@ impl Sources {
             for (name, mut fields) in top.tables(section)? {
                 let content = match fields.text("file")? {
                     Some(path) => Content::Path(path.into()),
-                    None => Content::Text(fields.text("content")?.unwrap_or_default()),
+                    None => Content::Text(fields.text("content")?.unwrap_or_default().into()),
                 };
                 fields.finish()?;
                 sources.files.insert((section, name), content);
@@ -103,10 +104,8 @@ pub fn read(service: &str, fields: &mut Fields, sources: &Sources) -> Result<Vec
         }
     }
     if mounts.len() > MAX_MOUNTS {
-        return Err(Error::new(
-            ErrorCode::TooLarge,
-            format!("a service may have {MAX_MOUNTS} mounts"),
-        ));
+        let message = format!("a service may have {MAX_MOUNTS} mounts");
+        return Err(Error::new(ErrorCode::TooLarge, message));
     }
     let is_reserved =
         |target: &str| target == "/" || RESERVED.iter().any(|it| Path::new(target).starts_with(it));
@@ -128,10 +127,15 @@ fn read_volume(service: &str, mut fields: Fields, sources: &Sources) -> Result<M
     let kind = fields.required("type")?;
     let mut options = fields.table(&kind)?;
     let source = match (kind.as_str(), fields.text("source")?) {
-        ("bind", Some(path)) => Source::Bind {
-            path: path.into(),
-            may_be_missing: options.flag("create_host_path")?.unwrap_or_default(),
-        },
+        ("bind", Some(path)) => {
+            let may_be_missing = options.flag("create_host_path")?.unwrap_or_default();
+            match Path::new(&path).canonicalize() {
+                Err(error) if may_be_missing && error.kind() == std::io::ErrorKind::NotFound => {
+                    Source::Bind(path.into())
+                }
+                real => Source::Bind(real.context(|| format!("cannot read {path:?}"))?),
+            }
+        }
         ("tmpfs", _) => Source::Tmpfs {
             size: options.size("size")?,
             mode: options.mode("mode")?.unwrap_or(0o1777),

@@ -11,6 +11,8 @@ use crate::compose::mistake;
 use crate::{Error, ErrorCode, Result};
 
 const DEFAULT: &str = "default";
+/// The network of `network_mode: bridge`, which is not the project's own.
+const BRIDGE: &str = "(bridge)";
 const MAX_NETWORKS: usize = 64;
 /// The kernel's limit.
 const MAX_HOSTNAME: usize = 64;
@@ -59,6 +61,7 @@ impl Network {
         } else if tables.iter().all(|(name, _)| name != DEFAULT) {
             tables.push((DEFAULT.into(), top.table("networks")?));
         }
+        tables.push((BRIDGE.into(), top.table("networks")?));
         let mut networks = Vec::new();
         for ((name, mut fields), number) in tables.into_iter().zip(0..) {
             fields.skip(&["attachable", "driver"]);
@@ -106,9 +109,8 @@ impl Networking {
             Some(_) if !tables.is_empty() => {
                 return Err(fields.wrong("networks", "it cannot stand beside `network_mode`"));
             }
-            None | Some("bridge" | DEFAULT) if tables.is_empty() => {
-                tables.push((DEFAULT.into(), fields.table("networks")?))
-            }
+            None if tables.is_empty() => tables.push((DEFAULT.into(), fields.table("networks")?)),
+            Some("bridge" | DEFAULT) => tables.push((BRIDGE.into(), fields.table("networks")?)),
             None | Some("none" | "host") => {}
             Some(other) => return Err(fields.refuse("network_mode", other)),
         }

@@ -80,13 +80,11 @@ impl<'a> Volumes<'a> {
                 storage.folders.push(target.clone());
                 return Ok(());
             }
-            Source::Bind { path, .. }
-                if is_own && path.is_dir() && image.workdir == Path::new(target) =>
-            {
+            Source::Bind(path) if is_own && path.is_dir() && image.workdir == Path::new(target) => {
                 storage.repo = Some(path.clone());
                 return Ok(());
             }
-            Source::Bind { path, .. } if *is_writable => {
+            Source::Bind(path) if *is_writable => {
                 made.written_copies.insert(path);
                 if !image.runs_as_root && !path.is_file() && !made.with_owner.contains(&source) {
                     made.with_owner.push(source);
@@ -130,12 +128,8 @@ impl<'a> Volumes<'a> {
         let volume =
             VolumeFolder::at(self.store, self.group.volume(made.sources.len()), &self.intake.ids)?;
         match source {
-            Source::Bind { path, may_be_missing: true } if !path.exists() => {
-                volume.leave_empty(None, 0o755).await?
-            }
-            Source::Bind { path, .. } => {
-                self.copy(path, Placement::default(), &volume, made).await?
-            }
+            Source::Bind(path) if !path.exists() => volume.leave_empty(None, 0o755).await?,
+            Source::Bind(path) => self.copy(path, Placement::default(), &volume, made).await?,
             Source::File { content, owner, mode } => {
                 let placement = Placement {
                     owner: Some(owner.clone()),
@@ -145,7 +139,8 @@ impl<'a> Volumes<'a> {
                 match content {
                     Content::Path(path) => self.copy(path, placement, &volume, made).await?,
                     Content::Text(text) => {
-                        let wanted = Wanted::Text { name: "content".into(), text: text.clone() };
+                        let wanted =
+                            Wanted::Text { name: "content".into(), text: text.to_string() };
                         fill(
                             &volume,
                             &Context::of(self.group.path(), "", None)?,

@@ -117,12 +117,16 @@ impl Sandbox {
         listener: Listener,
     ) -> Result<String> {
         let sandbox = self.clone();
-        let storage = storage.clone();
+        let (filled, storage) = (storage, storage.clone());
         let options = Options { listener, is_for_a_fork: true, ..Options::default() };
         let saved = settle(self.local().abandoned.clone(), |cancel| async move {
             sandbox.fill(&storage, &options, &cancel).await
         });
-        saved.await?;
+        let record = saved.await?;
+        // The fork is told what it lacks.
+        if !record.snapshot.omits.is_empty() {
+            filled.write(&record, Durability::Unsynced)?;
+        }
         Ok(self.0.folder.read()?.backend)
     }
 

@@ -10,7 +10,11 @@ const TEMPLATES: [&str; 10] = [
 
 /// Whether the relative `path` is a credential or lies in a folder of them, by its name alone.
 pub fn is_credential(path: &Path, is_folder: bool) -> bool {
-    let mut parent = "";
+    is_credential_in("", path, is_folder)
+}
+
+/// The same for a path that starts in a folder of the name `parent`.
+pub fn is_credential_in<'a>(mut parent: &'a str, path: &'a Path, is_folder: bool) -> bool {
     let mut names = path.iter().map(|name| name.to_str().unwrap_or_default()).peekable();
     while let Some(name) = names.next() {
         // What a package manager has unpacked was published, and its tests may need it.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ignore::gitignore::Gitignore;
 
-use super::credentials::is_credential;
+use super::credentials::is_credential_in;
 use super::git::repositories::{self, Repositories};
 use super::git::secrets::GitFile;
 use crate::{SandboxId, state};
@@ -44,7 +44,7 @@ impl Screen {
         is_folder: bool,
         repositories: &mut Repositories,
     ) -> Option<&'p Path> {
-        let name = if is_credential(path, is_folder) || self.is_hidden_in_home(path) {
+        let name = if self.is_credential(path, is_folder) || self.is_hidden_in_home(path) {
             Some(path)
         } else {
             self.state_dir_of(path)
@@ -56,6 +56,12 @@ impl Screen {
             self.note_git_file(path, kind, repositories);
         }
         None
+    }
+
+    /// Some are told by the name of their folder, as `config/master.key` is, and that may be the root.
+    fn is_credential(&self, path: &Path, is_folder: bool) -> bool {
+        let root = self.root.file_name().and_then(|name| name.to_str());
+        is_credential_in(root.unwrap_or_default(), path, is_folder)
     }
 
     /// Any program may keep a login in a home folder's hidden entries, so no list would do.

@@ -21,6 +21,7 @@ use crate::error::{Context, Fault, FaultKind};
 use crate::sys;
 use crate::tree::{self, MAX_DEPTH};
 
+const MAX_MATCHES: usize = 100_000;
 pub(super) const FILES: &str = "files";
 /// Where that tar has the contents of the sources that are folders.
 pub const TREES: &str = "trees";
@@ -97,6 +98,11 @@ impl<'a> Selection<'a> {
                     let names = names_in(&parts).context(action)?.into_iter();
                     let names = names.filter(|name| sys::matches_pattern(step, name));
                     matched.extend(names.map(|name| folder.join(name)));
+                }
+                // With links to `.`, each step of a pattern multiplies the matches.
+                if matched.len() > MAX_MATCHES {
+                    let message = format!("{pattern:?} matches more than {MAX_MATCHES} paths");
+                    return Err(Fault::new(FaultKind::TooLarge, message));
                 }
             }
             named = matched;

@@ -181,20 +181,13 @@ impl Unpacker {
             return self.white_out(parent, (name != OPAQUE).then_some(hidden)).context(action);
         }
         let path = self.make_parent(parent).context(action)?.join(name);
-        self.remember(&path);
+        self.remember(&path)?;
         self.make(entry, &path, metadata, "".as_ref()).map_err(|error| {
             match error.downcast::<Fault>() {
                 Ok(fault) => fault,
                 Err(error) => Fault::os(action(), error),
             }
-        })?;
-        if self.remembered > MAX_REMEMBERED {
-            return Err(Fault::new(
-                FaultKind::TooLarge,
-                "the names in a layer take more than 1GiB",
-            ));
-        }
-        Ok(())
+        })
     }
 
     /// `top` is the folder that the names in the tar start at.
@@ -322,7 +315,7 @@ impl Unpacker {
         }
     }
 
-    fn remember(&mut self, path: &Path) {
+    fn remember(&mut self, path: &Path) -> Result<(), Fault> {
         let mut is_parent = false;
         for path in path.ancestors() {
             if !self.written.insert(path.into()) {
@@ -333,6 +326,10 @@ impl Unpacker {
             is_parent = true;
             // Once for `written`, and once for `folders` or `devices`.
             self.remembered += 2 * path.as_os_str().len();
+        }
+        match self.remembered {
+            ..=MAX_REMEMBERED => Ok(()),
+            _ => Err(Fault::new(FaultKind::TooLarge, "the names in a layer take more than 1GiB")),
         }
     }
 

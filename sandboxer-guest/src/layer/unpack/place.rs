@@ -88,7 +88,7 @@ impl Placer<'_> {
             (false, Some(true)) => return Err(Fault::os(action(), Errno::ISDIR)),
             _ => {}
         }
-        self.unpacker.remember(&path);
+        self.unpacker.remember(&path)?;
         let made = self.unpacker.make(entry, &path, metadata, &self.to);
         made.map_err(|error| error.downcast().unwrap_or_else(|error| Fault::os(action(), error)))
     }
