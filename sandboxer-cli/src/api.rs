@@ -146,7 +146,14 @@ fn workdir() -> String {
 
 inside! {
     /// A file to read.
-    ReadRequest { pub path: String, pub user: Option<String>, }
+    ReadRequest {
+        pub path: String,
+        /// The byte to start at.
+        pub offset: Option<u64>,
+        /// The most bytes to read.
+        pub length: Option<u64>,
+        pub user: Option<String>,
+    }
 }
 
 inside! {

@@ -41,6 +41,7 @@ macro_rules! held {
 
 held! {
     Exec: ExecOptions,
+    OpenShell: ExecOptions,
     Spawn: SpawnOptions,
     ReadFile: ReadFileOptions,
     WriteFile: WriteFileOptions,
@@ -108,6 +109,13 @@ options! {
         /// Takes the label from any snapshot that has it.
         pub replace: bool,
     }
+}
+
+/// A shell's run as the exec that it is. Of `options`, a run has only its limits and `merge_stderr`.
+pub fn run_as_exec(crate::Run(mut exec): crate::Run, options: ExecOptions) -> crate::Exec {
+    let ExecOptions { timeout, max_output, merge_stderr, .. } = options;
+    exec.options = ExecOptions { timeout, max_output, merge_stderr, ..exec.options };
+    exec
 }
 
 /// Whether a sandbox's diff would show anything, for a listing. It writes nothing to the audit log.

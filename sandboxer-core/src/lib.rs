@@ -72,9 +72,10 @@ pub use model::{
     build_reachability_report, parse_duration, parse_size,
 };
 pub use sandbox::{
-    Chunk, Compare, Exec, Fetch, FileInfo, FileKind, Forward, Grant, ListDir, OpenForward, Process,
-    ProcessInfo, Read, ReadFile, Remove, Resume, Rollback, Sandbox, SetNetwork, Spawn, Stat,
-    SyncRepo, SyncReport, TakeSnapshot, Transfer, TransferReport, Wait, WriteFile,
+    Chunk, Compare, Exec, Fetch, FileInfo, FileKind, Forward, Grant, ListDir, OpenForward,
+    OpenShell, Process, ProcessInfo, Read, ReadFile, Remove, Resume, Rollback, Run, Sandbox,
+    SetNetwork, Shell, Spawn, Stat, SyncRepo, SyncReport, TakeSnapshot, Transfer, TransferReport,
+    Wait, WriteFile,
 };
 /// For overrides, and the other places that take any JSON.
 pub use serde_json;

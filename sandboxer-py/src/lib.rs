@@ -16,6 +16,7 @@ mod options;
 mod outcome;
 mod process;
 mod sandbox;
+mod shell;
 
 use pyo3::prelude::*;
 
@@ -29,7 +30,7 @@ mod _native {
     use super::{
         broker::Broker, call::Call, diff::Diff, frames::data_frame, frames::parse_frame,
         frames::resize_frame, group::Group, log::take_log, process::Forward, process::Process,
-        sandbox::Sandbox,
+        sandbox::Sandbox, shell::Shell,
     };
 
     #[pymodule_export]

@@ -3,8 +3,8 @@
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use sandboxer_core::embed::{WithOptions, chunks_to};
-use sandboxer_core::frames;
 use sandboxer_core::options::{DiffOptions, ForkOptions, Seconds};
+use sandboxer_core::{Exec, frames};
 
 use crate::argument::{self, Any};
 use crate::call::{Call, Link, deliver};
@@ -12,6 +12,7 @@ use crate::diff::Diff;
 use crate::options::{self, Keywords};
 use crate::outcome::{Outcome, raise};
 use crate::process::{Forward, Process};
+use crate::shell::Shell;
 
 #[pyclass(frozen, module = "sandboxer._native")]
 pub struct Sandbox(pub sandboxer_core::Sandbox);
@@ -38,6 +39,18 @@ impl Sandbox {
     {
         Call::run(py, work(self.0.clone()))
     }
+}
+
+/// `streamed` says, for stdout and for stderr, whether Python has a callback.
+pub async fn run_streamed<'a>(
+    mut exec: Exec<'a>,
+    streamed: [bool; 2],
+    link: &'a Link,
+) -> sandboxer_core::Result<Outcome> {
+    for stream in (0..2).filter(|stream| streamed[*stream]) {
+        exec = chunks_to(exec, stream, link);
+    }
+    exec.cancel_on(link.cancelled()).await.map(Outcome::exec_result)
 }
 
 #[pymethods]
@@ -87,12 +100,18 @@ impl Sandbox {
         })
     }
 
+    fn detach(&self, py: Python) -> PyResult<Call> {
+        self.call(
+            py,
+            |sandbox| async move { Ok(Outcome::record("Status", &sandbox.detach().await?)) },
+        )
+    }
+
     fn destroy(&self, py: Python) -> PyResult<Call> {
         let sandbox = self.0.clone();
         Call::start(py, |_| async move { sandbox.destroy().await.map(Outcome::none) })
     }
 
-    /// `streamed` says, for stdout and for stderr, whether Python has a callback.
     #[pyo3(signature = (argv, stdin, streamed, **options))]
     fn exec(
         &self,
@@ -111,10 +130,16 @@ impl Sandbox {
             if let Some(stdin) = stdin {
                 exec = exec.stdin(stdin);
             }
-            for stream in (0..2).filter(|stream| streamed[*stream]) {
-                exec = chunks_to(exec, stream, &*link);
-            }
-            exec.cancel_on(link.cancelled()).await.map(Outcome::exec_result)
+            run_streamed(exec, streamed, &link).await
+        })
+    }
+
+    #[pyo3(signature = (argv, **options))]
+    fn shell(&self, py: Python, argv: Any, options: Option<&Keywords>) -> PyResult<Call> {
+        let argv = argument::argv(&argv)?;
+        let options = options::parse(py, options)?;
+        self.call(py, |sandbox| async move {
+            sandbox.shell(argv).with_options(options).await.map(Shell).map(Outcome::of)
         })
     }
 
@@ -315,11 +340,22 @@ impl Sandbox {
         })
     }
 
-    fn upload(&self, py: Python, host_path: Any, path: Any) -> PyResult<Call> {
+    #[pyo3(signature = (host_path, path, **options))]
+    fn upload(
+        &self,
+        py: Python,
+        host_path: Any,
+        path: Any,
+        options: Option<&Keywords>,
+    ) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
         let host_path = argument::host_path("host_path", &host_path)?;
         let path = argument::word("path", &path)?;
         self.call(py, |sandbox| async move {
-            Ok(Outcome::record("TransferReport", &sandbox.upload(host_path, path).await?))
+            Ok(Outcome::record(
+                "TransferReport",
+                &sandbox.upload(host_path, path).with_options(options).await?,
+            ))
         })
     }
 

@@ -49,7 +49,7 @@ impl Verb {
                 copy(cx, cx.attach(target)?.upload(host_path, path)).await
             }
             Self::Pull { target, path, host_path, overwrite, max_bytes } => {
-                let options = TransferOptions { overwrite, max_bytes };
+                let options = TransferOptions { overwrite, max_bytes, user: None };
                 copy(cx, cx.attach(target)?.download(path, host_path).with_options(options)).await
             }
         }

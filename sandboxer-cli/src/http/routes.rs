@@ -117,7 +117,12 @@ async fn exec(call: Call, mut request: ExecRequest) -> Result<Executed> {
 
 async fn read(call: Call, request: ReadRequest) -> Result<Contents> {
     let sandbox = call.attach(request.identity)?;
-    let options = ReadFileOptions { max_bytes: Some(MAX_REPLY), user: request.user };
+    let options = ReadFileOptions {
+        max_bytes: Some(MAX_REPLY),
+        offset: request.offset,
+        length: request.length,
+        user: request.user,
+    };
     let read = sandbox.read_file(request.path).with_options(options).await;
     let (content, content_base64) = show(read.map_err(|error| match error.code() {
         ErrorCode::TooLarge => error.with_hint("stream it from a command such as `cat`"),

@@ -44,11 +44,18 @@ pub struct CreateRequest {
 impl CreateRequest {
     /// Whether the files in the workspace stay their owners', and are not given to the workload.
     fn keeps_owners(&self, has_files_of_the_image: bool, record: &Record) -> bool {
+        let is_as_in_docker =
+            record.plan.service.as_ref().is_some_and(|it| it.command.cwd == record.plan.workdir);
+        let user = self.profile.user.as_deref().or(record.image_user.as_deref());
+        let is_root =
+            matches!(user, Some("root" | "0")) && record.plan.workdir != Path::new(WORKDIR);
         match (&self.restore, &self.parent) {
             _ if record.plan.has_volume_in_workspace() && self.source.is_none() => true,
             (Some(Restore::Saved(_)), Some(parent)) => {
                 parent.profile.user() == self.profile.user.as_deref()
             }
+            // An image may have made an empty folder for another of its users.
+            (None, _) if self.source.is_none() && (is_as_in_docker || is_root) => true,
             (None, _) => {
                 has_files_of_the_image
                     && self.source.is_none()

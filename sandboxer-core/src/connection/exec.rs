@@ -28,6 +28,8 @@ const MAX_UPKEEP_OUTPUT: usize = 64 << 20;
 /// A command that has passed the profile's checks.
 pub struct Approved {
     pub exec: Exec,
+    /// The kept shell that is to run it.
+    pub shell: Option<u64>,
     pub max_output: usize,
     /// Whether the request or the profile named `max_output`.
     pub is_cap_chosen: bool,
@@ -87,10 +89,13 @@ pub async fn run(
     longest_wait: Duration,
     has_expired: impl Future<Output = bool>,
 ) -> Result<ExecResult> {
-    let Approved { exec, max_output, is_cap_chosen } = command;
+    let Approved { exec, shell, max_output, is_cap_chosen } = command;
     let Ends { stdin, sinks, cancel } = ends;
     let timeout = exec.timeout.unwrap_or(longest_wait);
-    let stream = channel.request(Request::Exec(exec))?;
+    let stream = channel.request(match shell {
+        Some(shell) => Request::Run(shell, exec),
+        None => Request::Exec(exec),
+    })?;
     let mut exchange = Exchange {
         stream: &stream,
         sinks,

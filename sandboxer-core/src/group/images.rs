@@ -74,8 +74,11 @@ fn request(spec: &BuildSpec, profile: &Profile) -> Request {
     let mut request = Request::new(spec.build.clone(), profile.clone());
     request.profile.pull = pull(spec.pulls.then_some(Pull::Always), profile);
     // Whoever lists what the services may reach does not mean their builds to reach all.
-    if profile.network.mode == NetworkMode::Allowlist && spec.build.network != NetworkMode::None {
-        request.build.network = NetworkMode::Allowlist;
+    let listed = Some(profile.network.mode).filter(|mode| *mode == NetworkMode::Allowlist);
+    if let Some(mode) =
+        profile.group.build_network.or(listed).filter(|_| spec.build.network != NetworkMode::None)
+    {
+        request.build.network = mode;
     }
     Request { inline: spec.inline.clone(), no_cache: spec.no_cache, ..request }
 }

@@ -149,6 +149,7 @@ fn claim_for(record: &Record, trust: Option<Trust>) -> Claim {
         wait_for_slot: profile.exec.when_busy == WhenBusy::Wait,
         deadline: profile.max_ttl.max(Duration::from_secs(24 * 3600)),
         limits: record.enforced.limits.for_kernel(),
+        polled: record.enforced.for_polling(),
         min_free_disk: record.enforced.limits.min_free_disk,
         expendable: record.enforced.isolation != "none",
         workload_user,

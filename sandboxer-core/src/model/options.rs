@@ -83,6 +83,10 @@ options! {
         #[serde(deserialize_with = "forms::size")]
         #[cfg_attr(feature = "schema", schemars(with = "Option<Size>"))]
         pub max_bytes: Option<u64>,
+        /// The byte to start at.
+        pub offset: Option<u64>,
+        /// The most bytes to read.
+        pub length: Option<u64>,
         /// The account to read as.
         pub user: Option<String>,
     }
@@ -110,6 +114,8 @@ options! {
         #[serde(deserialize_with = "forms::size")]
         #[cfg_attr(feature = "schema", schemars(with = "Option<Size>"))]
         pub max_bytes: Option<u64>,
+        /// The account to act as.
+        pub user: Option<String>,
     }
 
     /// What a diff compares.

@@ -42,6 +42,9 @@ pub struct Status {
     /// Its name in that group.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
+    /// For a service: where its command starts. Unlike `workdir`, it may be `/`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub working_dir: Option<String>,
     /// Its state.
     pub state: State,
     /// Why the sandbox is in that state, such as `creator_exited` or `host_restarted`.
@@ -161,6 +164,9 @@ pub struct Enforced {
     pub guest_protected: bool,
     /// The limits in force: the profile's, and those that hold where it names none.
     pub limits: Limits,
+    /// Those of `memory` and `cpus` that no cgroup holds. The guest holds them by polling.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub polled: Vec<String>,
     /// In an image or a machine: the users that can exist inside.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ids: Option<Ids>,
@@ -181,6 +187,19 @@ super::words! {
     }
 }
 
+impl Enforced {
+    /// The limits that are left to the guest.
+    pub(crate) fn for_polling(&self) -> sandboxer_guest::cgroup::Limits {
+        let all = self.limits.for_kernel();
+        let is_polled = |key: &str| self.polled.iter().any(|polled| polled == key);
+        sandboxer_guest::cgroup::Limits {
+            memory: all.memory.filter(|_| is_polled("memory")),
+            millicpus: all.millicpus.filter(|_| is_polled("cpus")),
+            pids: None,
+        }
+    }
+}
+
 impl Default for Enforced {
     fn default() -> Self {
         Self {
@@ -191,6 +210,7 @@ impl Default for Enforced {
             seccomp: false,
             guest_protected: false,
             limits: Limits::default(),
+            polled: Vec::new(),
             ids: None,
             image: None,
         }

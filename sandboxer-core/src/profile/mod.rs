@@ -294,6 +294,9 @@ pub struct Credentials {
 pub struct GroupPolicy {
     /// Whether it may read files outside its own folder.
     pub allow_host_paths: bool,
+    /// What its builds reach. The default is `internet`, or the allowlist if the services have one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub build_network: Option<NetworkMode>,
 }
 
 impl GroupPolicy {

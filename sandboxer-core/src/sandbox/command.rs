@@ -21,7 +21,7 @@ pub struct Command {
     pub options: ExecOptions,
 }
 
-/// The setters that `Exec` and `Spawn` share.
+/// The setters that `Exec`, `Spawn` and `OpenShell` share.
 macro_rules! setters {
     () => {
         /// Starts the command in this folder. A relative path starts at the sandbox's `workdir`.
@@ -114,9 +114,18 @@ impl Command {
         };
         Ok(Approved {
             exec,
+            shell: None,
             max_output: options.max_output.unwrap_or(policy.max_output) as usize,
             is_cap_chosen: options.max_output.is_some() || policy.max_output != DEFAULT_MAX_OUTPUT,
         })
+    }
+
+    /// The same for the text of a command, which is checked as an argument of its shell is.
+    pub fn approve_for(mut self, shell: u64, record: &Record) -> Result<Approved> {
+        self.argv.insert(0, "sh".into());
+        let mut approved = self.approve(record, false)?;
+        approved.exec.argv.remove(0);
+        Ok(Approved { shell: Some(shell), ..approved })
     }
 
     fn check_form(&self) -> Result<()> {

@@ -24,6 +24,8 @@ pub struct Exec<'a> {
     argv: Vec<OsString>,
     pub(crate) options: ExecOptions,
     ends: Ends<'a>,
+    /// The kept shell that is to run it. `argv` is then its text.
+    pub(super) shell: Option<u64>,
 }
 
 impl Sandbox {
@@ -46,7 +48,13 @@ impl Sandbox {
     /// ```
     pub fn exec(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Exec<'_> {
         let argv = argv.into_iter().map(|arg| arg.as_ref().to_owned()).collect();
-        Exec { sandbox: self, argv, options: ExecOptions::default(), ends: Ends::default() }
+        Exec {
+            sandbox: self,
+            argv,
+            options: ExecOptions::default(),
+            ends: Ends::default(),
+            shell: None,
+        }
     }
 }
 
@@ -115,13 +123,19 @@ impl<'a> Exec<'a> {
 
     #[tracing::instrument(name = "exec", skip_all, fields(sandbox = %self.sandbox.id()))]
     async fn send(self) -> Result<ExecResult> {
-        let Self { sandbox, argv, options, ends } = self;
+        let Self { sandbox, argv, options, ends, shell } = self;
         let command = Command { argv, options };
-        let pending = sandbox.0.folder.begin(command.describe(sandbox.entry("exec")))?;
+        let pending = sandbox
+            .0
+            .folder
+            .begin(command.describe(sandbox.entry(if shell.is_some() { "run" } else { "exec" })))?;
         let result = async {
             let record = sandbox.admit().await?;
             sandbox.may_name(&record, command.options.user.as_deref())?;
-            let command = command.approve(&record, ends.stdin.is_some())?;
+            let command = match shell {
+                Some(shell) => command.approve_for(shell, &record)?,
+                None => command.approve(&record, ends.stdin.is_some())?,
+            };
             let channel = sandbox.channel(&record).await?;
             let longest_wait = record.profile.max_ttl;
             let ended = exec::run(&channel, command, ends, longest_wait, sandbox.has_expired());

@@ -210,9 +210,21 @@ pub struct ReadFile<'a> {
 }
 
 impl ReadFile<'_> {
-    /// Fails with `too_large` if the file is larger than this. The default is 256 MiB.
+    /// Fails with `too_large` if there is more than this to read. The default is 256 MiB.
     pub fn max_bytes(mut self, max_bytes: u64) -> Self {
         self.options.max_bytes = Some(max_bytes);
+        self
+    }
+
+    /// Starts at this byte. Past the end of the file there is nothing to read.
+    pub fn offset(mut self, offset: u64) -> Self {
+        self.options.offset = Some(offset);
+        self
+    }
+
+    /// Reads no more than this many bytes.
+    pub fn length(mut self, length: u64) -> Self {
+        self.options.length = Some(length);
         self
     }
 
@@ -223,7 +235,8 @@ impl ReadFile<'_> {
     }
 
     async fn send(self) -> Result<Vec<u8>> {
-        let Self { sandbox, path, options: ReadFileOptions { max_bytes, user } } = self;
+        let Self { sandbox, path, options: ReadFileOptions { max_bytes, offset, length, user } } =
+            self;
         let max_bytes = max_bytes.unwrap_or(MAX_READ);
         let receive = |stream: Stream| async move {
             let mut contents = Vec::new();
@@ -235,10 +248,15 @@ impl ReadFile<'_> {
             }
             Ok(contents)
         };
-        let call = Call { path, action: FileAction::Read { max_bytes }, user };
+        let call = Call {
+            path,
+            action: FileAction::Read { max_bytes, offset: offset.unwrap_or(0), length },
+            user,
+        };
         let read = sandbox.file_call("read_file", call, receive).await;
         read.map_err(|error| match error.code() {
-            ErrorCode::TooLarge => error.with_hint("raise max_bytes, or use download"),
+            ErrorCode::TooLarge => error
+                .with_hint("read a part with offset and length, raise max_bytes, or use download"),
             _ => error,
         })
     }

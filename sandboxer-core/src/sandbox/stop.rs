@@ -1,9 +1,14 @@
-//! Stopping a sandbox, and resuming it.
+//! Stopping a sandbox, resuming it, and letting it outlive its creator.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use sandboxer_guest::wire::Request;
+
 use super::Sandbox;
+use crate::connection::{IDLE_TIMEOUT, within};
 use crate::lifecycle::Resumption;
+use crate::model::unsupported;
 use crate::{AuditEntry, Result, Status};
 
 /// A resume, from [`Sandbox::resume`]. Await it.
@@ -32,6 +37,27 @@ impl Sandbox {
     /// The result's [`unclean_stop`](Status::unclean_stop) says if it had not ended in order.
     pub fn resume(&self) -> Resume<'_> {
         Resume { sandbox: self, resumption: Resumption::default() }
+    }
+
+    /// Lets a running sandbox outlive the process that created it, until its expiry. It takes `namespace` or `bwrap`.
+    pub async fn detach(&self) -> Result<Status> {
+        self.change(self.entry("detach"), |sandbox, _| async move {
+            sandbox.must_own("detach the sandbox")?;
+            let lock = sandbox.0.folder.lock().await?;
+            let mut record = Arc::unwrap_or_clone(sandbox.admit().await?);
+            if record.creator.take().is_some() {
+                // The others have a shim, which would not hear of it.
+                if record.enforced.isolation != "namespace" {
+                    let error = unsupported(&record.backend, "detach a sandbox that runs");
+                    return Err(error.with_hint("stop it, and resume it with `detach`"));
+                }
+                let stream = sandbox.channel(&record).await?.request(Request::Detach)?;
+                within(IDLE_TIMEOUT, stream.recv_done()).await?;
+                sandbox.0.folder.write(&lock, &record)?;
+            }
+            Ok(record.status())
+        })
+        .await
     }
 
     /// The checks of a request that only the owner may make, and that needs no running sandbox.

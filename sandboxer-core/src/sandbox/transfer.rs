@@ -109,6 +109,12 @@ impl Transfer<'_> {
         self
     }
 
+    /// Writes or reads as this account, on a backend that has accounts.
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.options.user = Some(user.into());
+        self
+    }
+
     /// Reports the copy as it goes.
     pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.job.listener = Listener::new(callback);
@@ -124,13 +130,14 @@ impl Transfer<'_> {
         let entry = AuditEntry {
             path: Some(AuditEntry::text(&job.path)),
             host_path: Some(AuditEntry::text(host_path.as_ref().unwrap_or(&job.host_path))),
+            user: options.user.clone(),
             ..sandbox.entry(if job.is_upload { "upload" } else { "download" })
         };
         let moved = sandbox.change(entry, |sandbox, cancel| async move {
             job.host_path =
                 host_path.context(|| format!("cannot use {:?} on the host", job.host_path))?;
             if job.is_upload && is_link {
-                upload_link(&sandbox, job, &cancel).await.map(TransferReport::of)
+                upload_link(&sandbox, job, options.user, &cancel).await.map(TransferReport::of)
             } else if job.is_upload {
                 upload(&sandbox, job, options, &cancel).await
             } else {
@@ -155,14 +162,19 @@ async fn upload(
         files = files.without_credentials_but(&record.profile.workspace.include)?;
     }
     let left_out = files.left_out();
-    let call = Call { path, action: FileAction::Upload, user: None };
+    let call = Call { path, action: FileAction::Upload, user: options.user };
     let stream = Arc::new(cancel.or(sandbox.open(call)).await?);
     let sent = workspace::upload(files, Arc::clone(&stream), listener, options.max_bytes);
     let tally = sandbox.explained(cancel.interrupting(&stream, sent).await).await?;
     Ok(TransferReport { withheld: left_out.credentials(), ..TransferReport::of(tally) })
 }
 
-async fn upload_link(sandbox: &Sandbox, job: Job, cancel: &Cancel) -> Result<Tally> {
+async fn upload_link(
+    sandbox: &Sandbox,
+    job: Job,
+    user: Option<String>,
+    cancel: &Cancel,
+) -> Result<Tally> {
     let Job { path, host_path, .. } = job;
     refuse_sandbox_links(&host_path)?;
     let Some((folder, name)) = path.parent().zip(path.file_name()) else {
@@ -172,7 +184,7 @@ async fn upload_link(sandbox: &Sandbox, job: Job, cancel: &Cancel) -> Result<Tal
             .with_hint("add `/.` to its path to copy the folder that it leads to"));
     };
     let mut link = LoneLink::read(&host_path, name)?;
-    let call = Call { path: Path::new(".").join(folder), action: FileAction::Upload, user: None };
+    let call = Call { path: Path::new(".").join(folder), action: FileAction::Upload, user };
     let stream = Arc::new(cancel.or(sandbox.open(call)).await?);
     let never = Cancel::default();
     let sent = workspace::relayed(Arc::clone(&stream), &never, move |relay, _| {
@@ -197,7 +209,8 @@ async fn download(
 ) -> Result<Tally> {
     let Job { path, host_path, listener, .. } = job;
     let (record, channel, _lease) = cancel.or(sandbox.channel_for_reading()).await?;
-    let request = file_request(&path, FileAction::Download, None)?;
+    sandbox.may_name(&record, options.user.as_deref())?;
+    let request = file_request(&path, FileAction::Download, options.user)?;
     let base = if Pull::is_over_a_folder(&host_path) {
         cancel.or(sandbox.base(&record)).await?.file()
     } else {

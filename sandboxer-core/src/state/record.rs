@@ -271,6 +271,11 @@ impl Record {
         Status {
             sandbox_id: self.id,
             name: self.name,
+            working_dir: self
+                .plan
+                .service
+                .as_ref()
+                .map(|it| it.command.cwd.to_string_lossy().into()),
             group: self.plan.service.as_ref().map(|service| service.group.clone()),
             service: self.plan.service.map(|service| service.name),
             repo: self.source,

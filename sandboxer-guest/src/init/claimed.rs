@@ -9,6 +9,7 @@ use super::accounts::members::{Member, Members};
 use super::accounts::{Account, Accounts, prepare};
 use super::commands::background::Background;
 use super::commands::exec::{Actor, Commands};
+use super::commands::shell::Shells;
 use super::files::ownership::SharedWorkspace;
 use super::files::pending::PendingChanges;
 use super::limits::memory::Memory;
@@ -21,6 +22,7 @@ use crate::wire::Claim;
 pub struct Claimed {
     pub commands: Commands,
     pub background: Background,
+    pub shells: Shells,
     pub members: Members,
     pub granting: Mutex<()>,
     pub ports: Ports,
@@ -54,6 +56,7 @@ impl Claimed {
         Ok(Self {
             commands,
             background: Background::new(claim.background, claim.last_process),
+            shells: Shells::new(claim.background),
             members: Members::default(),
             ports: Ports::new(),
             swapping: RwLock::default(),

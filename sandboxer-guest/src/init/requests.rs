@@ -128,10 +128,14 @@ impl Guest {
         claimed: &Claimed,
         stream: &Arc<Stream>,
     ) -> Result<(), Fault> {
-        let Claimed { commands, background, .. } = claimed;
+        let Claimed { commands, background, shells, .. } = claimed;
         if matches!(
             request,
-            Request::Exec(_) | Request::Upkeep(_) | Request::Spawn(_) | Request::File(_)
+            Request::Exec(_)
+                | Request::Upkeep(_)
+                | Request::Spawn(_)
+                | Request::Run(..)
+                | Request::File(_)
         ) {
             claimed.changes.settled().await;
         }
@@ -147,6 +151,15 @@ impl Guest {
             Request::Spawn(spawn) => {
                 let actor = claimed.actor(spawn.exec.user.as_deref(), member)?;
                 background.run(commands, spawn, actor, stream).await
+            }
+            Request::Shell(exec) => {
+                let actor = claimed.actor(exec.user.as_deref(), member)?;
+                shells.keep(commands, exec, actor, stream).await
+            }
+            Request::Run(id, exec) => {
+                shells
+                    .run(commands, id, exec, member.as_ref().map(|it| it.name.as_str()), stream)
+                    .await
             }
             Request::Processes => background.list(stream).await,
             Request::Process(number, action) => {
@@ -324,7 +337,10 @@ impl Guest {
 
     async fn monitor(self: Rc<Self>) {
         if let Some(Claimed { commands, .. }) = self.claimed.get() {
-            commands.monitor.run(&commands.gate.clock, &commands.memory).await;
+            tokio::join!(
+                commands.monitor.run(&commands.gate.clock, &commands.memory),
+                commands.polled.run(&commands.gate, &commands.memory),
+            );
         }
     }
 }

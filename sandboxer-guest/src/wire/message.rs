@@ -81,6 +81,10 @@ pub enum Request {
     Listen(Listen),
     /// Lets a sandbox that is ready outlive its creator. No shim hears of it. Guest: `Done`.
     Detach,
+    /// Starts a kept shell. Guest: `Shell`. It lasts until the stream ends, or is interrupted. Guest: `Done`.
+    Shell(Exec),
+    /// As `Exec`, in that shell. The one item of `argv` is the command's text.
+    Run(u64, Exec),
 }
 
 /// A call on one path.
@@ -98,7 +102,7 @@ pub struct FileCall {
 #[allow(missing_docs)]
 pub enum FileAction {
     /// Guest: `Data`, then `Done`.
-    Read { max_bytes: u64 },
+    Read { max_bytes: u64, offset: u64, length: Option<u64> },
     /// Host: `Data`, then `Done`. Guest: `Done`.
     Write { mode: Option<u32> },
     /// Guest: `Done`.
@@ -170,6 +174,8 @@ pub struct Claim {
     pub deadline: Duration,
     /// What the sandbox is held to, so that the guest can outlast a workload that uses it all.
     pub limits: Limits,
+    /// Those of `limits` that no cgroup holds, and that the guest is to.
+    pub polled: Limits,
     /// The bytes of free disk below which it ends the commands that go on writing.
     pub min_free_disk: Option<u64>,
     /// Whether the kernel is to end its commands before other programs when memory runs out.
@@ -289,6 +295,7 @@ pub enum Message {
     KeepAlive,
     Paused,
     Resumed { after: Duration },
+    Shell(u64),
 }
 
 /// The folders in which a workload keeps its files.

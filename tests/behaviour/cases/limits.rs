@@ -4,28 +4,35 @@ use crate::harness::*;
 
 cases! {
     limits_are_reported_as_they_hold_or_refused: FineLimits,
-    running_out_of_memory_is_said_and_survived: Confinement & Limits,
+    running_out_of_memory_is_said_and_survived: Confinement & SomeLimits,
     the_guest_outlasts_many_small_processes_and_a_full_shm: FineLimits & Limits,
     a_workload_that_takes_every_process_leaves_the_guest_working: FineLimits & Limits,
-    processor_time_is_capped: Confinement & Limits,
-    limits_outlast_the_switch_of_network: Confinement & Limits & SetupNetwork,
+    processor_time_is_capped: Confinement & SomeLimits,
+    memory_that_processes_share_counts_once: Confinement & SomeLimits,
+    limits_outlast_the_switch_of_network: Confinement & SomeLimits & SetupNetwork,
     a_limit_on_disk_holds_or_is_refused: FineLimits,
 }
 
-const HOG: &str = "x = b'x' * (256 << 20)";
+const HOG: &str = "import time; x = b'x' * (256 << 20); time.sleep(0.3)";
 
 async fn limits_are_reported_as_they_hold_or_refused(t: &Fixture) -> Result<()> {
     let limits = json!({"memory": 64 << 20, "cpus": 0.5, "pids": 50});
     let created = t.create().overrides(json!({ "limits": limits })).await;
-    if !t.can(Capability::Limits) {
+    if !t.target.has(needs::SomeLimits) {
         let error = fails(created, ErrorCode::Unsupported);
         assert!(error.hint().unwrap().contains("cgroup v2"), "{error:?}");
         assert_eq!(t.leftovers(), [""; 0]);
         return Ok(());
     }
     let sandbox = created?;
-    let held = sandbox.status().await?.enforced.limits;
+    let enforced = sandbox.status().await?.enforced;
+    let held = enforced.limits;
     assert_eq!(json!({"memory": held.memory, "cpus": held.cpus, "pids": held.pids}), limits);
+    if !t.can(Capability::Limits) {
+        assert_eq!(enforced.polled, ["memory", "cpus"]);
+        return Ok(());
+    }
+    assert_eq!(enforced.polled, [""; 0]);
     let cgroups =
         format!("find /sys/fs/cgroup -type d -name '*{}*' 2>/dev/null || true", sandbox.id());
     if t.can(Capability::HostPaths) {
@@ -109,6 +116,17 @@ async fn processor_time_is_capped(t: &Fixture) -> Result<()> {
     let result =
         t.create().set("limits.cpus", "0.1").await?.exec(["python3", "-c", spin]).await?.check()?;
     assert!(result.stdout_text().trim().parse::<f64>()? < 0.15, "{result:?}");
+    Ok(())
+}
+
+async fn memory_that_processes_share_counts_once(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().set("limits.memory", "96MiB").await?;
+    let share = "import os, time\nx = b'x' * (40 << 20)\nos.fork(); os.fork(); time.sleep(0.5)";
+    sandbox.exec(["python3", "-c", share]).await?.check()?;
+    let each = "python3 -c \"import time; x = b'x' * (40 << 20); time.sleep(2)\" || echo killed";
+    let result =
+        sandbox.exec(["sh", "-c", &format!("for n in 1 2 3; do {each} & done; wait")]).await?;
+    assert!(result.stdout_text().contains("killed"), "{result:?}");
     Ok(())
 }
 

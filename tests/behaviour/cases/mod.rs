@@ -46,6 +46,7 @@ mod resuming;
 mod root_inside;
 mod settings;
 mod sharing_state;
+mod shells;
 mod snapshots;
 mod ssh;
 mod state;
@@ -99,6 +100,7 @@ pub fn on_every_backend() -> Vec<Case> {
         refusals::cases,
         resuming::cases,
         syncing::cases,
+        shells::cases,
         snapshots::cases,
         transfer::cases,
         workspace::cases,

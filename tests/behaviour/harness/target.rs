@@ -21,6 +21,8 @@ pub enum Trait {
     Confinement,
     /// It takes `limits.pids`, and a `limits.disk` is one that a write runs into.
     FineLimits,
+    /// It holds limits on memory and processors, if need be with no cgroup. `Limits` means that it has cgroups.
+    SomeLimits,
     /// A snapshot of the default kind leaves its processes running.
     LiveSnapshots,
     /// It is `namespace` with an image.
@@ -80,6 +82,9 @@ impl Target {
                     && !matches!(&*self.backend, "multipass" | "vm-packer")
             }
             Trait::FineLimits => self.has(Trait::Confinement) && self.backend != "kubernetes",
+            Trait::SomeLimits => {
+                self.has(Capability::Limits) || matches!(&*self.backend, "namespace" | "bwrap")
+            }
             Trait::ImageLayers => self.has_layers,
             Trait::Registry => {
                 self.has_layers && std::env::var_os("SANDBOXER_TEST_REGISTRY").is_some()
@@ -104,12 +109,12 @@ impl Target {
                 .create()
                 .backend(name)
                 .overrides(json!({"limits": {"memory": "64MiB", "cpus": 1, "pids": 64}}));
-            std::env::var_os("SANDBOXER_TEST_PROFILE")
+            let sandbox = std::env::var_os("SANDBOXER_TEST_PROFILE")
                 .into_iter()
                 .fold(create, Create::profile)
-                .await?
-                .destroy()
-                .await
+                .await?;
+            let has_cgroups = sandbox.status().await?.enforced.polled.is_empty();
+            sandbox.destroy().await.map(|()| has_cgroups)
         };
         let mut capabilities = diagnosis.capabilities;
         if has_layers {
@@ -118,7 +123,8 @@ impl Target {
                 .retain(|capability| ![HostPaths, BindWorkspace, Layers].contains(capability));
             capabilities.extend([Images, Accounts]);
         }
-        if std::env::var_os("SANDBOXER_TEST_LIMITS").is_none() && runtime.block_on(limited).is_err()
+        if std::env::var_os("SANDBOXER_TEST_LIMITS").is_none()
+            && !runtime.block_on(limited).unwrap_or(false)
         {
             capabilities.retain(|capability| *capability != Capability::Limits);
         }

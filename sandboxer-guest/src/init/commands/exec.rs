@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use super::environment::Environment;
 use super::output::Output;
 use super::pipe::{Reader, Writer};
+use super::shell::Turn;
 use super::slots::Slots;
 use super::start::Command;
 use super::tail::Tail;
@@ -24,6 +25,7 @@ use crate::init::accounts::Account;
 use crate::init::accounts::members::Member;
 use crate::init::limits::memory::Memory;
 use crate::init::limits::monitor::Monitor;
+use crate::init::limits::polled::Polled;
 use crate::init::processes::pause::Gate;
 use crate::init::processes::process_tree::{Marks, ProcessTree};
 use crate::init::processes::reaper::Reaper;
@@ -48,6 +50,7 @@ pub struct Commands {
     profile_env: Vec<(OsString, OsString)>,
     pub memory: Memory,
     pub monitor: Monitor,
+    pub polled: Polled,
     max_processes: Option<u64>,
     slots: Slots,
     /// For sandboxer's own commands, which neither wait for the workload's nor hold them up.
@@ -57,7 +60,7 @@ pub struct Commands {
     reaper: Rc<Reaper>,
     null: File,
     /// For the calls on pipes, where the workload may hold their locks.
-    pipe_threads: Option<Workers>,
+    pub(super) pipe_threads: Option<Workers>,
 }
 
 /// A command that has started.
@@ -74,9 +77,16 @@ pub struct Running {
 pub struct Watch {
     exit: oneshot::Receiver<Exit>,
     timeout: Option<Duration>,
-    started: Instant,
-    /// The start by the workload's clock, which leaves out pauses.
-    started_at: Duration,
+    begun: Begun,
+    /// For a command of a kept shell.
+    pub(super) turn: Option<Turn>,
+}
+
+/// How things stood just before a command started.
+pub(super) struct Begun {
+    at: Instant,
+    /// By the workload's clock, which leaves out pauses.
+    by_clock: Duration,
     oom_kills: Option<u64>,
 }
 
@@ -120,6 +130,7 @@ impl Commands {
             env,
             memory: memory.configured_by(claim),
             monitor: Monitor::new(claim),
+            polled: Polled::new(claim.polled),
             max_processes,
             slots: Slots::new(claim.slots, claim.wait_for_slot),
             upkeep_slots: Slots::new(1, true),
@@ -141,7 +152,7 @@ impl Commands {
     }
 
     pub async fn run(&self, exec: Exec, actor: Actor, stream: &Arc<Stream>) -> Result<(), Fault> {
-        self.run_in(&self.slots, exec, actor, stream).await
+        self.run_in(&self.slots, async { self.start(exec, actor, None) }, stream).await
     }
 
     pub async fn run_upkeep(
@@ -150,14 +161,14 @@ impl Commands {
         actor: Actor,
         stream: &Arc<Stream>,
     ) -> Result<(), Fault> {
-        self.run_in(&self.upkeep_slots, exec, actor, stream).await
+        self.run_in(&self.upkeep_slots, async { self.start(exec, actor, None) }, stream).await
     }
 
-    async fn run_in(
+    /// Takes one of `slots`, awaits `start`, and passes on the output until the command has ended.
+    pub(super) async fn run_in(
         &self,
         slots: &Slots,
-        exec: Exec,
-        actor: Actor,
+        start: impl Future<Output = Result<Running, Fault>>,
         stream: &Arc<Stream>,
     ) -> Result<(), Fault> {
         let Some((slot, pass)) = slots.take(&self.gate, stream).await? else {
@@ -165,8 +176,7 @@ impl Commands {
             let ended = Ended { exit: Exit::Cancelled, duration: Duration::ZERO, reached };
             return stream.send(&ended.into()).await;
         };
-        let Running { process_tree, watch, stdin, mut stdout, mut stderr, .. } =
-            self.start(exec, actor, None)?;
+        let Running { process_tree, watch, stdin, mut stdout, mut stderr, .. } = start.await?;
         drop(pass);
 
         // Neither a full window nor a full pipe can hold up the end: they are waited on apart.
@@ -222,18 +232,21 @@ impl Commands {
         let clock = &self.gate.clock;
         let exit = tokio::select! {
             biased;
-            Ok(exit) = watch.exit => self.memory.explain(exit, watch.started, watch.oom_kills),
+            Ok(exit) = watch.exit => self.memory.explain(exit, watch.begun.at, watch.begun.oom_kills),
             () = cancel => Exit::Cancelled,
             () = clock.sleep(watch.timeout.unwrap_or(Duration::MAX)) => Exit::TimedOut,
         };
-        let duration = clock.now().saturating_sub(watch.started_at);
+        let duration = clock.now().saturating_sub(watch.begun.by_clock);
         // Before its processes are ended, which frees what they took.
         let reached = match exit {
             Exit::Code(0) | Exit::Cancelled => Reached::default(),
-            _ => self.monitor.reached_since(watch.started),
+            _ => self.monitor.reached_since(watch.begun.at),
         };
         if matches!(exit, Exit::Cancelled | Exit::TimedOut) {
-            process_tree.terminate(&self.marks, clock).await;
+            match &watch.turn {
+                Some(turn) => turn.abort(process_tree, self).await,
+                None => process_tree.terminate(&self.marks, clock).await,
+            }
         }
         let exit = if self.monitor.has_ended(process_tree) { Exit::OutOfDisk } else { exit };
         Ended { exit, duration, reached }
@@ -241,7 +254,7 @@ impl Commands {
 
     /// Starts a command. With `pty`, all three of its streams are a new terminal.
     pub fn start(&self, exec: Exec, actor: Actor, pty: Option<Size>) -> Result<Running, Fault> {
-        let Actor { account, member } = actor;
+        let Actor { account, member } = actor.clone();
         if let Some(member) = &member {
             member.must_be_granted()?;
         }
@@ -281,18 +294,37 @@ impl Commands {
             Command { argv: exec.argv, cwd, env, account, max_processes: self.max_processes };
         let mark = self.marks.next();
         let program = command.program(stdio, terminal.is_some(), mark)?;
-        let started = Instant::now();
-        let started_at = self.gate.clock.now();
-        let oom_kills = self.memory.kills();
+        let begun = self.begin();
         let spawned = self.memory.expendable(program, |program| self.reaper.spawn(program));
         let (leader, exit) = spawned.map_err(|error| command.explain(error))?;
-        if let Some(member) = member {
+        let watch = self.watch(begun, exit, exec.timeout, mark, &actor);
+        let process_tree = ProcessTree { leader, mark, spares_leader: false };
+        Ok(Running { process_tree, watch, stdin, stdout, stderr, terminal })
+    }
+
+    pub(super) fn begin(&self) -> Begun {
+        Begun {
+            at: Instant::now(),
+            by_clock: self.gate.clock.now(),
+            oom_kills: self.memory.kills(),
+        }
+    }
+
+    /// Takes note of a command that has started.
+    pub(super) fn watch(
+        &self,
+        begun: Begun,
+        exit: oneshot::Receiver<Exit>,
+        timeout: Option<Duration>,
+        mark: u64,
+        actor: &Actor,
+    ) -> Watch {
+        if let Some(member) = &actor.member {
             member.marks.borrow_mut().insert(mark);
         }
         self.monitor.note_start();
-        let watch = Watch { exit, timeout: exec.timeout, started, started_at, oom_kills };
-        let process_tree = ProcessTree { leader, mark };
-        Ok(Running { process_tree, watch, stdin, stdout, stderr, terminal })
+        self.polled.note_start();
+        Watch { exit, timeout, begun, turn: None }
     }
 }
 

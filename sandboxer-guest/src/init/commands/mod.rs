@@ -1,4 +1,4 @@
-//! Running commands: one at a time in the foreground, or as background processes.
+//! Running commands: one at a time in the foreground, as background processes, or in a kept shell.
 
 pub mod background;
 mod environment;
@@ -7,6 +7,8 @@ mod job;
 mod output;
 mod pipe;
 mod ring;
+mod script;
+pub mod shell;
 mod slots;
 mod start;
 mod tail;

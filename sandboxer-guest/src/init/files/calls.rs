@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::io::Write;
+use std::io::{Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -39,7 +39,9 @@ pub fn answer(
     }
     let mut relay = Relay::new(stream, None).interruptible();
     match action {
-        FileAction::Read { max_bytes } => read(path, max_bytes, &mut relay)?,
+        FileAction::Read { max_bytes, offset, length } => {
+            read(path, offset, length.unwrap_or(u64::MAX), max_bytes, &mut relay)?
+        }
         FileAction::Write { mode } => {
             let is_shared = shared.is_some_and(|shared| path.starts_with(shared.workdir));
             write(path, mode, if is_shared { 0o664 } else { 0o644 }, &mut relay)?
@@ -105,12 +107,24 @@ fn set_modes(folder: &Path, modes: &[(Vec<u8>, u32)]) -> Result<(), Fault> {
     Ok(())
 }
 
-fn read(path: &Path, max_bytes: u64, relay: &mut Relay) -> Result<(), Fault> {
-    let (file, stat) = tree::open_regular(path)?;
+fn read(
+    path: &Path,
+    offset: u64,
+    length: u64,
+    max_bytes: u64,
+    relay: &mut Relay,
+) -> Result<(), Fault> {
+    let (mut file, stat) = tree::open_regular(path)?;
+    // Not every file of `/proc` can seek.
+    if offset > 0 {
+        file.seek(SeekFrom::Start(offset))
+            .context(|| format!("cannot read {path:?} from byte {offset}"))?;
+    }
+    let expected = (stat.st_size as u64).saturating_sub(offset).min(length);
     // Files in `/proc` claim to be empty, and others grow, so what is read is counted as well.
     let mut total = 0;
-    while total.max(stat.st_size as u64) <= max_bytes {
-        let chunk = tree::read_chunk(&file, u64::MAX, path)?;
+    while total.max(expected) <= max_bytes {
+        let chunk = tree::read_chunk(&file, length - total, path)?;
         if chunk.is_empty() {
             return Ok(());
         }

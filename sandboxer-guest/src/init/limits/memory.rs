@@ -26,6 +26,8 @@ pub struct Memory {
     is_limited: bool,
     /// Where the sandbox's cgroup counts its kills.
     counter: Option<File>,
+    /// The guest's own kills, for a limit that it [polls](super::polled).
+    own_kills: Cell<u64>,
     /// With no limit: the whole machine's count, as last read, and when that was last seen to rise.
     host_kills: Cell<Option<u64>>,
     last_host_kill: Cell<Option<Instant>>,
@@ -46,7 +48,7 @@ impl Memory {
     }
 
     pub fn configured_by(self, claim: &Claim) -> Self {
-        if claim.limits.memory.is_none() {
+        if claim.limits.memory.is_none() || claim.polled.memory.is_some() {
             return Self { score: self.score.filter(|_| claim.expendable), ..Self::default() };
         }
         let counter = self.counter.or_else(|| Membership::of("self").oom_counter());
@@ -72,7 +74,11 @@ impl Memory {
     }
 
     pub fn kills(&self) -> Option<u64> {
-        oom_kills(self.counter.as_ref()?)
+        self.counter.as_ref().map_or(Some(self.own_kills.get()), oom_kills)
+    }
+
+    pub fn note_kill(&self) {
+        self.own_kills.update(|kills| kills + 1);
     }
 
     /// Reads the machine's count of kills, which is too slow to do at each command's start.

@@ -3,3 +3,4 @@
 mod disk;
 pub mod memory;
 pub mod monitor;
+pub mod polled;

@@ -146,7 +146,7 @@ fn is_near(most: u64, tasks: Tasks) -> bool {
     count >= near
 }
 
-fn has_children() -> bool {
+pub fn has_children() -> bool {
     let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     !matches!(rustix::process::waitid(WaitId::All, only_look), Err(Errno::CHILD))
 }

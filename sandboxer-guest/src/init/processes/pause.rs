@@ -81,22 +81,13 @@ async fn released(stream: &Stream) -> Result<(), Fault> {
     }
 }
 
-/// A paused workload, which goes on when this is dropped.
-pub struct Paused<'a> {
-    /// Parents come before their children.
-    stopped: Vec<Pid>,
-    clock: &'a Clock,
-    _closed: RwLockWriteGuard<'a, ()>,
-}
+/// Processes that go on when this is dropped. Parents come before their children.
+pub struct Stopped(Vec<Pid>);
 
-impl<'a> Paused<'a> {
-    pub async fn new(gate: &'a Gate, stream: &Stream) -> Result<Self, Fault> {
-        let closed = tokio::select! {
-            closed = gate.close() => closed,
-            why = stream.closed() => return Err(why),
-        };
-        gate.clock.pause();
-        let mut paused = Self { stopped: Vec::new(), clock: &gate.clock, _closed: closed };
+impl Stopped {
+    /// Stops the whole workload.
+    pub async fn all() -> Self {
+        let mut stopped = Self(Vec::new());
         let mut known = HashSet::new();
         let started = Instant::now();
         loop {
@@ -111,29 +102,55 @@ impl<'a> Paused<'a> {
                 // Parents first: a shell that is still in `wait` would see its job stop.
                 if is_hurried || !moving.contains(&process.parent) {
                     let _ = kill_process(process.pid, Signal::STOP);
-                    paused.stopped.extend(known.insert(process.pid).then_some(process.pid));
+                    stopped.0.extend(known.insert(process.pid).then_some(process.pid));
                 }
             });
             if moving.is_empty() || started.elapsed() > STOP_LIMIT {
-                return Ok(paused);
+                return stopped;
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        // Children first, so that no shell wakes to find its job stopped.
+        for pid in self.0.iter().rev() {
+            let _ = kill_process(*pid, Signal::CONT);
+        }
+    }
+}
+
+/// A paused workload, which goes on when this is dropped.
+pub struct Paused<'a> {
+    stopped: Option<Stopped>,
+    clock: &'a Clock,
+    _closed: RwLockWriteGuard<'a, ()>,
+}
+
+impl<'a> Paused<'a> {
+    pub async fn new(gate: &'a Gate, stream: &Stream) -> Result<Self, Fault> {
+        let closed = tokio::select! {
+            closed = gate.close() => closed,
+            why = stream.closed() => return Err(why),
+        };
+        gate.clock.pause();
+        let mut paused = Self { stopped: None, clock: &gate.clock, _closed: closed };
+        paused.stopped = Some(Stopped::all().await);
+        Ok(paused)
+    }
 
     /// Ends every process instead of letting it go on.
     pub async fn kill(&mut self) {
-        self.stopped.clear();
+        self.stopped.iter_mut().for_each(|stopped| stopped.0.clear());
         process_tree::kill_workload().await;
     }
 }
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
-        // Children first, so that no shell wakes to find its job stopped.
-        for pid in self.stopped.iter().rev() {
-            let _ = kill_process(*pid, Signal::CONT);
-        }
+        self.stopped = None;
         self.clock.resume();
     }
 }

@@ -51,17 +51,24 @@ impl Marks {
 pub struct ProcessTree {
     pub leader: Pid,
     pub mark: u64,
+    /// For a command of a kept shell: the shell is no part of it, and nor are the shell's session and group.
+    pub spares_leader: bool,
 }
 
 impl ProcessTree {
+    fn spared(&self) -> Option<Pid> {
+        self.spares_leader.then_some(self.leader)
+    }
+
     /// Kills the tree's processes, and waits until they are gone.
     pub async fn kill(&self, marks: &Marks) {
-        kill_all(|process| self.has(process, marks), || self.stop_the_newest()).await;
+        kill_all(|process| self.has(process, marks), self.spared(), || self.stop_the_newest())
+            .await;
     }
 
     /// Sends the tree `SIGTERM`, kills what is left after the grace, and waits until all are gone.
     pub async fn terminate(&self, marks: &Marks, clock: &Clock) {
-        ask_to_end(|process| self.has(process, marks), GRACE, clock).await;
+        ask_to_end(|process| self.has(process, marks), self.spared(), GRACE, clock).await;
         self.kill(marks).await;
     }
 
@@ -69,7 +76,7 @@ impl ProcessTree {
     pub fn may_write(&self) -> bool {
         let mut may_write = false;
         visit(
-            |process| mark_of(process.pid) == Some(self.mark),
+            |process| self.marks(process.pid),
             |process| may_write = may_write || process.is_busy() || process.is_filter(),
         );
         may_write
@@ -77,7 +84,13 @@ impl ProcessTree {
 
     fn has(&self, process: &Process, marks: &Marks) -> bool {
         let is_ours = |mark| mark == self.mark || marks.is_lowered(mark);
-        process.session == self.leader || mark_of(process.pid).is_some_and(is_ours)
+        Some(process.pid) != self.spared()
+            && (!self.spares_leader && process.session == self.leader
+                || mark_of(process.pid).is_some_and(is_ours))
+    }
+
+    fn marks(&self, pid: Pid) -> bool {
+        Some(pid) != self.spared() && mark_of(pid) == Some(self.mark)
     }
 
     /// A process that forks and exits, over and over, has moved on before a look at all of `/proc`
@@ -86,9 +99,7 @@ impl ProcessTree {
         let mut previous = None;
         for _ in 0..MAX_CHASE {
             let newest = Tasks::read().newest;
-            let Some(pid) =
-                newest.filter(|pid| newest != previous && mark_of(*pid) == Some(self.mark))
-            else {
+            let Some(pid) = newest.filter(|pid| newest != previous && self.marks(*pid)) else {
                 return;
             };
             let _ = rustix::process::kill_process(pid, Signal::STOP);
@@ -103,22 +114,27 @@ pub async fn kill_marked(marks: &Marks, is_picked: impl Fn(u64) -> bool, uid: Op
     let belongs = |process: &Process| {
         mark_of(process.pid).is_some_and(is_picked) || uid.is_some() && process.uid() == uid
     };
-    kill_all(belongs, || ()).await;
+    kill_all(belongs, None, || ()).await;
 }
 
 /// As [`ProcessTree::terminate`], for those that have one of `marks`.
 pub async fn terminate_marked(marks: &[u64], grace: Duration, clock: &Clock) {
     let belongs = |process: &Process| mark_of(process.pid).is_some_and(|it| marks.contains(&it));
-    ask_to_end(belongs, grace, clock).await;
-    kill_all(belongs, || ()).await;
+    ask_to_end(belongs, None, grace, clock).await;
+    kill_all(belongs, None, || ()).await;
 }
 
 /// Sends `SIGTERM` to those that `belongs` picks, and waits until they are gone or `grace` is over.
-async fn ask_to_end(belongs: impl Fn(&Process) -> bool, grace: Duration, clock: &Clock) {
+async fn ask_to_end(
+    belongs: impl Fn(&Process) -> bool,
+    spared: Option<Pid>,
+    grace: Duration,
+    clock: &Clock,
+) {
     // They have to run in order to end, which a pause does not allow.
     clock.running().await;
     // All have the signal before any goes on, so none takes another's end for the end of its input.
-    let Stopped { processes, groups } = stop(&belongs, || ());
+    let Stopped { processes, groups } = stop(&belongs, spared, || ());
     for signal in [Signal::TERM, Signal::CONT] {
         for pid in &processes {
             let _ = rustix::process::kill_process(*pid, signal);
@@ -141,18 +157,22 @@ async fn ask_to_end(belongs: impl Fn(&Process) -> bool, grace: Duration, clock: 
 
 /// Sends `SIGTERM` to every descendant of the guest, and waits until they are gone or the grace is over.
 pub async fn ask_workload_to_end(clock: &Clock) {
-    ask_to_end(|_| true, GRACE, clock).await;
+    ask_to_end(|_| true, None, GRACE, clock).await;
 }
 
 /// Kills every descendant of a guest that goes on, and waits until they are gone.
 pub async fn kill_workload() {
-    kill_all(|_| true, || ()).await;
+    kill_all(|_| true, None, || ()).await;
 }
 
-async fn kill_all(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) {
+async fn kill_all(
+    belongs: impl Fn(&Process) -> bool,
+    spared: Option<Pid>,
+    before_each_look: impl Fn(),
+) {
     let started = Instant::now();
     // Until none is found: a fork that was under way when its process was stopped still ends.
-    while !kill(&belongs, &before_each_look).is_empty() && started.elapsed() < LINGER {
+    while !kill(&belongs, spared, &before_each_look).is_empty() && started.elapsed() < LINGER {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
 }
@@ -164,7 +184,7 @@ pub fn kill_everyone() {
         let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
         return;
     }
-    kill(|_| true, || ());
+    kill(|_| true, None, || ());
     let started = Instant::now();
     while started.elapsed() < LINGER {
         match rustix::process::wait(rustix::process::WaitOptions::NOHANG) {
@@ -176,8 +196,12 @@ pub fn kill_everyone() {
 }
 
 /// Kills the guest's descendants that `belongs` picks, with their own descendants.
-fn kill(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> HashSet<Pid> {
-    let Stopped { processes, groups } = stop(belongs, before_each_look);
+fn kill(
+    belongs: impl Fn(&Process) -> bool,
+    spared: Option<Pid>,
+    before_each_look: impl Fn(),
+) -> HashSet<Pid> {
+    let Stopped { processes, groups } = stop(belongs, spared, before_each_look);
     for group in groups {
         let _ = rustix::process::kill_process_group(group, Signal::KILL);
     }
@@ -194,8 +218,12 @@ struct Stopped {
 
 /// Stops the processes that `belongs` picks, until a look finds no new one. That comes before any is
 /// ended: the dead make room for more forks, and leave children whose ancestry is lost. A signal to
-/// a group also reaches a child being born.
-fn stop(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> Stopped {
+/// a group also reaches a child being born, but the `spared` group gets none.
+fn stop(
+    belongs: impl Fn(&Process) -> bool,
+    spared: Option<Pid>,
+    before_each_look: impl Fn(),
+) -> Stopped {
     let mut found = HashSet::new();
     let mut groups = HashSet::new();
     let started = Instant::now();
@@ -207,7 +235,10 @@ fn stop(belongs: impl Fn(&Process) -> bool, before_each_look: impl Fn()) -> Stop
                 let _ = rustix::process::kill_process(process.pid, Signal::STOP);
             }
             // Group 1 is the guest's, and as an argument to `kill` it would mean everyone.
-            if !process.group.is_init() && groups.insert(process.group) {
+            if !process.group.is_init()
+                && Some(process.group) != spared
+                && groups.insert(process.group)
+            {
                 let _ = rustix::process::kill_process_group(process.group, Signal::STOP);
             }
         });

@@ -1,8 +1,10 @@
 //! The guest's descendants, as `/proc` shows them.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 use std::{fs, io};
 
 use rustix::process::{Gid, Pid, Uid};
@@ -32,12 +34,29 @@ pub fn visit(belongs: impl Fn(&Process) -> bool, mut member: impl FnMut(&Process
     }
 }
 
+#[derive(Clone)]
 pub struct Process {
     pub pid: Pid,
     pub parent: Pid,
     pub group: Pid,
     pub session: Pid,
     pub threads: u64,
+    /// The bytes that it has in memory.
+    pub resident: u64,
+    /// With that of the children that it has waited for.
+    pub cpu_time: Duration,
+}
+
+/// The time of the commands and orphans that the guest has waited for.
+pub fn reaped_cpu_time() -> Duration {
+    ticks(&fields("/proc/self/stat".as_ref()).unwrap_or_default(), 13..15)
+}
+
+/// The sum of some fields of a `stat` file that count clock ticks.
+fn ticks(fields: &str, range: Range<usize>) -> Duration {
+    let counts = fields.split_ascii_whitespace().skip(range.start).take(range.len());
+    let sum: u64 = counts.filter_map(|count| count.parse::<u64>().ok()).sum();
+    Duration::from_millis(sum * 1000 / rustix::param::clock_ticks_per_second())
 }
 
 impl Process {
@@ -50,7 +69,31 @@ impl Process {
         let group = ids.next()?.unwrap_or(Pid::INIT);
         let session = ids.next()?.unwrap_or(Pid::INIT);
         let threads = fields.split_ascii_whitespace().nth(17)?.parse().ok()?;
-        Some(Self { pid, parent, group, session, threads })
+        let pages: u64 = fields.split_ascii_whitespace().nth(21)?.parse().ok()?;
+        let resident = pages * rustix::param::page_size() as u64;
+        Some(Self {
+            pid,
+            parent,
+            group,
+            session,
+            threads,
+            resident,
+            cpu_time: ticks(&fields, 11..15),
+        })
+    }
+
+    /// Its part of the memory that no file backs. A process that hides this is taken to share nothing.
+    pub fn share_of_memory(&self) -> u64 {
+        let sum = |text: String, keys: [&str; 2]| {
+            let values =
+                text.lines().filter_map(|line| keys.iter().find_map(|key| line.strip_prefix(key)));
+            values
+                .filter_map(|value| value.split_whitespace().next()?.parse::<u64>().ok())
+                .reduce(|a, b| a + b)
+        };
+        let read = |file| self.inspect(file, |path| fs::read_to_string(path)).ok();
+        let shared = read("smaps_rollup").and_then(|text| sum(text, ["Pss_Anon:", "Pss_Shmem:"]));
+        shared.or_else(|| sum(read("status")?, ["RssAnon:", "RssShmem:"])).unwrap_or(0) << 10
     }
 
     /// Its real user.

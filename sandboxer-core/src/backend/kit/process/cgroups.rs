@@ -1,8 +1,7 @@
 //! Limits for `namespace` and `bwrap`: cgroups that we make, or a scope that systemd makes.
 //!
-//! The guest is in them too, so they hold for the sandbox as a whole.
+//! The guest is in them too, so they hold for the sandbox as a whole. A limit that gets no cgroup is left to the guest.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -11,6 +10,7 @@ use std::{fs, io};
 use rustix::fs::Access;
 use sandboxer_guest::cgroup::{self, CPU, Cgroup, MEMORY, Membership, PIDS};
 use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::launch::{Isolation, Launch};
 
 use crate::backend::SandboxContext;
 use crate::backend::kit::launcher;
@@ -30,31 +30,40 @@ const FIX: &str = "with cgroup v2, log in through systemd, with `Delegate=cpu me
     user@.service, or set SANDBOXER_CGROUP to a cgroup that is delegated to you; \
     with cgroup v1, run as root or in cgroups that you own";
 
-/// The launcher's command, and the cgroups that it is to join.
+/// Sets up the cgroups that can be had, tells `launch` of them, and gives the launcher's command.
 pub fn prepare(
     context: &SandboxContext,
     limits: &Limits,
     guest: &Path,
-) -> Result<(Command, Vec<OsString>)> {
+    launch: &mut Launch,
+) -> Result<Command> {
     let limits = limits.for_kernel();
     if limits == cgroup::Limits::default() {
-        return Ok((launcher::command(guest, Some(context)), Vec::new()));
+        return Ok(launcher::command(guest, Some(context)));
     }
     let ours = Membership::of("self");
     let asked = [(MEMORY, limits.memory), (CPU, limits.millicpus), (PIDS, limits.pids)];
-    let mut plan = Vec::new();
-    for (controller, value) in asked.iter().filter_map(|(name, value)| Some((*name, (*value)?))) {
-        let own = ours
-            .cgroup(controller)
-            .ok_or_else(|| refuse(format!("this host shows no {controller} cgroup")))?;
+    let asked: Vec<_> =
+        asked.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    let (mut plan, mut held) = (Vec::new(), Vec::new());
+    for (controller, value) in &asked {
+        let Some(own) = ours.cgroup(controller) else { continue };
         match parent(&own, controller) {
             Ok(parent) => {
-                plan.push((parent.join(name(context)), files(controller, value, own.unified)))
+                plan.push((parent.join(name(context)), files(controller, *value, own.unified)));
+                held.push(*controller);
             }
-            Err(error) if !own.unified || chosen_parent().is_some() => return Err(error),
-            Err(error) => return Ok((scope(context, limits, guest).ok_or(error)?, Vec::new())),
+            Err(error) if own.unified && chosen_parent().is_some() => return Err(error),
+            Err(_) => {
+                if let Some(command) = own.unified.then(|| scope(context, limits, guest)).flatten()
+                {
+                    note_held(&Vec::from_iter(asked.iter().map(|(name, _)| *name)), launch);
+                    return Ok(command);
+                }
+            }
         }
     }
+    note_held(&held, launch);
 
     let mut dirs: Vec<_> = plan.iter().map(|(dir, _)| dir.clone()).collect();
     dirs.dedup();
@@ -70,7 +79,17 @@ pub fn prepare(
             fs::write(dir.join(name), value).map_err(failed)?;
         }
     }
-    Ok((launcher::command(guest, Some(context)), dirs.into_iter().map(Into::into).collect()))
+    launch.cgroups = dirs.into_iter().map(Into::into).collect();
+    Ok(launcher::command(guest, Some(context)))
+}
+
+/// `held` are the controllers in which the sandbox has a cgroup of its own.
+fn note_held(held: &[&str], launch: &mut Launch) {
+    launch.limits_memory = held.contains(&MEMORY);
+    launch.max_processes.take_if(|_| held.contains(&PIDS));
+    if let Isolation::Image(root) = &mut launch.isolation {
+        root.controllers = held.iter().map(|name| name.to_string()).collect();
+    }
 }
 
 fn name(context: &SandboxContext) -> String {
@@ -182,14 +201,11 @@ pub fn explain(error: Error) -> Error {
 }
 
 /// What the kernel holds the guest to. Systemd accepts a limit whose controller it lacks.
-pub fn read_back(asked: &Limits, guest: u32) -> Result<cgroup::Limits> {
-    if asked.for_kernel() == cgroup::Limits::default() {
-        return Ok(cgroup::Limits::default());
+pub fn read_back(asked: &Limits, guest: u32) -> cgroup::Limits {
+    match asked.for_kernel() == cgroup::Limits::default() {
+        true => cgroup::Limits::default(),
+        false => Membership::of(guest).limits(),
     }
-    let found = Membership::of(guest).limits();
-    let in_cgroups = Limits { shm: None, ..asked.clone() };
-    in_cgroups.must_hold(&asked.as_found(found, None)).map_err(|error| error.with_hint(FIX))?;
-    Ok(found)
 }
 
 pub async fn remove(context: &SandboxContext) -> Result<()> {

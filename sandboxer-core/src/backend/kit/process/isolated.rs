@@ -85,7 +85,7 @@ pub async fn start_confined(
     }
 
     let limits = &context.profile().limits;
-    launch.max_processes = limits.pids.is_none().then(default_pids);
+    launch.max_processes = Some(limits.pids.unwrap_or_else(default_pids));
     launch.shm_size = Some(limits.shm_or_default());
     let (guest, transport) = super::start(backend, context, purpose, launch).await?;
     let enforced = enforced(context, guest.pid).await?;
@@ -113,7 +113,18 @@ pub async fn start_confined(
 async fn enforced(context: &SandboxContext, guest_pid: u32) -> Result<Enforced> {
     let storage = Storage::of(context);
     let asked = &context.profile().limits;
-    let mut found = cgroups::read_back(asked, guest_pid)?;
+    let mut found = cgroups::read_back(asked, guest_pid);
+    let wanted = asked.for_kernel();
+    let mut polled = Vec::new();
+    for (key, wanted, found) in [
+        ("memory", wanted.memory, &mut found.memory),
+        ("cpus", wanted.millicpus, &mut found.millicpus),
+    ] {
+        if wanted.is_some_and(|wanted| found.is_none_or(|found| found > wanted)) {
+            *found = wanted;
+            polled.push(key.into());
+        }
+    }
     let probe = launcher::probe(context).await?;
     found.pids = found.pids.into_iter().chain(probe.max_processes).min();
     let mut limits = asked.as_found(found, storage.disk_size());
@@ -125,6 +136,7 @@ async fn enforced(context: &SandboxContext, guest_pid: u32) -> Result<Enforced> 
         seccomp: true,
         guest_protected: probe.is_protected,
         limits,
+        polled,
         ..Enforced::default()
     })
 }

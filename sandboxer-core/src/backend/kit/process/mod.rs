@@ -54,9 +54,7 @@ pub async fn start(
         Purpose::ReadFiles => reading = Some(Storage::of(context).hold().await?),
     }
     let program = context.state_dir().guest()?;
-    let (command, cgroups) = cgroups::prepare(context, limits, &program)?;
-    launch.cgroups = cgroups;
-    launch.limits_memory = limits.memory.is_some();
+    let command = cgroups::prepare(context, limits, &program, &mut launch)?;
     let launched = launcher::launch_for(Some(context), command, launch).await;
     let (guest, transport) =
         launched.map_err(|error| diagnosis::explain(backend, &program, cgroups::explain(error)))?;

@@ -94,7 +94,7 @@ impl Runner {
         let argv: Vec<_> = argv.into_iter().map(|arg| arg.as_ref().to_owned()).collect();
         let name = Path::new(&argv[0]).file_name().unwrap_or_default().display().to_string();
         let exec = Exec { argv, stdin: stdin.is_some(), timeout: Some(limit), ..Exec::default() };
-        let command = Approved { exec, max_output: 16 << 20, is_cap_chosen: false };
+        let command = Approved { exec, shell: None, max_output: 16 << 20, is_cap_chosen: false };
         let ends = Ends { stdin: stdin.map(|bytes| Input::Bytes(bytes.into())), ..Ends::default() };
         let result =
             exec::run(&self.channel, command, ends, limit, std::future::ready(false)).await?;
@@ -150,7 +150,7 @@ impl Runner {
 
     /// A file's contents, or `None` if there is no such file.
     pub async fn read(&self, path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>> {
-        let stream = self.call(path, FileAction::Read { max_bytes })?;
+        let stream = self.call(path, FileAction::Read { max_bytes, offset: 0, length: None })?;
         let mut contents = Vec::new();
         loop {
             match within(IDLE_TIMEOUT, stream.recv_data()).await {

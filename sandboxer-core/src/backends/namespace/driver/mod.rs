@@ -1,6 +1,5 @@
 //! A sandbox whose root is an image.
 
-use sandboxer_guest::cgroup::{CPU, MEMORY, PIDS};
 use sandboxer_guest::plan::ids::IdMap;
 use sandboxer_guest::plan::launch::{ANCHOR, HOSTNAME, ImageRoot, Isolation, Launch};
 use serde::{Deserialize, Serialize};
@@ -99,13 +98,6 @@ pub async fn create(context: &SandboxContext) -> Result<Created> {
     })
 }
 
-/// Those that hold a limit of the profile's.
-fn controllers(context: &SandboxContext) -> Vec<String> {
-    let limits = context.profile().limits.for_kernel();
-    let asked = [(MEMORY, limits.memory), (CPU, limits.millicpus), (PIDS, limits.pids)];
-    asked.into_iter().filter_map(|(name, limit)| limit.map(|_| name.into())).collect()
-}
-
 fn planned_ids(context: &SandboxContext) -> Result<IdMap> {
     if context.plan().ids == Ids::Single { ids::single() } else { ids::range() }
 }
@@ -159,7 +151,7 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
         root: files,
         anchor: relative(context.dir().join(ANCHOR)),
         shm: Storage::of(context).shm.map(relative),
-        controllers: if purpose == Purpose::Work { controllers(context) } else { Vec::new() },
+        controllers: Vec::new(),
         is_bare: context.plan().build_step.is_some(),
         hostname: hostname.into(),
         folders: service.map(|service| service.folders.clone()).unwrap_or_default(),
