@@ -4,6 +4,7 @@ mod api;
 mod commands;
 mod completion;
 mod http;
+mod mcp;
 mod terminal;
 
 use std::ffi::OsString;
@@ -49,6 +50,8 @@ enum Verb {
     Command(Box<commands::Verb>),
     /// Own sandboxes for harnesses, which reach them over HTTP on a Unix socket
     Serve(http::ServeArgs),
+    /// Give a model a sandbox, as an MCP server on stdin and stdout; one of that --name is used again
+    Mcp(Box<mcp::McpArgs>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -70,7 +73,9 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     };
     terminal::log::start(matches!(&cli.verb, Verb::Command(verb) if verb.shows_warnings()));
     let runs_a_command = matches!(&cli.verb, Verb::Command(verb) if verb.runs_a_command());
-    let has_own_output = matches!(&cli.verb, Verb::Command(verb) if verb.has_own_output());
+    let is_mcp = matches!(&cli.verb, Verb::Mcp(_));
+    let has_own_output =
+        is_mcp || matches!(&cli.verb, Verb::Command(verb) if verb.has_own_output());
     let output = Output::new(cli.json, has_own_output);
     let failed = |error: Error| {
         output.error(&error);
@@ -81,7 +86,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         Err(error) => return failed(error),
     };
     let code = runtime.block_on(run(cli, output));
-    if runs_a_command {
+    if runs_a_command || is_mcp {
         // A read of our stdin, or a write to our stdout, may never return.
         runtime.shutdown_background();
     }
@@ -104,6 +109,7 @@ async fn run(cli: Cli, output: Output) -> Result<u8, Error> {
     match cli.verb {
         Verb::Command(verb) => return verb.run(&cx).await,
         Verb::Serve(args) => http::run(&cx, args).await?,
+        Verb::Mcp(args) => mcp::run(&cx, *args).await?,
         Verb::Completions { shell } => output::print(completion::script(shell)?)?,
     }
     Ok(0)

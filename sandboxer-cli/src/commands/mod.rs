@@ -20,10 +20,11 @@ mod transfer;
 pub mod values;
 
 use clap::Subcommand;
+pub use create::{SandboxArgs, create};
 pub use run::CANNOT_RUN;
 use sandboxer_core::{Broker, ErrorCode, Identity, Result, Sandbox, cancellable};
-pub use target::SANDBOX;
 use target::Target;
+pub use target::{IdentityArgs, SANDBOX};
 
 use crate::terminal::output::Output;
 use crate::terminal::progress::Meter;
