@@ -47,7 +47,7 @@ def make_context(folder: Path) -> Path:
 
 async def cold(context: Path) -> None:
     def buildah(*flags: str) -> Contestant:
-        argv = ["buildah", "build", "--no-cache", *flags, context]
+        argv: list[str | Path] = ["buildah", "build", "--no-cache", *flags, context]
         return Contestant(" ".join(["buildah", *flags]), lambda: run(*argv), 1)
 
     def empty_the_cache() -> None:

@@ -4,11 +4,20 @@ from langchain_tests.integration_tests import SandboxIntegrationTests
 from sandboxer import Sandbox
 from sandboxer.deepagents import SandboxerBackend
 
-MUST_PASS = 86 + 1
+# These expect what deepagents' own base class did before 0.7: a glob's paths relative, and a write
+# that replaces nothing.
+GLOBS = (
+    "basic_pattern with_directories hidden_files_explicitly with_character_class with_question_mark"
+)
+OUTDATED = {
+    "test_glob",
+    "test_write_existing_file_fails",
+    *(f"test_glob_{it}" for it in GLOBS.split()),
+}
+MUST_PASS = 86 - len(OUTDATED) + 1
 
 # The suite calls `python`, which Debian does not have.
 PROFILE = {
-    "exec": {"when_busy": "wait", "max_concurrent": 8},
     "setup": [["ln", "-s", "/usr/bin/python3", "/home/sandbox/python"]],
     "env": {"PATH": "$PATH:/home/sandbox"},
 }

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from sandboxer import AsyncSandbox, errors
+from sandboxer import AsyncBroker, AsyncSandbox, errors
 
 
 def test_every_method_is_awaited(tmp_path, broker):
@@ -91,3 +91,25 @@ def test_cancelling_a_create_undoes_it(broker, blocked):
             assert {status.state for status in broker.list()} <= {"destroyed"}
 
     asyncio.run(main())
+
+
+async def test_a_server_awaits_the_broker_a_diff_a_process_and_a_shell(tmp_path):
+    (repo := tmp_path / "repo").mkdir()
+    async with AsyncSandbox.create(repo=repo) as sandbox:
+        assert [it.sandbox_id for it in await AsyncBroker().list()] == [sandbox.id]
+        process = await sandbox.spawn(["seq", "3"])
+        assert b"".join([chunk async for chunk in process]) == b"1\n2\n3\n"
+
+        async with sandbox.shell(env={"A": "7"}) as shell:
+            streamed = []
+            await shell.run("seq $A >new; B=1; echo a", on_stdout=streamed.append)
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(shell.run("sleep 60; B=2"), 0.2)
+            assert (streamed, (await shell.run("echo $B")).stdout) == ([b"a\n"], b"1\n")
+        assert await sandbox.read_file("new", offset=2, length=3, max_bytes=3) == b"2\n3"
+        assert await sandbox.read_file("new", offset=99) == b""
+
+        diff = await sandbox.diff()
+        assert b"+7" in await diff.patch_async()
+        await diff.apply_async()
+    assert (repo / "new").exists()

@@ -160,7 +160,11 @@ def debian_layout():
 
 
 def server_packages():
-    """A flat apt repository of SERVERS, and of all that they need beyond the Debian image."""
+    return packages("server-packages", *SERVERS)
+
+
+def packages(name, *wanted):
+    """A flat apt repository of these, and of all that they need beyond the Debian image."""
 
     def build(path):
         path.mkdir()
@@ -171,12 +175,12 @@ def server_packages():
             Path(root, "etc/hosts").write_text(Path("/etc/hosts").read_text())
             apt = ["chroot", root, "apt-get", "-qq", "-o", "APT::Sandbox::User=root"]
             run(*apt, "update")
-            run(*apt, "install", "--download-only", "--no-install-recommends", *SERVERS)
+            run(*apt, "install", "--download-only", "--no-install-recommends", *wanted)
             for package in Path(root, "var/cache/apt/archives").glob("*.deb"):
                 (path / package.name).write_bytes(package.read_bytes())
         (path / "Packages").write_text(run("dpkg-scanpackages", ".", cwd=path))
 
-    return cached("server-packages", build)
+    return cached(name, build)
 
 
 def load(engine):

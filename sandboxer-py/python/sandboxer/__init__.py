@@ -8,12 +8,14 @@ For example::
 """
 
 from . import _native, errors, frames, records
+from ._async_broker import AsyncBroker
 from ._async_sandbox import AsyncSandbox
 from ._broker import Broker
 from ._diff import Diff
 from ._group import AsyncGroup, Group
 from ._process import AsyncProcess, Chunk, Forward, Process
 from ._sandbox import Sandbox
+from ._shell import AsyncShell, Shell
 from .errors import SandboxerError, SandboxerWarning
 from .records import (
     ExecResult,
@@ -28,9 +30,11 @@ from .records import (
 __version__ = _native.VERSION
 
 __all__ = [
+    "AsyncBroker",
     "AsyncGroup",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncShell",
     "Broker",
     "Chunk",
     "Diff",
@@ -44,6 +48,7 @@ __all__ = [
     "Sandbox",
     "SandboxerError",
     "SandboxerWarning",
+    "Shell",
     "Snapshot",
     "Status",
     "build_reachability_report",

@@ -1,4 +1,4 @@
-"""The handle for asyncio. Its methods are those of `Sandbox`, as `_twins` explains."""
+"""The handle for asyncio and Trio. Its methods are those of `Sandbox`, as `_twins` explains."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from ._handle import Creation, Handle, warn
 from ._opening import Opening, opening, opening_classmethod
 from ._process import AsyncProcess, Process
 from ._sandbox import Sandbox
+from ._shell import AsyncShell
 from ._twins import Awaiting, awaited, awaited_as
 from ._types import Text
 from .errors import SandboxNotFoundError
@@ -17,6 +18,10 @@ from .records import Identity
 
 def _own_class() -> type[AsyncSandbox]:
     return AsyncSandbox
+
+
+def _kept_shell() -> type[AsyncShell]:
+    return AsyncShell
 
 
 def _async_process(process: Process) -> AsyncProcess:
@@ -30,8 +35,8 @@ def _async_processes(processes: list[Process]) -> list[AsyncProcess]:
 class AsyncSandbox(Handle, Awaiting):
     """`Sandbox`, with every method awaited. It belongs to no one event loop.
 
-    Await `create`, `attach` and `fork`, or use them in `async with`. The callbacks of `exec` run in
-    the awaiting task, and may be `async`. A diff's own `patch` and `apply` block.
+    Await `create`, `attach`, `fork` and `shell`, or use them in `async with`. The callbacks of
+    `exec` run in the awaiting task, and may be `async`. A diff has `apply_async` and `patch_async`.
 
     Cancelling a task kills its exec, or undoes its create, before `CancelledError` is raised. A
     `destroy` that has begun is finished all the same.
@@ -39,8 +44,11 @@ class AsyncSandbox(Handle, Awaiting):
 
     __slots__ = ()
 
+    _shell_class = AsyncShell
+
     create = opening_classmethod(Sandbox.create, _own_class)
     fork = opening(Sandbox.fork, _own_class)
+    shell = opening(Sandbox.shell, _kept_shell)
     spawn = awaited_as(Sandbox.spawn, _async_process)
     process = awaited_as(Sandbox.process, _async_process)
     processes = awaited_as(Sandbox.processes, _async_processes)
@@ -49,6 +57,7 @@ class AsyncSandbox(Handle, Awaiting):
     set_network = awaited(Sandbox.set_network)
     stop = awaited(Sandbox.stop)
     resume = awaited(Sandbox.resume)
+    detach = awaited(Sandbox.detach)
     destroy = awaited(Sandbox.destroy)
     exec = awaited(Sandbox.exec)
     forward = awaited(Sandbox.forward)

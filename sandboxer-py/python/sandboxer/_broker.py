@@ -8,50 +8,58 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _native
+from ._twins import Blocking
 from ._types import Duration, Size, Text
-from ._waiting import wait, wait_for_change
 from .records import ApplyReport, AuditEntry, Diagnosis, GcReport, Image, Snapshot, Status
 
 
-class Broker:
-    """Every sandbox of one state directory, whichever process made it. It needs no identity.
-
-    An `id` may also be a name that only one project has.
-
-    Its methods block. From asyncio, call them through `asyncio.to_thread`.
-    """
-
+class BrokerHandle:
     __slots__ = ("_inner",)
 
     def __init__(self, state_dir: Text | None = None) -> None:
         """The default is `SANDBOXER_STATE_DIR`, or else `$XDG_STATE_HOME/sandboxer`."""
         self._inner = _native.Broker(state_dir)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._inner.state_dir,)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(state_dir={str(self._inner.state_dir)!r})"
+
+
+class Broker(BrokerHandle, Blocking):
+    """Every sandbox of one state directory, whichever process made it. It needs no identity.
+
+    An `id` may also be a name that only one project has.
+    """
+
+    __slots__ = ()
+
     def list(
         self, *, state: str | None = None, project: str | None = None
     ) -> builtins.list[Status]:
         """The sandboxes, oldest first. One whose record cannot be read is listed as `failed`."""
-        return wait(self._inner.list(state=state, project=project))
+        return self._wait(self._inner.list(state=state, project=project))
 
     def get(self, id: str) -> Status:
         """One sandbox's status."""
-        return wait(self._inner.get(id))
+        return self._wait(self._inner.get(id))
 
     def stop(self, id: str) -> Status:
         """Ends every process of a sandbox and keeps its files, for `Sandbox.resume`."""
-        return wait_for_change(self._inner.stop(id))
+        return self._wait_for_change(self._inner.stop(id))
 
     def destroy(self, id: str) -> None:
         """Kills what runs in a sandbox and removes its files. Its record stays until `gc`."""
-        wait(self._inner.destroy(id))
+        return self._wait(self._inner.destroy(id))
 
     def audit(self, id: str) -> builtins.list[AuditEntry]:
         """Every request that was made of a sandbox, refused ones included, oldest first."""
-        return wait(self._inner.audit(id))
+        return self._wait(self._inner.audit(id))
 
     def doctor(self, backend: str | None = None) -> builtins.list[Diagnosis]:
         """Tries each backend, or one, and gives the cause and the fix for any that fails."""
-        return wait(self._inner.doctor(backend=backend))
+        return self._wait(self._inner.doctor(backend=backend))
 
     def gc(
         self, *, older_than: Duration | None = None, dry_run: bool = False, all: bool = False
@@ -60,7 +68,7 @@ class Broker:
 
         Unless `all`, it spares a sandbox whose changes were never applied, pulled or snapshotted.
         """
-        return wait(self._inner.gc(older_than=older_than, dry_run=dry_run, all=all))
+        return self._wait(self._inner.gc(older_than=older_than, dry_run=dry_run, all=all))
 
     def undo(self, dir: Text) -> ApplyReport:
         """Puts back what the last apply or pull in a folder replaced, and removes what it added.
@@ -70,11 +78,11 @@ class Broker:
         Raises:
             ConflictError: One of those files has been changed since.
         """
-        return wait_for_change(self._inner.undo(dir))
+        return self._wait_for_change(self._inner.undo(dir))
 
     def snapshots(self) -> builtins.list[Snapshot]:
         """The snapshots, oldest first."""
-        return wait(self._inner.snapshots())
+        return self._wait(self._inner.snapshots())
 
     def export_snapshot(
         self, snapshot: Snapshot | str, path: Text, *, with_secrets: bool = False
@@ -83,7 +91,7 @@ class Broker:
 
         Unless `with_secrets`, credentials are left out, and the result's `withheld` names them.
         """
-        return wait_for_change(
+        return self._wait_for_change(
             self._inner.export_snapshot(snapshot, path, with_secrets=with_secrets)
         )
 
@@ -103,22 +111,22 @@ class Broker:
         call = self._inner.import_snapshot(
             path, label=label, project=project, replace=replace, max_bytes=max_bytes
         )
-        return wait_for_change(call)
+        return self._wait_for_change(call)
 
     def delete_snapshot(self, snapshot: Snapshot | str) -> None:
         """Deletes a snapshot. Sandboxes that were made from it are not affected."""
-        wait(self._inner.delete_snapshot(snapshot))
+        return self._wait(self._inner.delete_snapshot(snapshot))
 
     def images(self) -> builtins.list[Image]:
         """The images that the `namespace` backend has, oldest first."""
-        return wait(self._inner.images())
+        return self._wait(self._inner.images())
 
     def pull_image(self, name: str, *, max_bytes: Size | None = None) -> Image:
         """Fetches an image from its registry. Only the layers that are not here are downloaded.
 
         One that expands past `max_bytes`, by default 64 GiB, is `too_large`.
         """
-        return wait_for_change(self._inner.pull_image(name, max_bytes=max_bytes))
+        return self._wait_for_change(self._inner.pull_image(name, max_bytes=max_bytes))
 
     def build_image(
         self,
@@ -157,7 +165,7 @@ class Broker:
             no_cache=no_cache,
             with_secrets=with_secrets,
         )
-        return wait_for_change(call)
+        return self._wait_for_change(call)
 
     def import_image(
         self, path: Text, *, name: str | None = None, max_bytes: Size | None = None
@@ -166,25 +174,21 @@ class Broker:
 
         It gets `name`, or else the name that it has in the file.
         """
-        return wait_for_change(self._inner.import_image(path, name=name, max_bytes=max_bytes))
+        return self._wait_for_change(self._inner.import_image(path, name=name, max_bytes=max_bytes))
 
     def export_image(self, name: str, path: Text, *, with_secrets: bool = False) -> Image:
         """Writes an image to a file that `docker load` takes, whole or not at all.
 
         Unless `with_secrets`, committed credentials are left out, and `withheld` names them.
         """
-        return wait_for_change(self._inner.export_image(name, path, with_secrets=with_secrets))
+        return self._wait_for_change(
+            self._inner.export_image(name, path, with_secrets=with_secrets)
+        )
 
     def delete_image(self, name: str) -> None:
         """Deletes an image by name or digest. What rests on it is not affected."""
-        wait(self._inner.delete_image(name))
+        return self._wait(self._inner.delete_image(name))
 
     def prune_images(self, *, dry_run: bool = False) -> builtins.list[Image]:
         """Removes the images that have no name and that nothing rests on, and gives them."""
-        return wait(self._inner.prune_images(dry_run=dry_run))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Broker, (self._inner.state_dir,)
-
-    def __repr__(self) -> str:
-        return f"Broker(state_dir={str(self._inner.state_dir)!r})"
+        return self._wait(self._inner.prune_images(dry_run=dry_run))

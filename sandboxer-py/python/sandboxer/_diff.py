@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _native
 from ._types import Text
-from ._waiting import wait, wait_for_change
+from ._waiting import await_, await_change, wait, wait_for_change
 from .records import ApplyReport, Branch, Change
 
 
@@ -43,7 +43,7 @@ class Diff:
     def apply(
         self, dir: Text | None = None, *, merge: bool = False, dry_run: bool = False
     ) -> ApplyReport:
-        """Makes a folder of the host match the sandbox, wholly or not at all. It blocks.
+        """Makes a folder of the host match the sandbox, wholly or not at all.
 
         It brings the branches to `refs/remotes/sandboxer/NAME/`, and takes back what an earlier
         apply wrote and the sandbox has since undone. `Broker.undo` puts back what it replaced.
@@ -58,6 +58,18 @@ class Diff:
                 `merge` to the same lines.
         """
         return wait_for_change(self._inner.apply(dir, merge=merge, dry_run=dry_run))
+
+    async def apply_async(
+        self, dir: Text | None = None, *, merge: bool = False, dry_run: bool = False
+    ) -> ApplyReport:
+        """`apply`, for a task."""
+        return await await_change(self._inner.apply(dir, merge=merge, dry_run=dry_run))
+
+    async def patch_async(self) -> bytes:
+        """`patch`, for a task."""
+        if "patch" not in vars(self):
+            self.patch = await await_(self._inner.patch())
+        return self.patch
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, which has no patch."""

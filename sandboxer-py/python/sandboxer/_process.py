@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any
 
 from . import _native
@@ -94,6 +94,11 @@ class Process(_ProcessHandle, Blocking):
         """The process's result, if it has ended."""
         return self._wait(self._inner.poll())
 
+    def __iter__(self) -> Iterator[Chunk]:
+        """Reads stdout to its end."""
+        while chunk := self.read():
+            yield chunk
+
 
 class AsyncProcess(_ProcessHandle, Awaiting):
     """`Process`, with every method awaited. A `read` that is cancelled loses nothing."""
@@ -107,6 +112,15 @@ class AsyncProcess(_ProcessHandle, Awaiting):
     read = awaited(Process.read)
     wait = awaited(Process.wait)
     poll = awaited(Process.poll)
+
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        """Reads stdout to its end."""
+        return self
+
+    async def __anext__(self) -> Chunk:
+        if chunk := await self.read():
+            return chunk
+        raise StopAsyncIteration
 
 
 class Done:

@@ -12,6 +12,7 @@ from . import _native
 from ._diff import Diff
 from ._handle import Creation, Handle, to_json, warn
 from ._process import Forward, Process
+from ._shell import Shell
 from ._twins import Blocking
 from ._types import Argv, Data, Duration, Env, Size, Text
 from .errors import SandboxNotFoundError
@@ -40,6 +41,8 @@ class Sandbox(Handle, Blocking):
     """
 
     __slots__ = ()
+
+    _shell_class = Shell
 
     @classmethod
     def create(
@@ -141,7 +144,7 @@ class Sandbox(Handle, Blocking):
         """Ends every process and keeps the files, for `resume`. It can be repeated."""
         return self._wait_for_change(self._inner.stop())
 
-    def resume(self, *, ttl: Duration | None = None) -> Status:
+    def resume(self, *, ttl: Duration | None = None, detach: bool = False) -> Status:
         """Starts a sandbox that has stopped or expired, also after a reboot or an upgrade.
 
         It has the same id, files, diff base and members, and `setup` does not run again. One that
@@ -149,11 +152,16 @@ class Sandbox(Handle, Blocking):
 
         Args:
             ttl: How long it is to live from now. The default is the profile's.
+            detach: Lets it outlive this process all the same.
 
         Returns:
             Its status, whose `unclean_stop` is set if its last writes may be missing.
         """
-        return self._wait_for_change(self._inner.resume(ttl=ttl))
+        return self._wait_for_change(self._inner.resume(ttl=ttl, detach=detach))
+
+    def detach(self) -> Status:
+        """Lets a running sandbox outlive this process. It takes `namespace` or `bwrap`."""
+        return self._wait_for_change(self._inner.detach())
 
     def destroy(self) -> None:
         """Kills what runs in the sandbox and removes its files. It can be repeated."""
@@ -206,6 +214,24 @@ class Sandbox(Handle, Blocking):
             max_output=max_output,
         )
         return self._wait(call, (on_stdout, on_stderr))
+
+    def shell(
+        self,
+        argv: Argv = ("bash",),
+        *,
+        cwd: Text | None = None,
+        env: Env | None = None,
+        user: str | None = None,
+        credential_routes: Iterable[str] = (),
+    ) -> Shell:
+        """Starts a POSIX shell, which keeps its folder and variables from one `run` to the next.
+
+        It takes no exec slot. The arguments are as for `exec`.
+        """
+        call = self._inner.shell(
+            argv, cwd=cwd, env=env, user=user, credential_routes=credential_routes
+        )
+        return self._then(self._wait(call), self._shell_class)
 
     def spawn(
         self,
@@ -266,10 +292,22 @@ class Sandbox(Handle, Blocking):
         return self._wait(self._inner.members())
 
     def read_file(
-        self, path: Text, *, max_bytes: Size | None = None, user: str | None = None
+        self,
+        path: Text,
+        *,
+        offset: int = 0,
+        length: int | None = None,
+        max_bytes: Size | None = None,
+        user: str | None = None,
     ) -> bytes:
-        """A file's contents. One larger than `max_bytes`, by default 256 MiB, is `too_large`."""
-        return self._wait(self._inner.read_file(path, max_bytes=max_bytes, user=user))
+        """A file's contents, or at most `length` bytes from `offset` on.
+
+        More than `max_bytes`, by default 256 MiB, is `too_large`.
+        """
+        call = self._inner.read_file(
+            path, offset=offset, length=length, max_bytes=max_bytes, user=user
+        )
+        return self._wait(call)
 
     def read_text(self, path: Text) -> str:
         """A file's contents, which must be UTF-8. Line ends are left as they are."""
@@ -293,19 +331,27 @@ class Sandbox(Handle, Blocking):
         """What is at `path`. A link is not followed."""
         return self._wait(self._inner.stat(path))
 
-    def upload(self, host_path: Text, path: Text) -> TransferReport:
+    def upload(self, host_path: Text, path: Text, *, user: str | None = None) -> TransferReport:
         """Copies a file or a tree of the host to exactly `path` inside."""
-        return self._wait_for_change(self._inner.upload(host_path, path))
+        return self._wait_for_change(self._inner.upload(host_path, path, user=user))
 
     def download(
-        self, path: Text, host_path: Text, *, overwrite: bool = False, max_bytes: Size | None = None
+        self,
+        path: Text,
+        host_path: Text,
+        *,
+        overwrite: bool = False,
+        max_bytes: Size | None = None,
+        user: str | None = None,
     ) -> TransferReport:
         """Copies a file or a tree to exactly `host_path`, even after the sandbox has expired.
 
         A file replaces any that is there. Unless `overwrite`, a tree that would replace the host's
         own changes is a `conflict`. More than `max_bytes`, by default 16 GiB, is `too_large`.
         """
-        call = self._inner.download(path, host_path, overwrite=overwrite, max_bytes=max_bytes)
+        call = self._inner.download(
+            path, host_path, overwrite=overwrite, max_bytes=max_bytes, user=user
+        )
         return self._wait_for_change(call)
 
     def diff(

@@ -11,6 +11,7 @@ import select
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _native
@@ -75,6 +76,14 @@ async def await_change(call: _native.Call[_T]) -> _T:
     """
     import asyncio
 
+    if trio := _running_trio():
+        try:
+            return await await_(call)
+        except trio.Cancelled:
+            # Its scope stays cancelled, and raises this again at the next `await`.
+            if not call.has_succeeded():
+                raise
+            return call.result()
     try:
         return await await_(call)
     except asyncio.CancelledError:
@@ -112,13 +121,23 @@ async def await_(call: _native.Call[_T], callbacks: Callbacks = (None, None)) ->
         raise
     except BaseException:
         call.cancel()
-        while not call.poll()[2]:
-            await _news_of(call)
+        trio = _running_trio()
+        with trio.CancelScope(shield=True) if trio else nullcontext():
+            while not call.poll()[2]:
+                await _news_of(call)
         raise
     return call.result()
 
 
+def _running_trio() -> Any:
+    trio = sys.modules.get("trio")
+    return trio if trio and trio.lowlevel.in_trio_task() else None
+
+
 async def _news_of(call: _native.Call[_T]) -> None:
+    if trio := _running_trio():
+        await trio.lowlevel.wait_readable(call.fileno())
+        return
     import asyncio  # Only for those who use it: it takes longer to import than all the rest.
 
     loop, fd = asyncio.get_running_loop(), call.fileno()

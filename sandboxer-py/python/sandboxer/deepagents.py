@@ -5,11 +5,14 @@ It needs the extra ``sandboxer-py[deepagents]``.
 
 from __future__ import annotations
 
+import time
+
+from deepagents.backends import CompositeBackend
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
-from . import Sandbox, SandboxerError
-from ._notes import notes
+from . import Sandbox, SandboxerError, errors
+from ._tasks import MODELS_MISTAKES, exit_code, notes
 
 __all__ = ["SandboxerBackend"]
 
@@ -24,12 +27,7 @@ _FILE_ERRORS = {
 }
 
 
-class SandboxerBackend(BaseSandbox):
-    """The agent's view of `sandbox`, which stays yours to destroy.
-
-    An agent runs tools side by side, so give the sandbox ``exec.when_busy = "wait"``.
-    """
-
+class _Backend(BaseSandbox):
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
 
@@ -39,14 +37,18 @@ class SandboxerBackend(BaseSandbox):
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """Runs `command` with ``sh``. The timeout is the profile's unless one is given."""
-        result = self.sandbox.exec(
-            ["sh", "-c", command], timeout=timeout or None, merge_stderr=True
-        )
-        output = result.stdout_text + notes(result)
-        code = result.exit_code
-        if code is None:
-            code = 124 if result.outcome in ("timed_out", "expired") else 128 + (result.signal or 9)
-        return ExecuteResponse(output=output, exit_code=code, truncated=result.truncated)
+        while True:
+            try:
+                argv = ["sh", "-c", command]
+                result = self.sandbox.exec(argv, timeout=timeout or None, merge_stderr=True)
+            except errors.BusyError:
+                # An agent runs tools side by side, whatever the sandbox's profile says.
+                time.sleep(0.01)
+                continue
+            except MODELS_MISTAKES as error:
+                return ExecuteResponse(output=str(error), exit_code=126)
+            output = result.stdout_text + notes(result)
+            return ExecuteResponse(output, exit_code(result), truncated=result.truncated)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         return [self._upload(path, contents) for path, contents in files]
@@ -70,3 +72,13 @@ class SandboxerBackend(BaseSandbox):
             return FileDownloadResponse(path, self.sandbox.read_file(path))
         except SandboxerError as error:
             return FileDownloadResponse(path, error=_FILE_ERRORS.get(error.code, str(error)))
+
+
+class SandboxerBackend(_Backend, CompositeBackend):
+    """The agent's view of `sandbox`, which stays yours to destroy."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        _Backend.__init__(self, sandbox)
+        # Large results are otherwise kept at the root, where only root in an image can write.
+        # Only a composite backend is asked for another place.
+        CompositeBackend.__init__(self, _Backend(sandbox), routes={}, artifacts_root="/tmp")

@@ -361,6 +361,7 @@ class Enforced(Record):
     Attributes:
         allow: The entries of `network.allow` that are in force.
         proxy_only: Whether only programs that use `http_proxy` and `https_proxy` reach the network.
+        polled: Those of `memory` and `cpus` that no cgroup holds. The guest holds them by polling.
     """
 
     isolation: str
@@ -370,6 +371,7 @@ class Enforced(Record):
     seccomp: bool
     guest_protected: bool
     limits: Limits
+    polled: list[str] = field(default_factory=list)
     ids: str | None = None
     image: str | None = None
 
@@ -381,6 +383,7 @@ class Status(Record):
     Attributes:
         group: The id of its group, if it is a service of one.
         service: Its name in that group.
+        working_dir: For a service: where its command starts. Unlike `workdir`, it may be `/`.
         state: `provisioning`, `ready`, `expired`, `stopped`, `failed` or `destroyed`.
         reason: Why it is in that state, such as `creator_exited`.
         unclean_stop: After a resume: how it had ended, such as `guest_killed`, if that was no clean
@@ -398,6 +401,7 @@ class Status(Record):
     name: str | None = None
     group: str | None = None
     service: str | None = None
+    working_dir: str | None = None
     state: str
     reason: str | None = None
     unclean_stop: str | None = None

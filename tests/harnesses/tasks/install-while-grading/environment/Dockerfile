@@ -1,0 +1,3 @@
+FROM 127.0.0.1:5000/task-base
+WORKDIR /app
+RUN echo pear apple fig >words

@@ -1,0 +1,3 @@
+#!/bin/bash
+set -e
+sed -i 's/in \[\(.*\)\]\])/in (\1)])/' total.py

@@ -1,0 +1,3 @@
+#!/bin/bash
+set -e
+install -m 600 /srv/notes ~/notes

@@ -1,0 +1,3 @@
+#!/bin/bash
+set -e
+sort -o data.txt data.txt

@@ -1,0 +1,3 @@
+#!/bin/bash
+set -e
+curl -sf store:8000/code >code
