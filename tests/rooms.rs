@@ -37,7 +37,7 @@ fn every_backend_has_the_same_file_names() {
     }
 }
 
-const CLI: &str = "api terminal commands http completion";
+const CLI: &str = "api terminal commands http mcp completion";
 
 #[test]
 fn the_rooms_of_the_cli_point_one_way() {

@@ -118,6 +118,15 @@ pub fn run_as_exec(crate::Run(mut exec): crate::Run, options: ExecOptions) -> cr
     exec
 }
 
+/// The first key in which a sandbox has other walls than `create` would give it.
+pub fn difference(
+    broker: &Broker,
+    create: &crate::Create,
+    id: &SandboxId,
+) -> Result<Option<&'static str>> {
+    create.difference_from(broker.manager(), id)
+}
+
 /// Whether a sandbox's diff would show anything, for a listing. It writes nothing to the audit log.
 /// `None` if that cannot be told, or only by starting a container or a machine.
 pub async fn has_changes(broker: &Broker, id: &SandboxId) -> Option<bool> {

@@ -198,6 +198,13 @@ impl Broker {
         )
     }
 
+    fn profile(&self, py: Python, reference: Any) -> PyResult<Call> {
+        let reference = argument::reference("profile", &reference)?;
+        self.call(py, |broker| async move {
+            Ok(Outcome::of(serde_json::json!(broker.profile(reference)?).to_string()))
+        })
+    }
+
     fn images(&self, py: Python) -> PyResult<Call> {
         self.call(py, |broker| async move { Ok(Outcome::record("Image", &broker.images().await?)) })
     }

@@ -55,6 +55,8 @@ async def test_the_network_follows_the_policy_of_each_phase(image, tmp_path):
             assert status.enforced.allow == expected
             assert (status.enforced.network == "internet") == (policy == NetworkPolicy())
     await environment.stop(delete=True)
+    with pytest.raises(ValueError, match="asks for the internet"):
+        await environment_of("two-services", tmp_path, profile="agent-dev").start(force_build=False)
 
 
 async def test_a_fault_of_the_sandbox_is_no_result_of_the_command(image, tmp_path):

@@ -104,5 +104,5 @@ async def test_processes_snapshots_and_a_long_rest(connect, sandbox, broker):
         while broker.get("mine").state != "expired":
             await asyncio.sleep(0.01)
         assert re.fullmatch(r"\[.*started again.*\]\nnew\t0\n", await call("list_dir"))
-        broker.stop("mine")
-        assert "has stopped" in await call("list_dir", True)
+        broker.destroy("mine")
+        assert "was destroyed" in await call("list_dir", True)

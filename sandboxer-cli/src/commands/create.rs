@@ -8,7 +8,7 @@ use clap::{Args, ValueHint};
 use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::CreateOptions;
 use sandboxer_core::profile::{NetworkMode, Pull};
-use sandboxer_core::{Identity, Result, Sandbox, Status};
+use sandboxer_core::{Create, Identity, Result, Sandbox, Status};
 use serde_json::json;
 
 use super::Context;
@@ -81,6 +81,17 @@ pub async fn create(
     detach: bool,
     signals: &mut Signals,
 ) -> Result<(Sandbox, Status)> {
+    let meter = Meter::new();
+    let create = request(cx, args, identity).detach(detach).on_progress(meter.listener());
+    let sandbox = create.cancel_on(signals.arrival()).await?;
+    drop(meter);
+    let status = sandbox.status().await?;
+    status.warnings.iter().for_each(output::warn);
+    output::withheld(&status.withheld, "workspace.include brings those that it lists");
+    Ok((sandbox, status))
+}
+
+pub fn request(cx: &Context, args: SandboxArgs, identity: Identity) -> Create<'static> {
     let mut create = cx.broker.create();
     if !args.allow.is_empty() {
         let network = json!({ "mode": NetworkMode::Allowlist, "allow": args.allow });
@@ -99,7 +110,7 @@ pub async fn create(
     if let Some(dir) = args.workdir {
         create = create.overrides(json!({ "workspace": { "dir": dir } }));
     }
-    let create = create.with_options(CreateOptions {
+    create.with_options(CreateOptions {
         name: args.name,
         profile: args.profile,
         repo: args.repo.or(args.input),
@@ -109,16 +120,7 @@ pub async fn create(
         build: args.build,
         ttl: args.ttl,
         identity: Some(identity),
-        detach,
         allow_unisolated: args.allow_unisolated,
         ..CreateOptions::default()
-    });
-
-    let meter = Meter::new();
-    let sandbox = create.on_progress(meter.listener()).cancel_on(signals.arrival()).await?;
-    drop(meter);
-    let status = sandbox.status().await?;
-    status.warnings.iter().for_each(output::warn);
-    output::withheld(&status.withheld, "workspace.include brings those that it lists");
-    Ok((sandbox, status))
+    })
 }

@@ -20,7 +20,7 @@ mod transfer;
 pub mod values;
 
 use clap::Subcommand;
-pub use create::{SandboxArgs, create};
+pub use create::{SandboxArgs, create, request};
 pub use run::CANNOT_RUN;
 use sandboxer_core::{Broker, ErrorCode, Identity, Result, Sandbox, cancellable};
 use target::Target;

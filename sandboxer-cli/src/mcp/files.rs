@@ -112,7 +112,7 @@ impl Call for EditFile {
                 invalid(format!("{path:?} is not UTF-8 text")).with_hint("change it with `exec`")
             })?;
         // A model does not see how lines end, and the file is to keep its way.
-        if text.contains("\r\n") && !(old_text.contains('\n') && text.contains(&old_text)) {
+        if text.contains('\n') && text.matches('\n').count() == text.matches("\r\n").count() {
             [old_text, new_text] =
                 [old_text, new_text].map(|it| it.replace("\r\n", "\n").replace('\n', "\r\n"));
         }

@@ -90,8 +90,13 @@ fn describe<C: Call>(name: &'static str) -> Tool {
 async fn answer<C: Call>(arguments: JsonObject, session: &Session) -> Result<String> {
     let call: C = serde_path_to_error::deserialize(serde_json::Value::Object(arguments))
         .map_err(|error| invalid(format!("wrong arguments: {error}")))?;
-    let note = session.wake().await?;
-    Ok(note.unwrap_or_default().to_owned() + &call.answer(session).await?)
+    let note = session.wake().await?.unwrap_or_default();
+    match call.answer(session).await {
+        Err(error) if !note.is_empty() => {
+            Err(Error::new(error.code(), format!("{} {note}", error.message())))
+        }
+        answer => Ok(note.to_owned() + &answer?),
+    }
 }
 
 fn invalid(message: impl Into<String>) -> Error {

@@ -1,13 +1,11 @@
 //! The server's sandbox: finding or making it, keeping it running, and leaving it for the next time.
 
 use std::collections::HashMap;
-use std::path::Path;
 
-use sandboxer_core::profile::NetworkMode;
-use sandboxer_core::{Broker, Error, ErrorCode, Identity, Process, Result, Sandbox, State, Status};
+use sandboxer_core::{Broker, Error, ErrorCode, Identity, Process, Result, Sandbox, State, embed};
 use tokio::sync::{Mutex, OnceCell};
 
-use crate::commands::{Context, SandboxArgs, create};
+use crate::commands::{Context, SandboxArgs, create, request};
 use crate::terminal::output;
 use crate::terminal::signals::Signals;
 
@@ -43,7 +41,16 @@ impl Session {
         });
         let (sandbox, is_ours_to_stop) = match known {
             Some(status) => {
-                must_fit(&args, &status)?;
+                // A model must not get more than its user has asked for this time.
+                if let Some(key) = embed::difference(
+                    &cx.broker,
+                    &request(cx, args, identity.clone()),
+                    &status.sandbox_id,
+                )? {
+                    let message = format!("there is a sandbox {name:?} with another {key}");
+                    return Err(Error::new(ErrorCode::AlreadyExists, message)
+                        .with_hint("give the options that it was created with, or another name"));
+                }
                 let sandbox = cx.broker.attach(&status.sandbox_id, identity)?;
                 sandbox.resume().await?;
                 output::note(format_args!(
@@ -68,10 +75,8 @@ impl Session {
     /// A conversation may rest for longer than a sandbox lives. Gives what the model has to know of that.
     pub async fn wake(&self) -> Result<Option<&'static str>> {
         let status = self.sandbox.status().await?;
-        // One that its user has stopped stays so. One that another server has left behind does not.
-        if status.state != State::Expired
-            && (status.state != State::Stopped || self.is_ours_to_stop)
-        {
+        // Another server of that name stops it as it ends.
+        if !matches!(status.state, State::Expired | State::Stopped) {
             return Ok(None);
         }
         self.sandbox.resume().await?;
@@ -100,25 +105,4 @@ impl Session {
         ));
         Ok(())
     }
-}
-
-/// A model must not be given another repo, or more of the network, than its user has asked for.
-fn must_fit(args: &SandboxArgs, status: &Status) -> Result<()> {
-    let real = |path: &Path| path.canonicalize().ok();
-    let repo = args.repo.as_deref().or(args.input.as_deref());
-    let network = args.network.or((!args.allow.is_empty()).then_some(NetworkMode::Allowlist));
-    let difference =
-        if repo.is_some() && repo.and_then(real) != status.repo.as_deref().and_then(real) {
-            "repo"
-        } else if network.is_some_and(|mode| mode != status.enforced.network) {
-            "network"
-        } else {
-            return Ok(());
-        };
-    let name = status.name.as_deref().unwrap_or_default();
-    Err(Error::new(
-        ErrorCode::AlreadyExists,
-        format!("there is a sandbox {name:?} with another {difference}"),
-    )
-    .with_hint(format!("choose another name, or `sandboxer destroy {name}`")))
 }

@@ -72,6 +72,28 @@ impl<'a> Create<'a> {
         Self { repo: Some(path.as_ref().into()), ..self }
     }
 
+    /// The first key in which a sandbox has other walls than this create would give it.
+    #[cfg(feature = "embed")]
+    pub(crate) fn difference_from(
+        &self,
+        manager: &Manager,
+        id: &crate::SandboxId,
+    ) -> Result<Option<&'static str>> {
+        let record = manager.folder(id)?.read()?;
+        let asked = manager.load_profile(self.profile.as_deref(), self.overrides.clone())?;
+        let repo = self.repo.as_deref().map(workspace::resolve).transpose()?;
+        let [asked, found] = [&asked, &record.profile].map(|profile| serde_json::json!(profile));
+        let differs = |key: &&str| asked.pointer(key) != found.pointer(key);
+        let key = ["/network", "/workspace/mode", "/read_only", "/mounts", "/toolchains"]
+            .into_iter()
+            .find(differs);
+        Ok(match key {
+            _ if repo.is_some() && repo != record.source => Some("repo"),
+            _ if record.enforced.isolation == "none" && !self.allow_unisolated => Some("backend"),
+            key => key.map(|key| &key[1..]),
+        })
+    }
+
     /// For a repo that someone else names: refuses one that is not under any of these folders, by way
     /// of a link or `..` too, and also if it becomes a link meanwhile. It cannot be bound.
     pub fn repo_within(self, roots: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {

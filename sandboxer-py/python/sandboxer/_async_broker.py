@@ -15,6 +15,7 @@ class AsyncBroker(BrokerHandle, Awaiting):
     destroy = awaited(Broker.destroy)
     audit = awaited(Broker.audit)
     doctor = awaited(Broker.doctor)
+    profile = awaited(Broker.profile)
     gc = awaited(Broker.gc)
     undo = awaited(Broker.undo)
     snapshots = awaited(Broker.snapshots)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -60,6 +61,11 @@ class Broker(BrokerHandle, Blocking):
     def doctor(self, backend: str | None = None) -> builtins.list[Diagnosis]:
         """Tries each backend, or one, and gives the cause and the fix for any that fails."""
         return self._wait(self._inner.doctor(backend=backend))
+
+    def profile(self, reference: Text) -> dict[str, Any]:
+        """Checks a profile, by name or path, and gives it with every key."""
+        keys: dict[str, Any] = self._then(self._wait(self._inner.profile(reference)), json.loads)
+        return keys
 
     def gc(
         self, *, older_than: Duration | None = None, dry_run: bool = False, all: bool = False

@@ -27,6 +27,13 @@ _FILE_ERRORS = {
 }
 
 
+def _for_the_model(error: SandboxerError) -> str:
+    """Raises an error that is about the sandbox, and not about the file."""
+    if error.code not in (*_FILE_ERRORS, "too_large", "no_space", "io"):
+        raise error
+    return _FILE_ERRORS.get(error.code, str(error))
+
+
 class _Backend(BaseSandbox):
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
@@ -62,7 +69,7 @@ class _Backend(BaseSandbox):
         try:
             self.sandbox.write_file(path, contents)
         except SandboxerError as error:
-            return FileUploadResponse(path, error=_FILE_ERRORS.get(error.code, str(error)))
+            return FileUploadResponse(path, error=_for_the_model(error))
         return FileUploadResponse(path)
 
     def _download(self, path: str) -> FileDownloadResponse:
@@ -71,7 +78,7 @@ class _Backend(BaseSandbox):
         try:
             return FileDownloadResponse(path, self.sandbox.read_file(path))
         except SandboxerError as error:
-            return FileDownloadResponse(path, error=_FILE_ERRORS.get(error.code, str(error)))
+            return FileDownloadResponse(path, error=_for_the_model(error))
 
 
 class SandboxerBackend(_Backend, CompositeBackend):

@@ -29,14 +29,15 @@ from harbor.models.task.config import NetworkMode, NetworkPolicy
 from harbor.models.trial.config import ResourceMode
 from pydantic import Field
 
-from . import AsyncGroup, AsyncSandbox, Identity, Status
+from . import AsyncBroker, AsyncGroup, AsyncSandbox, Identity, Status
 from ._tasks import MODELS_MISTAKES, Tables, as_docker, compose_files, exit_code, literal, notes
 
 __all__ = ["Environment", "Options"]
 
 IDENTITY = Identity(actor="harbor", project="harbor")
 # All in a task's folder is the task's, and one about a leaked key has such a file.
-_WHOLE_TASK = {"workspace": {"include": ["*"]}, "group": {"build_network": "internet"}}
+_WHOLE_TASK = {"workspace": {"include": ["*"]}}
+_BUILD = {"group": {"build_network": "internet"}}
 # Copies are root's, as those of `docker cp` are.
 _ROOT = "0"
 
@@ -96,16 +97,20 @@ class Environment(BaseEnvironment):
         environment = {name: literal(value) for name, value in variables.items()}
         last = {"services": {MAIN: {"environment": environment}}}
         first, own_variables = self._first_file(force_build)
+        profile, overrides = self.options.profile, self.options.overrides
+        own = (await AsyncBroker().profile(profile))["network"] if profile else {}
+        self._widest: dict[str, Any] = own | overrides.get("network", {})
+        # What a later phase cannot have stops the trial now.
+        for policy in self._phase_network_policies:
+            self._network(policy)
         network = {"network": self._network(self.network_policy)}
         with compose_files(first, *self._task_files(), last) as files:
             self.group = await AsyncGroup.up(
                 files,
-                self.options.profile,
+                profile,
                 project_dir=self.environment_dir if self.environment_dir.is_dir() else None,
                 env=variables | own_variables,
-                overrides=as_docker(
-                    self.options.profile, network, self.options.overrides, default=_WHOLE_TASK
-                ),
+                overrides=as_docker(profile, _WHOLE_TASK, overrides, network, default=_BUILD),
                 identity=IDENTITY,
             )
         services = (await self.group.status()).services
@@ -139,8 +144,15 @@ class Environment(BaseEnvironment):
         return document, variables | volumes
 
     def _network(self, policy: NetworkPolicy) -> dict[str, Any]:
-        if policy.network_mode == NetworkMode.PUBLIC:
-            return {"mode": "internet", "allow": []}
+        """What the task asks for, if the user's own settings let it have that much."""
+        is_public = policy.network_mode == NetworkMode.PUBLIC
+        listed = self._widest.get("allow", [])
+        mode = self._widest.get("mode", "allowlist" if listed else "internet")
+        if mode in ("none", "allowlist") and (is_public or set(policy.allowed_hosts) - set(listed)):
+            asked = "the internet" if is_public else policy.allowed_hosts
+            raise ValueError(f"the task asks for {asked}, and the profile's network is `{mode}`")
+        if is_public:
+            return {"mode": "internet", "allow": listed}
         # An empty list, so that `none` is left to the services that must never have a way out.
         return {"mode": "allowlist", "allow": policy.allowed_hosts}
 

@@ -23,7 +23,6 @@ from inspect_ai.util import (
     SandboxEnvironmentConfigType,
     SandboxEnvironmentLimits,
     SandboxTimeoutError,
-    SandboxUnavailableError,
     SandboxUserUnsupportedError,
     is_dockerfile,
     sandboxenv,
@@ -114,6 +113,7 @@ async def _up(
 
 @contextmanager
 def _as_inspect_has_them(user: str | None) -> Iterator[None]:
+    """A lost sandbox is no `SandboxUnavailableError`: the model would get that, and be scored."""
     try:
         yield
     except errors.InvalidRequestError as error:
@@ -125,8 +125,6 @@ def _as_inspect_has_them(user: str | None) -> Iterator[None]:
         if user is None:
             raise
         raise SandboxUserUnsupportedError(f"cannot act as {user}: {error}") from error
-    except (errors.NotReadyError, errors.ExpiredError, errors.ConnectionLostError) as error:
-        raise SandboxUnavailableError(str(error)) from error
 
 
 @sandboxenv(name="sandboxer")

@@ -49,8 +49,8 @@ class Environment:
 
     def __init__(self, **settings: Any) -> None:
         self.config = config = Config(**settings)
-        if not (config.image or config.build or config.repo or config.profile):
-            cause = "the environment has no image, and no `build`, `repo` or `profile`"
+        if not (config.image or config.build or config.repo):
+            cause = "the environment has no image, and no `build` or `repo`"
             raise ValueError(f"{cause}; for SWE-bench, run `python -m sandboxer.minisweagent`")
         # `docker run -w` makes the folder.
         folder = {"workspace": {"dir": config.cwd}} if config.cwd.strip("/") else None
@@ -126,10 +126,16 @@ def _run_swebench() -> None:
     """Its runner gives an instance's image only to the environments that it knows by name."""
     from minisweagent.run.benchmarks import swebench
 
-    def get_environment(settings: dict[str, Any]) -> Environment:
+    theirs = swebench.get_sb_environment
+
+    def as_for_docker(config: dict[str, Any], instance: dict[str, Any]) -> object:
+        settings = config.get("environment", {}) | {"environment_class": "docker"}
+        return theirs(config | {"environment": settings}, instance)
+
+    def ours(settings: dict[str, Any]) -> Environment:
         return Environment(**{k: v for k, v in settings.items() if k != "environment_class"})
 
-    vars(swebench)["get_environment"] = get_environment
+    vars(swebench).update(get_sb_environment=as_for_docker, get_environment=ours)
     swebench.app()
 
 

@@ -9,6 +9,7 @@ import asyncio
 import io
 import logging
 import re
+import warnings
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ from ._tasks import INTERNET, as_docker, exit_code, notes
 __all__ = ["Deployment", "DeploymentConfig", "Runtime"]
 
 IDENTITY = Identity(actor="swe-rex", project="swe-rex")
+_MAX_SCREEN = 1 << 20
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r(?=\n)")
 
 
@@ -104,7 +106,11 @@ class Runtime(rex.AbstractRuntime):
         self._sessions[request.session] = _Session(self.sandbox, shell)
         # Its own shell reads the first, as any on a terminal does.
         lines = ["[ ! -f ~/.bashrc ] || . ~/.bashrc", *(f". {it}" for it in request.startup_source)]
-        result = await shell.run("\n".join(lines), merge_stderr=True)
+        result = await shell.run(
+            "\n".join(lines), merge_stderr=True, timeout=request.startup_timeout
+        )
+        if result.outcome == "timed_out":
+            raise exceptions.CommandTimeoutError("the session's files ran past its startup_timeout")
         return rex.CreateBashSessionResponse(output=result.stdout_text)
 
     def _session(self, name: str) -> _Session:
@@ -116,7 +122,7 @@ class Runtime(rex.AbstractRuntime):
         session = self._session(action.session)
         if isinstance(action, rex.BashInterruptAction):
             return await session.interrupt()
-        if action.is_interactive_command or action.is_interactive_quit:
+        if action.is_interactive_command or action.is_interactive_quit or action.expect:
             return await session.type(action)
         return await session.run(action)
 
@@ -152,7 +158,8 @@ class Runtime(rex.AbstractRuntime):
     async def upload(self, request: rex.UploadRequest) -> rex.UploadResponse:
         report = await self.sandbox.upload(request.source_path, request.target_path)
         if report.withheld:
-            self.logger.warning("these credentials were not uploaded: %s", report.withheld)
+            said = f"the credentials {report.withheld} were not uploaded; see workspace.include"
+            warnings.warn(said, errors.SandboxerWarning, stacklevel=2)
         return rex.UploadResponse()
 
     async def close(self) -> rex.CloseResponse:
@@ -183,24 +190,23 @@ class _Session:
 
     async def type(self, action: rex.BashAction) -> rex.BashObservation:
         """Starts a program on a terminal, in the shell's state, or types into it."""
-        if self._program is None:
+        if self._program is None or await self._program.poll() is not None:
             state = await self.shell.run("export -p; declare -f; printf 'cd %q\\n' \"$PWD\"")
             await self.sandbox.write_file(path := f"/dev/shm/.state-{id(self)}", state.stdout)
             script = f". {path}; rm {path}; stty -echo\n{action.command}"
             self._program = await self.sandbox.spawn(["bash", "-c", script], pty=(24, 80))
         else:
             await self._program.write(action.command + "\n")
+        patterns = [] if action.is_interactive_quit else action.expect
         try:
-            return await asyncio.wait_for(
-                self._expect(self._program, action.expect), action.timeout
-            )
+            return await asyncio.wait_for(self._expect(self._program, patterns), action.timeout)
         except asyncio.TimeoutError as error:
             raise _timed_out(action) from error
 
     async def _expect(self, program: AsyncProcess, patterns: list[str]) -> rex.BashObservation:
         output = b""
         async for chunk in program:
-            output += chunk
+            output = (output + chunk)[-_MAX_SCREEN:]
             text = _ESCAPES.sub("", output.decode(errors="replace"))
             for pattern in patterns:
                 if found := re.search(pattern, text):

@@ -6,6 +6,7 @@ cases! {
     a_shell_keeps_its_state_and_each_run_is_audited,
     no_command_can_confuse_its_result_or_the_next,
     a_timeout_ends_the_command_and_leaves_the_shell,
+    a_shell_can_empty_the_shm_that_it_has_filled: HostPaths,
     a_shell_that_has_ended_says_so_and_leaves_nothing,
 }
 
@@ -98,6 +99,18 @@ async fn a_timeout_ends_the_command_and_leaves_the_shell(t: &Fixture) -> Result<
         assert_eq!(cancelled.outcome, Outcome::Cancelled);
         assert!(shell.run("[ ! -e on ]").await?.ok());
     }
+    Ok(())
+}
+
+async fn a_shell_can_empty_the_shm_that_it_has_filled(t: &Fixture) -> Result<()> {
+    let shell = t.create().set("limits.shm", "1MiB").await?.shell(["bash"]).await?;
+    assert!(
+        !shell
+            .run("head -c 2M /dev/zero >/dev/shm/a; head -c 2M /dev/zero >>/dev/shm/a")
+            .await?
+            .ok()
+    );
+    shell.run(format!("rm /dev/shm/a # {}", "x".repeat(10_000))).await?.check()?;
     Ok(())
 }
 

@@ -15,8 +15,8 @@ use crate::error::{Context, Fault};
 use crate::init::accounts::Account;
 use crate::init::workers::Workers;
 
-/// Every sandbox has it, every account can write there, and it is in no snapshot.
-const FOLDER: &str = "/dev/shm";
+/// Every account can write in these. The first is in no snapshot, but a command may have filled it.
+const FOLDERS: [&str; 2] = ["/dev/shm", "/tmp"];
 const PRIVATE: Mode = Mode::RUSR.union(Mode::WUSR);
 
 /// Its files are removed when it is dropped.
@@ -35,8 +35,23 @@ impl Script {
         owner: Option<Arc<Account>>,
         threads: &Option<Workers>,
     ) -> Result<(Self, Output, Option<Output>), Fault> {
-        let action = || format!("cannot write the command to {FOLDER}");
-        let path = format!("{FOLDER}/.run-{:012x}", crate::sys::random().context(action)? >> 16);
+        let write_in =
+            |folder| Self::write_in(folder, text.clone(), is_merged, owner.clone(), threads);
+        match write_in(FOLDERS[0]).await {
+            Err(_) => write_in(FOLDERS[1]).await,
+            written => written,
+        }
+    }
+
+    async fn write_in(
+        folder: &'static str,
+        text: OsString,
+        is_merged: bool,
+        owner: Option<Arc<Account>>,
+        threads: &Option<Workers>,
+    ) -> Result<(Self, Output, Option<Output>), Fault> {
+        let action = move || format!("cannot write the command to {folder}");
+        let path = format!("{folder}/.run-{:012x}", crate::sys::random().context(action)? >> 16);
         let mut script = Self { path: path.clone(), is_merged, writers: Vec::new() };
         let make = move || make_files(&path, &text, is_merged, owner.as_deref()).context(action);
         let pipes = match threads {

@@ -103,6 +103,7 @@ impl Shells {
             has_ended: Cell::new(false),
         });
         self.open.borrow_mut().insert(process_tree.mark, Rc::clone(&shell));
+        commands.monitor.shells.borrow_mut().push(shell.pid);
 
         let serve = async {
             let answer = shell.ask(PRELUDE).await;
@@ -127,6 +128,7 @@ impl Shells {
             }
         };
         self.open.borrow_mut().remove(&process_tree.mark);
+        commands.monitor.shells.borrow_mut().retain(|pid| *pid != shell.pid);
         shell.has_ended.set(true);
         shell.answer(exit);
         served?;

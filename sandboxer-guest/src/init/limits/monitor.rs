@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::process::{WaitId, WaitIdOptions};
+use rustix::process::{Pid, WaitId, WaitIdOptions};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
@@ -36,6 +36,8 @@ pub struct Monitor {
     out_of_disk: Cell<Option<Instant>>,
     /// The marks of the commands that were ended for the disk's sake.
     ended: RefCell<HashSet<u64>>,
+    /// The kept shells, which outlast their commands.
+    pub shells: RefCell<Vec<Pid>>,
 }
 
 impl Monitor {
@@ -48,6 +50,7 @@ impl Monitor {
             out_of_shm: Cell::default(),
             out_of_disk: Cell::default(),
             ended: RefCell::default(),
+            shells: RefCell::default(),
         }
     }
 
@@ -106,7 +109,8 @@ impl Monitor {
                 interval = interval.min(verdict.next_check.max(MIN_INTERVAL));
                 if !verdict.writers.is_empty() {
                     self.ended.borrow_mut().extend(&verdict.writers);
-                    process_tree::terminate_marked(&verdict.writers, GRACE, clock).await;
+                    let shells = self.shells.borrow().clone();
+                    process_tree::terminate_marked(&verdict.writers, &shells, GRACE, clock).await;
                 }
             }
             if interval > rest {

@@ -42,13 +42,16 @@ impl Polled {
         let mut budget = self.limits.millicpus.map(Budget::new);
         while self.limits.memory.is_some() || budget.is_some() {
             self.started.notified().await;
-            let mut interval = MIN_INTERVAL;
+            let (mut interval, mut was_over) = (MIN_INTERVAL, false);
             loop {
                 sleep(interval).await;
                 let began = Instant::now();
                 let mut processes = Vec::new();
                 procfs::visit_all(|process| processes.push(process.clone()));
-                let room = self.limits.memory.map(|limit| hold_memory(limit, &processes, memory));
+                let room = self
+                    .limits
+                    .memory
+                    .map(|limit| hold_memory(limit, &processes, &mut was_over, memory));
                 interval = room.map_or(MAX_INTERVAL, |room| {
                     Duration::from_secs_f64(room as f64 / MAX_FILL_RATE)
                 });
@@ -71,21 +74,27 @@ impl Polled {
 }
 
 /// Kills the largest process if all have more than `limit`. Gives how much more they may take.
-fn hold_memory(limit: u64, processes: &[Process], memory: &Memory) -> u64 {
+///
+/// That takes two looks in a row: until its `exec`, the child of a `vfork` shows its parent's memory as its own.
+fn hold_memory(limit: u64, processes: &[Process], was_over: &mut bool, memory: &Memory) -> u64 {
     // What is resident counts a shared page once for each process, and so is only a quick upper bound.
     let resident: u64 = processes.iter().map(|process| process.resident).sum();
+    let is_second_look = std::mem::take(was_over);
     if resident <= limit {
         return limit - resident;
     }
     let shares: Vec<(u64, Pid)> =
         processes.iter().map(|it| (it.share_of_memory(), it.pid)).collect();
     let total: u64 = shares.iter().map(|(bytes, _)| bytes).sum();
-    if let Some((_, largest)) =
-        shares.into_iter().max_by_key(|(bytes, _)| *bytes).filter(|_| total > limit)
+    if let Some((_, largest)) = shares
+        .into_iter()
+        .max_by_key(|(bytes, _)| *bytes)
+        .filter(|_| total > limit && is_second_look)
     {
         memory.note_kill();
         let _ = kill_process(largest, Signal::KILL);
     }
+    *was_over = total > limit && !is_second_look;
     limit.saturating_sub(total)
 }
 
@@ -114,7 +123,9 @@ impl Budget {
             + procfs::reaped_cpu_time();
         let earned =
             std::mem::replace(&mut self.at, Instant::now()).elapsed().as_secs_f64() * self.cpus;
-        let spent = used.saturating_sub(std::mem::replace(&mut self.used, used)).as_secs_f64();
+        // A child that is reaped during a look is missing from it, and is in its parent's time at the next.
+        let used = used.max(self.used);
+        let spent = (used - std::mem::replace(&mut self.used, used)).as_secs_f64();
         // As in a cgroup, time that was not used cannot be saved up.
         self.credit = (self.credit + earned - spent).min(self.cpus * MAX_INTERVAL.as_secs_f64());
         (self.credit < 0.0).then(|| Duration::from_secs_f64(-self.credit / self.cpus))

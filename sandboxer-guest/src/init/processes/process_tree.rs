@@ -56,8 +56,8 @@ pub struct ProcessTree {
 }
 
 impl ProcessTree {
-    fn spared(&self) -> Option<Pid> {
-        self.spares_leader.then_some(self.leader)
+    fn spared(&self) -> &[Pid] {
+        if self.spares_leader { std::slice::from_ref(&self.leader) } else { &[] }
     }
 
     /// Kills the tree's processes, and waits until they are gone.
@@ -84,13 +84,13 @@ impl ProcessTree {
 
     fn has(&self, process: &Process, marks: &Marks) -> bool {
         let is_ours = |mark| mark == self.mark || marks.is_lowered(mark);
-        Some(process.pid) != self.spared()
+        !self.spared().contains(&process.pid)
             && (!self.spares_leader && process.session == self.leader
                 || mark_of(process.pid).is_some_and(is_ours))
     }
 
     fn marks(&self, pid: Pid) -> bool {
-        Some(pid) != self.spared() && mark_of(pid) == Some(self.mark)
+        !self.spared().contains(&pid) && mark_of(pid) == Some(self.mark)
     }
 
     /// A process that forks and exits, over and over, has moved on before a look at all of `/proc`
@@ -114,20 +114,24 @@ pub async fn kill_marked(marks: &Marks, is_picked: impl Fn(u64) -> bool, uid: Op
     let belongs = |process: &Process| {
         mark_of(process.pid).is_some_and(is_picked) || uid.is_some() && process.uid() == uid
     };
-    kill_all(belongs, None, || ()).await;
+    kill_all(belongs, &[], || ()).await;
 }
 
-/// As [`ProcessTree::terminate`], for those that have one of `marks`.
-pub async fn terminate_marked(marks: &[u64], grace: Duration, clock: &Clock) {
-    let belongs = |process: &Process| mark_of(process.pid).is_some_and(|it| marks.contains(&it));
-    ask_to_end(belongs, None, grace, clock).await;
-    kill_all(belongs, None, || ()).await;
+/// As [`ProcessTree::terminate`], for those that have one of `marks`. Kept `shells` only drop their command.
+pub async fn terminate_marked(marks: &[u64], shells: &[Pid], grace: Duration, clock: &Clock) {
+    let is_marked = |pid| mark_of(pid).is_some_and(|it| marks.contains(&it));
+    for shell in shells.iter().filter(|shell| is_marked(**shell)) {
+        let _ = rustix::process::kill_process(*shell, Signal::URG);
+    }
+    let belongs = |process: &Process| !shells.contains(&process.pid) && is_marked(process.pid);
+    ask_to_end(belongs, shells, grace, clock).await;
+    kill_all(belongs, shells, || ()).await;
 }
 
 /// Sends `SIGTERM` to those that `belongs` picks, and waits until they are gone or `grace` is over.
 async fn ask_to_end(
     belongs: impl Fn(&Process) -> bool,
-    spared: Option<Pid>,
+    spared: &[Pid],
     grace: Duration,
     clock: &Clock,
 ) {
@@ -157,19 +161,15 @@ async fn ask_to_end(
 
 /// Sends `SIGTERM` to every descendant of the guest, and waits until they are gone or the grace is over.
 pub async fn ask_workload_to_end(clock: &Clock) {
-    ask_to_end(|_| true, None, GRACE, clock).await;
+    ask_to_end(|_| true, &[], GRACE, clock).await;
 }
 
 /// Kills every descendant of a guest that goes on, and waits until they are gone.
 pub async fn kill_workload() {
-    kill_all(|_| true, None, || ()).await;
+    kill_all(|_| true, &[], || ()).await;
 }
 
-async fn kill_all(
-    belongs: impl Fn(&Process) -> bool,
-    spared: Option<Pid>,
-    before_each_look: impl Fn(),
-) {
+async fn kill_all(belongs: impl Fn(&Process) -> bool, spared: &[Pid], before_each_look: impl Fn()) {
     let started = Instant::now();
     // Until none is found: a fork that was under way when its process was stopped still ends.
     while !kill(&belongs, spared, &before_each_look).is_empty() && started.elapsed() < LINGER {
@@ -184,7 +184,7 @@ pub fn kill_everyone() {
         let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
         return;
     }
-    kill(|_| true, None, || ());
+    kill(|_| true, &[], || ());
     let started = Instant::now();
     while started.elapsed() < LINGER {
         match rustix::process::wait(rustix::process::WaitOptions::NOHANG) {
@@ -198,7 +198,7 @@ pub fn kill_everyone() {
 /// Kills the guest's descendants that `belongs` picks, with their own descendants.
 fn kill(
     belongs: impl Fn(&Process) -> bool,
-    spared: Option<Pid>,
+    spared: &[Pid],
     before_each_look: impl Fn(),
 ) -> HashSet<Pid> {
     let Stopped { processes, groups } = stop(belongs, spared, before_each_look);
@@ -218,10 +218,10 @@ struct Stopped {
 
 /// Stops the processes that `belongs` picks, until a look finds no new one. That comes before any is
 /// ended: the dead make room for more forks, and leave children whose ancestry is lost. A signal to
-/// a group also reaches a child being born, but the `spared` group gets none.
+/// a group also reaches a child being born, but the `spared` groups get none.
 fn stop(
     belongs: impl Fn(&Process) -> bool,
-    spared: Option<Pid>,
+    spared: &[Pid],
     before_each_look: impl Fn(),
 ) -> Stopped {
     let mut found = HashSet::new();
@@ -236,7 +236,7 @@ fn stop(
             }
             // Group 1 is the guest's, and as an argument to `kill` it would mean everyone.
             if !process.group.is_init()
-                && Some(process.group) != spared
+                && !spared.contains(&process.group)
                 && groups.insert(process.group)
             {
                 let _ = rustix::process::kill_process_group(process.group, Signal::STOP);

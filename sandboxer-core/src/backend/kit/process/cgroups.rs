@@ -26,7 +26,7 @@ const PARENT_VARIABLE: &str = "SANDBOXER_CGROUP";
 
 const PERIOD_MICROS: u64 = 100_000;
 
-const FIX: &str = "with cgroup v2, log in through systemd, with `Delegate=cpu memory pids` on \
+pub const FIX: &str = "with cgroup v2, log in through systemd, with `Delegate=cpu memory pids` on \
     user@.service, or set SANDBOXER_CGROUP to a cgroup that is delegated to you; \
     with cgroup v1, run as root or in cgroups that you own";
 

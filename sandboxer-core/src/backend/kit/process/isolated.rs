@@ -7,7 +7,7 @@ use crate::backend::kit::launcher;
 use crate::backend::{Capability, Created, Plan, Purpose, SandboxContext, Started};
 use crate::host::unprivileged_id;
 use crate::model::unsupported;
-use crate::profile::{NetworkMode, Profile, default_pids};
+use crate::profile::{Limits, NetworkMode, Profile, default_pids};
 use crate::{Enforced, Result};
 
 pub const CAPABILITIES: &[Capability] = {
@@ -128,6 +128,8 @@ async fn enforced(context: &SandboxContext, guest_pid: u32) -> Result<Enforced> 
     let probe = launcher::probe(context).await?;
     found.pids = found.pids.into_iter().chain(probe.max_processes).min();
     let mut limits = asked.as_found(found, storage.disk_size());
+    let only_pids = Limits { pids: asked.pids, ..Limits::default() };
+    only_pids.must_hold(&limits).map_err(|error| error.with_hint(cgroups::FIX))?;
     // On a state directory in memory, a folder of it looks like a tmpfs of its own.
     limits.shm = probe.shm.filter(|_| !storage.has_shm());
     Ok(Enforced {
