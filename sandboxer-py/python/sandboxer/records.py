@@ -504,6 +504,7 @@ class Diagnosis(Record):
     backend: str
     ok: bool
     error: SandboxerError | None = None
+    warnings: list[str] = field(default_factory=list)
     capabilities: list[str]
 
 

@@ -15,12 +15,14 @@ use crate::model::unsupported;
 use crate::profile::{Profile, duration_setting};
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub file: Option<PathBuf>,
     pub service: Option<String>,
     pub command: Option<Flavour>,
     #[serde(deserialize_with = "duration_setting")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub timeout: Duration,
     pub allow_privileged: bool,
     pub allow_host_paths: bool,

@@ -14,7 +14,7 @@ mod plan;
 use async_trait::async_trait;
 use driver::cluster::{Cluster, Place};
 use driver::pod::{self, Pod};
-use plan::Settings;
+pub use plan::Settings;
 
 use crate::backend::kit::{image, launcher, remote};
 use crate::backend::{

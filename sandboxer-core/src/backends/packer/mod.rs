@@ -6,7 +6,7 @@ mod plan;
 use async_trait::async_trait;
 use driver::qemu::{self, Facts, Machine};
 use driver::{existing, login};
-use plan::Settings;
+pub use plan::Settings;
 use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::plan::remote::INIT_PID;
 

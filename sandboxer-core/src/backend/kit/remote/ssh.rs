@@ -47,6 +47,7 @@ const IF_SET: [(&str, &str); 4] = [
 const NEEDED: [&str; 4] = ["PATH", "HOME", "SSH_AUTH_SOCK", "KRB5CCNAME"];
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Ssh {
     pub host: Option<String>,
