@@ -46,7 +46,7 @@ fn apparmor_fix(guests: &Path) -> String {
     let profile = format!("profile sandboxer \"{}/*\" flags=(unconfined) {{ userns, }}", guests.display());
     format!(
         "printf '%s\\n' 'abi <abi/4.0>,' {} | sudo tee /etc/apparmor.d/sandboxer && sudo apparmor_parser --replace /etc/apparmor.d/sandboxer",
-        crate::backend::kit::remote::quote(&profile)
+        crate::backend::kit::remote::quote([profile])
     )
 }
 
