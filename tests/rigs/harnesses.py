@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from . import images, registry, system
-from .compose import plugin
 from .containers import Docker
 from .enclosure import Rig, make_network
 
@@ -29,6 +28,23 @@ def task_image():
             images.as_layered_image([images.debian_tar(), layer], IMAGE, path, **config)
 
     return system.cached("task-base.tar", build)
+
+
+def newer_docker():
+    """Docker and Compose of Debian 13, unpacked. Inspect refuses those of Debian 12."""
+
+    def build(path):
+        (path / "lists/partial").mkdir(parents=True)
+        (path / "sources.list").write_text("deb http://deb.debian.org/debian trixie main\n")
+        apt = ["apt-get", "-qq", "-oDir::Etc::SourceParts=-", f"-oDir::Cache={path}"]
+        apt += [f"-oDir::Etc::SourceList={path}/sources.list", f"-oDir::State::Lists={path}/lists"]
+        system.run(*apt, "update")
+        wanted = [f"{name}/trixie" for name in ("docker.io", "containerd", "docker-compose")]
+        system.run(*apt, "download", *wanted, cwd=path)
+        for package in path.glob("*.deb"):
+            system.run("dpkg", "--extract", package, path)
+
+    return system.cached("newer-docker", build)
 
 
 class Registry(Rig):
@@ -58,13 +74,15 @@ class WithDocker(Registry, Docker):
 
     def prepare(self):
         Registry.prepare(self)
-        self.plugin = plugin()
+        self.engine = newer_docker()
 
     def start(self, scratch):
         profile, network = Registry.start(self, scratch)
         (scratch / "cli-plugins").mkdir()
+        os.environ["PATH"] = f"{self.engine}/usr/sbin:{self.engine}/usr/bin:{os.environ['PATH']}"
         Docker.start_engine(self, scratch, network)
-        shutil.copy(self.plugin, scratch / "cli-plugins")
+        plugin = self.engine / "usr/libexec/docker/cli-plugins/docker-compose"
+        shutil.copy(plugin, scratch / "cli-plugins")
         # Debian's Docker comes without buildx.
         os.environ |= {"DOCKER_BUILDKIT": "0", "SANDBOXER_TEST_HAS_DOCKER": "1"}
         return profile, network
