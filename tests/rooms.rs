@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A room may use those before it, and none after it.
-const CORE: &str = "model task profile compose state connection host network workspace changes apply snapshot \
+const CORE: &str = "model task profile state connection host network workspace compose changes apply snapshot \
     image backend backends lifecycle sandbox build broker group frames embed";
 
 #[test]

@@ -224,7 +224,7 @@ async fn bash_completes_names_and_ids(t: &Fixture) -> Result<()> {
         $function sandboxer "${@: -1}"
         echo ${COMPREPLY[@]}' bash "$@""#;
     for (words, expected) in [
-        (&["d"][..], "destroy diff doctor"),
+        (&["d"][..], "destroy diff down doctor"),
         (&["exec", "f"], "fix"),
         (&["destroy", "other", "f"], "fix"),
         (&["resume", "sbx-"], named.id().as_str()),
