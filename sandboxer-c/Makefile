@@ -7,6 +7,7 @@ LIBDIR ?= $(PREFIX)/lib
 PROFILE ?= release
 CARGO ?= cargo
 OBJCOPY ?= objcopy
+TARGETS ?= --package sandboxer-c
 
 TARGET := $(or $(CARGO_TARGET_DIR),$(if $(wildcard ../Cargo.toml),../target,target))
 OUT := $(TARGET)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
@@ -17,7 +18,7 @@ STAGE := $(OUT)/libsandboxer
 # Cargo's archive exports all of Rust's symbols, which would clash with those of any other Rust
 # library in the same program. So it is linked into one object, and all but ours are made local.
 all:
-	$(CARGO) build --package sandboxer-c --profile $(PROFILE)
+	$(CARGO) build $(TARGETS) --profile $(PROFILE)
 	mkdir -p '$(STAGE)'
 	$(CARGO) pkgid --package sandboxer-c | sed 's/.*[#@]//' >'$(STAGE)/version'
 	$(LD) -r --gc-sections --force-group-allocation -o '$(STAGE)/sandboxer.o' '$(OUT)/libsandboxer.a' \
