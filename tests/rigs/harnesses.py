@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import images, registry, system
 from .containers import Docker
-from .enclosure import Rig, make_network
+from .enclosure import Rig, add_user, make_network
 
 IMAGE = f"{registry.REGISTRY}/task-base"
 
@@ -48,7 +48,15 @@ def newer_docker():
 
 
 class Registry(Rig):
-    packages = (*images.PACKAGES, "iproute2", "docker-registry", "skopeo", "curl", "dpkg-dev")
+    packages = (
+        *images.PACKAGES,
+        "iproute2",
+        "docker-registry",
+        "skopeo",
+        "curl",
+        "dpkg-dev",
+        "uidmap",
+    )
 
     def prepare(self):
         task_image()
@@ -64,7 +72,9 @@ class Registry(Rig):
         os.environ |= {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
         os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "MSWEA_CONFIGURED": "true"}
         os.environ |= {"HF_HUB_OFFLINE": "1", "HOME": str(scratch)}
-        return "", network
+        # Otherwise Ray looks for its own address by the route to a public one.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        return "", [*network, *(add_user(scratch) if self.name.endswith("-rootless") else [])]
 
 
 class WithDocker(Registry, Docker):
