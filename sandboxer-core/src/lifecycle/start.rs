@@ -110,7 +110,13 @@ impl Manager {
     /// A new connection to the guest of a sandbox that runs.
     pub async fn connect(&self, record: &Record) -> Result<Channel> {
         restart::wait(&self.folder(&record.id)?).await;
-        Channel::open(self.backend_for(record)?.connect(&self.context(record)).await?).await
+        let (backend, context) = (self.backend_for(record)?, self.context(record));
+        let connected = async { Channel::open(backend.connect(&context).await?).await }.await;
+        if connected.is_err() {
+            // So that the caller, who looks next, finds that the sandbox has ended.
+            crate::backend::kit::launcher::wait_if_exiting(&context).await;
+        }
+        connected
     }
 
     async fn claim(

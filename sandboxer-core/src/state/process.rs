@@ -75,6 +75,11 @@ impl ProcessStamp {
         }
     }
 
+    /// Whether the process has begun to exit. It runs none of its own code from then on.
+    pub(crate) fn is_exiting(&self) -> bool {
+        stat(self.pid).is_ok_and(|stat| stat.start_time == self.start_time && stat.exiting)
+    }
+
     /// A pidfd of the process if it is running, and otherwise what became of it.
     pub fn open(&self) -> Result<OwnedFd, Presence> {
         let pid = Pid::from_raw(self.pid.try_into().unwrap_or(0)).ok_or(Presence::Exited)?;
@@ -93,6 +98,7 @@ fn is_gone(error: &io::Error) -> bool {
 
 struct Stat {
     start_time: u64,
+    exiting: bool,
     exited: bool,
 }
 
@@ -104,8 +110,10 @@ fn stat(pid: u32) -> io::Result<Stat> {
     let fields: Vec<_> = fields.split_ascii_whitespace().collect();
     let number = |field: usize| fields.get(field - 3).and_then(|text| text.parse::<u64>().ok());
     let (threads, start_time) = number(20).zip(number(22)).ok_or(Errno::SRCH)?;
+    // The kernel's `PF_EXITING`.
+    let exiting = number(9).is_some_and(|flags| flags & 4 != 0);
     // A process shows as a zombie as soon as its first thread has ended.
-    Ok(Stat { start_time, exited: matches!(fields[0], "Z" | "X") && threads <= 1 })
+    Ok(Stat { start_time, exiting, exited: matches!(fields[0], "Z" | "X") && threads <= 1 })
 }
 
 #[test]

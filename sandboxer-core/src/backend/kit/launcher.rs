@@ -296,6 +296,17 @@ pub async fn stop(context: &SandboxContext) -> Result<()> {
     signal(context, &[(Signal::TERM, TERMINATE_LIMIT), (Signal::KILL, STOP_LIMIT)]).await
 }
 
+/// Returns once a guest that has begun to exit has done so. It closes its socket first, and is still there while the
+/// kernel ends its other processes and its mounts.
+pub async fn wait_if_exiting(context: &SandboxContext) {
+    let guest = context.handle::<ProcessStamp>().filter(ProcessStamp::is_exiting);
+    if let Some(Ok(pidfd)) =
+        guest.and_then(|it| it.open().ok()).map(Receiver::from_owned_fd_unchecked)
+    {
+        let _ = timeout(STOP_LIMIT, pidfd.readable()).await;
+    }
+}
+
 /// Kills a guest that is a PID 1. The kernel ends a pid namespace with that process.
 pub async fn kill(context: &SandboxContext) -> Result<()> {
     signal(context, &[(Signal::KILL, STOP_LIMIT)]).await
