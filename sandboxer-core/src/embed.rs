@@ -10,8 +10,10 @@ use crate::{Broker, Result, SandboxId, SnapKind};
 
 pub use bytes::Bytes;
 
+#[cfg(feature = "schema")]
+pub use crate::backends::profile_schema;
 pub use crate::connection::exec::Taker;
-pub use crate::model::{failure, output_text};
+pub use crate::model::{at_home, failure, output_text};
 pub use crate::sandbox::chunks_to;
 pub use crate::task::{PerProcess, blocking};
 

@@ -49,7 +49,7 @@ pub fn word(name: &str, value: &Any) -> PyResult<OsString> {
 /// A path of the host, in this process's own encoding. It is made absolute now, in case the working
 /// directory changes before the work is done.
 pub fn host_path(name: &str, value: &Any) -> PyResult<PathBuf> {
-    let path = reference(name, value)?;
+    let path = sandboxer_core::embed::at_home(reference(name, value)?);
     Ok(std::path::absolute(&path).unwrap_or(path))
 }
 

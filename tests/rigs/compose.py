@@ -63,6 +63,7 @@ class Plugin(Standalone):
     def prepare(self):
         super().prepare()
         self.plugin()
+        ssh.newer_client()
 
     def plugin(self):
         if found := plugin():
@@ -73,6 +74,7 @@ class Plugin(Standalone):
 
     def furnish(self, scratch):
         super().furnish(scratch)
+        (scratch / "bin/ssh").symlink_to(ssh.newer_client())
         # Debian's Docker comes without buildx.
         os.environ["DOCKER_BUILDKIT"] = "0"
         if program := self.plugin():

@@ -10,14 +10,17 @@ import sys
 from . import images, registry
 from .enclosure import Rig, add_user, hide, make_network
 from .registry import REGISTRY
-from .system import run, script, start, wait_until
+from .system import run, script, start, unpacked, wait_until
 
 # An address that is reserved for documentation.
 SERVER = "192.0.2.1"
 
+# Docker's own packages have one, and apt would remove them for Debian's.
+RUNC = () if shutil.which("runc") else ("runc",)
+
 
 class Containers(Rig):
-    packages = (*images.PACKAGES, "iproute2", "iptables", "runc", "docker-registry", "curl")
+    packages = (*images.PACKAGES, "iproute2", "iptables", *RUNC, "docker-registry", "curl")
     backend = ""
 
     def prepare(self):
@@ -58,6 +61,7 @@ class Docker(Containers):
     # Debian's would displace Docker's own package.
     packages = (*Containers.packages, *([] if shutil.which("dockerd") else ["docker.io"]))
     backend = "docker"
+    options = ()
 
     def start_engine(self, scratch, network):
         os.environ["DOCKER_HOST"] = f"unix://{scratch}/docker.sock"
@@ -66,9 +70,30 @@ class Docker(Containers):
         log = scratch / "dockerd.log"
         folders = [f"--data-root={scratch}/storage", "--exec-root=/run/docker"]
         options = ["--exec-opt=native.cgroupdriver=cgroupfs", f"--host={os.environ['DOCKER_HOST']}"]
-        start(log, *network, "dockerd", *folders, *options)
+        start(log, *network, "dockerd", *folders, *options, *self.options)
         wait_until(["docker", "version"], log)
         return []
+
+
+class Gvisor(Docker):
+    """Docker, with gVisor for its runtime."""
+
+    def prepare(self):
+        super().prepare()
+        self.runsc()
+
+    def runsc(self):
+        return unpacked("gvisor", "trixie", "runsc") / "usr/bin/runsc"
+
+    def start(self, scratch):
+        # On a recent kernel, this release takes every network namespace for the host's, and will not
+        # run its own stack there.
+        runtime = script(scratch / "runsc", f'exec {self.runsc()} --network=none "$@"')
+        self.options = (f"--add-runtime=runsc={runtime}", "--default-runtime=runsc")
+        started = super().start(scratch)
+        # Its cgroups are outside what the guest can see.
+        del os.environ["SANDBOXER_TEST_LIMITS"]
+        return started
 
 
 class Podman(Containers):

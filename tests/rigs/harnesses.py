@@ -32,19 +32,7 @@ def task_image():
 
 def newer_docker():
     """Docker and Compose of Debian 13, unpacked. Inspect refuses those of Debian 12."""
-
-    def build(path):
-        (path / "lists/partial").mkdir(parents=True)
-        (path / "sources.list").write_text("deb http://deb.debian.org/debian trixie main\n")
-        apt = ["apt-get", "-qq", "-oDir::Etc::SourceParts=-", f"-oDir::Cache={path}"]
-        apt += [f"-oDir::Etc::SourceList={path}/sources.list", f"-oDir::State::Lists={path}/lists"]
-        system.run(*apt, "update")
-        wanted = [f"{name}/trixie" for name in ("docker.io", "containerd", "docker-compose")]
-        system.run(*apt, "download", *wanted, cwd=path)
-        for package in path.glob("*.deb"):
-            system.run("dpkg", "--extract", package, path)
-
-    return system.cached("newer-docker", build)
+    return system.unpacked("newer-docker", "trixie", "docker.io", "containerd", "docker-compose")
 
 
 class Registry(Rig):

@@ -47,16 +47,17 @@ SERVERS = (
     *("sudo", "libcap2-bin", "iputils-ping"),
 )
 
+TOOLS = "python3,git,bash,procps,adduser,ca-certificates,curl,python3-pip"
+
 # Engines copy and hash an image again and again.
 UNUSED = ("doc", "locale", "man", "info")
 SLIM = ["--variant=minbase", *(f"--dpkgopt=path-exclude=/usr/share/{it}/*" for it in UNUSED)]
 
 
 def debian_tar():
-    tools = "python3,git,bash,procps,adduser,ca-certificates,curl,python3-pip"
     return cached(
         "debian.tar",
-        lambda path: run("mmdebstrap", *SLIM, f"--include={tools}", "bookworm", path),
+        lambda path: run("mmdebstrap", *SLIM, f"--include={TOOLS}", "bookworm", path),
     )
 
 

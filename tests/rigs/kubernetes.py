@@ -13,6 +13,7 @@ from pathlib import Path
 
 from . import cgroups, images
 from .containers import SERVER
+from .containers import RUNC
 from .enclosure import Rig, make_network
 from .system import cached, conda, run, script, start, wait_until
 
@@ -81,7 +82,7 @@ class Cluster(Rig):
         *images.PACKAGES,
         "iproute2",
         "iptables",
-        "runc",
+        *RUNC,
         "containernetworking-plugins",
         "openssl",
     )

@@ -1,18 +1,31 @@
 """Stands in for the `multipass` command, with a container for each instance.
 
 It takes only the flags that Multipass documents, and keeps its rules: `exec` goes through a shell
-and starts a stopped instance, only a stopped one is cloned or resized, and a clone shares nothing.
+and starts a stopped instance, only a stopped one is cloned or resized, and a clone shares nothing
+and gets a new host key. As in the real client, `exec` loses what does not fit one SSH window.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 SIZES = {"cpus": 1, "memory": 1 << 30, "disk": 5 << 30}
+WINDOW = 2 << 20
+BOOT = """
+    [ "$(cat /etc/instance)" = "$0" ] || {
+        rm -f /etc/ssh/ssh_host_*; ssh-keygen -qt ed25519 -N '' -f /etc/ssh/ssh_host_ed25519_key
+        echo "$0" >/etc/instance
+    }
+    mkdir -p /run/sshd; exec /usr/sbin/sshd -D -o UsePAM=no
+"""
 # Root in there needs what `enclose` needs. The limits are for the cases that fork or kill freely.
 MACHINE = "--cap-add=SYS_ADMIN --security-opt=apparmor=unconfined --pids-limit=2048 --memory=2g"
 
@@ -45,18 +58,32 @@ def is_running(name):
 
 def create(name, image, size):
     options = [f"--name={name}", "--stop-timeout=0", "--pull=never", *MACHINE.split()]
-    docker("create", *options, image, "sleep", "infinity")
+    docker("create", *options, image, "sh", "-c", BOOT, name)
     note(name).write_text(json.dumps(size))
+
+
+def address(name):
+    return docker("inspect", "--format={{.NetworkSettings.Networks.bridge.IPAddress}}", name)
+
+
+def boot(name):
+    """Returns once its SSH server answers."""
+    docker("start", name)
+    for _ in range(600):
+        with contextlib.suppress(OSError), socket.create_connection((address(name), 22), 5):
+            return
+        time.sleep(0.05)
+    fail("timed out waiting for response")
 
 
 def launch(args):
     create(args.name, args.image, {key: getattr(args, key) or SIZES[key] for key in SIZES})
-    docker("start", args.name)
+    boot(args.name)
 
 
 def start(args):
     if not is_running(args.instance):
-        docker("start", args.instance)
+        boot(args.instance)
 
 
 def stop(args):
@@ -66,10 +93,26 @@ def stop(args):
 
 def exec_(args):
     start(args)
-    line = shlex.join(args.command)
-    os.execvp(
-        "docker", ["docker", "exec", "-i", "--workdir=/root", args.instance, "sh", "-c", line]
-    )
+    argv = ["docker", "exec", "-i", "--workdir=/root", args.instance]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = subprocess.Popen([*argv, "sh", "-c", shlex.join(args.command)], bufsize=0, **pipes)
+
+    def send():
+        with contextlib.suppress(OSError), command.stdin:
+            pass_on(0, command.stdin.fileno())
+
+    threading.Thread(target=send, daemon=True).start()
+    if not pass_on(command.stdout.fileno(), 1):
+        threading.Event().wait()
+    os._exit(command.wait())
+
+
+def pass_on(source, sink):
+    """Copies at most one window, and says whether that was all."""
+    room = WINDOW
+    while room and (chunk := os.read(source, min(room, 4096))):
+        room -= os.write(sink, chunk)
+    return room > 0
 
 
 def clone(args):
@@ -98,6 +141,7 @@ def info(args):
     if is_running(args.instance):
         memory = {"used": 1 << 27, "total": size["memory"] * 19 // 20}
         found = {"state": "Running", "cpu_count": str(size["cpus"]), "memory": memory}
+        found["ipv4"] = [address(args.instance)]
         disk = {"used": str(1 << 30), "total": str(size["disk"] * 19 // 20)}
     print(json.dumps({"errors": [], "info": {args.instance: {**found, "disks": {"sda1": disk}}}}))
 

@@ -3,7 +3,7 @@
 import os
 
 from .enclosure import UID, USER, add_user
-from .system import run, start, wait_until
+from .system import conda, run, start, wait_until
 
 PACKAGES = ("openssh-server", "openssh-client")
 PORT = 2022
@@ -25,6 +25,11 @@ HOSTS = {
 RC = f"""echo Welcome
 [ -z "$SET$SANDBOXER" ] || (env; ss -Hltn sport = :{PORT + 2}) >>"$HOME/lent"
 """
+
+
+def newer_client():
+    """An `ssh` of 9.5 or later, which says less than Debian 12's."""
+    return conda("openssh", "openssh>=9.5") / "bin/ssh"
 
 
 def serve(scratch, network, variables=(), login=USER):

@@ -80,6 +80,22 @@ def conda(name, *packages):
     return cached(name, lambda path: run(*create, "--prefix", path, *packages))
 
 
+def unpacked(name, release, *packages):
+    """The cached folder of the files of these packages, from another release of Debian."""
+
+    def build(path):
+        (path / "lists/partial").mkdir(parents=True)
+        (path / "sources.list").write_text(f"deb http://deb.debian.org/debian {release} main\n")
+        apt = ["apt-get", "-qq", "-oDir::Etc::SourceParts=-", f"-oDir::Cache={path}"]
+        apt += [f"-oDir::Etc::SourceList={path}/sources.list", f"-oDir::State::Lists={path}/lists"]
+        run(*apt, "update")
+        run(*apt, "download", *(f"{package}/{release}" for package in packages), cwd=path)
+        for package in path.glob("*.deb"):
+            run("dpkg", "--extract", package, path)
+
+    return cached(name, build)
+
+
 def script(path, text):
     """Writes a shell script, and gives its path."""
     path.write_text(f"#!/bin/sh\n{text}\n")

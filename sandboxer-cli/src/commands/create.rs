@@ -7,7 +7,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::CreateOptions;
-use sandboxer_core::profile::{NetworkMode, Pull};
+use sandboxer_core::profile::{NetworkMode, Pull, Toolchain};
 use sandboxer_core::{Create, Identity, Result, Sandbox, Status};
 use serde_json::json;
 
@@ -55,6 +55,12 @@ pub struct SandboxArgs {
     /// A name, an address or a range that it can reach; without --network, it reaches only these
     #[arg(long, value_name = "HOST")]
     pub allow: Vec<String>,
+    /// Show the host's programs and caches of python, node, rust, go or java; or of all, with auto
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub toolchain: Vec<Toolchain>,
+    /// Show a path of the host; MODE is read_only, layered or read_write
+    #[arg(long, value_name = "SOURCE[:TARGET][:MODE]", value_hint = ValueHint::AnyPath)]
+    pub mount: Vec<String>,
     /// Override the profile's time to live
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub ttl: Option<Duration>,
@@ -103,6 +109,16 @@ pub fn request(cx: &Context, args: SandboxArgs, identity: Identity) -> Create<'s
     }
     if let Some(mode) = args.network {
         create = create.overrides(json!({ "network": { "mode": mode } }));
+    }
+    if !args.toolchain.is_empty() {
+        create = create.overrides(json!({ "toolchains": args.toolchain }));
+    }
+    if !args.mount.is_empty() {
+        let here = std::env::current_dir().unwrap_or_default();
+        let absolute =
+            |text: &String| if text.starts_with('~') { text.into() } else { here.join(text) };
+        create =
+            create.overrides(json!({ "mounts": Vec::from_iter(args.mount.iter().map(absolute)) }));
     }
     if let Some(pull) = args.pull {
         create = create.overrides(json!({ "pull": pull }));

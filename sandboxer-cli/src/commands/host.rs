@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use sandboxer_core::backend::Capability;
-use sandboxer_core::embed::WithOptions;
+use sandboxer_core::embed::{WithOptions, profile_schema};
 use sandboxer_core::options::DoctorOptions;
 use sandboxer_core::{Diagnosis, Result};
 
@@ -21,6 +21,9 @@ pub enum Verb {
         /// Print TOML, also when piped
         #[arg(long, requires = "profile", conflicts_with = "json")]
         toml: bool,
+        /// Print the JSON Schema of a profile, for an editor
+        #[arg(long, conflicts_with = "profile")]
+        schema: bool,
     },
     /// Try each backend, and say how to fix those that do not work
     Doctor {
@@ -40,8 +43,11 @@ impl Verb {
     /// Returns the exit code.
     pub async fn run(self, cx: &Context) -> Result<u8> {
         match self {
+            Self::Profiles { schema: true, .. } => {
+                output::print(format!("{:#}\n", profile_schema()))?
+            }
             Self::Profiles { profile: None, .. } => profiles(cx)?,
-            Self::Profiles { profile: Some(reference), toml } => profile(cx, &reference, toml)?,
+            Self::Profiles { profile: Some(reference), toml, .. } => profile(cx, &reference, toml)?,
             Self::Doctor { backend } => return doctor(cx, backend).await,
             Self::Install { backend, yes } => install::run(cx, backend, yes).await?,
         }
@@ -61,7 +67,9 @@ async fn doctor(cx: &Context, backend: Option<String>) -> Result<u8> {
             None => ("yes", "no isolation; needs --allow-unisolated"),
         };
         let fix = diagnosis.error.as_ref().and_then(|error| error.hint());
-        let fix = fix.map(|hint| [String::new(), String::new(), format!("fix: {hint}")]);
+        let more =
+            fix.map(|hint| format!("fix: {hint}")).into_iter().chain(diagnosis.warnings.clone());
+        let fix = more.map(|line| [String::new(), String::new(), line]);
         [[diagnosis.backend.clone(), verdict.into(), note.into()]].into_iter().chain(fix)
     });
     cx.output.show(&diagnoses, || table::rows(["BACKEND", "WORKS", "NOTE"], rows))?;

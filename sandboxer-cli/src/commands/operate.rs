@@ -75,10 +75,11 @@ async fn gc(cx: &Context, options: GcOptions) -> Result<u8> {
             let size = indicatif::HumanBytes(it.size);
             format!("spared {} ({size}): {UNSAVED}\n", it.sandbox_id)
         });
-        let text: String = removed.chain(spared).chain(failed).collect();
+        let unchecked = report.unchecked.iter().map(|it| format!("{it}\n"));
+        let text: String = removed.chain(spared).chain(failed).chain(unchecked).collect();
         if text.is_empty() { "nothing to remove\n".into() } else { text }
     })?;
-    Ok((!report.failed.is_empty()).into())
+    Ok((!report.failed.is_empty() || !report.unchecked.is_empty()).into())
 }
 
 async fn audit(cx: &Context, id: &SandboxId) -> Result<()> {

@@ -27,7 +27,7 @@ pub use async_trait::async_trait;
 pub(crate) use context::PendingCopy;
 pub use context::SandboxContext;
 pub(crate) use layered::Layered;
-pub use results::{Condition, Created, Started};
+pub use results::{Condition, Created, Started, Swept};
 pub use snapshots::{Saved, Snapshots};
 
 pub use crate::connection::Transport;
@@ -35,7 +35,7 @@ pub use crate::model::{Capability, Ids};
 use crate::profile::Profile;
 pub use crate::snapshot::SnapshotStorage;
 pub use crate::state::{ImageCommand, Plan, StateDir};
-use crate::{Reachability, Result, SandboxId};
+use crate::{Reachability, Result};
 
 /// A way to make sandboxes.
 ///
@@ -122,9 +122,9 @@ pub trait Backend: Send + Sync + 'static {
     }
 
     /// For `gc`: finds what carries [`StateDir::label`] but has no record, and removes it unless this is
-    /// a dry run. Gives each sandbox's id, and how its removal went. An unreachable engine has none.
-    async fn sweep(&self, _state: &StateDir, _dry_run: bool) -> Vec<(SandboxId, Result<()>)> {
-        Vec::new()
+    /// a dry run.
+    async fn sweep(&self, _state: &StateDir, _dry_run: bool) -> Swept {
+        Swept::default()
     }
 
     /// For `doctor`, which creates no sandbox on a backend with [`Capability::Images`], since that

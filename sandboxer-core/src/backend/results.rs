@@ -75,3 +75,12 @@ impl Condition {
         Self::Ended { reason: reason.into(), at }
     }
 }
+
+/// What [`Backend::sweep`](super::Backend::sweep) has found.
+#[derive(Default)]
+pub struct Swept {
+    /// Each sandbox that has no record, and how its removal went.
+    pub strays: Vec<(crate::SandboxId, crate::Result<()>)>,
+    /// Why it could not look in a place where it has made sandboxes.
+    pub unchecked: Vec<crate::Error>,
+}

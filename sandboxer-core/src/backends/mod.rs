@@ -36,3 +36,30 @@ pub fn built_in() -> Vec<Arc<dyn Backend>> {
         Arc::new(local::Local),
     ]
 }
+
+/// The JSON Schema of a profile, with the tables of these backends.
+#[cfg(feature = "schema")]
+pub fn profile_schema() -> serde_json::Value {
+    use serde_json::json;
+    let mut generator = schemars::generate::SchemaSettings::draft07().into_generator();
+    let program = json!({"type": "object", "properties": {"program": {"type": "string"}}, "additionalProperties": false});
+    let tables = [
+        ("ssh", json!(generator.subschema_for::<crate::backend::kit::remote::Ssh>())),
+        ("compose-ssh", json!(generator.subschema_for::<compose::Settings>())),
+        ("vm-packer", json!(generator.subschema_for::<packer::Settings>())),
+        #[cfg(feature = "kubernetes")]
+        ("kubernetes", json!(generator.subschema_for::<kubernetes::Settings>())),
+    ];
+    let mut schema = json!(generator.into_root_schema_for::<crate::profile::Profile>());
+    for (name, table) in
+        tables.into_iter().chain(["bwrap", "podman", "docker"].map(|it| (it, program.clone())))
+    {
+        schema["properties"][name] = table;
+    }
+    schema["additionalProperties"] = false.into();
+    // A status has these as numbers, and a profile also as text.
+    for size in ["memory", "disk", "shm", "min_free_disk"] {
+        schema["definitions"]["Limits"]["properties"][size]["type"] = json!(["integer", "string"]);
+    }
+    schema
+}

@@ -69,7 +69,7 @@ impl<'a> Create<'a> {
 
     /// The folder that the workspace is made from. Without one, the workspace starts empty.
     pub fn repo(self, path: impl AsRef<Path>) -> Self {
-        Self { repo: Some(path.as_ref().into()), ..self }
+        Self { repo: Some(crate::model::at_home(path)), ..self }
     }
 
     /// The first key in which a sandbox has other walls than this create would give it.

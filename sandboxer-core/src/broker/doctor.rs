@@ -20,6 +20,9 @@ pub struct Diagnosis {
     /// If not: the cause, and the fix.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Error>,
+    /// What will not work on it here, each with its fix.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// What it can do where it works.
     pub capabilities: Vec<Capability>,
 }
@@ -53,8 +56,23 @@ impl Doctor<'_> {
         for backend in self.manager.backends().iter().filter(|backend| is_wanted(backend.name())) {
             let error = self.try_out(backend.as_ref(), &profile).await.err();
             let capabilities = backend.capabilities().into();
+            let no_range = crate::host::ids::range()
+                .err()
+                .filter(|_| backend.name() == "namespace" && error.is_none());
+            let warnings = Vec::from_iter(no_range.map(|cause| {
+                format!(
+                    "an image will have only one user: {cause}; fix: {}",
+                    cause.hint().unwrap_or_default()
+                )
+            }));
             let backend = backend.name().into();
-            diagnoses.push(Diagnosis { backend, ok: error.is_none(), error, capabilities });
+            diagnoses.push(Diagnosis {
+                backend,
+                ok: error.is_none(),
+                error,
+                warnings,
+                capabilities,
+            });
         }
         Ok(diagnoses)
     }

@@ -74,9 +74,11 @@ impl Unfinished {
         source: &Path,
         CreateRequest { profile, .. }: &CreateRequest,
     ) -> Result<Selection> {
+        let shown: Vec<_> =
+            profile.read_only.iter().chain(self.record.plan.tools.in_place()).cloned().collect();
         let view = match backend.capabilities() {
             can if !can.contains(&Capability::Isolation) => View::Everything,
-            can if can.contains(&Capability::HostPaths) => View::Paths(&profile.read_only),
+            can if can.contains(&Capability::HostPaths) => View::Paths(&shown),
             _ => View::Nothing,
         };
         let files = Selection::new(source, self.manager.state().path()).resolved();

@@ -40,6 +40,9 @@ pub struct GcReport {
     pub spared: Vec<Spared>,
     /// The sandboxes that could not be removed.
     pub failed: Vec<GcFailure>,
+    /// Each place in which it could not look for leftovers, with the cause.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unchecked: Vec<String>,
     /// Whether it only looked.
     pub dry_run: bool,
 }
@@ -127,7 +130,9 @@ impl Gc<'_> {
         }
         let state = self.manager.state().clone();
         for backend in self.manager.backends() {
-            for (sandbox_id, removed) in backend.sweep(&state, self.dry_run).await {
+            let swept = backend.sweep(&state, self.dry_run).await;
+            report.unchecked.extend(swept.unchecked.iter().map(ToString::to_string));
+            for (sandbox_id, removed) in swept.strays {
                 match removed {
                     Ok(()) => report.removed.push(sandbox_id),
                     Err(error) => report.failed.push(GcFailure { sandbox_id, error }),

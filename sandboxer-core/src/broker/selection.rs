@@ -58,6 +58,13 @@ pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -
             can(Capability::HostPaths),
         ),
         (
+            "toolchains",
+            "show the host's toolchains",
+            !profile.toolchains.is_empty(),
+            can(Capability::HostPaths),
+        ),
+        ("mounts", "mount host paths", !profile.mounts.is_empty(), can(Capability::HostPaths)),
+        (
             "workspace.mode",
             "bind a folder of the host",
             mode == WorkspaceMode::Bind,
@@ -111,7 +118,7 @@ pub fn check(backend: &dyn Backend, profile: &Profile, allow_unisolated: bool) -
         Some(("network.mode", what, ..)) => Err(unsupported(name, what).with_hint(
             "choose another backend; this one's only `network.mode` is \"open\", which filters nothing",
         )),
-        Some((key @ ("read_only" | "workspace.mode"), what, ..)) if name == "namespace" => {
+        Some((key @ ("read_only" | "toolchains" | "mounts" | "workspace.mode"), what, ..)) if name == "namespace" => {
             Err(unsupported(name, &format!("{what} in an image"))
                 .with_hint(format!("change `{key}` in the profile, or leave out `image`")))
         }

@@ -50,6 +50,9 @@ pub fn long_volume(text: &str) -> Value {
     let modes: Vec<_> = parts.next().unwrap_or_default().split(',').collect();
     let kind = if first.starts_with(['/', '.', '~', '$']) { "bind" } else { "volume" };
     let mut volume = json!({ "type": kind, "source": first, "target": target, "read_only": modes.contains(&"ro") });
+    if kind == "bind" && modes.iter().any(|mode| mode.eq_ignore_ascii_case("z")) {
+        volume["bind"] = json!({ "selinux": "z" });
+    }
     if modes.contains(&"nocopy") {
         volume["volume"] = json!({ "nocopy": true });
     }

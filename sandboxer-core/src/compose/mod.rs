@@ -7,6 +7,8 @@ mod variables;
 pub mod vetting;
 pub mod yaml;
 
+use std::path::{Path, PathBuf};
+
 use serde_json::Value;
 
 pub use forms::{absolute, text_of};
@@ -18,6 +20,11 @@ use crate::model::printable;
 /// What a folder's compose file is called, best first.
 pub const FILES: [&str; 4] =
     ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
+
+/// What the override beside a compose file is called, best first.
+pub fn overrides_of(file: &Path) -> [PathBuf; 2] {
+    ["override.yaml", "override.yml"].map(|end| file.with_extension(end))
+}
 
 /// The most that one file may hold.
 pub const MAX_FILE: u64 = 1 << 20;

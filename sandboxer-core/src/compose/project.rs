@@ -77,7 +77,7 @@ fn find_files(given: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let found = found.ok_or_else(|| {
             Error::new(ErrorCode::FileNotFound, format!("there is no compose file in {path:?}"))
         })?;
-        let overrides = ["override.yaml", "override.yml"].map(|end| found.with_extension(end));
+        let overrides = super::overrides_of(&found);
         files.push(found);
         files.extend(overrides.into_iter().find(|file| file.exists()));
     }

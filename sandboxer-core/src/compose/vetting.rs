@@ -315,7 +315,7 @@ impl<'a> Vetting<'a> {
         };
         let is_plain = |(key, value): (&String, &mut Value)| match key.as_str() {
             "bind" | "volume" | "tmpfs" => entries(value).all(|(key, value)| {
-                is_one_of("create_host_path nocopy size mode", key)
+                is_one_of("create_host_path nocopy selinux size mode", key)
                     && !value.to_string().contains(',')
             }),
             key => is_one_of("type source target read_only consistency", key),

@@ -126,6 +126,8 @@ fn read_volume(service: &str, mut fields: Fields, sources: &Sources) -> Result<M
     let target = fields.required("target")?;
     let kind = fields.required("type")?;
     let mut options = fields.table(&kind)?;
+    // No label keeps a sandbox from its files.
+    options.skip(&["selinux"]);
     let source = match (kind.as_str(), fields.text("source")?) {
         ("bind", Some(path)) => {
             let may_be_missing = options.flag("create_host_path")?.unwrap_or_default();

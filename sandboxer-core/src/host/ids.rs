@@ -52,7 +52,12 @@ pub fn mapping(ids: IdMap) -> Result<Mapping> {
         return Err(no_range(cause, "start it without that"));
     } else {
         let find = |name| {
-            let missing = || no_range(&format!("there is no `{name}` on PATH"), "install `uidmap`");
+            let missing = || {
+                no_range(
+                    &format!("there is no `{name}` on PATH"),
+                    "`sudo apt install uidmap`, or on Fedora `sudo dnf install shadow-utils`",
+                )
+            };
             find_program(name).map(Into::into).ok_or_else(missing)
         };
         MapWriter::Programs([find("newuidmap")?, find("newgidmap")?])

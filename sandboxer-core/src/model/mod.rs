@@ -39,6 +39,7 @@ pub use status::{
 pub(crate) use units::{MAX_DURATION, format_duration, format_size};
 pub use units::{parse_duration, parse_size};
 pub(crate) use words::{parse_word, words};
+pub use xdg::at_home;
 pub(crate) use xdg::xdg_dir;
 #[cfg(feature = "embed")]
 pub use {capture::text as output_text, result::failure};

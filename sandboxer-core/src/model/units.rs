@@ -35,9 +35,12 @@ const SIZE: &Units = &[
     (&["B", "byte", "bytes"], 1),
 ];
 
-/// Reads seconds (`90`, `0.5`) or text (`90s`, `5 min`, `1h30m`), of up to ten years.
+/// Reads seconds (`90`, `0.5`) or text (`90s`, `5 min`, `1h30m`), of up to ten years. That is what `never` means.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let mut rest = text.trim();
+    if rest.eq_ignore_ascii_case("never") {
+        return Ok(MAX_DURATION);
+    }
     let mut total = term(&mut rest, TIME, Some(SECOND));
     while total.is_some() && !rest.is_empty() {
         total =

@@ -36,7 +36,10 @@ pub fn parse_word<T>(word: &str) -> Result<T, Error>
 where
     T: strum::VariantArray + Into<&'static str> + Copy,
 {
-    let found = T::VARIANTS.iter().copied().find(|variant| (*variant).into() == word);
+    let found = T::VARIANTS
+        .iter()
+        .copied()
+        .find(|variant| (*variant).into().eq_ignore_ascii_case(&word.replace('-', "_")));
     found.ok_or_else(|| {
         let words: Vec<&str> = T::VARIANTS.iter().map(|variant| (*variant).into()).collect();
         Error::invalid(format!("{word:?} is not one of {}", words.join(", ")))

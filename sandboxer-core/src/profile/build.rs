@@ -11,6 +11,7 @@ use crate::model::value;
 
 /// How the image is built from a Dockerfile.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Build {
@@ -24,6 +25,7 @@ pub struct Build {
     pub target: Option<String>,
     /// The values of `ARG`s.
     #[serde(default, with = "value")]
+    #[cfg_attr(feature = "schema", schemars(with = "BTreeMap<String, serde_json::Value>"))]
     pub args: BTreeMap<String, String>,
     /// What `RUN` reaches.
     #[serde(default = "internet")]

@@ -56,7 +56,10 @@ pub(super) fn find(reference: Option<&Path>) -> Result<Origin> {
     let text = reference.to_string_lossy();
     if text.contains('/') || text.ends_with(".toml") {
         let stem = reference.file_name().unwrap_or_default().to_string_lossy();
-        return read(full_name(stem.strip_suffix(".toml").unwrap_or(&stem)), reference);
+        return read(
+            full_name(stem.strip_suffix(".toml").unwrap_or(&stem)),
+            &crate::model::at_home(reference),
+        );
     }
     let name = full_name(&text);
     let entries = list();

@@ -34,11 +34,11 @@ fn is_image(image: &str) -> bool {
 impl Profile {
     /// Validates the profile, and normalises the backend's name and the paths.
     pub(super) fn check(&mut self, backends: &[&str]) -> Result<()> {
-        self.backend = self.backend.strip_prefix("ext.").unwrap_or(&self.backend).to_owned();
+        let typed = self.backend.strip_prefix("ext.").unwrap_or(&self.backend);
         let choices = || ["auto"].iter().chain(backends).copied();
-        if choices().all(|name| name != self.backend) {
-            return Err(self.origin.unknown(&["backend"], "backend", &self.backend, choices()));
-        }
+        let unknown = || self.origin.unknown(&["backend"], "backend", typed, choices());
+        self.backend =
+            choices().find(|name| super::lenient::is_same(typed, name)).ok_or_else(unknown)?.into();
         self.read_only = self
             .read_only
             .iter()
@@ -117,10 +117,7 @@ impl Profile {
     }
 
     pub(crate) fn host_path(&self, key: &str, path: &std::path::Path) -> Result<PathBuf> {
-        let expanded = match (path.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => path.to_owned(),
-        };
+        let expanded = crate::model::at_home(path);
         if !expanded.is_absolute() || expanded.components().any(|part| part == Component::ParentDir)
         {
             let cause = format!("{path:?} must start with / or ~/ and hold no ..");

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::{Profile, catalog, spelling};
+use super::{Profile, catalog, lenient, spelling};
 use crate::{Error, ErrorCode, Result};
 
-pub(super) const KEYS: [&str; 21] = [
+pub(super) const KEYS: [&str; 23] = [
     "backend",
     "image",
     "build",
@@ -22,6 +22,8 @@ pub(super) const KEYS: [&str; 21] = [
     "max_ttl",
     "setup",
     "read_only",
+    "toolchains",
+    "mounts",
     "env",
     "workspace",
     "exec",
@@ -111,19 +113,24 @@ impl Profile {
         overrides: Vec<Override>,
         backends: &[&str],
     ) -> Result<Self> {
-        let mut document =
+        let known = || KEYS.iter().chain(backends).copied();
+        let tidy = |origin: &Origin, document| {
+            lenient::tidy(document, known())
+                .map_err(|key| origin.mistake(&[&key], "is there twice, in two spellings"))
+        };
+        let document =
             spelling::of_file(&origin.text).map_err(|error| origin.syntax_error(&error))?;
+        let mut document = tidy(&origin, document)?;
         let host = std::env::var("SANDBOXER_HOST").ok().filter(|host| !host.is_empty());
         let from_env =
             host.map(|host| Override::Tables(serde_json::json!({ "ssh": { "host": host } })));
         for change in from_env.into_iter().chain(overrides) {
-            let change = change.into_tables()?;
+            let change = tidy(&origin, change.into_tables()?)?;
             merge(&mut origin.overrides, change.clone());
             merge(&mut document, change);
         }
         if let Some(table) = document.as_object_mut() {
             drop_nulls(table);
-            let known = || KEYS.iter().chain(backends).copied();
             if let Some(key) = table.keys().find(|key| known().all(|known| known != *key)) {
                 return Err(origin.unknown(&[key], "key", key, known()));
             }
@@ -133,6 +140,7 @@ impl Profile {
         profile.origin = Arc::new(origin);
         profile.check(backends)?;
         profile.check_build()?;
+        profile.check_mounts()?;
         profile.check_network(&document["network"])?;
         Ok(profile)
     }

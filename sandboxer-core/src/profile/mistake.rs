@@ -8,20 +8,25 @@ use serde_path_to_error::Segment;
 use toml::de::DeTable;
 
 use super::document::Origin;
+use super::lenient::{Lenient, is_same};
 use crate::model::value::HINT;
 use crate::{Error, ErrorCode, Result};
 
-/// The one of `candidates` that `word` most looks like.
+/// The one of `candidates` that `word` may be a slip for. One that is far from it could mean the opposite.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
-    let likeness = |candidate: &&str| strsim::jaro_winkler(&word, candidate);
-    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let likeness =
+        |candidate: &&str| strsim::normalized_damerau_levenshtein(&word, &candidate.to_lowercase());
+    let is_near = |candidate: &&str| {
+        likeness(candidate) >= 0.6 || word.len() > 2 && candidate.contains(&word)
+    };
+    candidates.into_iter().filter(is_near).max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 impl Origin {
     /// Reads `value`, which is what the profile has at `key`.
     pub(super) fn read<T: DeserializeOwned>(&self, key: &[&str], value: &Value) -> Result<T> {
-        serde_path_to_error::deserialize(value).map_err(|error| {
+        serde_path_to_error::deserialize(Lenient(value)).map_err(|error| {
             let below = error.path().iter().filter_map(|segment| match segment {
                 Segment::Map { key } => Some(key.as_str()),
                 _ => None,
@@ -56,12 +61,11 @@ impl Origin {
         valid: impl Iterator<Item = &'a str>,
     ) -> Error {
         let valid: Vec<_> = valid.collect();
-        let near = nearest(word, valid.iter().copied()).unwrap_or_default();
-        self.mistake(
-            key,
-            format_args!("unknown {what} {word:?}; the nearest valid one is `{near}`"),
-        )
-        .with_hint(format!("the choices are {}", valid.join(", ")))
+        let near = nearest(word, valid.iter().copied())
+            .map(|near| format!("; the nearest valid one is `{near}`"));
+        let near = near.unwrap_or_default();
+        self.mistake(key, format_args!("unknown {what} {word:?}{near}"))
+            .with_hint(format!("the choices are {}", valid.join(", ")))
     }
 
     /// `cause` is what is wrong at `key`.
@@ -107,7 +111,8 @@ impl Origin {
         let mut table = Some(root.get_ref());
         let mut offset = None;
         for name in key {
-            let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == name));
+            let found =
+                table.and_then(|table| table.iter().find(|(key, _)| is_same(key.get_ref(), name)));
             let Some((key, value)) = found else { break };
             (table, offset) = (value.get_ref().as_table(), Some(key.span().start));
         }

@@ -9,7 +9,9 @@ mod catalog;
 mod check;
 mod command;
 mod document;
+mod lenient;
 mod mistake;
+mod mounts;
 mod network;
 mod patterns;
 mod saved;
@@ -36,8 +38,9 @@ pub(crate) use catalog::list;
 pub(crate) use check::{is_account, is_route, is_variable_name};
 pub use command::MainCommand;
 pub(crate) use document::Override;
+pub use mounts::{Mount, MountMode, Toolchain};
 pub use network::Network;
-pub(crate) use network::check_allow;
+pub(crate) use network::{as_rules, check_allow};
 pub(crate) use patterns::excludes;
 pub(crate) use saved::{SavedProfile, is_host_file};
 pub(crate) use workdir::as_workdir;
@@ -56,14 +59,17 @@ pub(crate) const MAX_OUTPUT_OF_V1: u64 = 1 << 20;
 
 /// A profile with its overrides applied. The default is the built-in `agent-dev`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Profile {
     /// The backend's name, or `auto`.
     #[serde(with = "value")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub backend: String,
     /// The image, on a backend that has images.
     #[serde(with = "value", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
     pub image: Option<String>,
     /// When the image is fetched from its registry.
     pub pull: Pull,
@@ -71,9 +77,11 @@ pub struct Profile {
     pub ids: IdsChoice,
     /// The workload's account, on a backend that has accounts.
     #[serde(with = "value", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
     pub user: Option<String>,
     /// What runs in the background once the sandbox is ready.
     #[serde(with = "value", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Value>"))]
     pub command: Option<MainCommand>,
     /// The Linux capabilities that root is to have besides the usual ones, without `CAP_`.
     pub capabilities: Vec<String>,
@@ -81,17 +89,27 @@ pub struct Profile {
     pub setuid: bool,
     /// How long the sandbox lives once ready.
     #[serde(with = "value")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub ttl: Duration,
     /// The longest that it may live once ready, whatever `set_ttl` asks.
     #[serde(with = "value")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub max_ttl: Duration,
     /// Commands that run once before it is ready.
     #[serde(with = "value")]
+    #[cfg_attr(feature = "schema", schemars(with = "Vec<Vec<String>>"))]
     pub setup: Vec<Vec<String>>,
     /// Paths of the host that are shown at the same place.
     pub read_only: Vec<PathBuf>,
+    /// The host's programs and package caches that are shown.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub toolchains: Vec<Toolchain>,
+    /// `[[mounts]]`
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
     /// Variables for every command.
     #[serde(with = "value")]
+    #[cfg_attr(feature = "schema", schemars(with = "BTreeMap<String, Value>"))]
     pub env: BTreeMap<String, String>,
     /// `[workspace]`
     pub workspace: Workspace,
@@ -111,6 +129,7 @@ pub struct Profile {
     pub group: GroupPolicy,
     /// The tables of backends.
     #[serde(flatten)]
+    #[cfg_attr(feature = "schema", schemars(skip))]
     settings: Map<String, Value>,
     /// Where it came from, so that an error can give the line.
     #[serde(skip)]
@@ -132,6 +151,8 @@ impl Default for Profile {
             max_ttl: Duration::from_secs(24 * 3600),
             setup: Vec::new(),
             read_only: Vec::new(),
+            toolchains: Vec::new(),
+            mounts: Vec::new(),
             env: BTreeMap::new(),
             workspace: Workspace::default(),
             exec: ExecPolicy::default(),
@@ -206,6 +227,7 @@ crate::model::words! {
 
 /// How the workspace is made.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Workspace {
@@ -236,14 +258,17 @@ crate::model::words! {
 
 /// The rules for commands.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ExecPolicy {
     /// The timeout of a request that names none.
     #[serde(with = "value")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub timeout: Duration,
     /// The bytes kept of each stream, for a request that does not say.
     #[serde(with = "value")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Size"))]
     pub max_output: u64,
     /// How many commands may run at once.
     pub max_concurrent: u32,
@@ -280,6 +305,7 @@ crate::model::words! {
 
 /// The credential routes that exist.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Credentials {
@@ -289,6 +315,7 @@ pub struct Credentials {
 
 /// What the compose file of a group may ask of the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct GroupPolicy {

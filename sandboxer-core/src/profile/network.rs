@@ -26,6 +26,7 @@ const PROXY_FORM: &str =
 
 /// What the workload can reach.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Network {
@@ -44,6 +45,27 @@ pub struct Network {
     /// Files of the host with certificates that programs inside trust too.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ca_files: Vec<PathBuf>,
+}
+
+/// The entries that these are meant as. A URL with no path is its host, and `.name` is that name and those below it.
+pub fn as_rules(typed: &[String]) -> Vec<String> {
+    let rules = |text: &String| {
+        let is_bare =
+            |url: &Url| url.path().len() <= 1 && url.query().is_none() && url.username().is_empty();
+        let url = Url::parse(text).ok().filter(|url| text.contains("://") && is_bare(url));
+        match (
+            url.as_ref().and_then(|url| Some((url.host_str()?, url.port()))),
+            text.strip_prefix('.'),
+        ) {
+            (Some((host, Some(port))), _) => vec![format!("{host}:{port}")],
+            (Some((host, None)), _) if text.to_ascii_lowercase().starts_with("http") => {
+                vec![host.into()]
+            }
+            (None, Some(name)) => vec![name.into(), format!("*.{name}")],
+            _ => vec![text.clone()],
+        }
+    };
+    typed.iter().flat_map(rules).collect()
 }
 
 /// Fails unless `allow` is fit for `network.allow`. `mistake` makes the error from its cause.
@@ -70,6 +92,7 @@ pub fn check_allow(allow: &[String], mistake: impl Fn(String) -> Error) -> Resul
 impl Profile {
     /// Validates the table, and settles a mode that was left out. `written` is the table as it was given.
     pub(super) fn check_network(&mut self, written: &Value) -> Result<()> {
+        self.network.allow = as_rules(&self.network.allow);
         let network = &self.network;
         check_allow(&network.allow, |cause| self.mistake("network.allow", cause))?;
         if network.host_ports.len() > MAX_HOST_PORTS {

@@ -180,6 +180,8 @@ impl SavedProfile {
             ("capabilities", Capability::Accounts),
             ("setuid", Capability::Accounts),
             ("read_only", Capability::HostPaths),
+            ("toolchains", Capability::HostPaths),
+            ("mounts", Capability::HostPaths),
         ] {
             if !can(&first, need) {
                 keys.shift_remove(key);

@@ -6,8 +6,14 @@ use serde_json::Value;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::lenient::is_same;
+
 /// The keys under which every value is text.
 const TEXT_KEYS: [&str; 7] = ["backend", "image", "build", "user", "command", "setup", "env"];
+
+fn is_text(key: &str) -> bool {
+    TEXT_KEYS.iter().any(|known| is_same(key, known))
+}
 
 /// The keys and values of a profile's file.
 pub fn of_file(source: &str) -> Result<Value, toml::de::Error> {
@@ -15,7 +21,7 @@ pub fn of_file(source: &str) -> Result<Value, toml::de::Error> {
     source.parse::<toml::Table>()?;
     let entries = DeTable::parse(source)?.into_inner().into_iter().map(|(key, value)| {
         let key = key.into_inner().into_owned();
-        let value = convert(&value, source, TEXT_KEYS.contains(&key.as_str()));
+        let value = convert(&value, source, is_text(&key));
         (key, value)
     });
     Ok(entries.collect())
@@ -26,8 +32,8 @@ pub fn of_override(key: &str, typed: &str) -> Value {
     let source = typed.trim();
     let Ok(value) = DeValue::parse(source) else { return typed.into() };
     let top = key.split('.').next().unwrap_or(key).trim();
-    let is_variable = top == "env" && key.contains('.');
-    match convert(&value, source, TEXT_KEYS.contains(&top)) {
+    let is_variable = is_same(top, "env") && key.contains('.');
+    match convert(&value, source, is_text(top)) {
         // A variable's value is text, whatever it looks like. Only quotes are taken off.
         _ if is_variable && !value.get_ref().is_str() => typed.into(),
         // A number counts only if nothing is lost by it: a backend's key may want the text.

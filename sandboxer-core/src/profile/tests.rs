@@ -181,3 +181,34 @@ fn a_saved_profile_that_cannot_be_read_is_reported() {
     let error = load(serde_json::from_value(saved).unwrap()).unwrap_err();
     assert_eq!(error.code(), crate::ErrorCode::StateCorrupt);
 }
+
+#[test]
+fn a_profile_as_people_type_it_reads_as_its_clean_twin() {
+    let clean = r#"backend = "bwrap"
+        setuid = true
+        toolchains = ["rust"]
+        env.Name = "Value"
+        exec = {max_concurrent = 2, when_busy = "wait", timeout = "3650d"}
+        limits.cpus = 2
+        network = {mode = "internet", allow = ["example.org", "example.com", "*.example.com", "a.org:8"]}
+        mounts = [{source = "/a", target = "~/b", mode = "read_write"}, {source = "/c", mode = "layered"}]"#;
+    let typed = r#"Backend = "BWrap"
+        setuid = "True"
+        toolchains = "Rust"
+        ENV.Name = "Value"
+        exec = {Max-Concurrent = "2", when_busy = "WAIT", timeout = "never"}
+        limits.cpus = "2"
+        network = "Internet"
+        mounts = ["/a:~/b:rw", {Source = "/c", mode = "Layered"}]"#;
+    let allow =
+        set("network.allow", r#"["https://example.org/", ".example.com", "http://a.org:8"]"#);
+    assert_eq!(load(typed, vec![allow]).unwrap().to_toml(), load(clean, vec![]).unwrap().to_toml());
+    for (text, expected) in [
+        ("network = 'off'", "line 1: network.mode: unknown value \"off\""),
+        ("ttl = 1\nTTL = 2", "ttl: is there twice, in two spellings"),
+        ("network.allow = 'https://a.org/only/this'", "with an optional port"),
+    ] {
+        let error = mistake(text, vec![]);
+        assert!(error.message().ends_with(expected), "{error}");
+    }
+}

@@ -10,6 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::Sandbox;
 use super::command::{Command, setters};
+use crate::backend::kit::process::toolchains;
 use crate::connection::Channel;
 use crate::connection::exec::{self, Ends, Input, Sink};
 use crate::model::options::ExecOptions;
@@ -132,6 +133,7 @@ impl<'a> Exec<'a> {
         let result = async {
             let record = sandbox.admit().await?;
             sandbox.may_name(&record, command.options.user.as_deref())?;
+            let program = command.argv.first().cloned().unwrap_or_default();
             let command = match shell {
                 Some(shell) => command.approve_for(shell, &record)?,
                 None => command.approve(&record, ends.stdin.is_some())?,
@@ -139,13 +141,24 @@ impl<'a> Exec<'a> {
             let channel = sandbox.channel(&record).await?;
             let longest_wait = record.profile.max_ttl;
             let ended = exec::run(&channel, command, ends, longest_wait, sandbox.has_expired());
-            sandbox.explained(with_refusals(&sandbox.0.folder, &record, ended).await).await
+            let result =
+                sandbox.explained(with_refusals(&sandbox.0.folder, &record, ended).await).await;
+            result.map_err(|error| with_advice(error, &program, &record))
         };
         pending.end_exec(result.await)
     }
 }
 
 crate::task::awaitable!(Exec => ExecResult);
+
+/// Says how to get a program that is missing inside, if the host has it.
+pub(super) fn with_advice(error: Error, program: &OsStr, record: &Record) -> Error {
+    let has_hosts_system =
+        record.enforced.isolation == "namespace" && record.enforced.image.is_none();
+    let program =
+        program.to_str().filter(|_| has_hosts_system && error.code() == ErrorCode::ProgramNotFound);
+    program.and_then(toolchains::advice_on).into_iter().fold(error, Error::with_hint)
+}
 
 /// Runs a command. If it fails, its result says what the gateway has refused meanwhile.
 async fn with_refusals(

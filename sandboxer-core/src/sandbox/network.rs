@@ -8,7 +8,7 @@ use super::Sandbox;
 use crate::backend::Capability;
 use crate::model::unsupported;
 use crate::options::NetworkOptions;
-use crate::profile::{Network, NetworkMode, check_allow};
+use crate::profile::{Network, NetworkMode, as_rules, check_allow};
 use crate::state::{Presence, Record};
 use crate::task::Cancel;
 use crate::{AuditEntry, Error, ErrorCode, Result, Status};
@@ -166,16 +166,17 @@ fn change(network: &mut Network, options: NetworkOptions, edits: Edits) -> Resul
         (asked, present) => asked.unwrap_or(present),
     };
     if let Some(allow) = options.allow {
-        network.allow = allow;
+        network.allow = as_rules(&allow);
     }
     let mistake = |cause| Error::invalid(format!("network.allow: {cause}"));
-    check_allow(&[&edits.added[..], &edits.denied].concat(), mistake)?;
-    for entry in edits.added {
+    let (added, denied) = (as_rules(&edits.added), as_rules(&edits.denied));
+    check_allow(&[&added[..], &denied].concat(), mistake)?;
+    for entry in added {
         network.allow.retain(|listed| Rule::parse(listed) != Rule::parse(&entry));
         network.allow.push(entry);
     }
     check_allow(&network.allow, mistake)?;
-    edits.denied.iter().try_for_each(|entry| deny(network, entry))
+    denied.iter().try_for_each(|entry| deny(network, entry))
 }
 
 fn deny(network: &mut Network, entry: &str) -> Result<()> {

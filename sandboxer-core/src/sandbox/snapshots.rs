@@ -254,6 +254,7 @@ impl Sandbox {
         if kind == SnapKind::Filesystem && !is_own && capabilities.contains(&Capability::Images) {
             snapshot.omits.push("/".into());
         }
+        snapshot.omits.extend(source.plan.tools.writable().cloned());
         // What was left to the image or to the host is settled by now.
         let mut profile = source.profile.clone();
         if source.plan.workdir != Path::new(WORKDIR)

@@ -147,6 +147,7 @@ async fn start(
     let has_timeout = command.options.timeout.is_some();
     let Approved { mut exec, .. } = command.approve(&record, true)?;
     exec.timeout = exec.timeout.filter(|_| has_timeout);
+    let program = exec.argv[0].clone();
     let pty = pty.map(size).transpose()?;
     let ring = record.ring_size();
     let channel = cancel.or(sandbox.channel(&record)).await?;
@@ -155,7 +156,7 @@ async fn start(
     let answer = cancel.interrupting(&stream, within(record.profile.max_ttl, stream.recv())).await;
     let item = sandbox.explained(answer).await.map_err(|error| match error.code() {
         ErrorCode::Busy => error.with_hint("kill one, or raise exec.max_background in the profile"),
-        _ => error,
+        _ => super::exec::with_advice(error, &program, &record),
     })?;
     Process::new(sandbox, item, attached.then_some(stream))
 }

@@ -27,6 +27,7 @@ mod plan;
 mod process;
 mod record;
 mod service;
+mod shown;
 mod versioned;
 
 use std::fs::{self, DirBuilder};
@@ -51,6 +52,7 @@ pub use plan::Plan;
 pub(crate) use process::{Presence, ProcessStamp, pid_scope};
 pub(crate) use record::{Ancestor, Base, FILE as RECORD, Gateway, Record, RecordCache};
 pub(crate) use service::{CommandOptions, Service};
+pub(crate) use shown::{HostTools, Shown, What};
 pub(crate) use versioned::parse_versioned;
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
@@ -72,7 +74,7 @@ pub(crate) const FOLDERS: [&str; 8] =
 /// Where state is kept if the caller does not say, best first.
 fn usual_paths() -> impl Iterator<Item = PathBuf> {
     let from_env = std::env::var_os("SANDBOXER_STATE_DIR").filter(|path| !path.is_empty());
-    from_env.map(PathBuf::from).into_iter().chain(xdg_dir("XDG_STATE_HOME", ".local/state"))
+    from_env.map(crate::model::at_home).into_iter().chain(xdg_dir("XDG_STATE_HOME", ".local/state"))
 }
 
 /// A state directory: the files that all processes which use its sandboxes share.
@@ -82,10 +84,12 @@ pub struct StateDir(PathBuf);
 impl StateDir {
     /// Opens `chosen`, or the default. Nothing is made on the disk until the first sandbox is.
     pub(crate) fn open(chosen: Option<PathBuf>) -> Result<Self> {
-        let path = chosen.or_else(|| usual_paths().next()).ok_or_else(|| {
-            Error::invalid("there is no home folder to keep state in")
-                .with_hint("set SANDBOXER_STATE_DIR")
-        })?;
+        let path = chosen.map(crate::model::at_home).or_else(|| usual_paths().next()).ok_or_else(
+            || {
+                Error::invalid("there is no home folder to keep state in")
+                    .with_hint("set SANDBOXER_STATE_DIR")
+            },
+        )?;
         let path =
             std::path::absolute(&path).context(|| format!("cannot keep state in {path:?}"))?;
         if path.to_str().is_none() {

@@ -6,7 +6,7 @@ use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::plan::launch::Volume;
 use serde::{Deserialize, Serialize};
 
-use super::Service;
+use super::{HostTools, Service};
 use crate::model::Ids;
 
 /// A backend's reading of a profile. It is stored, so every later start of the sandbox has the same.
@@ -30,6 +30,8 @@ pub struct Plan {
     pub(crate) build_step: Option<Vec<Volume>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) service: Option<Box<Service>>,
+    #[serde(default, skip_serializing_if = "HostTools::is_empty")]
+    pub(crate) tools: HostTools,
 }
 
 impl Plan {
@@ -56,6 +58,7 @@ impl Default for Plan {
             workdir: WORKDIR.into(),
             build_step: None,
             service: None,
+            tools: HostTools::default(),
         }
     }
 }

@@ -24,7 +24,7 @@ use confinement::{root, seccomp};
 use limits::memory::Memory;
 use requests::Guest;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit, Signal};
 use tokio::task::spawn_local;
 use watchdog::Watchdog;
 
@@ -63,6 +63,7 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     }
     let memory = Memory::new(options.oom_counter.take());
     protect_self().context(|| "cannot protect the guest")?;
+    check_signals()?;
     let listener = match &options.listen {
         Some(path) => Some(connections::listen(path)?),
         None => options.listen_fd.take().map(Into::into),
@@ -91,6 +92,15 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     serving?.context(|| "cannot start")
 }
 
+/// A security module can deny every signal, and then no timeout would end its command. Ubuntu 24.04's AppArmor does so
+/// in a container that root's Podman starts through crun.
+fn check_signals() -> Result<(), Fault> {
+    rustix::process::kill_process(rustix::process::getpid(), Signal::WINCH).context(|| {
+        "no signal may be sent here, so no command could be ended; \
+         with Podman on AppArmor 4, upgrade it or set runtime = \"runc\" in containers.conf"
+    })
+}
+
 fn is_greeted() -> bool {
     let stdin = rustix::stdio::stdin();
     rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&GREETING_LIMIT)) != Ok(0)
@@ -117,7 +127,9 @@ fn confine(options: &Options, watchdog: Pid, is_root_inside: bool) -> io::Result
         rustix::thread::set_no_new_privs(true)?;
     }
     // A real-time process is outside `cpu.max`, and either kind would outrank the watchdog.
-    for resource in [Resource::Rtprio, Resource::Nice] {
+    // gVisor has both at 0, and refuses to set them.
+    let is_above_zero = |it: &Resource| rustix::process::getrlimit(*it).maximum != Some(0);
+    for resource in [Resource::Rtprio, Resource::Nice].into_iter().filter(is_above_zero) {
         rustix::process::setrlimit(resource, Rlimit { current: Some(0), maximum: Some(0) })?;
     }
     if options.scope_sockets {

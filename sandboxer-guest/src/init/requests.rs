@@ -259,7 +259,7 @@ impl Guest {
         };
         let account = claimed.actor(call.user.as_deref(), member)?.account;
         let workdir = claimed.commands.workdir().to_owned();
-        let path = workdir.join(call.path);
+        let path = claimed.commands.locate(&call.path, account.as_deref());
         let stream = Arc::clone(stream);
         let shared = claimed.shared();
         let answer = move || {

@@ -36,6 +36,9 @@ pub const AUDIT_LOG: &str = "audit.jsonl";
 /// Where an isolated guest finds its own executable.
 pub const GUEST_PATH: &str = "/run/sandboxer/guest";
 
+/// The `PATH` of a command, if nothing sets another.
+pub const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// The workload's user and group id, as seen from inside.
 pub const WORKLOAD_ID: u32 = 1000;
 
@@ -184,6 +187,8 @@ pub struct Layout {
     pub share_network: bool,
     /// For a caller who is root: the unprivileged host user and group id that the workload gets.
     pub host_id: Option<u32>,
+    /// The controllers in which the sandbox has a cgroup of its own. Those are shown too.
+    pub controllers: Vec<String>,
 }
 
 /// Something at an absolute path inside.
@@ -220,6 +225,8 @@ pub struct Layers {
     pub upper: OsString,
     /// Empty, and on the filesystem of `upper`.
     pub work: OsString,
+    /// For a root caller: an empty folder, at which `lower` is first mounted as the workload's own.
+    pub borrowed_at: Option<OsString>,
 }
 
 /// What the workload may do with a path of the host.

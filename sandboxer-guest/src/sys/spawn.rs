@@ -26,8 +26,8 @@ pub struct Program<'a> {
     pub stdio: [BorrowedFd<'a>; 3],
     /// Whether stdin is a terminal that is to control its session.
     pub has_terminal: bool,
-    /// Becomes the child's limit on file locks.
-    pub mark: u64,
+    /// A limit, and the value that it gets in the child.
+    pub mark: (Resource, u64),
     /// Becomes the child's limit on processes.
     pub max_processes: Option<u64>,
     /// Whom it runs as, if not as the guest.
@@ -109,8 +109,8 @@ extern "C" fn run(child: *mut c_void) -> c_int {
 fn prepare(program: &Program) -> rustix::io::Result<()> {
     let _ = program.oom_score.map(|(file, value)| rustix::io::pwrite(file, value, 0));
     rustix::process::setsid()?;
-    let mark = Some(program.mark);
-    rustix::process::setrlimit(Resource::Locks, Rlimit { current: mark, maximum: mark })?;
+    let (resource, mark) = program.mark;
+    rustix::process::setrlimit(resource, Rlimit { current: Some(mark), maximum: Some(mark) })?;
     if let count @ Some(_) = program.max_processes {
         rustix::process::setrlimit(Resource::Nproc, Rlimit { current: count, maximum: count })?;
     }

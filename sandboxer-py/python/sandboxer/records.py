@@ -504,6 +504,7 @@ class Diagnosis(Record):
     backend: str
     ok: bool
     error: SandboxerError | None = None
+    warnings: list[str] = field(default_factory=list)
     capabilities: list[str]
 
 
@@ -530,4 +531,5 @@ class GcReport(Record):
     removed: list[str]
     spared: list[Spared]
     failed: list[GcFailure]
+    unchecked: list[str] = field(default_factory=list)
     dry_run: bool

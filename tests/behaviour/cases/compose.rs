@@ -9,6 +9,7 @@ use crate::harness::*;
 cases! {
     services_reach_each_other_and_nothing_else,
     the_network_closes_after_setup,
+    an_override_profiles_links_and_labels_are_honoured,
     a_dotenv_that_is_withheld_from_compose_is_named,
     every_service_has_a_cap_on_processes,
     a_service_is_built_and_teardown_leaves_nothing,
@@ -160,6 +161,32 @@ async fn every_service_has_a_cap_on_processes(t: &Fixture) -> Result<()> {
         sandbox.id()
     );
     assert_eq!(t.shell(&caps).succeed().await?, "8192\n8192\n50\n8192\n");
+    Ok(())
+}
+
+async fn an_override_profiles_links_and_labels_are_honoured(t: &Fixture) -> Result<()> {
+    let asks = "until curl -fs alias:8000/.env >/repo/answer; do sleep 0.2; done; sleep 600";
+    let services = json!({
+        "app": {"image": IMAGE, "profiles": ["dev"], "environment": {"KEPT": "1", "WORD": "base"}},
+        "client": {"image": IMAGE, "profiles": ["dev"], "links": ["app:alias"], "volumes": [".:/repo:z"], "command": ["sh", "-c", asks]},
+        "debug": {"image": IMAGE, "profiles": ["debug"], "command": ["false"]},
+    });
+    let create = project(t, "repo", services).await?.set("compose-ssh.service", "app");
+    let changes = "services: {app: {environment: {WORD: changed}}}";
+    std::fs::write(t.path("repo/compose.override.yaml"), changes)?;
+    let sandbox = create.await?;
+    assert_eq!(sh(&sandbox, "echo $KEPT $WORD").await?, "1 changed\n");
+    let _server = sandbox.spawn(["python3", "-m", "http.server"]).await?;
+    let has_answer =
+        async || Ok(sandbox.read_text("answer").await.is_ok_and(|it| it == "GREETING=hello\n"));
+    eventually("the client reached the alias", has_answer).await?;
+
+    assert_eq!(remains(t, sandbox.id().as_str()).await?[0], 2);
+    let warnings = sandbox.status().await?.warnings;
+    assert!(warnings.iter().any(|it| it.ends_with("none of theirs: debug")), "{warnings:?}");
+    let brought_up =
+        std::fs::read_to_string(format!("{}/{}/compose.json", rig("REMOTE_DIRS"), sandbox.id()))?;
+    assert_eq!(brought_up.matches(",z\"").count(), 3, "{brought_up}");
     Ok(())
 }
 

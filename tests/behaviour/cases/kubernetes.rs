@@ -12,6 +12,8 @@ cases! {
     limits_become_requests_and_hold,
     each_failure_has_its_own_message_and_leaves_no_pod,
     it_backs_off_when_the_server_says_so,
+    a_create_outlasts_a_lost_answer_and_a_failed_watch,
+    gc_names_a_namespace_that_it_may_not_list,
     a_pod_that_was_deleted_evicted_or_replaced_is_reported,
     a_cut_stream_loses_one_call,
     it_expires_with_no_client_and_gc_finds_it_by_label,
@@ -169,7 +171,11 @@ async fn each_failure_has_its_own_message_and_leaves_no_pod(t: &Fixture) -> Resu
             ResourceExhausted,
             "no node took the pod within 3s: Unschedulable",
         ),
-        (json!({"image": "127.0.0.1:1/missing"}), BackendFailed, "cannot pull"),
+        (
+            json!({"image": "127.0.0.1:1/missing", "kubernetes": {"timeout": 30}}),
+            BackendFailed,
+            "cannot pull",
+        ),
         (
             json!({"kubernetes": {"namespace": "forbidden"}}),
             BackendUnavailable,
@@ -203,7 +209,7 @@ async fn it_backs_off_when_the_server_says_so(t: &Fixture) -> Result<()> {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     let server = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     let answer = async {
-        for status in ["429 Too Many Requests", "429 Too Many Requests", "500 At last"] {
+        for status in ["429 Too Many Requests", "503 Restarting", "500 No leader", "400 At last"] {
             let mut client = server.accept().await?.0;
             let said = format!(
                 "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{status}",
@@ -219,6 +225,32 @@ async fn it_backs_off_when_the_server_says_so(t: &Fixture) -> Result<()> {
         (format!("http://{}", server.local_addr()?), std::time::Instant::now());
     let (said, ()) = tokio::try_join!(create_at(t, &address), answer)?;
     assert!(said.contains("At last") && started.elapsed() > secs(0.75), "{said}");
+    Ok(())
+}
+
+/// `kubectl` is wrapped, so that the first of each request fails: the create after it has taken effect.
+async fn a_create_outlasts_a_lost_answer_and_a_failed_watch(t: &Fixture) -> Result<()> {
+    let wrapper = r#"cat >kubectl <<END
+#!/bin/sh
+fail() { echo "Error from server (InternalError): no leader" >&2; exit 1; }
+case "\$*" in
+  *" create "*) mkdir $PWD/created 2>/dev/null && $(command -v kubectl) "\$@" >/dev/null && fail ;;
+  *watch=1*) mkdir $PWD/watched 2>/dev/null && fail ;;
+esac
+exec $(command -v kubectl) "\$@"
+END
+chmod +x kubectl"#;
+    let bin = t.folder("bin", wrapper).await?;
+    let path = format!("{}:{}", bin.display(), std::env::var("PATH")?);
+    assert_eq!(t.cli("run", &["echo", "up"]).env("PATH", path).succeed().await?, "up\n");
+    assert!(bin.join("created").exists() && bin.join("watched").exists());
+    Ok(())
+}
+
+async fn gc_names_a_namespace_that_it_may_not_list(t: &Fixture) -> Result<()> {
+    fails(t.create().set("kubernetes.namespace", "forbidden").await, ErrorCode::BackendUnavailable);
+    let unchecked = t.broker.gc().await?.unchecked;
+    assert!(unchecked.len() == 1 && unchecked[0].contains(r#""forbidden""#), "{unchecked:?}");
     Ok(())
 }
 

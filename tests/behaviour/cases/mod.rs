@@ -51,6 +51,7 @@ mod snapshots;
 mod ssh;
 mod state;
 mod syncing;
+mod tools;
 mod transfer;
 mod workspace;
 
@@ -102,6 +103,7 @@ pub fn on_every_backend() -> Vec<Case> {
         syncing::cases,
         shells::cases,
         snapshots::cases,
+        tools::cases,
         transfer::cases,
         workspace::cases,
     ];

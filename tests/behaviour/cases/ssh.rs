@@ -6,6 +6,7 @@ use crate::harness::*;
 
 cases! {
     each_failure_to_log_in_has_its_own_message,
+    a_login_that_a_busy_server_drops_is_tried_again,
     a_machine_of_another_architecture_is_refused,
     the_users_jump_host_applies_and_the_tunnel_is_only_reported,
     the_users_configuration_lends_nothing,
@@ -36,6 +37,26 @@ async fn each_failure_to_log_in_has_its_own_message(t: &Fixture) -> Result<()> {
     assert!(said.contains("cannot be reached"), "{said}");
     assert_eq!(t.leftovers(), [""; 0]);
     Ok(())
+}
+
+/// The server is a stand-in, which does twice what sshd does beyond `MaxStartups`.
+async fn a_login_that_a_busy_server_drops_is_tried_again(t: &Fixture) -> Result<()> {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let server = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    let create = t.create().set("ssh.port", server.local_addr()?.port().to_string());
+    let turn_away = async move {
+        for _ in 0..2 {
+            let mut client = server.accept().await?.0;
+            // With nothing left unread, the client sees a close and not a reset.
+            let _ = client.read(&mut [0; 256]).await?;
+            client.write_all(b"Not allowed at this time\r\n").await?;
+        }
+        anyhow::Ok(())
+    };
+    let turned_away = tokio::spawn(turn_away);
+    let error = fails(create.await, ErrorCode::BackendUnavailable);
+    assert!(error.message().contains("Connection refused"), "{error}");
+    turned_away.await?
 }
 
 async fn a_machine_of_another_architecture_is_refused(t: &Fixture) -> Result<()> {

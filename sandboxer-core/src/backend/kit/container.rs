@@ -42,7 +42,8 @@ pub fn guest_args(context: &SandboxContext, default_pids: u32) -> Vec<String> {
 }
 
 pub const LIMITS_FIX: &str = "a rootless engine needs cgroup v2, and `Delegate=cpu memory pids` on \
-    user@.service; a host with swap needs swap accounting; limits.disk needs the engine's storage on XFS with project quotas";
+    user@.service; a host with swap needs swap accounting; limits.disk needs the engine's storage on XFS with project quotas, \
+    and Docker's overlay2 driver: its containerd store, the default from 29 on, ignores the size";
 
 /// What an engine sets by itself, to values that tell nothing of the host.
 pub const OWN_VARIABLES: [&str; 5] = ["PATH", "TERM", "HOME", "HOSTNAME", "container"];

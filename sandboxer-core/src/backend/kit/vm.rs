@@ -4,11 +4,12 @@
 //! workload's own all work. For the same reason, root in there can reach the guest.
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::Path;
 
 use sandboxer_guest::plan::launch::ShimPlan;
 
-use super::remote::{Runner, SHORT, check_machine};
+use super::remote::{Runner, SHORT, SSH_OPTIONS, check_machine};
 use crate::backend::{Ids, Plan, Started};
 use crate::connection::Transport;
 use crate::model::unsupported;
@@ -22,48 +23,54 @@ pub const GUEST: &str = ".sandboxer-guest";
 /// In a line of `sh`, this runs what follows as root.
 pub const AS_ROOT: &str = "$(test $(id -u) = 0 || echo sudo -n)";
 
-/// What runs a line of `sh` in a machine, from the sandbox's folder beside it.
-pub struct VmShell {
-    /// The command that takes the line as its last argument.
-    pub command: Vec<OsString>,
-    /// Whether the line passes through a login shell, and so needs quotes around it.
-    pub is_login: bool,
+/// The machine's name in [`SSH_CONFIG`], a file in the sandbox's folder.
+pub const SSH_HOST: &str = "vm";
+pub const SSH_CONFIG: &str = "ssh_config";
+
+/// The text of [`SSH_CONFIG`]. It needs the files `key` and `known_hosts` beside it.
+pub fn ssh_config(address: IpAddr, port: u16, login: &str) -> String {
+    format!(
+        "Host {SSH_HOST}\nHostName {address}\nPort {port}\nUser {login}\nIdentityFile ./key\nIdentitiesOnly yes\n\
+         IdentityAgent none\nHostKeyAlias {SSH_HOST}\nUserKnownHostsFile ./known_hosts\nGlobalKnownHostsFile /dev/null\n\
+         UpdateHostKeys no\nKexAlgorithms ^curve25519-sha256\n"
+    )
 }
 
-impl VmShell {
-    /// The command that runs `line`, which is our own text and has no single quote.
-    pub fn argv(&self, line: &str) -> Vec<OsString> {
-        let line = format!("cd || exit; {line}");
-        let words = if self.is_login {
-            vec![format!("sh -c '{line}'")]
-        } else {
-            vec!["sh".into(), "-c".into(), line]
-        };
-        self.command.iter().cloned().chain(words.into_iter().map(Into::into)).collect()
-    }
+/// Makes the file `key` in the sandbox's folder, unless it is there. Gives its public half.
+pub async fn make_key(runner: &Runner, dir: &Path) -> Result<String> {
+    let make = r#"cd "$1" && { [ -s key.pub ] || { rm -f key; ssh-keygen -q -t ed25519 -N "" -C sandboxer -f key; }; } && cat key.pub"#;
+    Ok(runner.script(make, [dir]).await?.trim().into())
+}
 
-    /// Copies the guest in, over any that a workload may have changed. Gives the login's name.
-    pub async fn install(&self, runner: &Runner, dir: &Path) -> Result<String> {
-        let program = runner.link().program()?;
-        // By its length, since not every way in passes on the end of its input.
-        let line = format!(
-            "rm -f {GUEST} && head -c {} >{GUEST} && chmod 755 {GUEST} && \
-             {{ echo; uname -sm; id -un; {AS_ROOT} id -u || echo; }}",
-            program.len()
-        );
-        let said = runner.run_in(dir, self.argv(&line), Some(program.clone()), SHORT).await?;
-        // A login may print a banner first.
-        let mut lines = said.lines().rev();
-        let [root, login, machine] = [(); 3].map(|()| lines.next().unwrap_or_default());
-        check_machine(machine, &program)?;
-        if root == "0" { Ok(login.into()) } else { Err(not_root(login)) }
-    }
+/// Whether this can stand for an account in a line of [`SSH_CONFIG`].
+pub fn is_login(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+}
 
-    /// The plan of a shim that starts the installed guest.
-    pub fn plan(&self) -> ShimPlan {
-        let attach = self.argv(&format!("exec {AS_ROOT} ./{GUEST} enclose"));
-        ShimPlan { attach, halt: Vec::new(), reconnects: false }
+/// The command that runs `line` in the machine, from the sandbox's folder. The line is our own text and has no
+/// single quote.
+pub fn argv(line: &str) -> Vec<OsString> {
+    let line = format!("sh -c 'cd || exit; {line}'");
+    let command = ["ssh", "-F", SSH_CONFIG].into_iter().chain(SSH_OPTIONS).chain([SSH_HOST, &line]);
+    command.map(Into::into).collect()
+}
+
+/// Copies the guest in, over any that a workload may have changed. Gives the plan of a shim that starts it.
+pub async fn install(runner: &Runner, dir: &Path) -> Result<ShimPlan> {
+    let program = runner.link().program()?;
+    let line = format!(
+        "rm -f {GUEST} && cat >{GUEST} && chmod 755 {GUEST} && {{ echo; uname -sm; id -un; {AS_ROOT} id -u || echo; }}"
+    );
+    let said = runner.run_in(dir, argv(&line), Some(program.clone()), SHORT).await?;
+    // A login may print a banner first.
+    let mut lines = said.lines().rev();
+    let [root, login, machine] = [(); 3].map(|()| lines.next().unwrap_or_default());
+    check_machine(machine, &program)?;
+    if root != "0" {
+        return Err(not_root(login));
     }
+    let attach = argv(&format!("exec {AS_ROOT} ./{GUEST} enclose"));
+    Ok(ShimPlan { attach, halt: Vec::new(), reconnects: false })
 }
 
 pub fn not_root(login: &str) -> Error {

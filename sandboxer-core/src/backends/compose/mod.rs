@@ -11,7 +11,7 @@ use std::path::Path;
 use async_trait::async_trait;
 use driver::flavour::Flavour;
 use driver::project::{Facts, Project};
-use plan::Settings;
+pub use plan::Settings;
 use sandboxer_guest::plan::WORKDIR;
 
 use crate::backend::kit::IMAGE_BACKEND;

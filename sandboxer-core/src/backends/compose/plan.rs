@@ -15,12 +15,15 @@ use crate::model::unsupported;
 use crate::profile::{Profile, duration_setting};
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub file: Option<PathBuf>,
     pub service: Option<String>,
+    pub profiles: Vec<String>,
     pub command: Option<Flavour>,
     #[serde(deserialize_with = "duration_setting")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub timeout: Duration,
     pub allow_privileged: bool,
     pub allow_host_paths: bool,
@@ -31,6 +34,7 @@ impl Default for Settings {
         Self {
             file: None,
             service: None,
+            profiles: Vec::new(),
             command: None,
             timeout: Duration::from_secs(1800),
             allow_privileged: false,

@@ -12,14 +12,14 @@ use driver::engine::{self, Engine};
 use driver::lifecycle::{self, Handle};
 use driver::{diagnosis, inspection, rollback, volumes};
 
+use crate::Result;
 use crate::backend::builder::ImageBuilder;
 use crate::backend::kit::{IMAGE_BACKEND, launcher};
 use crate::backend::{
     Backend, Capability, Created, Plan, Purpose, SandboxContext, Snapshots, Started, StateDir,
-    Transport,
+    Swept, Transport,
 };
 use crate::profile::Profile;
-use crate::{Result, SandboxId};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Container {
@@ -96,13 +96,15 @@ impl Backend for Container {
         Some(self)
     }
 
-    async fn sweep(&self, state: &StateDir, dry_run: bool) -> Vec<(SandboxId, Result<()>)> {
-        let Ok(engine) = Engine::new(*self, state, &Profile::default()) else { return Vec::new() };
-        let mut swept = Vec::new();
+    async fn sweep(&self, state: &StateDir, dry_run: bool) -> Swept {
+        let Ok(engine) = Engine::new(*self, state, &Profile::default()) else {
+            return Swept::default();
+        };
+        let mut swept = Swept::default();
         for id in inspection::strays(&engine, state).await {
             let removed =
                 if dry_run { Ok(()) } else { lifecycle::remove(&engine, &id, true, true).await };
-            swept.push((id, removed));
+            swept.strays.push((id, removed));
         }
         if *self == Self::Docker && !dry_run {
             // An engine that cannot be reached has nothing to remove.

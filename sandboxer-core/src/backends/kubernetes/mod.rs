@@ -14,15 +14,16 @@ mod plan;
 use async_trait::async_trait;
 use driver::cluster::{Cluster, Place};
 use driver::pod::{self, Pod};
-use plan::Settings;
+pub use plan::Settings;
 
 use crate::backend::kit::{image, launcher, remote};
 use crate::backend::{
     Backend, Capability, Condition, Created, Plan, Purpose, SandboxContext, Started, StateDir,
+    Swept,
 };
 use crate::model::unsupported;
 use crate::profile::Profile;
-use crate::{Result, SandboxId};
+use crate::{Error, Result};
 
 const NAME: &str = "kubernetes";
 
@@ -112,14 +113,22 @@ impl Backend for Kubernetes {
         }
     }
 
-    async fn sweep(&self, state: &StateDir, dry_run: bool) -> Vec<(SandboxId, Result<()>)> {
-        let mut swept = Vec::new();
-        for cluster in
-            Place::used(state).into_iter().filter_map(|place| Cluster::new(state, place).ok())
-        {
-            for id in pod::strays(&cluster, state).await {
-                let removed = if dry_run { Ok(()) } else { cluster.delete(&id).await };
-                swept.push((id, removed));
+    async fn sweep(&self, state: &StateDir, dry_run: bool) -> Swept {
+        let mut swept = Swept::default();
+        for place in Place::used(state) {
+            let cause = format!("cannot look for stray pods in {place}");
+            let look = async {
+                let cluster = Cluster::new(state, place)?;
+                Ok::<_, Error>((pod::strays(&cluster, state).await?, cluster))
+            };
+            match look.await {
+                Ok((strays, cluster)) => {
+                    for id in strays {
+                        let removed = if dry_run { Ok(()) } else { cluster.delete(&id).await };
+                        swept.strays.push((id, removed));
+                    }
+                }
+                Err(error) => swept.unchecked.push(error.because(&cause)),
             }
         }
         swept

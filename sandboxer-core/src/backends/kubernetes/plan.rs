@@ -16,6 +16,7 @@ use crate::model::unsupported;
 use crate::profile::{MainCommand, NetworkMode, Profile, duration_setting};
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub context: Option<String>,
@@ -28,9 +29,11 @@ pub struct Settings {
     pub helper_image: String,
     pub restricted: bool,
     #[serde(deserialize_with = "duration_setting")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub timeout: Duration,
     /// How long the pod keeps its files once the workload has ended.
     #[serde(deserialize_with = "duration_setting")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub retention: Duration,
 }
 

@@ -4,14 +4,14 @@ mod driver;
 mod plan;
 
 use async_trait::async_trait;
+use driver::existing;
 use driver::qemu::{self, Facts, Machine};
-use driver::{existing, login};
-use plan::Settings;
+pub use plan::Settings;
 use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::plan::remote::INIT_PID;
 
 use crate::backend::kit::remote::{self, Link, RemoteDir, Runner, Ssh, quote};
-use crate::backend::kit::vm::AS_ROOT;
+use crate::backend::kit::vm::{AS_ROOT, SSH_CONFIG, SSH_HOST};
 use crate::backend::kit::{IMAGE_BACKEND, launcher};
 use crate::backend::{
     Backend, Capability, Created, Plan, Purpose, SandboxContext, Started, StateDir,
@@ -105,7 +105,7 @@ impl Backend for Packer {
         else {
             return Reachability::default();
         };
-        let Facts { login, port } = &remote.facts;
+        let Facts { login, port, .. } = &remote.facts;
         let user = quote([profile.user.as_ref().unwrap_or(login)]);
         // The shell needs a terminal whose session it can see from inside.
         let enter = format!(
@@ -118,7 +118,7 @@ impl Backend for Packer {
         if settings.existing {
             return ssh.reachability(&remote.workspace(), &in_its_folder(&enter));
         }
-        let hop = quote(["ssh", "-t", "-F", login::CONFIG, login::HOST, &enter]);
+        let hop = quote(["ssh", "-t", "-F", SSH_CONFIG, SSH_HOST, &enter]);
         Reachability {
             // Never the host, where a harness would run commands with no sandbox around them.
             ssh: Some(format!("ssh://{login}@127.0.0.1:{port}")),

@@ -15,6 +15,7 @@ use crate::profile::{Profile, duration_setting};
 use crate::{Error, ErrorCode, Result};
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub template: Option<PathBuf>,
@@ -26,8 +27,10 @@ pub struct Settings {
     pub emulate: bool,
     pub qemu_args: Vec<String>,
     #[serde(deserialize_with = "duration_setting")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub build_timeout: Duration,
     #[serde(deserialize_with = "duration_setting")]
+    #[cfg_attr(feature = "schema", schemars(with = "crate::model::options::Seconds"))]
     pub boot_timeout: Duration,
 }
 

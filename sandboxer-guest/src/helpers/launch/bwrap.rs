@@ -52,7 +52,7 @@ pub fn start(
             Content::Host(source, access) => bwrap
                 .arg(if *access == Access::Read { "--ro-bind" } else { "--bind" })
                 .arg(staged.next().as_ref().unwrap_or(source)),
-            Content::Layers(Layers { lower, upper, work }) => match staged.next() {
+            Content::Layers(Layers { lower, upper, work, .. }) => match staged.next() {
                 Some(mounted) => bwrap.arg("--bind").arg(mounted),
                 None => bwrap.arg("--overlay-src").arg(lower).arg("--overlay").args([upper, work]),
             },

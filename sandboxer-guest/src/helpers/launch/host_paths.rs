@@ -23,13 +23,28 @@ pub struct Tree {
 pub fn open_all(layout: &Layout) -> Result<Vec<Tree>, Fault> {
     let trees = layout.mounts.iter().filter_map(|mount| match &mount.content {
         Content::Host(source, access) => Some(open(source, *access, layout.host_id)),
-        Content::Layers(layers) => Some(overlay(layers).context(|| "cannot mount an overlay")),
+        Content::Layers(layers) => Some(layered(layers, layout.host_id)),
         _ => None,
     });
     trees.collect()
 }
 
-fn overlay(Layers { lower, upper, work }: &Layers) -> rustix::io::Result<Tree> {
+/// An overlay checks a write against the owner of the lower file, to whom root's workload is a stranger.
+fn layered(
+    Layers { lower, upper, work, borrowed_at }: &Layers,
+    host_id: Option<u32>,
+) -> Result<Tree, Fault> {
+    if let Some(place) = borrowed_at {
+        // Before Linux 6.15, a layer must be attached somewhere.
+        open(lower, Access::WriteAsOwner, host_id)?
+            .attach(place)
+            .context(|| format!("cannot mount {lower:?}"))?;
+    }
+    overlay(borrowed_at.as_ref().unwrap_or(lower), upper, work)
+        .context(|| format!("cannot mount an overlay of {lower:?}"))
+}
+
+fn overlay(lower: &OsStr, upper: &OsStr, work: &OsStr) -> rustix::io::Result<Tree> {
     let config = rustix::mount::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
     // By descriptor, since an option is at most 255 bytes long and gives `:` and `,` a meaning.
     let mut folders = Vec::new();

@@ -23,7 +23,7 @@ use rustix::process::{Pid, PidfdFlags};
 use super::{gateway, shim};
 use crate::cgroup::Membership;
 use crate::error::{Context, Fault};
-use crate::plan::launch::{Isolation, Launch, Layout};
+use crate::plan::launch::{Access, Content, Isolation, Launch, Layout, Mount};
 use crate::role::endpoints::Endpoints;
 use crate::role::{detach_from_caller, in_child};
 use crate::sys;
@@ -42,7 +42,7 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
     // Not `io::stdin`: its buffer would swallow the start of the guest's connection.
     let stdin = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).map(std::fs::File::from);
     let launch = stdin.map_err(io::Error::from).and_then(Launch::read);
-    let launch = launch.context(|| "cannot read what to launch")?;
+    let mut launch = launch.context(|| "cannot read what to launch")?;
     // The guest's connection is this one socket, in both directions.
     rustix::stdio::dup2_stdout(rustix::stdio::stdin()).context(|| "cannot set up stdout")?;
 
@@ -60,6 +60,9 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
     for cgroup in &launch.cgroups {
         let joined = std::fs::write(Path::new(cgroup).join("cgroup.procs"), "0");
         joined.context(|| format!("cannot join the cgroup {cgroup:?}"))?;
+    }
+    if let Isolation::Namespace(layout) | Isolation::Bwrap { layout, .. } = &mut launch.isolation {
+        show_cgroups(layout);
     }
     let guest = |endpoints| Guest::new(&launch, endpoints);
 
@@ -83,6 +86,22 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
             in_child(|| gateway::run(dir)).map(drop)
         }
         Isolation::Shim(plan) => in_child(|| shim::run(plan, &launch.env, endpoints)).map(drop),
+    }
+}
+
+/// Runtimes such as Java's and Go's size themselves by the limits that they read there.
+fn show_cgroups(layout: &mut Layout) {
+    let ours = (!layout.controllers.is_empty()).then(|| Membership::of("self"));
+    for name in &layout.controllers {
+        let Some(own) = ours.as_ref().and_then(|ours| ours.cgroup(name)) else { continue };
+        let target =
+            if own.unified { "/sys/fs/cgroup".into() } else { format!("/sys/fs/cgroup/{name}") };
+        if layout.mounts.iter().all(|mount| mount.target != *target) {
+            layout.mounts.push(Mount {
+                target: target.into(),
+                content: Content::Host(own.dir.into(), Access::Read),
+            });
+        }
     }
 }
 

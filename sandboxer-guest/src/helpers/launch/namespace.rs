@@ -5,13 +5,19 @@ use rustix::thread::{CapabilitySet, UnshareFlags};
 use super::{Guest, host_paths, ids, rootfs};
 use crate::error::{Context, Fault};
 use crate::init::limit_bounding_set;
-use crate::plan::launch::{GUEST_PATH, HOSTNAME, Layout, WORKLOAD_ID};
+use crate::plan::launch::{Content, GUEST_PATH, HOSTNAME, Layout, Mount, WORKLOAD_ID};
 use crate::role::in_child;
 use crate::sys;
 
 pub fn start(layout: &Layout, shm_size: Option<u64>, guest: &Guest) -> Result<(), Fault> {
     // Root's power to enter any folder, and to id-map a mount, ends at the user namespace.
     let privileged = layout.host_id.is_some() && ids::can_mount();
+    let borrows =
+        |mount: &Mount| matches!(&mount.content, Content::Layers(it) if it.borrowed_at.is_some());
+    if privileged && layout.mounts.iter().any(borrows) {
+        sys::unshare(UnshareFlags::NEWNS).context(|| "cannot create namespaces")?;
+        host_paths::make_private()?;
+    }
     let trees = privileged.then(|| host_paths::open_all(layout)).transpose()?;
 
     match layout.host_id {

@@ -10,7 +10,8 @@ use tokio::sync::SetOnce;
 
 use super::Account;
 use crate::error::{Fault, FaultKind};
-use crate::init::processes::process_tree::{self, Marks};
+use crate::init::processes::marks::Marks;
+use crate::init::processes::process_tree;
 
 pub struct Member {
     pub name: String,

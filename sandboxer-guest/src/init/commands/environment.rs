@@ -3,9 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 const DEFAULTS: [(&str, &str); 3] = [
-    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+    ("PATH", crate::plan::launch::USUAL_PATH),
     ("LANG", "C.UTF-8"),
     // Git's last resort for an author's address. With none, `git commit` fails.
     ("EMAIL", "sandbox@sandbox.invalid"),
@@ -30,6 +31,17 @@ impl Environment {
     pub fn with(mut self, variables: impl IntoIterator<Item = (OsString, OsString)>) -> Self {
         self.0.extend(variables);
         self
+    }
+
+    /// `text`, with `HOME` for a `~` at the start of each folder that it lists.
+    pub fn at_home(&self, text: &OsStr) -> OsString {
+        let home = self.0.get(OsStr::new("HOME")).filter(|_| text.as_bytes().contains(&b'~'));
+        let Some(home) = home else { return text.into() };
+        let parts = text.as_bytes().split(|byte| *byte == b':').map(|part| match part {
+            [b'~'] | [b'~', b'/', ..] => [home.as_bytes(), &part[1..]].concat(),
+            _ => part.into(),
+        });
+        OsString::from_vec(parts.collect::<Vec<_>>().join(&b':'))
     }
 
     pub fn path(&self) -> &OsStr {

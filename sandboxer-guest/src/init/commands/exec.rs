@@ -1,7 +1,7 @@
 //! One command, from its request to its result.
 
 use std::cell::RefCell;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -26,8 +26,9 @@ use crate::init::accounts::members::Member;
 use crate::init::limits::memory::Memory;
 use crate::init::limits::monitor::Monitor;
 use crate::init::limits::polled::Polled;
+use crate::init::processes::marks::Marks;
 use crate::init::processes::pause::Gate;
-use crate::init::processes::process_tree::{Marks, ProcessTree};
+use crate::init::processes::process_tree::ProcessTree;
 use crate::init::processes::reaper::Reaper;
 use crate::init::workers::Workers;
 use crate::wire::{Claim, Exec, Exit, Message, Reached, Size, Stream};
@@ -151,6 +152,15 @@ impl Commands {
         &self.workdir
     }
 
+    /// A request's path, which starts at the working directory, or with `~` at the account's home.
+    pub fn locate(&self, path: &OsStr, account: Option<&Account>) -> PathBuf {
+        let home = || account.map(|it| it.home.clone()).or_else(|| std::env::var_os("HOME"));
+        match Path::new(path).strip_prefix("~").ok().and_then(|below| Some((home()?, below))) {
+            Some((home, below)) => Path::new(&home).iter().chain(below).collect(),
+            None => self.workdir.join(path),
+        }
+    }
+
     pub async fn run(&self, exec: Exec, actor: Actor, stream: &Arc<Stream>) -> Result<(), Fault> {
         self.run_in(&self.slots, async { self.start(exec, actor, None) }, stream).await
     }
@@ -271,7 +281,9 @@ impl Commands {
         let their_stdout = or_else(1, their_stdin);
         let stdio = [their_stdin, their_stdout, or_else(2, their_stdout)];
 
-        let cwd = exec.cwd.map_or_else(|| self.workdir.clone(), |cwd| self.workdir.join(cwd));
+        let cwd = exec
+            .cwd
+            .map_or_else(|| self.workdir.clone(), |cwd| self.locate(&cwd, account.as_deref()));
         let variables = |pairs: &[(&str, &str)]| {
             pairs.iter().map(|(name, value)| (name.into(), value.into())).collect::<Vec<_>>()
         };
@@ -289,7 +301,12 @@ impl Commands {
             theirs.iter().flatten().for_each(|end| account.chown(end));
         }
         let env = env.with(self.proxy_env.borrow().iter().cloned());
-        let env = env.with(self.profile_env.iter().cloned()).with(exec.env);
+        let of_profile: Vec<_> = self
+            .profile_env
+            .iter()
+            .map(|(name, value)| (name.clone(), env.at_home(value)))
+            .collect();
+        let env = env.with(of_profile).with(exec.env);
         let command =
             Command { argv: exec.argv, cwd, env, account, max_processes: self.max_processes };
         let mark = self.marks.next();

@@ -23,6 +23,7 @@ use super::script::Script;
 use super::slots::Slots;
 use super::tail::Tail;
 use crate::error::{Fault, FaultKind};
+use crate::init::processes::marks::CARRIER;
 use crate::init::processes::process_tree::ProcessTree;
 use crate::wire::{Exec, Exit, Message, Stream};
 
@@ -166,9 +167,8 @@ impl Shell {
             return Err(has_ended());
         }
         // The shell takes a new mark, which tells this command's processes from those of earlier ones.
-        // Dash has another flag for that limit.
         let mark = commands.marks.next();
-        let line = format!("\\ulimit -x {mark} || \\ulimit -w {mark}; {}\n", script.line());
+        let line = format!("{}; {}\n", CARRIER.command(mark), script.line());
         let begun = commands.begin();
         let exit = self.ask(&line).await;
         let mut watch = commands.watch(begun, exit, exec.timeout, mark, &self.actor);

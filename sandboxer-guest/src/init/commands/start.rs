@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use super::environment::Environment;
 use crate::error::{Fault, FaultKind};
 use crate::init::accounts::Account;
+use crate::init::processes::marks::CARRIER;
 use crate::sys::{Program, SpawnError, Step};
 
 /// A command with everything about it decided.
@@ -36,7 +37,7 @@ impl Command {
             cwd: c_string(&self.cwd)?,
             stdio,
             has_terminal,
-            mark,
+            mark: (CARRIER.resource, mark),
             max_processes: self.max_processes,
             credentials: self.account.as_ref().map(|account| &account.credentials),
             oom_score: None,

@@ -19,6 +19,8 @@ compile_error!("the seccomp filter knows only x86-64 and little-endian AArch64")
 const NEWEST_CALL: u32 = 462;
 /// From 424 on, the numbers are the same on every architecture.
 const FCHMODAT2: c_long = 452;
+/// The libc crate lacks it for musl on AArch64.
+const KEXEC_FILE_LOAD: c_long = if cfg!(target_arch = "x86_64") { 320 } else { 294 };
 const SENDFILE: c_long = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
 
 /// A kind of lease, since Linux 6.19.
@@ -56,7 +58,7 @@ const FORBIDDEN: &[c_long] = &[
     libc::SYS_swapoff,
     libc::SYS_reboot,
     libc::SYS_kexec_load,
-    libc::SYS_kexec_file_load,
+    KEXEC_FILE_LOAD,
     libc::SYS_init_module,
     libc::SYS_finit_module,
     libc::SYS_delete_module,
@@ -111,6 +113,7 @@ pub fn filter(threads: &[u32], no_set_id: bool, system: bool) -> Vec<sock_filter
         // With no offset it can read a socket, and holds its pipe's lock while it waits. Here the guest uses its
         // pipes on its main thread.
         native.refuse(SENDFILE, &[(2, Test::Null)], libc::EINVAL);
+        refuse_other_owners(&mut native);
     }
     if no_set_id {
         refuse_set_id(&mut native);
@@ -179,6 +182,23 @@ fn protect_guest(filter: &mut Filter, threads: &[u32]) {
     filter.refuse(libc::SYS_splice, &[(1, Null)], libc::EINVAL);
     let leases = [libc::F_SETLEASE as u32, F_SETDELEG];
     filter.refuse(libc::SYS_fcntl, &[(1, OneOf(&leases))], libc::EINVAL);
+}
+
+/// The kernel answers `EINVAL` for an id that is not mapped. On a host that is `EPERM`, which `fakeroot` counts on.
+fn refuse_other_owners(filter: &mut Filter) {
+    let (uid, gid) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
+    let calls = [
+        (libc::SYS_fchown, 1),
+        (libc::SYS_fchownat, 2),
+        #[cfg(target_arch = "x86_64")]
+        (libc::SYS_chown, 1),
+        #[cfg(target_arch = "x86_64")]
+        (libc::SYS_lchown, 1),
+    ];
+    for (call, owner) in calls.into_iter().filter(|_| uid != 0) {
+        filter.refuse(call, &[(owner, Test::NoneOf(&[uid, u32::MAX]))], libc::EPERM);
+        filter.refuse(call, &[(owner + 1, Test::NoneOf(&[gid, u32::MAX]))], libc::EPERM);
+    }
 }
 
 fn refuse_set_id(filter: &mut Filter) {

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::init::processes::process_tree::mark_of;
+use crate::init::processes::marks::mark_of;
 use crate::init::processes::procfs::{self, Process};
 
 /// The bytes a second that a workload is taken to be able to write.

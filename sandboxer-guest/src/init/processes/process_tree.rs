@@ -1,21 +1,13 @@
 //! Finding and killing all that a command started, and nothing else.
-//!
-//! A process group misses a child that calls `setsid`, and parentage misses one whose parent has
-//! exited. A cgroup is not to be had in most sandboxes, and a subreaper for each command would die
-//! of the first `kill -9 -1`. So each command carries a mark: a unique, enormous hard limit on file
-//! locks. Linux has not enforced that limit since 2.4. It is inherited across `fork`, `exec`,
-//! `setsid` and `su`, and an unprivileged process can only lower it.
 
-use std::cell::Cell;
 use std::collections::HashSet;
-use std::fs;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Resource, Signal, Uid};
+use rustix::process::{Pid, Signal, Uid};
 
 use super::clock::Clock;
+use super::marks::{Marks, mark_of};
 use super::procfs::{Process, Tasks, visit};
-use crate::sys;
 
 /// How long to wait for the killed to be gone. One that is stuck in the kernel goes later.
 const LINGER: Duration = Duration::from_secs(2);
@@ -24,28 +16,6 @@ const LINGER: Duration = Duration::from_secs(2);
 const GRACE: Duration = Duration::from_secs(2);
 
 const MAX_CHASE: usize = 100;
-
-/// Hands out marks, each lower than the last.
-pub struct Marks(Cell<u64>);
-
-impl Marks {
-    pub fn new() -> rustix::io::Result<Self> {
-        // A limit can only be lowered. The random start keeps a guest that runs inside another
-        // sandbox off the marks of that one.
-        let ceiling = rustix::process::getrlimit(Resource::Locks).maximum.unwrap_or(1 << 62);
-        Ok(Self(Cell::new(ceiling - sys::random()? % (ceiling / 2 + 1))))
-    }
-
-    /// Whether a process has lowered its mark below all that were handed out. Any kill takes it.
-    fn is_lowered(&self, mark: u64) -> bool {
-        mark < self.0.get()
-    }
-
-    pub fn next(&self) -> u64 {
-        self.0.set(self.0.get().saturating_sub(1));
-        self.0.get()
-    }
-}
 
 /// A command and what it started.
 pub struct ProcessTree {
@@ -246,10 +216,4 @@ fn stop(
             return Stopped { processes: found, groups };
         }
     }
-}
-
-pub fn mark_of(pid: Pid) -> Option<u64> {
-    let limits = fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_pid())).ok()?;
-    let line = limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?;
-    line.split_ascii_whitespace().nth(1)?.parse().ok()
 }

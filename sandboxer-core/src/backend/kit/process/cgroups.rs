@@ -24,6 +24,9 @@ const LIST: &str = "cgroups.json";
 /// Names a cgroup of version 2 that has been delegated to this user.
 const PARENT_VARIABLE: &str = "SANDBOXER_CGROUP";
 
+/// The names of a cgroup's files, and what is written to each.
+type Files = Vec<(&'static str, String)>;
+
 const PERIOD_MICROS: u64 = 100_000;
 
 pub const FIX: &str = "with cgroup v2, log in through systemd, with `Delegate=cpu memory pids` on \
@@ -63,9 +66,16 @@ pub fn prepare(
             }
         }
     }
+    let limits_memory = held.contains(&MEMORY);
+    for (controller, dir, files) in companions(context, &ours, &held) {
+        held.push(controller);
+        plan.push((dir, files));
+    }
     note_held(&held, launch);
+    launch.limits_memory = limits_memory;
 
     let mut dirs: Vec<_> = plan.iter().map(|(dir, _)| dir.clone()).collect();
+    dirs.sort();
     dirs.dedup();
     let list = context.dir().join(LIST);
     fs::write(&list, serde_json::json!(dirs).to_string())
@@ -87,9 +97,35 @@ pub fn prepare(
 fn note_held(held: &[&str], launch: &mut Launch) {
     launch.limits_memory = held.contains(&MEMORY);
     launch.max_processes.take_if(|_| held.contains(&PIDS));
-    if let Isolation::Image(root) = &mut launch.isolation {
-        root.controllers = held.iter().map(|name| name.to_string()).collect();
+    let held = held.iter().map(|name| name.to_string()).collect();
+    match &mut launch.isolation {
+        Isolation::Image(root) => root.controllers = held,
+        Isolation::Namespace(layout) | Isolation::Bwrap { layout, .. } => layout.controllers = held,
+        _ => {}
     }
+}
+
+/// In version 1, Java reads its limits only if it finds each of these. So they get cgroups too, with no limit.
+fn companions(
+    context: &SandboxContext,
+    ours: &Membership,
+    held: &[&str],
+) -> Vec<(&'static str, PathBuf, Files)> {
+    let companion = |controller: &'static str| {
+        let own =
+            ours.cgroup(controller).filter(|own| !own.unified && !held.contains(&controller))?;
+        let parent = parent(&own, controller).ok()?;
+        // A new cpuset takes no process until it has processors and memory.
+        let inherited = |file| Some((file, fs::read_to_string(parent.join(file)).ok()?));
+        let files = ["cpuset.cpus", "cpuset.mems"].into_iter().filter_map(inherited).collect();
+        Some((controller, parent.join(name(context)), files))
+    };
+    let is_needed = held.contains(&MEMORY) || held.contains(&CPU);
+    [MEMORY, CPU, "cpuacct", "cpuset"]
+        .into_iter()
+        .filter(|_| is_needed)
+        .filter_map(companion)
+        .collect()
 }
 
 fn name(context: &SandboxContext) -> String {
@@ -144,7 +180,7 @@ fn passes_on(dir: &Path, controller: &str) -> bool {
 }
 
 /// What to write, in order. Swap would be a way around the limit on memory.
-fn files(controller: &str, value: u64, unified: bool) -> Vec<(&'static str, String)> {
+fn files(controller: &str, value: u64, unified: bool) -> Files {
     let text = value.to_string();
     let quota = || value * PERIOD_MICROS / 1000;
     match (controller, unified) {

@@ -1,7 +1,7 @@
 //! Why a guest did not start, and what to do about it.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::StatVfsMountFlags;
 
@@ -13,6 +13,8 @@ struct Facts {
     namespaces_capped_at_zero: bool,
     unprivileged_clone_off: bool,
     apparmor_restricts: bool,
+    /// The folder of the program that makes the namespaces.
+    guests: PathBuf,
     under_seccomp: bool,
     state_is_noexec: bool,
 }
@@ -27,6 +29,7 @@ impl Facts {
             namespaces_capped_at_zero: is("user/max_user_namespaces", "0"),
             unprivileged_clone_off: is("kernel/unprivileged_userns_clone", "0"),
             apparmor_restricts: is("kernel/apparmor_restrict_unprivileged_userns", "1"),
+            guests: program.parent().and_then(|it| it.canonicalize().ok()).unwrap_or_default(),
             under_seccomp: status.lines().any(|line| line == "Seccomp:\t2"),
             state_is_noexec: rustix::fs::statvfs(program)
                 .is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::NOEXEC)),
@@ -36,6 +39,16 @@ impl Facts {
 
 pub fn explain(name: &str, program: &Path, error: Error) -> Error {
     explain_with(name, &Facts::gather(program), error)
+}
+
+/// A command that lets the programs in `guests`, and what they start, make user namespaces.
+fn apparmor_fix(guests: &Path) -> String {
+    let profile =
+        format!("profile sandboxer \"{}/*\" flags=(unconfined) {{ userns, }}", guests.display());
+    format!(
+        "printf '%s\\n' 'abi <abi/4.0>,' {} | sudo tee /etc/apparmor.d/sandboxer && sudo apparmor_parser --replace /etc/apparmor.d/sandboxer",
+        crate::backend::kit::remote::quote([profile])
+    )
 }
 
 /// Adds the cause and the fix to an error that holds what the launcher or bubblewrap printed.
@@ -65,13 +78,15 @@ fn explain_with(name: &str, facts: &Facts, error: Error) -> Error {
             "namespace needs Linux 5.12; bwrap and local need 5.3, or 5.12 for bwrap as root",
         )
     } else if says(&["overlay"]) {
-        error.reword(ErrorCode::Unsupported, |said| format!("the {name} backend cannot layer a workspace: {said}")).with_hint(
+        error.reword(ErrorCode::Unsupported, |said| format!("the {name} backend cannot layer a folder: {said}")).with_hint(
             "that takes Linux 5.11, a state directory that is not itself on an overlay or on NFS, and bubblewrap 0.11 \
              if an ordinary user runs that; or use workspace.mode = \"copy\"",
         )
     } else if says(&["id-mapped"]) {
         error
-            .reword(ErrorCode::Unsupported, |said| format!("root cannot bind this folder: {said}"))
+            .reword(ErrorCode::Unsupported, |said| {
+                format!("root cannot bind or layer this folder: {said}")
+            })
             .with_hint(
                 "that takes CAP_SYS_ADMIN and a filesystem with id-mapped mounts; \
              run as the folder's owner, or use workspace.mode = \"copy\"",
@@ -81,7 +96,7 @@ fn explain_with(name: &str, facts: &Facts, error: Error) -> Error {
             "cannot mount /proc: parts of the host's are hidden, as they are in a container",
             "start the container with `--security-opt systempaths=unconfined` (Podman: `unmask=ALL`)",
         )
-    } else if !about_namespaces {
+    } else if !about_namespaces && !(facts.apparmor_restricts && says(&["cannot mount a root"])) {
         let code = if says(&["no space left", "quota exceeded"]) {
             ErrorCode::NoSpace
         } else if says(&["too many open files", "temporarily unavailable", "allocate memory"]) {
@@ -107,15 +122,11 @@ fn explain_with(name: &str, facts: &Facts, error: Error) -> Error {
             "as root: sysctl kernel.unprivileged_userns_clone=1",
         )
     } else if facts.apparmor_restricts {
-        no_namespace(
-            "AppArmor restricts them on this host",
-            "install bubblewrap with the `bwrap-userns-restrict` AppArmor profile and use the bwrap backend; \
-             or, as root: sysctl kernel.apparmor_restrict_unprivileged_userns=0",
-        )
+        no_namespace("AppArmor restricts them on this host", &apparmor_fix(&facts.guests))
     } else if facts.under_seccomp {
         no_namespace(
             "a seccomp filter forbids it, as a container's does",
-            "start the container with `--security-opt seccomp=unconfined --security-opt systempaths=unconfined`",
+            "start the container with `--security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined`",
         )
     } else {
         no_namespace(
@@ -134,13 +145,13 @@ fn each_known_cause_has_its_own_fix() {
         (
             apparmor(),
             "cannot map ids in the user namespace: operation not permitted",
-            "apparmor_restrict",
+            "apparmor_parser",
         ),
-        (apparmor(), "bwrap: setting up uid map: Permission denied", "apparmor_restrict"),
+        (apparmor(), "bwrap: setting up uid map: Permission denied", "apparmor_parser"),
         (
             apparmor(),
             "bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted",
-            "apparmor_restrict",
+            "apparmor_parser",
         ),
         (
             Facts { unprivileged_clone_off: true, ..none() },

@@ -1,6 +1,11 @@
 //! What `namespace` and `bwrap` share. They differ in the program that builds the layout.
 
-use sandboxer_guest::plan::launch::{Isolation, Launch, Layout, can_scope_abstract_sockets};
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use sandboxer_guest::plan::launch::{
+    Isolation, Launch, Layout, USUAL_PATH, can_scope_abstract_sockets,
+};
 
 use super::{Storage, cgroups, layout, read_only, system};
 use crate::backend::kit::launcher;
@@ -45,7 +50,7 @@ pub fn plan(backend: &str, profile: &Profile) -> Result<Plan> {
     if let (Some(dir), None) = (&profile.workspace.dir, &profile.image) {
         layout::check_workdir(profile, dir)?;
     }
-    Ok(Plan::default())
+    Ok(Plan { tools: layout::tools::plan(profile)?, ..Plan::default() })
 }
 
 pub fn create(context: &SandboxContext) -> Result<Created> {
@@ -64,11 +69,26 @@ pub async fn start(
     }
     let mut warnings = Vec::new();
     let layout = layout::build(context, &context.state_dir().guest()?, purpose, &mut warnings)?;
-    let launch = super::launch_of(
+    let mut launch = super::launch_of(
         isolate(layout)?,
         &[("HOME", &layout::HOME), ("USER", &system::USER), ("LOGNAME", &system::USER)],
     );
+    launch.env.extend(variables(context.plan()));
     start_confined(backend, context, purpose, launch, warnings).await
+}
+
+/// Those of its toolchains.
+fn variables(plan: &Plan) -> Vec<(String, OsString)> {
+    let mut variables: Vec<_> =
+        plan.tools.env.iter().map(|(name, value)| (name.clone(), value.into())).collect();
+    let on_nixos = Some(PathBuf::from(system::NIXOS_PROGRAMS)).filter(|it| it.is_dir());
+    let folders = plan.tools.path.iter().map(|folder| plan.workdir.join(folder)).chain(on_nixos);
+    let mut path: Vec<_> = folders.map(PathBuf::into_os_string).collect();
+    if !path.is_empty() {
+        path.push(USUAL_PATH.into());
+        variables.push(("PATH".into(), path.join(":".as_ref())));
+    }
+    variables
 }
 
 /// Starts a guest that isolates itself, and finds out what holds there.

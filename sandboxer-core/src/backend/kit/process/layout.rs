@@ -2,6 +2,7 @@
 
 mod bound;
 mod masks;
+pub mod tools;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -78,7 +79,7 @@ pub fn build(
             let upper = storage.workspace.clone().into();
             let work = storage.overlay_work(host_id)?.into();
             (
-                Content::Layers(Layers { lower: lower.into(), upper, work }),
+                Content::Layers(Layers { lower: lower.into(), upper, work, borrowed_at: None }),
                 Content::Again(workdir.into()),
             )
         }
@@ -104,13 +105,13 @@ pub fn build(
     if host_id.is_none() && Path::new(KEYS).exists() {
         mounts.push(host(KEYS, "/dev/null".as_ref(), Access::Read));
     }
-    let mut layout = Layout { mounts, share_network, host_id };
+    let mut layout = Layout { mounts, share_network, host_id, controllers: Vec::new() };
 
     let mut read_only = Vec::new();
     if purpose == Purpose::Work {
-        let mut extra = Vec::new();
+        let mut extra = tools::mounts(context, host_id, &state_dirs)?;
         for path in &context.profile().read_only {
-            let real = read_only::resolve(context, path, &state_dirs)?;
+            let real = read_only::resolve(context, "read_only", path, &state_dirs)?;
             extra.push(host(path, &real, Access::Read));
             read_only.push(real);
         }
@@ -179,13 +180,18 @@ fn add(layout: &mut Layout, mount: Mount) -> Result<()> {
             }
             refuse_links(folder.as_ref(), below, target)?;
         }
+        (Some((Content::Layers(layers), below)), Content::Mask) => {
+            refuse_links(layers.upper.as_ref(), below, target)?
+        }
         (Some((Content::Layers(_) | Content::Again(_), _)), _) => {
-            let message = format!("cannot mount {target:?} inside a layered workspace");
+            let message = format!("cannot mount {target:?} inside a folder that is layered");
             return Err(Error::new(ErrorCode::Unsupported, message)
-                .with_hint("use workspace.mode = \"copy\""));
+                .with_hint("mount it elsewhere; a workspace can have workspace.mode = \"copy\""));
         }
         // The path is there already. If it is a link, what is missing is the place that it leads to.
-        (Some((Content::Host(..) | Content::Link(_), _)), Content::Host(real, Access::Read)) => {
+        (Some((Content::Host(..) | Content::Link(_), _)), Content::Host(real, Access::Read))
+            if target.canonicalize().is_ok_and(|own| own == Path::new(real)) =>
+        {
             let is_link = *real != mount.target && clash(real.as_ref()).is_none();
             return if is_link {
                 add(layout, host(real, real.as_ref(), Access::Read))

@@ -7,6 +7,7 @@ mod layout;
 mod read_only;
 mod storage;
 mod system;
+pub mod toolchains;
 mod unmount;
 
 use std::ffi::OsString;

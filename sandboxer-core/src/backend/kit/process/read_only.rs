@@ -23,17 +23,23 @@ pub fn check(profile: &Profile, path: &Path) -> Result<()> {
     })
 }
 
-/// What `path` leads to.
-pub fn resolve(context: &SandboxContext, path: &Path, state_dirs: &[PathBuf]) -> Result<PathBuf> {
+/// What `path` leads to. The profile's `key` has asked for it.
+pub fn resolve(
+    context: &SandboxContext,
+    key: &str,
+    path: &Path,
+    state_dirs: &[PathBuf],
+) -> Result<PathBuf> {
     let real = path.canonicalize().context(|| format!("cannot show {path:?}"))?;
-    let refuse =
-        |why: String| Err(context.profile().mistake("read_only", format!("{path:?} {why}")));
+    let refuse = |why: String| Err(context.profile().mistake(key, format!("{path:?} {why}")));
     if state_dirs.iter().any(|state| real.starts_with(state)) {
         return refuse("is in the state directory".into());
     }
     match context.source().and_then(|repo| link_in(repo, path)) {
         Some(link) => refuse(format!("leads through {link:?}, a link that the repo chooses"))
             .map_err(|error| error.with_hint("name the place that you mean, and not the link")),
+        // A mount of its own may have any target.
+        None if key == "mounts" => Ok(real),
         None => check(context.profile(), &real).map(|()| real),
     }
 }

@@ -18,6 +18,7 @@ use crate::{Error, ErrorCode, Result};
 /// Locked, shared, by whoever reads the files of a sandbox that has ended.
 const READERS: &str = "readers";
 const SHM: &str = "shm";
+const MOUNTS: &str = "mounts";
 const OVERLAY_WORK: &str = "overlay-work";
 
 /// Temporary files go to disk too: in a tmpfs they would take the host's memory.
@@ -110,6 +111,15 @@ impl Storage {
         Ok(path)
     }
 
+    /// A folder that one of its mounts needs. It lasts from start to start.
+    pub fn folder_for_mount(&self, name: &str, owner: Option<u32>) -> Result<PathBuf> {
+        let path = self.dir.join(MOUNTS).join(name);
+        fs::create_dir_all(&path)
+            .and_then(|()| chown(&path, owner, owner))
+            .context(|| format!("cannot make {path:?}"))?;
+        Ok(path)
+    }
+
     /// Keeps the files from being removed, which a reader would take for the workload's doing.
     pub async fn hold(&self) -> Result<Lock> {
         let gone = || Error::new(ErrorCode::NotReady, "the sandbox was destroyed");
@@ -133,6 +143,7 @@ impl Storage {
             self.folders().try_for_each(|(path, _)| remove_tree(path))?;
             remove_tree(&self.dir.join(SHM))?;
             remove_tree(&self.dir.join(OVERLAY_WORK))?;
+            remove_tree(&self.dir.join(MOUNTS))?;
             launcher::tidy(&self.dir)
         })
         .await

@@ -17,12 +17,17 @@ pub const USER: &str = "sandbox";
 const ETC: &[&str] = &[
     "alternatives",
     "ca-certificates",
+    "chromium.d",
     "crypto-policies",
     "debian_version",
     "fonts",
+    "groff",
     "java*",
     "ld.so.cache",
     "localtime",
+    "manpath.config",
+    "maven/logging",
+    "maven/m2.conf",
     "mime.types",
     "os-release",
     "pki/ca-trust",
@@ -39,10 +44,25 @@ const ETC: &[&str] = &[
     "ssl/openssl.cnf",
 ];
 
+/// What programs read to learn of the processors and of huge pages; and where NixOS has all its programs.
+const OTHERS: [&str; 5] = [
+    "/sys/devices/system/cpu",
+    "/sys/devices/system/node",
+    "/sys/kernel/mm/transparent_hugepage",
+    "/nix/store",
+    "/run/current-system",
+];
+pub const NIXOS_PROGRAMS: &str = "/run/current-system/sw/bin";
+
 /// The mounts that make a system.
 pub fn mounts(share_network: bool) -> Vec<Mount> {
-    let mut mounts: Vec<_> =
-        SYSTEM_PATHS.iter().map(PathBuf::from).chain(etc_paths()).filter_map(mirror).collect();
+    let mut mounts: Vec<_> = SYSTEM_PATHS
+        .iter()
+        .chain(&OTHERS)
+        .map(PathBuf::from)
+        .chain(etc_paths())
+        .filter_map(mirror)
+        .collect();
 
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     let passwd = format!(

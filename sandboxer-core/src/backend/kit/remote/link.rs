@@ -146,8 +146,8 @@ impl Link {
 /// Nothing has run on such a connection.
 async fn retry_login<T, F: Future<Output = Result<T>>>(connect: impl Fn() -> F) -> Result<T> {
     let was_dropped = |error: &Error| {
-        error.message().contains("kex_exchange_identification")
-            || error.message().starts_with("Connection closed by")
+        let signs = ["kex_exchange_identification", "Connection closed by", "Connection reset by"];
+        signs.iter().any(|sign| error.message().contains(sign))
     };
     for longest_pause in [250, 500, 1000, 2000, 4000, 4000, 4000] {
         match connect().await {

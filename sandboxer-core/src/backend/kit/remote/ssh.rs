@@ -33,9 +33,11 @@ pub const OPTIONS: [&str; 14] = [
     "-oLogLevel=ERROR",
 ];
 
-/// Settings to override if the user has them, by the line of `ssh -G` that shows each. An older
-/// OpenSSH would refuse these options.
-const IF_SET: [(&str, &str); 4] = [
+/// Settings to override if `ssh -G` shows them, by the start of that line. An older OpenSSH would refuse
+/// these options.
+const IF_SET: [(&str, &str); 5] = [
+    // From 9.5 on, that a server has dropped the connection is said only at the level that prints banners too.
+    ("logverbose", "-oLogVerbose=packet.c:sshpkt_vfatal():*"),
     // The first `SetEnv` is the only one that counts, and it cannot be empty.
     ("setenv ", "-oSetEnv=SANDBOXER=1"),
     ("stdinnull yes", "-oStdinNull=no"),
@@ -47,6 +49,7 @@ const IF_SET: [(&str, &str); 4] = [
 const NEEDED: [&str; 4] = ["PATH", "HOME", "SSH_AUTH_SOCK", "KRB5CCNAME"];
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Ssh {
     pub host: Option<String>,

@@ -9,7 +9,7 @@ use super::flavour::Flavour;
 use crate::backend::SandboxContext;
 use crate::backend::kit::container::{DEFAULT_IMAGE, guest_args};
 use crate::compose::vetting::OPEN_NETWORK;
-use crate::compose::{entries, yaml};
+use crate::compose::{entries, items, yaml};
 use crate::model::printable;
 use crate::profile::{NetworkMode, REMOTE_PIDS};
 use crate::{Error, Result};
@@ -62,6 +62,54 @@ pub fn escape(value: &mut Value) {
     }
 }
 
+/// Lets no service wait for `ours`, which is started last, by the shim, and has no health to wait for.
+fn drop_needs_of(ours: &str, document: &mut Value) {
+    let mut aliases = Vec::new();
+    for (_, service) in entries(&mut document["services"]) {
+        match service.get_mut("depends_on") {
+            Some(Value::Object(needs)) => _ = needs.remove(ours),
+            Some(Value::Array(needs)) => needs.retain(|need| need != ours),
+            _ => {}
+        }
+        // A link is a dependency too, and may give another name.
+        if let Some(Value::Array(links)) = service.get_mut("links") {
+            links.retain(|link| {
+                let mut parts = link.as_str().unwrap_or_default().split(':');
+                let is_ours = parts.next() == Some(ours);
+                aliases.extend(parts.next().filter(|_| is_ours).map(Value::from));
+                !is_ours
+            });
+        }
+    }
+    let service = &mut document["services"][ours];
+    if aliases.is_empty() || service.get("network_mode").is_some() {
+        return;
+    }
+    let networks = Some(networks_of(service)).filter(|networks| !networks.is_empty());
+    service["networks"] = networks.map_or(json!({ "default": {} }), Into::into);
+    for (_, network) in entries(&mut service["networks"]) {
+        let own = network["aliases"].as_array().into_iter().flatten();
+        network["aliases"] = own.chain(&aliases).cloned().collect();
+    }
+}
+
+/// Writes each bind that needs an SELinux label in the short form, the only one in which every flavour takes that.
+/// The label is always the shared one, since the sandbox has the whole workspace too.
+pub fn label_binds(document: &mut Value) {
+    for (_, service) in entries(&mut document["services"]) {
+        for volume in items(service.get_mut("volumes")) {
+            if let (Some(_), Some(source), Some(target)) = (
+                volume.pointer("/bind/selinux"),
+                volume["source"].as_str(),
+                volume["target"].as_str(),
+            ) {
+                let mode = if volume["read_only"] == true { "ro" } else { "rw" };
+                *volume = format!("{source}:{target}:{mode},z").into();
+            }
+        }
+    }
+}
+
 /// Puts the guest in place of the service's own program. Gives the user that the service names.
 pub fn install_guest(
     document: &mut Value,
@@ -70,13 +118,8 @@ pub fn install_guest(
     (workspace, workdir): (&Path, &Path),
     guest: &Path,
 ) -> Option<String> {
+    drop_needs_of(name, document);
     for (other, service) in entries(&mut document["services"]) {
-        // It is started last, by the shim, and has no health to wait for.
-        match service.get_mut("depends_on") {
-            Some(Value::Object(needs)) => _ = needs.remove(name),
-            Some(Value::Array(needs)) => needs.retain(|need| need != name),
-            _ => {}
-        }
         if service.get("build").is_some() {
             // Under its own name, it would replace an image that others use.
             service["image"] = format!("{}:{other}", built_images(context)).into();
@@ -97,8 +140,8 @@ pub fn install_guest(
         .cloned()
         .collect();
     let mut own = json!([
-        { "type": "bind", "source": workspace, "target": workdir },
-        { "type": "bind", "source": guest, "target": CONTAINER_GUEST, "read_only": true },
+        { "type": "bind", "source": workspace, "target": workdir, "bind": { "selinux": "z" } },
+        { "type": "bind", "source": guest, "target": CONTAINER_GUEST, "read_only": true, "bind": { "selinux": "z" } },
     ]);
     escape(&mut own);
     volumes.extend(own.as_array().into_iter().flatten().cloned());
@@ -128,7 +171,6 @@ pub fn install_guest(
     let has_limits = profile.limits.for_kernel() != Default::default();
     fields.retain(|key, value| {
         !(value.is_null()
-            || key == "profiles"
             || key == "build" && profile.image.is_some()
             || key == "deploy" && has_limits)
     });

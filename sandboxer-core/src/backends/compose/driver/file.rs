@@ -1,16 +1,16 @@
 //! From the repo's compose file to the one that is brought up.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
-use super::document;
 use super::project::{Project, words};
+use super::{document, profiles};
 use crate::backend::kit::remote::SHORT;
 use crate::backends::compose::NAME;
 use crate::backends::compose::plan::Settings;
 use crate::compose::vetting::{Runner, Vetting};
-use crate::compose::{FILES, MAX_FILE};
+use crate::compose::{FILES, MAX_FILE, overrides_of};
 use crate::{Error, ErrorCode, Result};
 
 /// What is known of the file that is to be brought up.
@@ -26,18 +26,23 @@ impl Project<'_> {
     pub async fn write(&mut self, settings: &Settings, workdir: &Path) -> Result<Written> {
         let context = self.context;
         let workspace = self.remote.workspace();
-        let found = self.find_file(settings).await?;
-        let base = found.as_ref().and_then(|(path, _)| path.parent()).unwrap_or(&workspace);
+        let files = self.find_files(settings).await?;
+        let base = files.first().and_then(|(path, _)| path.parent()).unwrap_or(&workspace);
         let runner = Runner::Engine {
             allows_privilege: settings.allow_privileged,
             allows_host_paths: settings.allow_host_paths,
         };
         let mut vetting = Vetting::new(runner, &workspace, base);
-        let (mut document, service) = match &found {
-            None => (document::of_one_service(), document::OWN_SERVICE.to_owned()),
-            Some((_, text)) => {
-                let written = document::parse(text)?;
-                vetting.written(&mut written.clone())?;
+        let (mut document, service) = match &files[..] {
+            [] => (document::of_one_service(), document::OWN_SERVICE.to_owned()),
+            files => {
+                let mut written = files
+                    .iter()
+                    .map(|(_, text)| document::parse(text))
+                    .collect::<Result<Vec<_>>>()?;
+                written.iter().try_for_each(|file| vetting.written(&mut file.clone()))?;
+                let left_out = profiles::activate(&mut written, settings);
+                let text = &files.iter().flat_map(|(_, text)| text).copied().collect::<Vec<_>>();
                 self.no_links(&mut vetting).await?;
                 let advice = self.advice_on_dotenv(base, text).await?;
                 let mut document = match (self.resolve(base, &written).await, &advice) {
@@ -45,6 +50,7 @@ impl Project<'_> {
                     (resolved, _) => resolved?,
                 };
                 vetting.warnings.extend(advice);
+                vetting.warnings.extend(profiles::leave_out(&mut document, &left_out));
                 vetting.resolved(&mut document)?;
                 self.no_links(&mut vetting).await?;
                 let service = document::choose(&document, settings.service.as_deref())?;
@@ -75,6 +81,7 @@ impl Project<'_> {
             self.name_services_without_dns(&mut document).await?;
             document["x-podman"] = serde_json::json!({ "in_pod": false });
         }
+        document::label_binds(&mut document);
         self.runner.write(&self.file(), document.to_string().into(), 0o600).await?;
         Ok(Written { service, has_offline_builds, warnings: vetting.warnings })
     }
@@ -90,17 +97,34 @@ impl Project<'_> {
         Ok(said.split_whitespace().any(|word| word == "false" || word == "systemd"))
     }
 
-    async fn find_file(&self, settings: &Settings) -> Result<Option<(PathBuf, Vec<u8>)>> {
-        let workspace = self.remote.workspace();
-        let names: Vec<_> =
-            settings.file.clone().map_or(FILES.map(Into::into).into(), |file| vec![file]);
+    /// The path and the text of the compose file, and of the override beside one that the profile has not named.
+    async fn find_files(&self, settings: &Settings) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+        if let Some(name) = &settings.file {
+            let missing = || {
+                self.context
+                    .profile()
+                    .mistake(&format!("{NAME}.file"), format!("the repo has no {name:?}"))
+            };
+            return Ok(vec![self.read_first([name.clone()]).await?.ok_or_else(missing)?]);
+        }
+        let Some(main) = self.read_first(FILES.map(Into::into)).await? else {
+            return Ok(Vec::new());
+        };
+        let changes =
+            self.read_first(overrides_of(main.0.file_name().unwrap_or_default().as_ref())).await?;
+        Ok([main].into_iter().chain(changes).collect())
+    }
+
+    /// The first of these files that the repo has.
+    async fn read_first<const N: usize>(
+        &self,
+        names: [PathBuf; N],
+    ) -> Result<Option<(PathBuf, Vec<u8>)>> {
         for name in names {
-            let mut path = workspace.clone();
-            for part in name.components().filter(|part| *part != std::path::Component::CurDir) {
+            let mut path = self.remote.workspace();
+            for part in name.components().filter(|part| *part != Component::CurDir) {
                 path.push(part);
-                if !matches!(part, std::path::Component::Normal(_))
-                    || self.runner.is_link(&path).await?
-                {
+                if !matches!(part, Component::Normal(_)) || self.runner.is_link(&path).await? {
                     return Err(Error::invalid(format!(
                         "the compose file {name:?} must be in the repo, and not behind a link"
                     )));
@@ -110,9 +134,7 @@ impl Project<'_> {
                 return Ok(Some((path, text)));
             }
         }
-        let Some(file) = &settings.file else { return Ok(None) };
-        let cause = format!("the repo has no {file:?}");
-        Err(self.context.profile().mistake(&format!("{NAME}.file"), cause))
+        Ok(None)
     }
 
     /// What to say if the compose file may need the `.env` beside it, and the copy lacks that.
@@ -152,10 +174,16 @@ impl Project<'_> {
 
     /// Has Compose resolve the file, with the variables of the repo's `.env` and few of the login's.
     /// It gets what we have read, since its own parser might find more in the file.
-    async fn resolve(&self, folder: &Path, written: &Value) -> Result<Value> {
+    async fn resolve(&self, folder: &Path, written: &[Value]) -> Result<Value> {
+        let mut config = self.compose("-".as_ref(), &[]);
+        if let Some(changes) = written.get(1) {
+            let path = self.remote.dir.join("override.json");
+            self.runner.write(&path, changes.to_string().into(), 0o600).await?;
+            config.extend(["-f".into(), path.into()]);
+        }
         let script = r#"exec env -i PATH="$PATH" HOME="$HOME" ${DOCKER_CONFIG:+"DOCKER_CONFIG=$DOCKER_CONFIG"} "$@""#;
-        let argv = [words(&["sh", "-c", script, "sh"]), self.compose("-".as_ref(), &["config"])];
-        let stdin = Some(written.to_string().into());
+        let argv = [words(&["sh", "-c", script, "sh"]), config, words(&["config"])];
+        let stdin = Some(written[0].to_string().into());
         let resolved = self.runner.run_in(folder, argv.concat(), stdin, SHORT).await;
         let resolved = resolved.map_err(|error| {
             error.reword(ErrorCode::InvalidRequest, |said| {

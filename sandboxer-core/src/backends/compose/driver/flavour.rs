@@ -7,6 +7,7 @@ use crate::{Error, ErrorCode, Result};
 
 /// The programs that can bring up a compose file.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum Flavour {
     #[serde(rename = "docker compose")]
     Plugin,

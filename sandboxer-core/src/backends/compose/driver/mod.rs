@@ -8,6 +8,7 @@ pub mod flavour;
 pub mod health;
 mod image;
 pub mod names;
+mod profiles;
 pub mod project;
 pub mod resume;
 mod teardown;

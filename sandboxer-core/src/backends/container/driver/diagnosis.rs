@@ -66,6 +66,15 @@ pub fn explain(kind: Container, verb: &str, error: Error) -> Error {
             "its machine has another architecture than the guest",
             "set SANDBOXER_GUEST to a guest that was built for it",
         ),
+        () if kind == Container::Docker
+            && says(&[&format!("exec {CONTAINER_GUEST}: operation not permitted")]) =>
+        {
+            (
+                BackendUnavailable,
+                "it cannot start a container with no-new-privileges, as its snap cannot",
+                "install Docker from your distribution or from docker.com, in place of the snap",
+            )
+        }
         () if says(&["no space left"]) => (
             NoSpace,
             "its disk is full",
@@ -140,7 +149,14 @@ pub async fn try_out(engine: &Engine, state: &StateDir) -> Result<()> {
     let image = format!("localhost/sandboxer-doctor:{:016x}", crate::model::random()?);
     let imported = engine.tool.subprocess(["import", "-", &image]).stdin(archive).run().await;
     imported.map_err(|error| explain(engine.kind, "import", error))?;
-    let flags = ["run", "--rm", "--pull=never", "--network=none", "--cap-drop=ALL"];
+    let flags = [
+        "run",
+        "--rm",
+        "--pull=never",
+        "--network=none",
+        "--cap-drop=ALL",
+        "--security-opt=no-new-privileges",
+    ];
     let ran = engine.run(flags.into_iter().chain([&image, CONTAINER_GUEST, "check"])).await;
     ran.and(engine.remove(["rmi", &image]).await)
 }

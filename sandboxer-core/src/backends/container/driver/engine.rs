@@ -231,6 +231,13 @@ impl Engine {
             Err(error) if error.message().contains("non-empty layers") => {
                 run(with(&["commit", "--squash"])).await
             }
+            // Docker 30 has only `--no-pause`, which came in 29.
+            Err(error) if error.message().contains("unknown flag: --pause") => {
+                let renamed =
+                    |arg: String| if arg == "--pause=false" { "--no-pause".into() } else { arg };
+                let args: Vec<_> = with(&["commit"]);
+                run(args.into_iter().map(renamed).collect()).await
+            }
             committed => committed,
         }
         .map(drop)

@@ -34,6 +34,13 @@ pub struct Place {
     namespace: String,
 }
 
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the namespace {:?}", self.namespace)?;
+        self.context.iter().try_for_each(|context| write!(f, " of {context:?}"))
+    }
+}
+
 impl Place {
     pub async fn find(state: &StateDir, settings: &Settings) -> Result<Self> {
         let tool = Tool::with_our_environment(state, Cluster::program()?)?;
@@ -158,7 +165,7 @@ impl Cluster {
         self.args(&[&start, argv].concat())
     }
 
-    /// Runs `kubectl`, and retries while the server pushes back, beyond the ten tries of its own.
+    /// Runs `kubectl`, and retries while the failure [`is_passing`], beyond the ten tries of its own.
     pub async fn run(&self, args: &[String], stdin: &[u8]) -> Result<String> {
         let mut pauses = [500, 1000, 2000, 4000, 8000, 16000].into_iter();
         loop {
@@ -171,13 +178,8 @@ impl Cluster {
                 .and_then(|()| input.rewind())
                 .context(|| "cannot run kubectl")?;
             let ran = self.tool.subprocess(args).stdin(input).limit(REQUEST_LIMIT).run().await;
-            let is_pushed_back = |error: &Error| {
-                ["(TooManyRequests)", "(Conflict)"]
-                    .iter()
-                    .any(|word| error.message().contains(word))
-            };
             match (ran, pauses.next()) {
-                (Err(error), Some(pause)) if is_pushed_back(&error) => {
+                (Err(error), Some(pause)) if is_passing(&error) => {
                     tokio::time::sleep(Duration::from_millis(
                         pause / 2 + crate::model::random()? % pause,
                     ))
@@ -189,13 +191,15 @@ impl Cluster {
     }
 
     pub async fn create(&self, manifest: &Value) -> Result<Value> {
-        let created = self
-            .run(
-                &self.args(&["create", &self.pods(""), "--filename=-"]),
-                manifest.to_string().as_bytes(),
-            )
-            .await?;
-        Ok(serde_json::from_str(&created).unwrap_or_default())
+        let create = self.args(&["create", &self.pods(""), "--filename=-"]);
+        match self.run(&create, manifest.to_string().as_bytes()).await {
+            // The name is new. So an earlier try has made it, and only its answer was lost.
+            Err(error) if error.message().contains("(AlreadyExists)") => {
+                let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
+                self.get(&format!("/{name}")).await?.ok_or(error)
+            }
+            created => Ok(serde_json::from_str(&created?).unwrap_or_default()),
+        }
     }
 
     /// `rest` follows the path of the namespace's pods. `None` if there is no such pod.
@@ -236,6 +240,23 @@ impl Cluster {
             .limit(limit + REQUEST_LIMIT);
         subprocess.until(&until).run().await.map(|events| last(events.as_bytes())).map_err(explain)
     }
+}
+
+/// Whether the same request may well succeed later: the server is busy or restarting, or has lost its store's leader.
+pub fn is_passing(error: &Error) -> bool {
+    const SIGNS: [&str; 10] = [
+        "(TooManyRequests)",
+        "(Conflict)",
+        "(InternalError)",
+        "(ServiceUnavailable)",
+        "(ServerTimeout)",
+        "(Timeout)",
+        "etcdserver:",
+        "unexpected EOF",
+        "connection reset by peer",
+        "http2: ",
+    ];
+    SIGNS.iter().any(|sign| error.message().contains(sign))
 }
 
 /// Adds the cause and the fix to an error that holds what `kubectl` printed.

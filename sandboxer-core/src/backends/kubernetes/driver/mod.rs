@@ -3,3 +3,4 @@
 pub mod cluster;
 pub mod manifest;
 pub mod pod;
+mod status;

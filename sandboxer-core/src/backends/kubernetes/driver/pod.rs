@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::cluster::{Cluster, Place, explain};
+use super::cluster::{Cluster, Place, explain, is_passing};
 use super::manifest::{self, GUEST, INSTALLER, PID_SCOPE_LABEL, SANDBOX, SHIM, STATE_LABEL};
+use super::status::{condition, failed, pull_failure, start_failure, state, words};
 use crate::backend::kit::remote::check_machine;
 use crate::backend::kit::{container, launcher};
 use crate::backend::{SandboxContext, Started};
@@ -36,65 +37,6 @@ pub struct Pod<'a> {
     cluster: Cluster,
     /// What tells it from another of its name.
     uid: Value,
-}
-
-fn failed(message: String) -> Error {
-    Error::new(ErrorCode::BackendFailed, printable(&message))
-}
-
-fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
-    let list = |key| pod["status"][key].as_array().into_iter().flatten();
-    list("initContainerStatuses").chain(list("containerStatuses"))
-}
-
-fn state<'a>(pod: &'a Value, container: &str) -> &'a Value {
-    containers(pod).find(|it| it["name"] == container).map_or(&Value::Null, |it| &it["state"])
-}
-
-fn condition<'a>(pod: &'a Value, kind: &str) -> &'a Value {
-    let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|it| it["type"] == kind).unwrap_or(&Value::Null)
-}
-
-fn words(value: &Value) -> String {
-    ["reason", "message"]
-        .iter()
-        .filter_map(|key| value[key].as_str())
-        .map(str::trim)
-        .collect::<Vec<_>>()
-        .join(": ")
-}
-
-/// Why the pod of this event will never start.
-fn start_failure(event: &Value) -> Option<Error> {
-    let pod = &event["object"];
-    let of_a_container = containers(pod).find_map(|container| {
-        let waiting = &container["state"]["waiting"];
-        let ended = &container["state"]["terminated"];
-        match (waiting["reason"].as_str().unwrap_or_default(), ended["exitCode"].as_i64()) {
-            // The node limits its own rate of pulls, and tries again.
-            _ if words(waiting).contains("QPS") => None,
-            (reason, _) if reason.contains("Image") => Some(
-                failed(format!("cannot pull {}: {}", container["image"], words(waiting)))
-                    .with_hint("check image, kubernetes.helper_image and kubernetes.pull_secrets"),
-            ),
-            (reason, _) if reason.ends_with("Error") => {
-                Some(failed(format!("the pod cannot start: {}", words(waiting))))
-            }
-            (_, Some(1..)) => Some(failed(format!(
-                "the pod's container {} has failed: {}",
-                container["name"],
-                words(ended)
-            ))),
-            _ => None,
-        }
-    });
-    let has_ended = event["type"] == "DELETED" || pod["status"]["phase"] == "Failed";
-    of_a_container.or_else(|| {
-        has_ended.then(|| {
-            failed(format!("the pod ended as it started {}", words(&pod["status"])).trim().into())
-        })
-    })
 }
 
 impl<'a> Pod<'a> {
@@ -158,29 +100,32 @@ impl<'a> Pod<'a> {
         let all_run = |event: &Value| {
             names.iter().all(|name| state(&event["object"], name).get("running").is_some())
         };
+        let mut last = Value::Null;
+        let mut failed_pull = None;
         loop {
+            let is_news = |event: &Value| failed_pull.is_none() && pull_failure(event).is_some();
+            let enough =
+                |event: &Value| all_run(event) || start_failure(event).is_some() || is_news(event);
             let left = deadline.saturating_duration_since(Instant::now());
-            let event = self
-                .cluster
-                .watch(self.context.id(), left, |event| {
-                    all_run(event) || start_failure(event).is_some()
-                })
-                .await;
-            let event = match event {
-                Err(error) if error.code() == ErrorCode::ResourceExhausted && !left.is_zero() => {
-                    Value::Null
-                }
-                event => event?,
-            };
-            if let Some(error) = start_failure(&event) {
+            match self.cluster.watch(self.context.id(), left, enough).await {
+                Ok(event) if event["object"]["kind"] == "Pod" => last = event,
+                Err(error) if !is_passing(&error) || left.is_zero() => return Err(error),
+                _ => {}
+            }
+            if let Some(error) = start_failure(&last) {
                 return Err(error);
-            } else if all_run(&event) {
+            } else if all_run(&last) {
                 return Ok(());
-            } else if Instant::now() < deadline {
+            }
+            // The first says why. A later one may only say that the kubelet is waiting.
+            failed_pull = failed_pull.or(pull_failure(&last));
+            if Instant::now() < deadline {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
+            } else if let Some(error) = failed_pull {
+                return Err(error);
             }
-            let scheduled = condition(&event["object"], "PodScheduled");
+            let scheduled = condition(&last["object"], "PodScheduled");
             let limit = format_duration(limit);
             if scheduled["status"] != "False" {
                 return Err(failed(format!("the pod did not start within {limit}"))
@@ -290,13 +235,13 @@ impl<'a> Pod<'a> {
 
 /// The sandboxes that have a pod with the state directory's label, and that it does not hold. Copies of one machine
 /// can have the same label, so a pod that has not ended counts only if it was made from this very boot.
-pub async fn strays(cluster: &Cluster, state: &StateDir) -> Vec<SandboxId> {
+pub async fn strays(cluster: &Cluster, state: &StateDir) -> Result<Vec<SandboxId>> {
     let mut strays = Vec::new();
     let mut next = String::new();
     loop {
         let query =
             format!("?limit=200&labelSelector={STATE_LABEL}%3D{}&continue={next}", state.label());
-        let Ok(Some(page)) = cluster.get(&query).await else { return strays };
+        let Some(page) = cluster.get(&query).await? else { return Ok(strays) };
         let is_ours = |pod: &&Value| {
             matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
                 || pod["metadata"]["labels"][PID_SCOPE_LABEL] == manifest::pid_scope()
@@ -308,7 +253,7 @@ pub async fn strays(cluster: &Cluster, state: &StateDir) -> Vec<SandboxId> {
         );
         match page["metadata"]["continue"].as_str() {
             Some(token) if !token.is_empty() => next = token.into(),
-            _ => return strays,
+            _ => return Ok(strays),
         }
     }
 }

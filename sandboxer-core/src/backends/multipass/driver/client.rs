@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::backend::kit::vm::VmShell;
 use crate::host::{Tool, find_program};
 use crate::state::StateDir;
 use crate::{Error, ErrorCode, Result};
@@ -30,14 +29,6 @@ impl Client {
 
     pub fn argv(&self, args: &[&str]) -> Vec<OsString> {
         self.0.argv(args)
-    }
-
-    /// A shell in the instance. Using it starts an instance that is stopped.
-    pub fn shell(&self, name: &str) -> VmShell {
-        VmShell {
-            command: self.argv(&["exec", "--no-map-working-directory", name, "--"]),
-            is_login: false,
-        }
     }
 
     pub async fn run(&self, args: &[&str]) -> Result<String> {

@@ -83,9 +83,8 @@ impl<'a> Instance<'a> {
     pub async fn boot(&self) -> Result<(String, ShimPlan)> {
         self.context.listener.tell(Progress::Engine { step: "starting the machine" });
         self.client.run(&["start", self.name]).await?;
-        let shell = self.client.shell(self.name);
-        let login = shell.install(&self.runner, &self.remote.dir).await?;
-        Ok((login, shell.plan()))
+        let login = self.let_ssh_in().await?;
+        Ok((login, vm::install(&self.runner, &self.remote.dir).await?))
     }
 
     /// Starts the guest for work.

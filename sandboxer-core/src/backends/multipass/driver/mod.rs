@@ -2,3 +2,4 @@
 
 pub mod client;
 pub mod instance;
+mod login;

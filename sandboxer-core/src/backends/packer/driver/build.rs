@@ -23,14 +23,31 @@ const BUILD: &str = r#"
         grep ',ui,error,' ../packer.log | cut -d, -f5- | sed 's/%!(PACKER_COMMA)/,/g; s/\\n/ /g' | grep . >&2 || cat ../packer.log >&2
         exit 1
     }
-    disk=$(sed -n 's/^[^,]*,[^,]*,artifact,0,file,[0-9]*,//p' ../packer.log | grep -v 'efivars' | head -n 1)
-    [ -f "$disk" ] || { echo the template made no disk image >&2; exit 1; }
-    mv "$disk" "$1.new"; chmod a-w "$1.new"; mv "$1.new" "$1"
+    sed -n 's/^[^,]*,[^,]*,artifact,0,file,[0-9]*,//p' ../packer.log | sort -V >../artifacts
+    number=0; rm -f "$1".disk-*
+    while read -r file; do
+        case $file in
+            *efivars*) kept=$1.efivars ;;
+            *) if [ $number = 0 ]; then kept=$1.new; else kept=$1.disk-$number; fi; number=$((number + 1)) ;;
+        esac
+        mv "$file" "$kept"; chmod a-w "$kept"
+    done <../artifacts
+    [ $number != 0 ] || { echo the template made no disk image >&2; exit 1; }
+    mv "$1.new" "$1"
 "#;
 
 impl Machine<'_> {
-    /// The image for a template, built anew if the variables or any file in its folder have changed.
-    pub async fn build(&self, template: &Path) -> Result<PathBuf> {
+    /// The disks of a template's image. The first is the one that boots.
+    pub async fn build(&self, template: &Path) -> Result<Vec<PathBuf>> {
+        let image = self.build_image(template).await?;
+        let count = r#"for disk in "$1".disk-*; do [ ! -e "$disk" ] || echo; done"#;
+        let others = 1..=self.runner.script(count, [&image]).await?.lines().count();
+        let others = others.map(|number| image.with_extension(format!("disk-{number}")));
+        Ok([image.clone()].into_iter().chain(others).collect())
+    }
+
+    /// Builds it anew if the variables or any file in the template's folder have changed.
+    async fn build_image(&self, template: &Path) -> Result<PathBuf> {
         let (Some(folder), Some(name), true) =
             (template.parent(), template.file_name(), template.is_file())
         else {
@@ -39,6 +56,8 @@ impl Machine<'_> {
         };
         let variables = serde_json::json!(self.settings.variables).to_string();
         let mut hasher = blake3::Hasher::new();
+        // What is kept of a build is an input too.
+        hasher.update(BUILD.as_bytes());
         hasher.update(variables.as_bytes()).update(name.as_encoded_bytes());
         let inputs = folder.to_owned();
         let digest = blocking(move |_| {

@@ -3,23 +3,20 @@
 //! With an `identity_file`, the image already has the account. Without one, a key pair is made for
 //! this sandbox, and cloud-init is given its public half.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use sandboxer_guest::error::Context;
 use tokio::time::{Instant, sleep};
 
 use super::qemu::Machine;
-use crate::backend::kit::remote::{SHORT, SSH_OPTIONS};
-use crate::backend::kit::vm::VmShell;
+use crate::backend::kit::remote::SHORT;
+use crate::backend::kit::vm::{self, SSH_CONFIG, SSH_HOST};
 use crate::backends::packer::NAME;
 use crate::backends::packer::plan::Settings;
 use crate::model::format_duration;
 use crate::profile::Profile;
 use crate::{Error, ErrorCode, Result};
-
-/// The machine's name in [`CONFIG`], a file in the sandbox's folder.
-pub const HOST: &str = "vm";
-pub const CONFIG: &str = "ssh_config";
 
 /// The folder that cloud-init sees as a disk.
 pub const SEED: &str = "seed";
@@ -27,11 +24,9 @@ pub const SEED: &str = "seed";
 const SEEDED_LOGIN: &str = "sandbox";
 
 pub fn check(settings: &Settings, profile: &Profile) -> Result<()> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    let is_name = |name: &String| !name.is_empty() && name.chars().all(is_plain);
     let is_key = |key: &String| key.trim().contains(' ') && !key.trim().contains(char::is_control);
     let (key, cause) = match settings {
-        Settings { login: Some(name), .. } if !is_name(name) => {
+        Settings { login: Some(name), .. } if !vm::is_login(name) => {
             ("login", "is not the name of an account")
         }
         Settings { host_key: Some(key), .. } if !is_key(key) => {
@@ -45,11 +40,6 @@ pub fn check(settings: &Settings, profile: &Profile) -> Result<()> {
     Err(profile.mistake(&format!("{NAME}.{key}"), cause))
 }
 
-pub fn shell() -> VmShell {
-    let command = ["ssh", "-F", CONFIG].into_iter().chain(SSH_OPTIONS).chain([HOST]);
-    VmShell { command: command.map(Into::into).collect(), is_login: true }
-}
-
 impl Machine<'_> {
     async fn put(&self, name: &str, contents: impl Into<Vec<u8>>) -> Result<()> {
         self.runner.write(&self.remote.dir.join(name), contents.into(), 0o600).await
@@ -59,17 +49,15 @@ impl Machine<'_> {
         let login = self.settings.login.as_deref().unwrap_or(SEEDED_LOGIN);
         self.remote.facts.login = login.into();
         if let Some(key) = &self.settings.host_key {
-            self.put("known_hosts", format!("{HOST} {}\n", key.trim())).await?;
+            self.put("known_hosts", format!("{SSH_HOST} {}\n", key.trim())).await?;
         }
         if let Some(path) = &self.settings.identity_file {
             let key = std::fs::read(path).context(|| format!("cannot read {path:?}"))?;
             return self.put("key", key).await;
         }
-        let make =
-            r#"cd "$1" && ssh-keygen -q -t ed25519 -N "" -C sandboxer -f key && cat key.pub"#;
-        let public = self.runner.script(make, [&self.remote.dir]).await?;
+        let public = vm::make_key(&self.runner, &self.remote.dir).await?;
         let user = serde_json::json!({
-            "name": login, "shell": "/bin/sh", "sudo": "ALL=(ALL) NOPASSWD:ALL", "ssh_authorized_keys": [public.trim()],
+            "name": login, "shell": "/bin/sh", "sudo": "ALL=(ALL) NOPASSWD:ALL", "ssh_authorized_keys": [public],
             // An sshd without PAM refuses a locked account, and no password has this hash.
             "lock_passwd": false, "passwd": "*",
         });
@@ -84,13 +72,8 @@ impl Machine<'_> {
     pub async fn log_in(&self) -> Result<()> {
         let facts = &self.remote.facts;
         let limit = self.settings.boot_timeout;
-        let config = format!(
-            "Host {HOST}\nHostName 127.0.0.1\nPort {}\nUser {}\nIdentityFile ./key\nIdentitiesOnly yes\nIdentityAgent none\n\
-             HostKeyAlias {HOST}\nUserKnownHostsFile ./known_hosts\nGlobalKnownHostsFile /dev/null\nUpdateHostKeys no\n\
-             KexAlgorithms ^curve25519-sha256\n",
-            facts.port, facts.login
-        );
-        self.put(CONFIG, config).await?;
+        let config = vm::ssh_config(Ipv4Addr::LOCALHOST.into(), facts.port, &facts.login);
+        self.put(SSH_CONFIG, config).await?;
         let attempt = r#"
             port=$1; shift
             kill -0 "$(cat qemu.pid)" 2>/dev/null || { echo QEMU has exited >&2; exit 1; }
@@ -101,7 +84,7 @@ impl Machine<'_> {
             [ -s known_hosts ] || { echo its SSH server does not answer >&2; exit 1; }
             exec "$@""#;
         let start = ["sh", "-c", attempt, "sh", &facts.port.to_string()].map(Into::into);
-        let argv = [&start[..], &shell().argv("true")].concat();
+        let argv = [&start[..], &vm::argv("true")].concat();
         let deadline = Instant::now() + limit;
         loop {
             let attempt = self.runner.run_in(&self.remote.dir, argv.clone(), None, SHORT);

@@ -1,0 +1,172 @@
+//! The mounts for a profile's `mounts` and `toolchains`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use sandboxer_guest::error::Context;
+use sandboxer_guest::plan::launch::{Access, Content, Layers, Mount};
+
+use super::{HOME, clash, host};
+use crate::backend::SandboxContext;
+use crate::backend::kit::launcher;
+use crate::backend::kit::process::{Storage, read_only, toolchains};
+use crate::profile::{self, MountMode, Profile};
+use crate::state::{HostTools, Shown, What};
+use crate::workspace::is_credential;
+use crate::{Error, Result};
+
+/// How deep in a mount credentials are looked for. Further down, caches have packages' own test keys.
+const SEARCHED_DEPTH: usize = 2;
+
+/// Finds and checks what a profile asks to have shown.
+pub fn plan(profile: &Profile) -> Result<HostTools> {
+    let mut tools = toolchains::find(&profile.toolchains);
+    tools.shown.retain(|shown| clash(&shown.target).is_none());
+    for mount in &profile.mounts {
+        let shown = check(profile, mount)?;
+        // It takes the place of what a toolchain has there.
+        tools.shown.retain(|other| {
+            !other.target.starts_with(&shown.target) || is_the_profiles(profile, other)
+        });
+        tools.shown.push(shown);
+    }
+    tools.shown.sort_by_key(|shown| shown.target.components().count());
+    Ok(tools)
+}
+
+fn target_of(mount: &profile::Mount) -> PathBuf {
+    let target = mount.target.as_ref().unwrap_or(&mount.source);
+    target
+        .strip_prefix("~")
+        .map_or(target.clone(), |below| Path::new(HOME).join(below))
+        .components()
+        .collect()
+}
+
+fn is_the_profiles(profile: &Profile, shown: &Shown) -> bool {
+    profile.mounts.iter().any(|mount| target_of(mount) == shown.target)
+}
+
+fn check(profile: &Profile, mount: &profile::Mount) -> Result<Shown> {
+    let (source, target) = (&mount.source, target_of(mount));
+    let refuse = |why: String| profile.mistake("mounts", format!("cannot mount {source:?}: {why}"));
+    let real = source.canonicalize().map_err(|error| {
+        profile.mistake("mounts", Error::os(format_args!("cannot mount {source:?}"), error))
+    })?;
+    if let Some(own) = clash(&target) {
+        return Err(
+            refuse(format!("the sandbox has its own {own}")).with_hint("give it another target")
+        );
+    }
+    let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
+    if home.is_some_and(|home| home.starts_with(&real)) {
+        return Err(refuse("it would show your home folder".into())
+            .with_hint("name the folders in it that you need"));
+    }
+    if let Some(found) = credential_in(&real, SEARCHED_DEPTH) {
+        return Err(refuse(format!("it would show the credential {found:?}")).with_hint(
+            "name the folders beside that; `read_only` shows a path whatever it holds",
+        ));
+    }
+    // Its workload could put a link to anywhere in the place of this one's source.
+    let is_writable = |other: &&profile::Mount| other.mode == MountMode::ReadWrite;
+    let is_above = |other: &&profile::Mount| {
+        let outer = other.source.canonicalize().unwrap_or_default();
+        source
+            .ancestors()
+            .skip(1)
+            .any(|step| step.canonicalize().is_ok_and(|step| step.starts_with(&outer)))
+    };
+    if let Some(outer) = profile
+        .mounts
+        .iter()
+        .filter(is_writable)
+        .find(|other| other.source.exists() && is_above(other))
+    {
+        return Err(refuse(format!("it lies in {:?}, which is mounted read_write", outer.source)));
+    }
+    let what = match mount.mode {
+        MountMode::Layered if !real.is_dir() => {
+            return Err(refuse("only a folder can be layered".into()));
+        }
+        MountMode::Layered => What::Layered,
+        MountMode::ReadOnly => What::ReadOnly,
+        MountMode::ReadWrite => What::ReadWrite,
+    };
+    Ok(Shown { target, what: what(source.clone()) })
+}
+
+fn credential_in(path: &Path, depth: usize) -> Option<PathBuf> {
+    let is_folder = path.symlink_metadata().is_ok_and(|it| it.is_dir());
+    if is_credential(path, is_folder) {
+        return Some(path.into());
+    }
+    let entries = fs::read_dir(path).ok().filter(|_| is_folder && depth > 0)?;
+    entries.flatten().find_map(|entry| credential_in(&entry.path(), depth - 1))
+}
+
+/// The mounts for what the plan shows. `host_id` is the workload's, if the caller is root.
+pub fn mounts(
+    context: &SandboxContext,
+    host_id: Option<u32>,
+    state_dirs: &[PathBuf],
+) -> Result<Vec<Mount>> {
+    let (storage, mut mounts) = (Storage::of(context), Vec::new());
+    for (number, shown) in context.plan().tools.shown.iter().enumerate() {
+        let Shown { target, what } = shown;
+        let is_asked = is_the_profiles(context.profile(), shown);
+        // Such as a virtualenv that is active. The workspace has its own.
+        if !is_asked && context.source().is_some_and(|source| target.starts_with(source)) {
+            continue;
+        }
+        let resolve = |source: &Path| {
+            let key = if is_asked { "mounts" } else { "toolchains" };
+            let real = read_only::resolve(context, key, source, state_dirs)?;
+            // In a toolchain, which is read-only, it is masked instead.
+            let is_masked = !is_asked && matches!(what, What::ReadOnly(_));
+            match state_dirs.iter().find(|state| state.starts_with(&real) && !is_masked) {
+                Some(state) => Err(context
+                    .profile()
+                    .mistake(key, format!("{source:?} would show the state directory {state:?}"))),
+                None => Ok(real),
+            }
+        };
+        let own = |name: &str| storage.folder_for_mount(&format!("{number}-{name}"), host_id);
+        let content = match what {
+            // A cache may have been cleared since the create.
+            What::ReadOnly(source) | What::Layered(source) if !is_asked && !source.exists() => {
+                continue;
+            }
+            What::ReadOnly(source) => Content::Host(resolve(source)?.into(), Access::Read),
+            What::ReadWrite(source) => Content::Host(
+                resolve(source)?.into(),
+                host_id.map_or(Access::Write, |_| Access::WriteAsOwner),
+            ),
+            What::Layered(source) => Content::Layers(Layers {
+                lower: resolve(source)?.into(),
+                upper: own("upper")?.into(),
+                work: storage.overlay_work(host_id)?.into(),
+                borrowed_at: host_id.map(|_| own("lower")).transpose()?.map(Into::into),
+            }),
+            What::Scratch => Content::Host(own("scratch")?.into(), Access::Write),
+            What::Text(text) => {
+                let path = own("text")?.join("text");
+                fs::write(&path, text).context(|| format!("cannot write {path:?}"))?;
+                Content::Host(path.into(), Access::Read)
+            }
+            What::Hidden if !target.exists() => continue,
+            What::Hidden if target.is_dir() => Content::Mask,
+            // Maven takes no empty file for its settings.
+            What::Hidden if target.ends_with("settings.xml") => {
+                let path = own("text")?.join("text");
+                fs::write(&path, "<settings/>").context(|| format!("cannot write {path:?}"))?;
+                Content::Host(path.into(), Access::Read)
+            }
+            What::Hidden => {
+                host(target, &context.dir().join(launcher::EMPTY_FILE), Access::Read).content
+            }
+        };
+        mounts.push(Mount { target: target.into(), content });
+    }
+    Ok(mounts)
+}

@@ -1,0 +1,126 @@
+//! The host's folders and toolchains inside, and what an ordinary Linux has.
+
+use crate::harness::*;
+
+cases! {
+    each_mode_of_a_mount_decides_where_a_write_goes: HostPaths,
+    a_layered_mount_keeps_its_writes_over_a_stop: HostPaths,
+    a_mount_that_is_missing_or_shows_a_secret_is_refused_by_name: HostPaths,
+    a_toolchain_shows_its_programs_and_caches_and_no_token: HostPaths,
+    a_program_that_only_the_host_has_names_the_flag: HostPaths,
+    a_tilde_is_the_home_folder: HostPaths,
+    another_owner_is_refused_as_on_a_host: HostPaths,
+    programs_find_the_processors: HostPaths,
+}
+
+async fn each_mode_of_a_mount_decides_where_a_write_goes(t: &Fixture) -> Result<()> {
+    for (mode, inside, outside) in
+        [("ro", "old\n", "old\n"), ("layered", "new\n", "old\n"), ("rw", "new\n", "new\n")]
+    {
+        let folder = t.folder(mode, "echo old >file").await?;
+        let mount = format!("{}:~/data:{mode}", folder.display());
+        let sandbox = t.create().overrides(json!({ "mounts": [mount] })).await?;
+        assert_eq!(sh(&sandbox, "(echo new >~/data/file); cat ~/data/file").await?, inside);
+        assert_eq!(std::fs::read_to_string(folder.join("file"))?, outside, "{mode}");
+    }
+    Ok(())
+}
+
+async fn a_layered_mount_keeps_its_writes_over_a_stop(t: &Fixture) -> Result<()> {
+    let cache = t.folder("cache", "mkdir deep; touch deep/old").await?;
+    let mount = json!({"source": cache, "target": "/cache", "mode": "layered"});
+    let sandbox = t.create().overrides(json!({ "mounts": [mount] })).await?;
+    sh(&sandbox, "mv /cache/deep/old /cache/deep/new").await?;
+    assert!(sandbox.snapshot().await?.omits.contains(&"/cache".into()));
+    sandbox.stop().await?;
+    sandbox.resume().await?;
+    assert_eq!(sh(&sandbox, "ls /cache/deep").await?, "new\n");
+    assert!(cache.join("deep/old").exists());
+    Ok(())
+}
+
+async fn a_mount_that_is_missing_or_shows_a_secret_is_refused_by_name(t: &Fixture) -> Result<()> {
+    let keys = t.folder("keys", "mkdir .ssh").await?;
+    let state = t.broker.state_dir();
+    for (source, cause) in [
+        (t.path("missing"), "missing"),
+        (keys, ".ssh"),
+        (state.into(), "state directory"),
+        (state.join("sandboxes"), "state directory"),
+    ] {
+        t.create().await?.destroy().await?;
+        let mount = json!({"source": source, "target": "/data"});
+        let refused = t.create().overrides(json!({ "mounts": [mount] })).await;
+        let error = fails(refused, ErrorCode::InvalidProfile);
+        assert!(error.message().contains(cause), "{error}");
+    }
+    Ok(())
+}
+
+/// A home folder as the installers leave it. Each program only says its name.
+const HOME: &str = r#"
+    program() { mkdir -p "$(dirname "$1")"; printf '#!/bin/sh\necho %s\n' "$2" >"$1"; chmod 755 "$1"; }
+    file() { mkdir -p "$(dirname "$1")"; echo "$2" >"$1"; }
+    node=.nvm/versions/node/v22.1.0
+    program .cargo/bin/cargo ours-cargo; program $node/bin/node ours-node
+    mkdir -p $node/lib/node_modules
+    for cache in .cargo/registry .npm/_cacache .m2/repository go/pkg/mod .cache/pip; do file $cache/package warm; done
+    for secret in .cargo/credentials.toml .npmrc .npm/_logs/log $node/etc/npmrc .m2/settings.xml .netrc; do
+      file $secret hunter2
+    done
+    file .cargo/config.toml '[registries.own]
+index = "sparse+https://me:hunter2@crates.example/"
+token = "hunter2"'
+    chmod -R a+rX .
+"#;
+
+async fn a_toolchain_shows_its_programs_and_caches_and_no_token(t: &Fixture) -> Result<()> {
+    let home = t.folder("home", HOME).await?;
+    let script = r#"cargo; node; grep -rl hunter2 "$0"; grep -c crates.example "$CARGO_HOME/config.toml"
+        for cache in "$CARGO_HOME/registry" "$npm_config_cache/_cacache" "$MAVEN_USER_HOME/repository" \
+          "$GOMODCACHE" "$PIP_CACHE_DIR"; do cat "$cache/package"; echo spoilt >"$cache/package"; done"#;
+    let path = format!("{}/.nvm/versions/node/v22.1.0/bin:/usr/bin:/bin", home.display());
+    for _round in 0..2 {
+        let mut run = t.cli("run", &["--toolchain", "auto", "--", "sh", "-c", script]);
+        run.arg(&home).env("HOME", &home).env("PATH", &path);
+        let theirs = "CARGO_HOME RUSTUP_HOME GOPATH GOMODCACHE XDG_CACHE_HOME PIP_CACHE_DIR npm_config_cache";
+        for name in theirs.split(' ') {
+            run.env_remove(name);
+        }
+        assert_eq!(
+            run.succeed().await?,
+            format!("ours-cargo\nours-node\n1\n{}", "warm\n".repeat(5))
+        );
+    }
+    Ok(())
+}
+
+async fn a_program_that_only_the_host_has_names_the_flag(t: &Fixture) -> Result<()> {
+    let bin = t.folder("bin", "touch rustup; chmod 755 rustup").await?;
+    let mut run = t.cli("run", &["rustup"]);
+    run.env("PATH", format!("{}:/usr/bin:/bin", bin.display()));
+    let (code, _, said) = run.finish().await?;
+    assert!(code == 127 && said.contains("--toolchain rust"), "{code}: {said}");
+    Ok(())
+}
+
+async fn a_tilde_is_the_home_folder(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().set("env.TOOLS", "~/bin:/a/~:~b").await?;
+    sandbox.write_file("~/note", "x").await?;
+    let said = sandbox.exec(["sh", "-c", "pwd; cat note; echo $TOOLS"]).cwd("~").await?;
+    assert_eq!(said.stdout_text(), "/home/sandbox\nx/home/sandbox/bin:/a/~:~b\n");
+    Ok(())
+}
+
+async fn another_owner_is_refused_as_on_a_host(t: &Fixture) -> Result<()> {
+    let script = "touch a; chown 1000:1000 a && (chown 0 a; chgrp 5 a; true) 2>&1";
+    let said = sh(&t.create().await?, script).await?;
+    assert_eq!(said.matches("Operation not permitted").count(), 2, "{said}");
+    Ok(())
+}
+
+async fn programs_find_the_processors(t: &Fixture) -> Result<()> {
+    let count = "lscpu --parse=cpu | grep -vc '#'";
+    assert_eq!(sh(&t.create().await?, count).await?, t.shell(count).succeed().await?);
+    Ok(())
+}
