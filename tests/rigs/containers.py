@@ -18,6 +18,11 @@ SERVER = "192.0.2.1"
 # Docker's own packages have one, and apt would remove them for Debian's.
 RUNC = () if shutil.which("runc") else ("runc",)
 
+# The host sees no process of a container under gVisor.
+GVISOR_PROCESSES = """
+    for id in $(docker ps --quiet); do docker exec $id sh -c 'cat /proc/[0-9]*/cmdline'; done 2>/dev/null
+"""
+
 
 class Containers(Rig):
     packages = (*images.PACKAGES, "iproute2", "iptables", *RUNC, "docker-registry", "curl")
@@ -88,7 +93,9 @@ class Gvisor(Docker):
     def start(self, scratch):
         # On a recent kernel, this release takes every network namespace for the host's, and will not
         # run its own stack there.
-        runtime = script(scratch / "runsc", f'exec {self.runsc()} --network=none "$@"')
+        flags = "--network=none --overlay2=none --file-access=shared"
+        runtime = script(scratch / "runsc", f'exec {self.runsc()} {flags} "$@"')
+        os.environ["SANDBOXER_TEST_PROCESSES"] = script(scratch / "processes", GVISOR_PROCESSES)
         self.options = (f"--add-runtime=runsc={runtime}", "--default-runtime=runsc")
         started = super().start(scratch)
         # Its cgroups are outside what the guest can see.

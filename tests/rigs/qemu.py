@@ -5,7 +5,7 @@ import os
 import shutil
 
 from . import ssh, vm
-from .enclosure import Rig, make_network
+from .enclosure import Rig, make_network, share
 from .system import run, script
 
 # The command lines of the processes in every machine that has a guest.
@@ -19,10 +19,10 @@ PROCESSES = """
 
 
 class Host(Rig):
-    packages = (*vm.Cgroup2.packages, *ssh.PACKAGES, "packer")
+    packages = (*vm.Cgroup2.packages, *ssh.PACKAGES, "packer", "ovmf", "fdisk", "mtools")
 
     def prepare(self):
-        vm.machine()
+        vm.uefi_disk()
 
     def start(self, scratch):
         network, folder = make_network(), scratch / "vm"
@@ -42,6 +42,7 @@ class Host(Rig):
         shutil.copy(folder / "key", scratch / "vm-key")
         os.chown(scratch / "vm-key", ssh.UID, ssh.UID)
         (scratch / "here.toml").write_text(here)
+        os.environ["SANDBOXER_TEST_UEFI_DISK"] = str(share(vm.uefi_disk(), scratch))
         os.environ["SANDBOXER_TEST_VM"] = str(folder)
         os.environ["SANDBOXER_TEST_PROCESSES"] = script(scratch / "processes", PROCESSES)
         os.environ["SANDBOXER_TEST_KILL"] = (

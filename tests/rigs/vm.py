@@ -33,7 +33,7 @@ CUSTOMISE = f"""
 QUICK_INIT = """
     export PATH=/; /busybox --install -s /
     for module in $(cat /modules); do insmod /$module; done
-    mkdir /new; mount -t devtmpfs dev /dev; mount -t ext4 /dev/vda /new; cd /new
+    mkdir /new; mount -t devtmpfs dev /dev; mount -t ext4 ${disk:-/dev/vda} /new; cd /new
     mount -t devtmpfs dev dev; mount -t proc proc proc; mount -t sysfs sys sys
     mkdir -p dev/pts dev/shm run/sshd; mount -t devpts pts dev/pts; mount -t tmpfs shm dev/shm
     ln -s /proc/self/fd dev/fd; ln -s fd/0 dev/stdin; ln -s fd/1 dev/stdout; ln -s fd/2 dev/stderr
@@ -97,6 +97,22 @@ def build(folder):
         run("mkfs.ext4", "-q", "-d", root, folder / "disk.raw", "4G")
         build_quick_initrd(root, folder / "quick-initrd")
     run("qemu-img", "convert", "-O", "qcow2", folder / "disk.raw", folder / "base.qcow2")
+
+
+def uefi_disk():
+    """A disk that only UEFI can boot. It takes its root from the second disk."""
+
+    def build(path):
+        folder, partition = machine(), f"{path}@@1M"
+        run("truncate", "--size=66M", path)
+        run("sfdisk", path, input="label: gpt\nsize=64M, type=uefi\n")
+        run("mformat", "-i", partition, "-T", str(64 << 11))
+        run("mcopy", "-i", partition, folder / "kernel", "::kernel.efi")
+        run("mcopy", "-i", partition, folder / "quick-initrd", "::initrd")
+        boot = "fs0:kernel.efi initrd=initrd disk=/dev/vdb quiet mitigations=off cryptomgr.notests"
+        run("mcopy", "-i", partition, "-", "::startup.nsh", input=f"{boot}\r\n")
+
+    return cached("uefi.raw", build)
 
 
 def build_quick_initrd(root, path):

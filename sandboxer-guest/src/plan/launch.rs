@@ -78,6 +78,8 @@ pub struct Launch {
     pub dir: Option<OsString>,
     /// The folders of cgroups to join.
     pub cgroups: Vec<OsString>,
+    /// Those that an isolated guest shows.
+    pub shown_cgroups: Vec<ShownCgroup>,
     /// Whether its memory is limited, by one of `cgroups` or by whatever started the launcher.
     pub limits_memory: bool,
     /// How many processes and threads its commands may have. It takes a user namespace.
@@ -126,8 +128,6 @@ pub struct ImageRoot {
     pub anchor: OsString,
     /// A folder for `/dev/shm`, in place of memory.
     pub shm: Option<OsString>,
-    /// The controllers in which the sandbox has a cgroup of its own.
-    pub controllers: Vec<String>,
     /// See [`Claim::is_bare`](crate::wire::Claim::is_bare).
     pub is_bare: bool,
     /// The host name inside.
@@ -187,8 +187,6 @@ pub struct Layout {
     pub share_network: bool,
     /// For a caller who is root: the unprivileged host user and group id that the workload gets.
     pub host_id: Option<u32>,
-    /// The controllers in which the sandbox has a cgroup of its own. Those are shown too.
-    pub controllers: Vec<String>,
 }
 
 /// Something at an absolute path inside.
@@ -215,6 +213,21 @@ pub enum Content {
     Text(String),
     /// An empty, read-only folder that hides what a mount before it shows there.
     Mask,
+    /// A read-only folder with these files.
+    Folder(Texts),
+}
+
+/// Names of files, and the text of each.
+pub type Texts = Vec<(String, String)>;
+
+/// What `/sys/fs/cgroup` has of one controller. Runtimes such as Java's and Go's size themselves by it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShownCgroup {
+    /// Its name.
+    pub controller: String,
+    /// Files in place of the kernel's, if no cgroup of the sandbox's own has its limits. The kernel's are mounted
+    /// under them all the same, since those runtimes look in the mount table first.
+    pub files: Option<Texts>,
 }
 
 /// The folders of the host that make an overlay.
@@ -258,6 +271,7 @@ impl Launch {
             creator: std::process::id(),
             dir: None,
             cgroups: Vec::new(),
+            shown_cgroups: Vec::new(),
             limits_memory: false,
             max_processes: None,
             shm_size: None,

@@ -230,6 +230,8 @@ pub struct Probe {
     pub limits: Limits,
     /// The size of its root filesystem.
     pub disk: u64,
+    /// Whether what is written to its root stays within gVisor, where the engine cannot see or keep it.
+    pub hides_writes: bool,
     /// The size of its `/dev/shm`, if that is in memory.
     pub shm: Option<u64>,
     /// The `RLIMIT_NPROC` that it gives its commands, if it lowers that.

@@ -7,6 +7,7 @@ cases! {
     running_out_of_memory_is_said_and_survived: Confinement & SomeLimits,
     the_guest_outlasts_many_small_processes_and_a_full_shm: FineLimits & Limits,
     a_workload_that_takes_every_process_leaves_the_guest_working: FineLimits & Limits,
+    programs_can_read_the_limits: Confinement & SomeLimits,
     processor_time_is_capped: Confinement & SomeLimits,
     memory_that_processes_share_counts_once: Confinement & SomeLimits,
     limits_outlast_the_switch_of_network: Confinement & SomeLimits & SetupNetwork,
@@ -14,6 +15,15 @@ cases! {
 }
 
 const HOG: &str = "import time; x = b'x' * (256 << 20); time.sleep(0.3)";
+
+async fn programs_can_read_the_limits(t: &Fixture) -> Result<()> {
+    let sandbox =
+        t.create().overrides(json!({"limits": {"memory": "256MiB", "cpus": 0.5}})).await?;
+    let script = "cd /sys/fs/cgroup; grep -q ' - cgroup' /proc/self/mountinfo &&
+        cat memory.max cpu.max memory/memory.limit_in_bytes cpu/cpu.cfs_quota_us cpu/cpu.cfs_period_us 2>/dev/null | xargs";
+    assert_eq!(sh(&sandbox, script).await?, "268435456 50000 100000\n");
+    Ok(())
+}
 
 async fn limits_are_reported_as_they_hold_or_refused(t: &Fixture) -> Result<()> {
     let limits = json!({"memory": 64 << 20, "cpus": 0.5, "pids": 50});

@@ -13,6 +13,8 @@ cases! {
     only_an_open_network_reaches_the_host,
     with_no_ssh_host_it_boots_here,
     cloud_init_is_given_a_key,
+    a_disk_with_no_code_for_a_bios_gets_uefi,
+    every_disk_that_packer_makes_is_kept,
     a_machine_that_already_runs_says_what_is_shared,
 }
 
@@ -134,6 +136,35 @@ async fn with_no_ssh_host_it_boots_here(t: &Fixture) -> Result<()> {
     let qemu = format!("/proc/{}", std::fs::read_to_string(folder.join("qemu.pid"))?.trim());
     sandbox.destroy().await?;
     assert!(!folder.exists() && !std::fs::exists(qemu)?);
+    Ok(())
+}
+
+async fn a_disk_with_no_code_for_a_bios_gets_uefi(t: &Fixture) -> Result<()> {
+    let root = format!("file={},format=raw,if=virtio,snapshot=on", in_the_rig("disk.raw").display());
+    let table = json!({"qemu_args": ["-drive", root]});
+    let sandbox = t.create().image(rig("UEFI_DISK")).overrides(json!({ "vm-packer": table })).await?;
+    assert_eq!(sh(&sandbox, "ls -d /sys/firmware/efi").await?, "/sys/firmware/efi\n");
+    Ok(())
+}
+
+/// The rig's Packer adds disks only to a system that it installs. So a stand-in reports them as it would.
+async fn every_disk_that_packer_makes_is_kept(t: &Fixture) -> Result<()> {
+    let packer = format!(
+        "#!/bin/sh -e
+         qemu-img create -q -f qcow2 -F raw -b {} vm; qemu-img create -q -f qcow2 vm-1 7M
+         printf '1,qemu,artifact,0,file,%s\\n' 0,vm 1,vm-1",
+        in_the_rig("disk.raw").display()
+    );
+    let bin = t.folder("bin", "touch packer; chmod +x packer").await?;
+    std::fs::write(bin.join("packer"), packer)?;
+    let template = t.folder("template", "touch vm.json").await?.join("vm.json");
+    drop(without(t, &["image", "host", "config_file"])?);
+    let run = format!(
+        "PATH=$PWD/bin:$PATH sandboxer run --profile ./imagehostconfig_file.toml \
+         --set vm-packer.template={} -- cat /sys/block/vdb/size",
+        template.display()
+    );
+    assert_eq!(t.shell(&run).succeed().await?, "14336\n");
     Ok(())
 }
 

@@ -11,6 +11,7 @@ cases! {
     a_tilde_is_the_home_folder: HostPaths,
     another_owner_is_refused_as_on_a_host: HostPaths,
     programs_find_the_processors: HostPaths,
+    a_guest_that_may_send_no_signal_does_not_start: HostPaths,
 }
 
 async fn each_mode_of_a_mount_decides_where_a_write_goes(t: &Fixture) -> Result<()> {
@@ -122,5 +123,20 @@ async fn another_owner_is_refused_as_on_a_host(t: &Fixture) -> Result<()> {
 async fn programs_find_the_processors(t: &Fixture) -> Result<()> {
     let count = "lscpu --parse=cpu | grep -vc '#'";
     assert_eq!(sh(&t.create().await?, count).await?, t.shell(count).succeed().await?);
+    Ok(())
+}
+
+/// A filter stands in for AppArmor, and gives `kill` the same `EACCES`.
+async fn a_guest_that_may_send_no_signal_does_not_start(t: &Fixture) -> Result<()> {
+    let deny = "import ctypes, os, platform, struct, sys
+kill = 62 if platform.machine() == 'x86_64' else 129
+code = [(0x20, 0, 0, 0), (0x15, 0, 1, kill), (6, 0, 0, 0x5000d), (6, 0, 0, 0x7fff0000)]
+code = ctypes.create_string_buffer(b''.join(struct.pack('HBBI', *it) for it in code))
+libc = ctypes.CDLL(None)
+assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, struct.pack('HP', 4, ctypes.addressof(code))) == 0
+os.execvp('sh', ['sh', '-c', sys.argv[1]])";
+    let run = format!("\"$SELF\" @sandboxer run --backend {} true", t.target.backend);
+    let (code, _, said) = t.shell(r#"python3 -c "$0" "$1""#).args([deny, &run]).finish().await?;
+    assert!(code == 125 && said.contains("no signal may be sent"), "{code}: {said}");
     Ok(())
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::backend::{Ids, Plan, SandboxContext};
 use crate::profile::{Limits, Profile};
-use crate::{Enforced, Result};
+use crate::{Enforced, Error, ErrorCode, Result};
 
 pub const DEFAULT_IMAGE: &str = "docker.io/library/debian:stable-slim";
 
@@ -26,7 +26,7 @@ const CAPABILITIES: [&str; 9] = [
 ];
 
 const UNPROTECTED: &str = "the workload may be able to trace or hinder the guest: check fs.suid_dumpable, \
-    the profile's `capabilities`, and the engine's configuration";
+    the profile's `capabilities`, and the engine's configuration and runtime";
 const UNFILTERED: &str = "with `setuid`, only the engine filters system calls, and the workload can hinder \
     the guest; an image on the namespace backend has both `sudo` and a protected guest";
 
@@ -50,6 +50,11 @@ pub const OWN_VARIABLES: [&str; 5] = ["PATH", "TERM", "HOME", "HOSTNAME", "conta
 
 /// What holds in a container that has just started, as its guest finds it.
 pub fn enforced(context: &SandboxContext, probe: &Probe) -> Result<Enforced> {
+    if probe.hides_writes {
+        let message = "gVisor keeps this container's files from the engine, so a stop or a snapshot would lose them";
+        return Err(Error::new(ErrorCode::Unsupported, message)
+            .with_hint("add `--overlay2=none` and `--file-access=shared` to the arguments of the engine's runsc"));
+    }
     let asked = &context.profile().limits;
     let mut found = probe.limits;
     found.pids = found.pids.into_iter().chain(probe.max_processes).min();

@@ -47,6 +47,12 @@ pub fn start(
     }
 
     let mut texts = Vec::new();
+    let mut text_file = |text: &str| {
+        let file = in_memory(text).context(|| "cannot make a file in memory")?;
+        let args = ["--perms".into(), "0644".into(), "--file".into(), keep_on_exec(&file)?];
+        texts.push(file);
+        Ok::<[std::ffi::OsString; 4], Fault>(args)
+    };
     for mount in &layout.mounts {
         match &mount.content {
             Content::Host(source, access) => bwrap
@@ -60,12 +66,15 @@ pub fn start(
             Content::Link(destination) | Content::Again(destination) => {
                 bwrap.arg("--symlink").arg(destination)
             }
-            Content::Text(text) => {
-                let file =
-                    in_memory(text).context(|| format!("cannot set up {:?}", mount.target))?;
-                bwrap.args(["--perms", "0644", "--file"]).arg(keep_on_exec(&file)?);
-                texts.push(file);
-                &mut bwrap
+            Content::Text(text) => bwrap.args(text_file(text)?),
+            Content::Folder(files) => {
+                bwrap.arg("--tmpfs").arg(&mount.target);
+                for (name, text) in files {
+                    bwrap
+                        .args(text_file(text)?)
+                        .arg(std::path::Path::new(&mount.target).join(name));
+                }
+                bwrap.arg("--remount-ro")
             }
             Content::Mask => bwrap.arg("--tmpfs").arg(&mount.target).arg("--remount-ro"),
         }

@@ -23,7 +23,7 @@ use rustix::process::{Pid, PidfdFlags};
 use super::{gateway, shim};
 use crate::cgroup::Membership;
 use crate::error::{Context, Fault};
-use crate::plan::launch::{Access, Content, Isolation, Launch, Layout, Mount};
+use crate::plan::launch::{Access, Content, Isolation, Launch, Layout, Mount, ShownCgroup};
 use crate::role::endpoints::Endpoints;
 use crate::role::{detach_from_caller, in_child};
 use crate::sys;
@@ -62,7 +62,7 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
         joined.context(|| format!("cannot join the cgroup {cgroup:?}"))?;
     }
     if let Isolation::Namespace(layout) | Isolation::Bwrap { layout, .. } = &mut launch.isolation {
-        show_cgroups(layout);
+        show_cgroups(&launch.shown_cgroups, layout);
     }
     let guest = |endpoints| Guest::new(&launch, endpoints);
 
@@ -89,18 +89,22 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
     }
 }
 
-/// Runtimes such as Java's and Go's size themselves by the limits that they read there.
-fn show_cgroups(layout: &mut Layout) {
-    let ours = (!layout.controllers.is_empty()).then(|| Membership::of("self"));
-    for name in &layout.controllers {
-        let Some(own) = ours.as_ref().and_then(|ours| ours.cgroup(name)) else { continue };
-        let target =
-            if own.unified { "/sys/fs/cgroup".into() } else { format!("/sys/fs/cgroup/{name}") };
+fn show_cgroups(shown: &[ShownCgroup], layout: &mut Layout) {
+    let ours = (!shown.is_empty()).then(|| Membership::of("self"));
+    for ShownCgroup { controller, files } in shown {
+        let Some(own) = ours.as_ref().and_then(|ours| ours.cgroup(controller)) else { continue };
+        let target = if own.unified {
+            "/sys/fs/cgroup".into()
+        } else {
+            format!("/sys/fs/cgroup/{controller}")
+        };
         if layout.mounts.iter().all(|mount| mount.target != *target) {
-            layout.mounts.push(Mount {
-                target: target.into(),
-                content: Content::Host(own.dir.into(), Access::Read),
-            });
+            let contents = [Content::Host(own.dir.into(), Access::Read)]
+                .into_iter()
+                .chain(files.clone().map(Content::Folder));
+            layout
+                .mounts
+                .extend(contents.map(|content| Mount { target: (&target).into(), content }));
         }
     }
 }

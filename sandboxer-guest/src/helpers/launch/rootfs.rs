@@ -9,7 +9,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::host_paths::Tree;
 use crate::error::{Context, Fault};
-use crate::plan::launch::{Content, Layout, Mount};
+use crate::plan::launch::{Content, Layout, Mount, Texts};
 
 const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -101,7 +101,15 @@ fn place(wanted: &Mount, trees: &mut impl Iterator<Item = Tree>) -> io::Result<(
         Content::Link(destination) => symlink(destination, target),
         Content::Text(text) => fs::write(target, text),
         Content::Mask => mount(c"tmpfs", target, PLAIN | MountFlags::RDONLY, c"mode=555"),
+        Content::Folder(files) => mount_texts(target.as_ref(), files),
     }
+}
+
+/// Mounts a read-only folder that has these files.
+pub fn mount_texts(target: &Path, files: &Texts) -> io::Result<()> {
+    mount(c"tmpfs", target, PLAIN, c"mode=755")?;
+    files.iter().try_for_each(|(name, text)| fs::write(target.join(name), text))?;
+    Ok(rustix::mount::mount_remount(target, PLAIN | MountFlags::BIND | MountFlags::RDONLY, c"")?)
 }
 
 /// Mounts a new filesystem at `target`, which is made if it is missing.

@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use rustix::pty::OpenptFlags;
 use rustix::termios::{self, InputModes, OptionalActions, SpecialCodeIndex, Winsize};
 use tokio::net::unix::pipe::{Receiver, Sender};
@@ -24,9 +26,17 @@ impl Terminal {
         let master = rustix::pty::openpt(flags)?;
         rustix::pty::unlockpt(&master)?;
         rustix::io::ioctl_fionbio(&master, true)?;
-        let terminal = Self { slave: rustix::pty::ioctl_tiocgptpeer(&master, flags)?, master };
+        let slave = match rustix::pty::ioctl_tiocgptpeer(&master, flags) {
+            // gVisor lacks that request.
+            Err(Errno::NOTTY) => {
+                let path = rustix::pty::ptsname(&master, Vec::new())?;
+                rustix::fs::open(path, OFlags::from(flags) | OFlags::NOFOLLOW, Mode::empty())
+            }
+            slave => slave,
+        };
+        let terminal = Self { slave: slave?, master };
         // Members share a group, which could otherwise write to it.
-        let _ = rustix::fs::fchmod(&terminal.slave, rustix::fs::Mode::from_raw_mode(0o600));
+        let _ = rustix::fs::fchmod(&terminal.slave, Mode::from_raw_mode(0o600));
         // So that backspace takes back a whole character.
         let mut modes = termios::tcgetattr(&terminal.master)?;
         modes.input_modes |= InputModes::IUTF8;

@@ -14,11 +14,16 @@ pub fn take(neighbour: Option<(u32, u32)>, max_processes: Option<u64>) -> Probe 
     // With this setting, acting as another user, which only root can, would make it dumpable again.
     let reopens = rustix::process::geteuid().is_root()
         && std::fs::read_to_string("/proc/sys/fs/suid_dumpable").is_ok_and(|it| it.trim() == "1");
-    let stays_shut =
-        !reopens && rustix::process::dumpable_behavior() != Ok(DumpableBehavior::Dumpable);
+    // gVisor lets any process open the descriptors of another. It always gives this for its kernel's build.
+    let is_gvisor = rustix::system::uname().version() == c"#1 SMP Sun Jan 10 15:06:54 PST 2016";
+    let mounts = || std::fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+    let stays_shut = !reopens
+        && !is_gvisor
+        && rustix::process::dumpable_behavior() != Ok(DumpableBehavior::Dumpable);
     let shm = rustix::fs::statfs("/dev/shm").ok().filter(|shm| shm.f_type == libc::TMPFS_MAGIC);
     Probe {
         neighbour,
+        hides_writes: is_gvisor && mounts().lines().any(|line| line.starts_with("none / overlay ")),
         has_seccomp: rustix::thread::secure_computing_mode()
             == Ok(rustix::thread::SecureComputingMode::Filter),
         pid_scope: crate::plan::launch::pid_scope().ok(),

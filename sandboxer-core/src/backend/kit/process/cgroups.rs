@@ -10,7 +10,7 @@ use std::{fs, io};
 use rustix::fs::Access;
 use sandboxer_guest::cgroup::{self, CPU, Cgroup, MEMORY, Membership, PIDS};
 use sandboxer_guest::error::Context;
-use sandboxer_guest::plan::launch::{Isolation, Launch};
+use sandboxer_guest::plan::launch::{Launch, ShownCgroup};
 
 use crate::backend::SandboxContext;
 use crate::backend::kit::launcher;
@@ -60,22 +60,18 @@ pub fn prepare(
             Err(_) => {
                 if let Some(command) = own.unified.then(|| scope(context, limits, guest)).flatten()
                 {
-                    note_held(&Vec::from_iter(asked.iter().map(|(name, _)| *name)), launch);
+                    let held = Vec::from_iter(asked.iter().map(|(name, _)| *name));
+                    note_held(&held, launch);
+                    launch.shown_cgroups = shown(&ours, &asked, &held);
                     return Ok(command);
                 }
             }
         }
     }
-    let limits_memory = held.contains(&MEMORY);
-    for (controller, dir, files) in companions(context, &ours, &held) {
-        held.push(controller);
-        plan.push((dir, files));
-    }
     note_held(&held, launch);
-    launch.limits_memory = limits_memory;
+    launch.shown_cgroups = shown(&ours, &asked, &held);
 
     let mut dirs: Vec<_> = plan.iter().map(|(dir, _)| dir.clone()).collect();
-    dirs.sort();
     dirs.dedup();
     let list = context.dir().join(LIST);
     fs::write(&list, serde_json::json!(dirs).to_string())
@@ -97,35 +93,26 @@ pub fn prepare(
 fn note_held(held: &[&str], launch: &mut Launch) {
     launch.limits_memory = held.contains(&MEMORY);
     launch.max_processes.take_if(|_| held.contains(&PIDS));
-    let held = held.iter().map(|name| name.to_string()).collect();
-    match &mut launch.isolation {
-        Isolation::Image(root) => root.controllers = held,
-        Isolation::Namespace(layout) | Isolation::Bwrap { layout, .. } => layout.controllers = held,
-        _ => {}
-    }
 }
 
-/// In version 1, Java reads its limits only if it finds each of these. So they get cgroups too, with no limit.
-fn companions(
-    context: &SandboxContext,
-    ours: &Membership,
-    held: &[&str],
-) -> Vec<(&'static str, PathBuf, Files)> {
-    let companion = |controller: &'static str| {
-        let own =
-            ours.cgroup(controller).filter(|own| !own.unified && !held.contains(&controller))?;
-        let parent = parent(&own, controller).ok()?;
-        // A new cpuset takes no process until it has processors and memory.
-        let inherited = |file| Some((file, fs::read_to_string(parent.join(file)).ok()?));
-        let files = ["cpuset.cpus", "cpuset.mems"].into_iter().filter_map(inherited).collect();
-        Some((controller, parent.join(name(context)), files))
+/// How programs get to see the limits that are `asked`.
+fn shown(ours: &Membership, asked: &[(&str, u64)], held: &[&str]) -> Vec<ShownCgroup> {
+    let texts = |only: Option<&str>| {
+        let wanted = asked.iter().filter(|(controller, _)| only.is_none_or(|it| it == *controller));
+        let all = wanted.flat_map(|(controller, value)| files(controller, *value, only.is_none()));
+        all.map(|(name, value)| (name.into(), value + "\n")).collect()
     };
-    let is_needed = held.contains(&MEMORY) || held.contains(&CPU);
-    [MEMORY, CPU, "cpuacct", "cpuset"]
-        .into_iter()
-        .filter(|_| is_needed)
-        .filter_map(companion)
-        .collect()
+    let is_version_1 = |controller: &&str| ours.cgroup(controller).is_some_and(|own| !own.unified);
+    if !is_version_1(&MEMORY) {
+        let files = (held.len() < asked.len()).then(|| texts(None));
+        return vec![ShownCgroup { controller: MEMORY.into(), files }];
+    }
+    let show = |controller: &str| ShownCgroup {
+        controller: controller.into(),
+        files: (!held.contains(&controller)).then(|| texts(Some(controller))),
+    };
+    // Java reads its limits only if it finds the last two as well.
+    [MEMORY, CPU, PIDS, "cpuacct", "cpuset"].into_iter().filter(is_version_1).map(show).collect()
 }
 
 fn name(context: &SandboxContext) -> String {

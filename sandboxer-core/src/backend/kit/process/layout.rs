@@ -105,7 +105,7 @@ pub fn build(
     if host_id.is_none() && Path::new(KEYS).exists() {
         mounts.push(host(KEYS, "/dev/null".as_ref(), Access::Read));
     }
-    let mut layout = Layout { mounts, share_network, host_id, controllers: Vec::new() };
+    let mut layout = Layout { mounts, share_network, host_id };
 
     let mut read_only = Vec::new();
     if purpose == Purpose::Work {

@@ -176,10 +176,17 @@ impl Project<'_> {
     /// It gets what we have read, since its own parser might find more in the file.
     async fn resolve(&self, folder: &Path, written: &[Value]) -> Result<Value> {
         let mut config = self.compose("-".as_ref(), &[]);
-        if let Some(changes) = written.get(1) {
-            let path = self.remote.dir.join("override.json");
-            self.runner.write(&path, changes.to_string().into(), 0o600).await?;
-            config.extend(["-f".into(), path.into()]);
+        if let [main, changes] = written {
+            let [first, second] =
+                ["main.json", "override.json"].map(|name| self.remote.dir.join(name));
+            self.runner.write(&second, changes.to_string().into(), 0o600).await?;
+            // These two take paths from the folder of the first real file, and the older takes stdin only alone.
+            if self.flavour().is_docker() {
+                self.runner.write(&first, main.to_string().into(), 0o600).await?;
+                config =
+                    [self.compose(&first, &["--project-directory"]), vec![folder.into()]].concat();
+            }
+            config.extend(["-f".into(), second.into()]);
         }
         let script = r#"exec env -i PATH="$PATH" HOME="$HOME" ${DOCKER_CONFIG:+"DOCKER_CONFIG=$DOCKER_CONFIG"} "$@""#;
         let argv = [words(&["sh", "-c", script, "sh"]), config, words(&["config"])];

@@ -151,7 +151,6 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
         root: files,
         anchor: relative(context.dir().join(ANCHOR)),
         shm: Storage::of(context).shm.map(relative),
-        controllers: Vec::new(),
         is_bare: context.plan().build_step.is_some(),
         hostname: hostname.into(),
         folders: service.map(|service| service.folders.clone()).unwrap_or_default(),

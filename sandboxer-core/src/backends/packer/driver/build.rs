@@ -23,7 +23,7 @@ const BUILD: &str = r#"
         grep ',ui,error,' ../packer.log | cut -d, -f5- | sed 's/%!(PACKER_COMMA)/,/g; s/\\n/ /g' | grep . >&2 || cat ../packer.log >&2
         exit 1
     }
-    sed -n 's/^[^,]*,[^,]*,artifact,0,file,[0-9]*,//p' ../packer.log | sort -V >../artifacts
+    sed -n 's/^[^,]*,[^,]*,artifact,0,file,[0-9]*,//p' ../packer.log >../artifacts
     number=0; rm -f "$1".disk-*
     while read -r file; do
         case $file in

@@ -11,7 +11,7 @@ use super::root::make_folder;
 use crate::error::{Context, Fault};
 use crate::helpers::launch::host_paths::{self, Tree};
 use crate::helpers::launch::rootfs::{self, PLAIN};
-use crate::plan::launch::Access;
+use crate::plan::launch::{Access, ShownCgroup, Texts};
 use crate::sys::{self, MountAttributes};
 
 /// What Docker hides; and the kernel's options, in which a machine's provisioning passes passwords.
@@ -45,14 +45,21 @@ pub struct Mounts {
     sys: Option<Tree>,
     /// The mounts below a `/sys` that is the host's.
     host_mounts: Vec<Vec<u8>>,
-    /// The sandbox's own cgroups, each with its place below [`CGROUPS`].
-    cgroups: Vec<(String, Tree)>,
+    cgroups: Vec<Cgroup>,
+}
+
+struct Cgroup {
+    /// Below [`CGROUPS`].
+    place: String,
+    tree: Tree,
+    /// See [`ShownCgroup::files`].
+    files: Option<Texts>,
 }
 
 impl Mounts {
     /// The kernel allows a new one of either only while one that hides nothing is in the namespace.
-    pub fn new(share_network: bool, controllers: &[String]) -> Result<Self, Fault> {
-        let cgroups = own_cgroups(controllers);
+    pub fn new(share_network: bool, shown: &[ShownCgroup]) -> Result<Self, Fault> {
+        let cgroups = open_cgroups(shown);
         let proc = fresh(c"proc", &[], INERT).context(|| "cannot mount /proc")?;
         // It also takes a network of one's own. Without that, the host's is shown, if it has one.
         let own = (!share_network).then(|| fresh(c"sysfs", &[], INERT | Flag::MOUNT_ATTR_RDONLY));
@@ -84,44 +91,47 @@ impl Mounts {
         let host_mounts =
             self.host_mounts.iter().map(|path| Path::new("/sys").join(OsStr::from_bytes(path)));
         MASKED.iter().map(Into::into).chain(host_mounts).try_for_each(|path| mask(&path))?;
-        // Programs get by without, as they do where `/sys` has no such folder.
-        let _ = show_cgroups(self.cgroups);
-        Ok(())
+        show_cgroups(self.cgroups).context(|| "cannot mount the cgroups")
     }
 }
 
-/// Runtimes such as Java's and Go's size themselves by the limits that they read here.
-fn own_cgroups(controllers: &[String]) -> Vec<(String, Tree)> {
+/// Programs get by without those that cannot be had.
+fn open_cgroups(shown: &[ShownCgroup]) -> Vec<Cgroup> {
     let flags = INERT | Flag::MOUNT_ATTR_RDONLY;
     let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     // In version 1, a mount must name all the controllers that share a hierarchy.
     let hierarchies = membership.lines().filter_map(|line| line.split(':').nth(1));
     let hierarchies: Vec<Vec<_>> = hierarchies.map(|names| names.split(',').collect()).collect();
-    let mut trees = Vec::new();
-    for controller in controllers {
-        let Some(names) = hierarchies.iter().find(|names| names.contains(&controller.as_str()))
-        else {
-            return Vec::from_iter(
-                fresh(c"cgroup2", &[], flags).ok().map(|tree| (String::new(), tree)),
-            );
-        };
-        trees.extend(fresh(c"cgroup", names, flags).ok().map(|tree| (controller.clone(), tree)));
+    let mut cgroups = Vec::new();
+    for ShownCgroup { controller, files } in shown {
+        let at = |place: &str, tree| Cgroup { place: place.into(), tree, files: files.clone() };
+        match hierarchies.iter().find(|names| names.contains(&controller.as_str())) {
+            Some(names) => {
+                cgroups.extend(fresh(c"cgroup", names, flags).map(|tree| at(controller, tree)))
+            }
+            None => return Vec::from_iter(fresh(c"cgroup2", &[], flags).map(|tree| at("", tree))),
+        }
     }
-    trees
+    cgroups
 }
 
-fn show_cgroups(cgroups: Vec<(String, Tree)>) -> std::io::Result<()> {
-    let is_version_1 = cgroups.iter().any(|(name, _)| !name.is_empty());
+fn show_cgroups(cgroups: Vec<Cgroup>) -> std::io::Result<()> {
+    if cgroups.is_empty() || !Path::new(CGROUPS).is_dir() {
+        return Ok(());
+    }
+    let is_version_1 = cgroups.iter().any(|cgroup| !cgroup.place.is_empty());
     if is_version_1 {
         rootfs::mount(c"tmpfs", CGROUPS, PLAIN, c"mode=555,size=4k,nr_inodes=16")?;
     }
-    let attached = cgroups
-        .iter()
-        .try_for_each(|(name, tree)| tree.attach(Path::new(CGROUPS).join(name).as_os_str()));
+    for Cgroup { place, tree, files } in cgroups {
+        let target = Path::new(CGROUPS).join(place);
+        tree.attach(target.as_os_str())?;
+        files.map_or(Ok(()), |files| rootfs::mount_texts(&target, &files))?;
+    }
     if is_version_1 {
         rustix::mount::mount_remount(CGROUPS, PLAIN | MountFlags::BIND | MountFlags::RDONLY, c"")?;
     }
-    Ok(attached?)
+    Ok(())
 }
 
 fn fresh(kind: &CStr, options: &[&str], flags: Flag) -> rustix::io::Result<Tree> {

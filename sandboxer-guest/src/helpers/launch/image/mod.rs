@@ -49,7 +49,7 @@ pub fn start(plan: &ImageRoot, launch: &Launch, mut guest: Guest) -> Result<(), 
         if !plan.share_network {
             open_the_network(plan)?;
         }
-        let kernel = kernel_files::Mounts::new(plan.share_network, &plan.controllers)?;
+        let kernel = kernel_files::Mounts::new(plan.share_network, &launch.shown_cgroups)?;
         let program = mounted.enter(plan, launch.shm_size)?;
 
         let mut first_ids = (0, 0);
