@@ -278,6 +278,9 @@ impl<'a> Create<'a> {
                 if let Some(dir) = &request.profile.workspace.dir {
                     plan.workdir = dir.clone();
                 }
+                if let Some(tools) = request.tools_of_parent(&manager) {
+                    plan.tools = tools;
+                }
                 plan.service = self.service.clone().map(Box::new);
                 Provisioning::begin(&manager, backend, plan, &request)
                     .await?

@@ -42,6 +42,21 @@ pub struct CreateRequest {
 }
 
 impl CreateRequest {
+    /// Those of the sandbox that it is made from, if it asks for the same. Whoever forks may have another `PATH`.
+    pub fn tools_of_parent(&self, manager: &Manager) -> Option<crate::state::HostTools> {
+        let parent = self
+            .parent
+            .as_ref()?
+            .lineage
+            .first()
+            .filter(|_| !self.profile.toolchains.is_empty())?;
+        let Record { profile, plan, .. } = manager.folder(&parent.id).ok()?.read().ok()?;
+        let own = &self.profile;
+        let is_same = (&profile.toolchains, &profile.mounts, &profile.read_only)
+            == (&own.toolchains, &own.mounts, &own.read_only);
+        is_same.then_some(plan.tools)
+    }
+
     /// Whether the files in the workspace stay their owners', and are not given to the workload.
     fn keeps_owners(&self, has_files_of_the_image: bool, record: &Record) -> bool {
         let is_as_in_docker =

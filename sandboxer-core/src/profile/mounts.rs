@@ -29,7 +29,7 @@ crate::model::words! {
 }
 
 /// A file or a folder of the host that is shown inside.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -65,10 +65,10 @@ pub fn lengthen(text: &str) -> Value {
         true => rest.split_once(':').unwrap_or((rest, "")),
         false => ("", rest),
     };
-    let mode = match mode {
+    let mode = match mode.to_ascii_lowercase().as_str() {
         "" | "ro" => "read_only",
         "rw" => "read_write",
-        other => other,
+        _ => mode,
     };
     json!({ "source": source, "target": Some(target).filter(|it| !it.is_empty()), "mode": mode })
 }

@@ -157,7 +157,10 @@ pub(super) fn with_advice(error: Error, program: &OsStr, record: &Record) -> Err
         record.enforced.isolation == "namespace" && record.enforced.image.is_none();
     let program =
         program.to_str().filter(|_| has_hosts_system && error.code() == ErrorCode::ProgramNotFound);
-    program.and_then(toolchains::advice_on).into_iter().fold(error, Error::with_hint)
+    match program.and_then(|program| toolchains::advice_on(program, &record.profile.toolchains)) {
+        Some(advice) => error.with_hint(advice),
+        None => error,
+    }
 }
 
 /// Runs a command. If it fails, its result says what the gateway has refused meanwhile.

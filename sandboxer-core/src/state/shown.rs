@@ -12,6 +12,9 @@ pub(crate) struct HostTools {
     pub env: Vec<(String, String)>,
     /// The folders that go in front of the usual `PATH`. A relative one starts at the workspace.
     pub path: Vec<PathBuf>,
+    /// About the programs that the host has, and that cannot be shown.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,13 +33,26 @@ pub(crate) enum What {
     /// An empty folder of the sandbox's own, for a program that writes beside its caches.
     Scratch,
     Text(String),
+    Link(PathBuf),
     /// An empty file or folder, over one that may hold a secret.
     Hidden,
 }
 
+impl What {
+    /// The path of the host that it shows.
+    pub fn source(&self) -> Option<&PathBuf> {
+        match self {
+            Self::ReadOnly(source) | Self::Layered(source) | Self::ReadWrite(source) => {
+                Some(source)
+            }
+            _ => None,
+        }
+    }
+}
+
 impl HostTools {
     pub fn is_empty(&self) -> bool {
-        self.shown.is_empty() && self.path.is_empty()
+        self.shown.is_empty() && self.path.is_empty() && self.warnings.is_empty()
     }
 
     /// Where the workload can write, and no snapshot looks.
@@ -49,11 +65,6 @@ impl HostTools {
 
     /// The paths of the host that show at their own place.
     pub fn in_place(&self) -> impl Iterator<Item = &PathBuf> {
-        self.shown.iter().filter_map(|shown| match &shown.what {
-            What::ReadOnly(source) | What::Layered(source) | What::ReadWrite(source) => {
-                Some(source).filter(|it| **it == shown.target)
-            }
-            _ => None,
-        })
+        self.shown.iter().filter_map(|shown| shown.what.source().filter(|it| **it == shown.target))
     }
 }

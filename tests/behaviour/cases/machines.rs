@@ -140,9 +140,11 @@ async fn with_no_ssh_host_it_boots_here(t: &Fixture) -> Result<()> {
 }
 
 async fn a_disk_with_no_code_for_a_bios_gets_uefi(t: &Fixture) -> Result<()> {
-    let root = format!("file={},format=raw,if=virtio,snapshot=on", in_the_rig("disk.raw").display());
+    let root =
+        format!("file={},format=raw,if=virtio,snapshot=on", in_the_rig("disk.raw").display());
     let table = json!({"qemu_args": ["-drive", root]});
-    let sandbox = t.create().image(rig("UEFI_DISK")).overrides(json!({ "vm-packer": table })).await?;
+    let sandbox =
+        t.create().image(rig("UEFI_DISK")).overrides(json!({ "vm-packer": table })).await?;
     assert_eq!(sh(&sandbox, "ls -d /sys/firmware/efi").await?, "/sys/firmware/efi\n");
     Ok(())
 }

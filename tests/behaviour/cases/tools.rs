@@ -8,6 +8,7 @@ cases! {
     a_mount_that_is_missing_or_shows_a_secret_is_refused_by_name: HostPaths,
     a_toolchain_shows_its_programs_and_caches_and_no_token: HostPaths,
     a_program_that_only_the_host_has_names_the_flag: HostPaths,
+    a_link_of_the_workloads_neither_moves_a_mount_nor_stops_a_resume: HostPaths,
     a_tilde_is_the_home_folder: HostPaths,
     another_owner_is_refused_as_on_a_host: HostPaths,
     programs_find_the_processors: HostPaths,
@@ -63,15 +64,18 @@ const HOME: &str = r#"
     program() { mkdir -p "$(dirname "$1")"; printf '#!/bin/sh\necho %s\n' "$2" >"$1"; chmod 755 "$1"; }
     file() { mkdir -p "$(dirname "$1")"; echo "$2" >"$1"; }
     node=.nvm/versions/node/v22.1.0
-    program .cargo/bin/cargo ours-cargo; program $node/bin/node ours-node
+    program .cargo/bin/cargo ours-cargo; program .cargo/bin/uv ours-uv; program $node/bin/node ours-node
     mkdir -p $node/lib/node_modules
     for cache in .cargo/registry .npm/_cacache .m2/repository go/pkg/mod .cache/pip; do file $cache/package warm; done
-    for secret in .cargo/credentials.toml .npmrc .npm/_logs/log $node/etc/npmrc .m2/settings.xml .netrc; do
+    for secret in .cargo/credentials.toml .npmrc .npm/_logs/log $node/etc/npmrc .m2/settings.xml .netrc \
+      .pyenv/versions/conda/envs/one/pip.conf .pyenv/.git/config go/pkg/mod/cache/vcs/config; do
       file $secret hunter2
     done
     file .cargo/config.toml '[registries.own]
-index = "sparse+https://me:hunter2@crates.example/"
-token = "hunter2"'
+index = "sparse+https://crates.example/"
+token = "hunter2"
+[registries.other]
+index = "sparse+https://me:hunter2@crates.example/"'
     chmod -R a+rX .
 "#;
 
@@ -80,11 +84,12 @@ async fn a_toolchain_shows_its_programs_and_caches_and_no_token(t: &Fixture) -> 
     let script = r#"cargo; node; grep -rl hunter2 "$0"; grep -c crates.example "$CARGO_HOME/config.toml"
         for cache in "$CARGO_HOME/registry" "$npm_config_cache/_cacache" "$MAVEN_USER_HOME/repository" \
           "$GOMODCACHE" "$PIP_CACHE_DIR"; do cat "$cache/package"; echo spoilt >"$cache/package"; done"#;
-    let path = format!("{}/.nvm/versions/node/v22.1.0/bin:/usr/bin:/bin", home.display());
+    let path =
+        format!("{0}/.nvm/versions/node/v22.1.0/bin:{0}/.cargo/bin:/usr/bin:/bin", home.display());
     for _round in 0..2 {
         let mut run = t.cli("run", &["--toolchain", "auto", "--", "sh", "-c", script]);
         run.arg(&home).env("HOME", &home).env("PATH", &path);
-        let theirs = "CARGO_HOME RUSTUP_HOME GOPATH GOMODCACHE XDG_CACHE_HOME PIP_CACHE_DIR npm_config_cache";
+        let theirs = "CARGO_HOME RUSTUP_HOME GOPATH GOMODCACHE PYENV_ROOT XDG_CACHE_HOME PIP_CACHE_DIR npm_config_cache";
         for name in theirs.split(' ') {
             run.env_remove(name);
         }
@@ -102,6 +107,22 @@ async fn a_program_that_only_the_host_has_names_the_flag(t: &Fixture) -> Result<
     run.env("PATH", format!("{}:/usr/bin:/bin", bin.display()));
     let (code, _, said) = run.finish().await?;
     assert!(code == 127 && said.contains("--toolchain rust"), "{code}: {said}");
+    Ok(())
+}
+
+async fn a_link_of_the_workloads_neither_moves_a_mount_nor_stops_a_resume(
+    t: &Fixture,
+) -> Result<()> {
+    let outer = t.folder("outer", "mkdir inner; touch inner/file; chmod -R a+rX .").await?;
+    let profile = json!({"mounts": [format!("{}:/outer:rw", outer.display())], "read_only": [outer.join("inner")]});
+    let error = fails(t.create().overrides(profile).await, ErrorCode::InvalidProfile);
+    assert!(error.message().contains("mounted read_write"), "{error}");
+
+    let sandbox = t.create().set("mounts", format!("{}/inner:~/x/y", outer.display())).await?;
+    sh(&sandbox, "cd; mv x z; ln -s z x").await?;
+    sandbox.stop().await?;
+    sandbox.resume().await?;
+    assert_eq!(sh(&sandbox, "ls ~/x/y").await?, "file\n");
     Ok(())
 }
 

@@ -7,6 +7,7 @@ pub mod tools;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::plan::launch::{Access, Content, GUEST_PATH, Layers, Layout, Mount};
 
@@ -109,7 +110,7 @@ pub fn build(
 
     let mut read_only = Vec::new();
     if purpose == Purpose::Work {
-        let mut extra = tools::mounts(context, host_id, &state_dirs)?;
+        let mut extra = tools::mounts(context, host_id, &state_dirs, warnings)?;
         for path in &context.profile().read_only {
             let real = read_only::resolve(context, "read_only", path, &state_dirs)?;
             extra.push(host(path, &real, Access::Read));
@@ -130,7 +131,7 @@ pub fn build(
             }
         }
         extra.sort_by_key(|mount| Path::new(&mount.target).components().count());
-        extra.into_iter().try_for_each(|mount| add(&mut layout, mount))?;
+        extra.into_iter().try_for_each(|mount| add(&mut layout, mount, &storage))?;
     }
     for state in &state_dirs {
         hide(&mut layout, state);
@@ -163,7 +164,7 @@ fn can_alias(source: &Path, profile: &Profile) -> bool {
 }
 
 /// Adds a mount of the caller's, whose target may lie within an earlier one.
-fn add(layout: &mut Layout, mount: Mount) -> Result<()> {
+fn add(layout: &mut Layout, mount: Mount, storage: &Storage) -> Result<()> {
     let target = Path::new(&mount.target);
     let mut earlier = layout.mounts.iter().rev();
     let outer =
@@ -178,15 +179,18 @@ fn add(layout: &mut Layout, mount: Mount) -> Result<()> {
                     remove_tree(&link)?;
                 }
             }
+            if storage.is_private(folder.as_ref()) {
+                clear_the_way(folder.as_ref(), below)?;
+            }
             refuse_links(folder.as_ref(), below, target)?;
         }
-        (Some((Content::Layers(layers), below)), Content::Mask) => {
-            refuse_links(layers.upper.as_ref(), below, target)?
+        (Some((Content::Layers(layers), below)), _) if layers.upper != storage.workspace => {
+            clear_the_way(layers.upper.as_ref(), below)?
         }
         (Some((Content::Layers(_) | Content::Again(_), _)), _) => {
-            let message = format!("cannot mount {target:?} inside a folder that is layered");
+            let message = format!("cannot mount {target:?} inside a layered workspace");
             return Err(Error::new(ErrorCode::Unsupported, message)
-                .with_hint("mount it elsewhere; a workspace can have workspace.mode = \"copy\""));
+                .with_hint("use workspace.mode = \"copy\""));
         }
         // The path is there already. If it is a link, what is missing is the place that it leads to.
         (Some((Content::Host(..) | Content::Link(_), _)), Content::Host(real, Access::Read))
@@ -194,7 +198,7 @@ fn add(layout: &mut Layout, mount: Mount) -> Result<()> {
         {
             let is_link = *real != mount.target && clash(real.as_ref()).is_none();
             return if is_link {
-                add(layout, host(real, real.as_ref(), Access::Read))
+                add(layout, host(real, real.as_ref(), Access::Read), storage)
             } else {
                 Ok(())
             };
@@ -214,6 +218,20 @@ fn refuse_links(folder: &Path, below: &Path, target: &Path) -> Result<()> {
         if path.is_symlink() {
             let message = format!("cannot mount {target:?}: {name:?} on the way to it is a link");
             return Err(Error::new(ErrorCode::BackendFailed, message));
+        }
+    }
+    Ok(())
+}
+
+/// Renames a link that a workload has left on the way to a mount point, which must not keep it from starting again.
+fn clear_the_way(folder: &Path, below: &Path) -> Result<()> {
+    let mut path = PathBuf::from(folder);
+    for name in below {
+        path.push(name);
+        if path.is_symlink() {
+            let aside =
+                path.with_extension(format!("moved-{:08x}", crate::model::random()? as u32));
+            std::fs::rename(&path, aside).context(|| format!("cannot move {path:?}"))?;
         }
     }
     Ok(())

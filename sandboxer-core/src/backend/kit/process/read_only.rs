@@ -45,7 +45,7 @@ pub fn resolve(
 }
 
 /// A link in `folder` that is followed on the way to `path`, which must hold no loop.
-fn link_in(folder: &Path, path: &Path) -> Option<PathBuf> {
+pub fn link_in(folder: &Path, path: &Path) -> Option<PathBuf> {
     path.ancestors().find_map(|step| {
         let (target, parent) = (step.read_link().ok()?, step.parent()?.canonicalize().ok()?);
         if parent.starts_with(folder) {

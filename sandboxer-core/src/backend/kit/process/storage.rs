@@ -111,6 +111,11 @@ impl Storage {
         Ok(path)
     }
 
+    /// Whether a folder of the host is its home, or that of one of its mounts.
+    pub fn is_private(&self, folder: &Path) -> bool {
+        folder == self.home || folder.starts_with(self.dir.join(MOUNTS))
+    }
+
     /// A folder that one of its mounts needs. It lasts from start to start.
     pub fn folder_for_mount(&self, name: &str, owner: Option<u32>) -> Result<PathBuf> {
         let path = self.dir.join(MOUNTS).join(name);

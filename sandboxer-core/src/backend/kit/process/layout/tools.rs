@@ -1,6 +1,7 @@
 //! The mounts for a profile's `mounts` and `toolchains`.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use sandboxer_guest::error::Context;
@@ -10,6 +11,7 @@ use super::{HOME, clash, host};
 use crate::backend::SandboxContext;
 use crate::backend::kit::launcher;
 use crate::backend::kit::process::{Storage, read_only, toolchains};
+use crate::host::SYSTEM_PATHS;
 use crate::profile::{self, MountMode, Profile};
 use crate::state::{HostTools, Shown, What};
 use crate::workspace::is_credential;
@@ -31,7 +33,29 @@ pub fn plan(profile: &Profile) -> Result<HostTools> {
         tools.shown.push(shown);
     }
     tools.shown.sort_by_key(|shown| shown.target.components().count());
+    let sources = tools.shown.iter().filter_map(|shown| shown.what.source());
+    sources.chain(&profile.read_only).try_for_each(|source| must_stay_put(profile, source))?;
     Ok(tools)
+}
+
+/// A workload that can write above a source could put a link to anywhere in its place, before the next start.
+fn must_stay_put(profile: &Profile, source: &Path) -> Result<()> {
+    for outer in profile.mounts.iter().filter(|mount| mount.mode == MountMode::ReadWrite) {
+        let outer =
+            outer.source.canonicalize().context(|| format!("cannot mount {:?}", outer.source))?;
+        let is_inside =
+            |step: &Path| step.canonicalize().is_ok_and(|step| step.starts_with(&outer));
+        let real = source.canonicalize().unwrap_or_default();
+        if [source, &real].iter().any(|path| path.ancestors().skip(1).any(is_inside))
+            || read_only::link_in(&outer, source).is_some()
+        {
+            let cause = format!(
+                "cannot show {source:?}: it lies in {outer:?}, which is mounted read_write"
+            );
+            return Err(profile.mistake("mounts", cause));
+        }
+    }
+    Ok(())
 }
 
 fn target_of(mount: &profile::Mount) -> PathBuf {
@@ -68,22 +92,13 @@ fn check(profile: &Profile, mount: &profile::Mount) -> Result<Shown> {
             "name the folders beside that; `read_only` shows a path whatever it holds",
         ));
     }
-    // Its workload could put a link to anywhere in the place of this one's source.
-    let is_writable = |other: &&profile::Mount| other.mode == MountMode::ReadWrite;
-    let is_above = |other: &&profile::Mount| {
-        let outer = other.source.canonicalize().unwrap_or_default();
-        source
-            .ancestors()
-            .skip(1)
-            .any(|step| step.canonicalize().is_ok_and(|step| step.starts_with(&outer)))
-    };
-    if let Some(outer) = profile
-        .mounts
-        .iter()
-        .filter(is_writable)
-        .find(|other| other.source.exists() && is_above(other))
-    {
-        return Err(refuse(format!("it lies in {:?}, which is mounted read_write", outer.source)));
+    if !toolchains::is_narrow(&real) {
+        return Err(refuse("it would show the logins of your programs".into())
+            .with_hint("name the folders in it that you need"));
+    }
+    if SYSTEM_PATHS.iter().any(|system| target.starts_with(system)) && !target.exists() {
+        return Err(refuse(format!("the system is read-only, and has no {target:?}"))
+            .with_hint("give it another target"));
     }
     let what = match mount.mode {
         MountMode::Layered if !real.is_dir() => {
@@ -110,7 +125,9 @@ pub fn mounts(
     context: &SandboxContext,
     host_id: Option<u32>,
     state_dirs: &[PathBuf],
+    warnings: &mut Vec<String>,
 ) -> Result<Vec<Mount>> {
+    warnings.extend(context.plan().tools.warnings.iter().cloned());
     let (storage, mut mounts) = (Storage::of(context), Vec::new());
     for (number, shown) in context.plan().tools.shown.iter().enumerate() {
         let Shown { target, what } = shown;
@@ -121,6 +138,12 @@ pub fn mounts(
         }
         let resolve = |source: &Path| {
             let key = if is_asked { "mounts" } else { "toolchains" };
+            if !source.exists() {
+                return Err(context
+                    .profile()
+                    .mistake(key, format!("{source:?} is gone"))
+                    .with_hint("put it back, even empty"));
+            }
             let real = read_only::resolve(context, key, source, state_dirs)?;
             // In a toolchain, which is read-only, it is masked instead.
             let is_masked = !is_asked && matches!(what, What::ReadOnly(_));
@@ -137,7 +160,15 @@ pub fn mounts(
             What::ReadOnly(source) | What::Layered(source) if !is_asked && !source.exists() => {
                 continue;
             }
-            What::ReadOnly(source) => Content::Host(resolve(source)?.into(), Access::Read),
+            What::ReadOnly(source) => {
+                if host_id.is_some() && source.metadata().is_ok_and(|it| it.mode() & 0o004 == 0) {
+                    warnings.push(format!(
+                        "root's workload is a stranger to {source:?}, and may not read it"
+                    ));
+                }
+                Content::Host(resolve(source)?.into(), Access::Read)
+            }
+            What::Link(destination) => Content::Link(destination.into()),
             What::ReadWrite(source) => Content::Host(
                 resolve(source)?.into(),
                 host_id.map_or(Access::Write, |_| Access::WriteAsOwner),
@@ -154,14 +185,8 @@ pub fn mounts(
                 fs::write(&path, text).context(|| format!("cannot write {path:?}"))?;
                 Content::Host(path.into(), Access::Read)
             }
-            What::Hidden if !target.exists() => continue,
+            What::Hidden if !target.symlink_metadata().is_ok_and(|it| !it.is_symlink()) => continue,
             What::Hidden if target.is_dir() => Content::Mask,
-            // Maven takes no empty file for its settings.
-            What::Hidden if target.ends_with("settings.xml") => {
-                let path = own("text")?.join("text");
-                fs::write(&path, "<settings/>").context(|| format!("cannot write {path:?}"))?;
-                Content::Host(path.into(), Access::Read)
-            }
             What::Hidden => {
                 host(target, &context.dir().join(launcher::EMPTY_FILE), Access::Read).content
             }
