@@ -4,7 +4,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use sandboxer_guest::layer::{Amount, unpack};
+use sandboxer_guest::layer::{Amount, Owners, unpack};
 use sandboxer_guest::tree::{Force, remove};
 
 const BLOCK: usize = 512;
@@ -33,7 +33,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let before = stamps();
     let tar = with_checksums(bytes);
     for _ in 0..2 {
-        let _ = unpack(&tar[..], &root, false, Amount { bytes: 1 << 20, entries: 100 });
+        let _ = unpack(&tar[..], &root, Owners::Dropped, Amount { bytes: 1 << 20, entries: 100 });
     }
     assert_eq!(stamps(), before);
     remove(rustix::fs::CWD, root.as_os_str(), Force::Yes).unwrap();

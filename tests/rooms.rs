@@ -13,7 +13,8 @@ fn the_rooms_of_core_point_one_way() {
     assert_eq!(wrong_way("sandboxer-core", CORE), [""; 0]);
 }
 
-const GUEST: &str = "error sys cgroup wire tree layer plan embedded role init helpers program";
+const GUEST: &str =
+    "error sys bpf cgroup owner wire tree layer plan embedded role tracer init helpers program";
 
 #[test]
 fn the_rooms_of_the_guest_point_one_way() {

@@ -6,6 +6,7 @@
 //! `build.rs` links statically and `embedded` carries. It runs as `init` in a sandbox, or as one of
 //! the `helpers` beside one; `role` holds what those share.
 
+mod bpf;
 pub mod cgroup;
 #[cfg(not(standalone))]
 pub mod embedded;
@@ -13,10 +14,13 @@ pub mod error;
 mod helpers;
 mod init;
 pub mod layer;
+pub mod owner;
 pub mod plan;
 pub mod program;
 mod role;
 #[allow(unsafe_code)]
 mod sys;
+#[cfg(target_arch = "x86_64")]
+mod tracer;
 pub mod tree;
 pub mod wire;

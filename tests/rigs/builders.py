@@ -9,7 +9,7 @@ from pathlib import Path
 from . import images, registry, system
 from .compose import plugin
 from .containers import Docker, Podman
-from .enclosure import Rig, add_user, make_network, share
+from .enclosure import Rig, add_user, make_network, share, user_for
 
 BASE = f"{registry.REGISTRY}/base"
 MOUNT_POINTS = ("run", "dev", "proc", "sys")
@@ -53,7 +53,7 @@ class Registry(Rig):
         push = ["skopeo", "copy", "--dest-tls-verify=false", f"docker-archive:{base_image()}"]
         system.run(*network, *push, f"docker://{BASE}")
         os.environ["SANDBOXER_TEST_BASE"] = BASE
-        os.environ["SANDBOXER_TEST_AS_USER"] = json.dumps(add_user(scratch))
+        os.environ["SANDBOXER_TEST_AS_USER"] = json.dumps(user_for(self.name, scratch) or add_user(scratch))
         return "", network
 
 

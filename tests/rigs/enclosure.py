@@ -5,6 +5,7 @@ every process and drops every mount that it made, and nothing else.
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -114,6 +115,20 @@ def make_network():
     network = ["/usr/bin/nsenter", "--net=/run/netns/rig"]
     system.run(*network, "ip", "link", "set", "lo", "up")
     return network
+
+
+def user_for(name, scratch):
+    """What runs a command as the user of the rig of this name: root, `-rootless` or `-bare`."""
+    if not name.endswith(("-rootless", "-bare")):
+        return []
+    user = add_user(scratch)
+    if name.endswith("-bare"):
+        for table in ("subuid", "subgid"):
+            Path("/etc", table).write_text("")
+        for program in filter(None, map(shutil.which, ("newuidmap", "newgidmap"))):
+            system.run("mount", "--bind", os.devnull, program)
+        os.environ["SANDBOXER_TEST_EMULATED"] = "1"
+    return user
 
 
 def add_user(scratch):

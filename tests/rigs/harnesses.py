@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import images, registry, system
 from .containers import Docker
-from .enclosure import Rig, add_user, make_network
+from .enclosure import Rig, make_network, user_for
 
 IMAGE = f"{registry.REGISTRY}/task-base"
 
@@ -62,7 +62,7 @@ class Registry(Rig):
         os.environ |= {"HF_HUB_OFFLINE": "1", "HOME": str(scratch)}
         # Otherwise Ray looks for its own address by the route to a public one.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        return "", [*network, *(add_user(scratch) if self.name.endswith("-rootless") else [])]
+        return "", [*network, *user_for(self.name, scratch)]
 
 
 class WithDocker(Registry, Docker):

@@ -3,7 +3,7 @@
 import os
 
 from . import images, registry
-from .enclosure import Rig, add_user, make_network, share
+from .enclosure import Rig, make_network, share, user_for
 
 
 class Host(Rig):
@@ -11,8 +11,8 @@ class Host(Rig):
 
     def start(self, scratch):
         os.environ["SANDBOXER_TEST_LIMITS"] = "1"
-        backend, _, variant = self.name.partition("-")
-        return f'backend = "{backend}"\n', add_user(scratch) if variant == "rootless" else []
+        backend = self.name.partition("-")[0]
+        return f'backend = "{backend}"\n', user_for(self.name, scratch)
 
 
 class Image(Rig):
@@ -39,7 +39,7 @@ class Image(Rig):
         (scratch / "stores").mkdir()
         (scratch / "stores").chmod(0o1777)
         profile = f'backend = "namespace"\nimage = "{images.DEBIAN}"\npull = "never"\n'
-        return profile, add_user(scratch) if self.name.endswith("-rootless") else []
+        return profile, user_for(self.name, scratch)
 
 
 class Registry(Image):

@@ -59,11 +59,14 @@ impl Doctor<'_> {
             let no_range = crate::host::ids::range()
                 .err()
                 .filter(|_| backend.name() == "namespace" && error.is_none());
+            let lack = match crate::host::ids::emulated() {
+                Ok(_) => {
+                    "an image's users will be emulated, which is slower and rules out debuggers"
+                }
+                Err(_) => "an image will have only one user",
+            };
             let warnings = Vec::from_iter(no_range.map(|cause| {
-                format!(
-                    "an image will have only one user: {cause}; fix: {}",
-                    cause.hint().unwrap_or_default()
-                )
+                format!("{lack}: {cause}; fix: {}", cause.hint().unwrap_or_default())
             }));
             let backend = backend.name().into();
             diagnoses.push(Diagnosis {

@@ -1,6 +1,6 @@
 //! Which backend a profile gets, and whether that backend can do all that the profile asks.
 
-use crate::backend::{Backend, Capability, Ids, Plan};
+use crate::backend::{Backend, Capability, Plan};
 use crate::model::unsupported;
 use crate::profile::{IdsChoice, Limits, MainCommand, NetworkMode, Profile, WorkspaceMode};
 use crate::{Error, ErrorCode, Result};
@@ -142,9 +142,7 @@ pub fn check_plan(backend: &str, profile: &Profile, plan: &Plan) -> Result<()> {
     if let Some(name) = profile.capabilities.iter().find(|name| !is_given(name)) {
         return refuse("capabilities", &format!("give this sandbox the capability {name}"));
     }
-    if profile.ids == IdsChoice::Single && plan.ids != Ids::Single
-        || profile.ids == IdsChoice::Range && plan.ids != Ids::Range
-    {
+    if profile.ids != IdsChoice::Auto && profile.ids != plan.ids.into() {
         let what = format!("give this sandbox ids = \"{}\"", profile.ids);
         return Err(
             unsupported(backend, &what).with_hint("leave out `ids`, or use an image on namespace")

@@ -163,7 +163,7 @@ impl Builder<'_> {
 
     /// The key of a step: all that it depends on. The files before it stand for all earlier steps.
     pub(super) fn key(&self, current: &Current, inputs: Value) -> String {
-        let inputs = serde_json::json!([current.draft.files, self.intake.ids.is_single(), inputs]);
+        let inputs = serde_json::json!([current.draft.files, self.intake.ids.owners(), inputs]);
         blake3::hash(inputs.to_string().as_bytes()).to_string()
     }
 

@@ -2,10 +2,13 @@
 
 use std::fs;
 
+use sandboxer_guest::layer::Owners;
 use sandboxer_guest::plan::ids::{IdMap, IdRange, MapWriter, Mapping};
 
 use super::find_program;
 use super::system::{UNUSED_ID, has_id, unprivileged_id};
+use crate::model::Ids;
+use crate::profile::IdsChoice;
 use crate::{Error, ErrorCode, Result};
 
 /// The ids from root's to that of `nobody`, which every image expects.
@@ -26,6 +29,36 @@ pub fn single() -> Result<IdMap> {
     })
 }
 
+/// The same map, for a sandbox whose other users are emulated.
+pub fn emulated() -> Result<IdMap> {
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let cause = match scope.trim() {
+        _ if cfg!(not(target_arch = "x86_64")) => "that is built only for x86-64",
+        "3" => "kernel.yama.ptrace_scope forbids all tracing",
+        _ => return Ok(IdMap { is_emulated: true, ..single()? }),
+    };
+    Err(Error::new(ErrorCode::BackendUnavailable, format!("cannot emulate ids: {cause}"))
+        .with_hint("get a range of ids, as `sandboxer doctor` says"))
+}
+
+/// What a profile's `ids` come to on this host.
+pub fn chosen(choice: IdsChoice) -> Result<IdMap> {
+    match choice {
+        IdsChoice::Auto => range().or_else(|_| emulated()).or_else(|_| single()),
+        IdsChoice::Range => range(),
+        IdsChoice::Emulated => emulated(),
+        IdsChoice::Single => single(),
+    }
+}
+
+pub fn kind_of(ids: &IdMap) -> Ids {
+    match ids.owners() {
+        Owners::Real => Ids::Range,
+        Owners::Remembered => Ids::Emulated,
+        Owners::Dropped => Ids::Single,
+    }
+}
+
 /// The map in which root is that same user, and the others are ids that no person has.
 pub fn range() -> Result<IdMap> {
     if rustix::process::geteuid().is_root() {
@@ -33,7 +66,7 @@ pub fn range() -> Result<IdMap> {
             return Err(no_range("this user namespace has no ids to spare", "run outside it"));
         }
         let ranges = vec![IdRange { first: UNUSED_ID, count: IDS_OF_ROOT }];
-        return Ok(IdMap { users: ranges.clone(), groups: ranges });
+        return Ok(IdMap { users: ranges.clone(), groups: ranges, is_emulated: false });
     }
     let mut ids = single()?;
     ids.users.extend(subordinate("/etc/subuid")?);
@@ -45,7 +78,7 @@ pub fn range() -> Result<IdMap> {
 pub fn mapping(ids: IdMap) -> Result<Mapping> {
     let writer = if unprivileged_id()?.is_some() {
         MapWriter::Root
-    } else if ids.is_single() {
+    } else if ids.has_one_id() {
         MapWriter::Caller
     } else if rustix::thread::no_new_privs() == Ok(true) {
         let cause = "this process has `no_new_privs`, under which `newuidmap` has no privilege";

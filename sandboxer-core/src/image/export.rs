@@ -36,7 +36,25 @@ struct Flattened {
     omits: Vec<String>,
 }
 
+fn incoming(config: &Value, tar: Option<PathBuf>) -> Incoming {
+    let config = config.to_string().into_bytes();
+    Incoming {
+        digest: Digest::of(&config),
+        config,
+        source: Box::new(OneFile(tar.unwrap_or_default())),
+    }
+}
+
 impl Store {
+    /// Adds the files of `stack` as an image with no name, for other ids than its own. The store must be shared.
+    pub async fn add_unnamed(&self, stack: Stack, intake: Intake) -> Result<Digest> {
+        self.with_staging(None, |store, staging| async move {
+            let Flattened { config, tar, .. } = store.flatten(&stack, &staging).await?;
+            store.add(incoming(&config, tar), None, &staging, &intake).await
+        })
+        .await
+    }
+
     /// Adds the files of `stack` as an image.
     pub async fn commit(&self, stack: Stack, commit: Commit, intake: Intake) -> Result<Image> {
         let _shared = self.share().await?;
@@ -49,9 +67,7 @@ impl Store {
             if let Some(user) = commit.user {
                 config["config"]["User"] = user.into();
             }
-            let config = config.to_string().into_bytes();
-            let source = Box::new(OneFile(tar.unwrap_or_default()));
-            let image = Incoming { digest: Digest::of(&config), config, source };
+            let image = incoming(&config, tar);
             let mut image =
                 store.describe(&store.add(image, Some(&commit.name), &staging, &intake).await?)?;
             image.omits.extend(omits);

@@ -43,16 +43,12 @@ pub(crate) struct Intake {
 impl Intake {
     /// For the ids that a profile has by default.
     pub fn new(max_bytes: Option<u64>, listener: Listener) -> Result<Self> {
-        Ok(Self::with_ids(ids::range().or_else(|_| ids::single())?, listener).at_most(max_bytes))
+        Ok(Self::for_choice(IdsChoice::Auto, listener)?.at_most(max_bytes))
     }
 
     /// For the ids that a profile asks for.
     pub fn for_choice(choice: IdsChoice, listener: Listener) -> Result<Self> {
-        match choice {
-            IdsChoice::Single => Ok(Self::with_ids(ids::single()?, listener)),
-            IdsChoice::Range => Ok(Self::with_ids(ids::range()?, listener)),
-            IdsChoice::Auto => Self::new(None, listener),
-        }
+        Ok(Self::with_ids(ids::chosen(choice)?, listener))
     }
 
     pub fn with_ids(ids: IdMap, listener: Listener) -> Self {

@@ -184,6 +184,8 @@ super::words! {
         Single,
         /// Any. The guest is root, and runs each command as the account that it names.
         Range,
+        /// Any, as far as ordinary programs can tell. All are one user of the host.
+        Emulated,
     }
 }
 

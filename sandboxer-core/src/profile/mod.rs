@@ -215,13 +215,26 @@ crate::model::words! {
     /// Which users are to exist in an image.
     #[derive(Default)]
     IdsChoice {
-        /// A range where this host has one, and else a single user.
+        /// A range where this host has one, and else emulated ones.
         #[default]
         Auto,
         /// Any.
         Range,
+        /// Any, remembered by a tracer.
+        Emulated,
         /// Only the workload's own.
         Single,
+    }
+}
+
+impl From<crate::model::Ids> for IdsChoice {
+    fn from(ids: crate::model::Ids) -> Self {
+        use crate::model::Ids;
+        match ids {
+            Ids::Range => Self::Range,
+            Ids::Emulated => Self::Emulated,
+            Ids::Single => Self::Single,
+        }
     }
 }
 

@@ -12,7 +12,6 @@ use crate::changes::{Baseline, Outer, Place, synced_path};
 use crate::connection::Lease;
 use crate::image::Stack;
 use crate::lifecycle::Guest;
-use crate::model::Ids;
 use crate::snapshot::{SnapshotStorage, share_base};
 use crate::state::{Base, Lock, Record, remove_tree};
 use crate::task::blocking;
@@ -139,8 +138,7 @@ impl Sandbox {
         }
         let mut reader = asker.clone();
         reader.plan.workdir = saved.profile.workdir();
-        reader.plan.ids =
-            if Stack::read(&storage.path())?.ids.is_single() { Ids::Single } else { Ids::Range };
+        reader.plan.ids = crate::host::ids::kind_of(&Stack::read(&storage.path())?.ids);
         let Guest { channel, lease } = manager.start_on_snapshot(&reader, storage).await?;
         Ok((Place::workspace(channel, reader.superuser()), Some(lease)))
     }

@@ -5,15 +5,16 @@ use std::io::{self, BufReader, BufWriter};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use rustix::fs::CWD;
+use rustix::fs::{AtFlags, CWD};
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::UnshareFlags;
 
 use super::launch::ids;
 use super::launch::overlay::{Folders, Fsync, STAGE, make_private};
-use crate::error::{Context, Fault};
+use crate::error::{Context, Fault, FaultKind};
 use crate::init::ids_of;
-use crate::layer::{self, Merge, Output, Report, Selection};
+use crate::layer::{self, Merge, Output, Owners, Report, Selection};
+use crate::owner::{self, Owner};
 use crate::plan::layers::{LayerJob, Layers, RootFs, Task};
 use crate::role::{Args, usage};
 use crate::sys;
@@ -40,11 +41,15 @@ fn work(LayerJob { mapping, state_dir, task }: LayerJob) -> Result<Report, Fault
     };
     // A root caller keeps its own id until `assume`, and with it the way through the state directory.
     ids::enter(&mapping, 0)?;
+    let owners = mapping.ids.owners();
     match task {
         Task::Unpack { to, limit } => {
             enter(&to)?;
+            if owners == Owners::Remembered {
+                must_remember()?;
+            }
             let mut tar = BufReader::with_capacity(BUFFER, io::stdin().lock());
-            let report = layer::unpack(&mut tar, "/".as_ref(), !mapping.ids.is_single(), limit)?;
+            let report = layer::unpack(&mut tar, "/".as_ref(), owners, limit)?;
             // The host hashes all of it, also what follows the last entry.
             io::copy(&mut tar, &mut io::sink()).context(|| "cannot read the layer")?;
             Ok(report)
@@ -56,22 +61,27 @@ fn work(LayerJob { mapping, state_dir, task }: LayerJob) -> Result<Report, Fault
         Task::Pack { from, limit, .. } => layer::pack(
             merge(from)?,
             BufWriter::with_capacity(BUFFER, output.ok_or_else(usage)?),
+            owners,
             limit,
         ),
         Task::Select { from, patterns, limit, .. } => {
             let layers = merge(Layers { trees: from, keeps_marks: false, only: None })?.layers;
             let mut tar = BufWriter::with_capacity(BUFFER, output.ok_or_else(usage)?);
-            select(layers, &patterns, Output::new(&mut tar, &mut io::sink(), limit))
+            select(
+                Selection::new(layers, None).with_owners(owners),
+                &patterns,
+                Output::new(&mut tar, &mut io::sink(), limit),
+            )
         }
         Task::Place { to, placement, limit } => {
             enter(&to)?;
             let owner = placement.owner.as_deref().map(ids_of).transpose()?;
             let tar = BufReader::with_capacity(BUFFER, io::stdin().lock());
-            layer::place(tar, "/".as_ref(), &placement, owner, !mapping.ids.is_single(), limit)
+            layer::place(tar, "/".as_ref(), &placement, owner, owners, limit)
         }
         Task::PackStep { from, stubs, limit, .. } => {
             let tar = BufWriter::with_capacity(BUFFER, output.ok_or_else(usage)?);
-            layer::pack(top_without(merge(from)?, &stubs)?, tar, limit)
+            layer::pack(top_without(merge(from)?, &stubs)?, tar, owners, limit)
         }
         Task::Measure(layers) => layer::measure(merge(layers)?),
         Task::Remove(path) => {
@@ -83,8 +93,11 @@ fn work(LayerJob { mapping, state_dir, task }: LayerJob) -> Result<Report, Fault
     }
 }
 
-fn select(layers: Vec<OwnedFd>, patterns: &[String], mut output: Output) -> Result<Report, Fault> {
-    let mut selection = Selection::new(layers, None);
+fn select(
+    mut selection: Selection,
+    patterns: &[String],
+    mut output: Output,
+) -> Result<Report, Fault> {
     for pattern in patterns {
         for source in selection.find(pattern)? {
             selection.write(&source, &mut output)?;
@@ -125,6 +138,26 @@ fn enter(root: &RootFs) -> Result<(), Fault> {
     folders.mount(Fsync::Ignored)?;
     let entered = rustix::process::chroot(STAGE).and_then(|()| rustix::process::chdir("/"));
     entered.context(|| "cannot enter the layer")
+}
+
+/// Fails unless the root can hold the owners of both a file and a link.
+fn must_remember() -> Result<(), Fault> {
+    let link = format!("/{}", tree::temporary_name().context(|| "cannot make a name")?.display());
+    let owner = Owner { uid: 1, gid: 1 };
+    rustix::fs::symlink("probe", &link).context(|| "cannot write in the layer")?;
+    let written = owner.write(link.as_ref(), AtFlags::SYMLINK_NOFOLLOW);
+    // Under `strictatime`, this writes over it.
+    let _ = fs::read_link(&link);
+    let is_kept = rustix::fs::lstat(&link).is_ok_and(|stat| Owner::in_time(&stat) == Some(owner));
+    fs::remove_file(&link).context(|| "cannot write in the layer")?;
+    let has_attributes =
+        rustix::fs::getxattr("/", owner::ATTRIBUTE, &mut [0; 32]) != Err(rustix::io::Errno::NOTSUP);
+    if written.is_ok() && is_kept && has_attributes {
+        return Ok(());
+    }
+    let message = "the state directory's filesystem cannot remember owners, which ids = \"emulated\" needs; \
+        set SANDBOXER_STATE_DIR to a folder on ext4, XFS or Btrfs, or set ids = \"single\"";
+    Err(Fault::new(FaultKind::Unsupported, message))
 }
 
 /// Some filesystems can be mounted as an upper layer, and then take no mark of the overlay's.

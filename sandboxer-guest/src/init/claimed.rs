@@ -69,7 +69,7 @@ impl Claimed {
     /// A request acts as the account that it names, or else as its member's.
     pub fn actor(&self, user: Option<&str>, member: Option<Rc<Member>>) -> Result<Actor, Fault> {
         let account = match (user, &member) {
-            (None, Some(member)) => member.account.clone(),
+            (None, Some(member)) if member.account.is_some() => member.account.clone(),
             _ => self.account(user)?,
         };
         Ok(Actor { account, member })

@@ -137,5 +137,14 @@ fn confine(options: &Options, watchdog: Pid, is_root_inside: bool) -> io::Result
     }
     let threads = [rustix::process::getpid(), watchdog].map(|id| id.as_raw_pid() as u32);
     sys::install_seccomp(&seccomp::filter(&threads, options.no_set_id, options.system))?;
-    if is_root_inside { root::drop_capabilities() } else { Ok(()) }
+    if is_root_inside {
+        root::drop_capabilities()?;
+    }
+    // Last, since from here on a change of capabilities is only emulated. So is what a set-id program gets.
+    #[cfg(target_arch = "x86_64")]
+    if options.emulate_ids {
+        rustix::thread::set_no_new_privs(true)?;
+        sys::install_seccomp(&crate::tracer::first_filter())?;
+    }
+    Ok(())
 }

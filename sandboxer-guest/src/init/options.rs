@@ -39,6 +39,8 @@ pub struct Options {
     pub confine: bool,
     /// The workload has a system of its own: allow `chroot`, 32-bit programs, and `sendfile` to a pipe.
     pub system: bool,
+    /// Hand the calls on ids and owners to the tracer that has started it.
+    pub emulate_ids: bool,
     /// Have the filter also refuse set-user-id and set-group-id modes.
     pub no_set_id: bool,
     /// Also keep the workload from the abstract Unix sockets of processes outside.
@@ -73,6 +75,7 @@ impl Options {
                 Long("report") => options.report = true,
                 Long("confine") => options.confine = true,
                 Long("system") => options.system = true,
+                Long("emulate-ids") => options.emulate_ids = true,
                 Long("no-set-id") => options.no_set_id = true,
                 Long("scope-sockets") => options.scope_sockets = true,
                 _ => return Err(usage()),

@@ -207,7 +207,10 @@ impl Guest {
         // The host has a lock too, but lets go of that if it is cancelled.
         let _turn = claimed.granting.lock().await;
         let mut account = claimed.members.known(&name).and_then(|member| member.account.clone());
-        if let (None, Some(accounts)) = (&account, &claimed.accounts) {
+        // An emulated account would be no wall between members.
+        if let (None, Some(accounts), false) =
+            (&account, &claimed.accounts, super::accounts::are_emulated())
+        {
             let _pass = claimed.commands.gate.read().await;
             let shared = SharedWorkspace {
                 group: accounts.share()?,

@@ -7,6 +7,8 @@ use std::os::unix::ffi::OsStringExt;
 use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fsetxattr};
 use rustix::io::{Errno, Result};
 
+use crate::owner::ATTRIBUTE;
+
 /// In front of an attribute's name, in a tar's pax header.
 pub const PAX_PREFIX: &str = "SCHILY.xattr.";
 const OPAQUE: &str = "user.overlay.opaque";
@@ -17,22 +19,33 @@ const MAX_SIZE: usize = 64 << 10;
 pub type Attributes = Vec<(OsString, Vec<u8>)>;
 
 /// Whether a layer may have this attribute. An overlay would obey those of its own, and the rest
-/// belong to the host's security modules or to its real root.
+/// belong to the host's security modules or to its real root. A tar has the owner in its header.
 pub fn is_kept(name: &[u8]) -> bool {
-    name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")
+    name.starts_with(b"user.")
+        && !name.starts_with(b"user.overlay.")
+        && name != ATTRIBUTE.as_bytes()
         || name.starts_with(b"system.posix_acl_")
         || name == b"security.capability"
 }
 
 /// The attributes that are kept.
 pub fn read(file: impl AsFd) -> Result<Attributes> {
+    read_those(file, is_kept)
+}
+
+/// The same, with any owner that is remembered.
+pub fn read_with_owner(file: impl AsFd) -> Result<Attributes> {
+    read_those(file, |name| is_kept(name) || name == ATTRIBUTE.as_bytes())
+}
+
+fn read_those(file: impl AsFd, is_wanted: fn(&[u8]) -> bool) -> Result<Attributes> {
     // Most files have none, and so need no large buffer.
     if matches!(flistxattr(&file, &mut [0; 1]), Ok(0) | Err(Errno::NOTSUP)) {
         return Ok(Vec::new());
     }
     let mut buffer = vec![0; MAX_SIZE];
     let length = flistxattr(&file, &mut buffer[..])?;
-    let names = buffer[..length].split(|byte| *byte == 0).filter(|name| is_kept(name));
+    let names = buffer[..length].split(|byte| *byte == 0).filter(|name| is_wanted(name));
     let names: Vec<_> = names.map(|name| OsString::from_vec(name.into())).collect();
     let mut attributes = Vec::new();
     for name in names {

@@ -108,7 +108,7 @@ impl Visitor for Copier {
                     File::from(rustix::fs::openat(self.folder(), node.name, flags, Mode::RUSR)?);
                 copy_contents(original, &copy, node.stat.st_size as u64)?;
                 self.set_metadata(node)?;
-                Ok(attributes::write(&copy, &attributes::read(original)?)?)
+                Ok(attributes::write(&copy, &attributes::read_with_owner(original)?)?)
             }
             Found::Link(target) => {
                 rustix::fs::symlinkat(target, self.folder(), node.name)?;
@@ -132,7 +132,7 @@ impl Visitor for Copier {
     fn leave(&mut self, node: &Node) -> io::Result<()> {
         if let (Some(copy), Found::Folder { parts, .. }) = (self.open.pop(), &node.found) {
             self.set_metadata(node)?;
-            attributes::write(copy, &attributes::read(&parts[0])?)?;
+            attributes::write(copy, &attributes::read_with_owner(&parts[0])?)?;
         }
         Ok(())
     }

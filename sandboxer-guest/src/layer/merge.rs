@@ -13,8 +13,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-use super::{Amount, Report, attributes, unpack};
+use super::{Amount, Owners, Report, attributes, unpack};
 use crate::error::{Context, Fault, FaultKind};
+use crate::owner::{self, Owner};
 use crate::tree::{self, MAX_DEPTH};
 
 /// Layers to read as one.
@@ -39,6 +40,21 @@ pub(super) enum Found {
     Link(PathBuf),
     /// A pipe, a socket or a device.
     Special,
+}
+
+impl Found {
+    pub fn owner(&self, stat: &Stat, owners: Owners) -> Owner {
+        let file = match self {
+            _ if owners != Owners::Remembered => {
+                return Owner { uid: stat.st_uid, gid: stat.st_gid };
+            }
+            Self::Folder { parts, .. } => parts[0].as_fd(),
+            Self::File(file) => file.as_fd(),
+            _ => return Owner::in_time(stat).unwrap_or_default(),
+        };
+        Owner::read(stat, |to| rustix::fs::fgetxattr(file, owner::ATTRIBUTE, to))
+            .unwrap_or_default()
+    }
 }
 
 /// One entry of the merged layers.

@@ -36,6 +36,18 @@ pub const OPAQUE: &str = ".wh..wh..opq";
 /// How many omissions are named.
 const MAX_OMITTED: usize = 20;
 
+/// What becomes of the owners that a layer gives its files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum Owners {
+    /// All files are this process's.
+    #[default]
+    Dropped,
+    /// They are the files' own.
+    Real,
+    /// All files are this process's, and [remember](crate::owner) theirs.
+    Remembered,
+}
+
 /// An amount of files.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]

@@ -12,13 +12,14 @@ use tar::{EntryType, Header};
 
 use super::attributes::{self, PAX_PREFIX};
 use super::merge::{Found, Merge, Node, Visitor};
-use super::{Amount, OPAQUE, Report, WHITEOUT};
+use super::{Amount, OPAQUE, Owners, Report, WHITEOUT};
 use crate::error::{Context, Fault};
 
 /// Writes the merged layers to `to`. A tar has no holes, so those count against `limit`.
-pub fn pack(layers: Merge, to: impl Write, limit: Amount) -> Result<Report, Fault> {
+pub fn pack(layers: Merge, to: impl Write, owners: Owners, limit: Amount) -> Result<Report, Fault> {
     let tar = tar::Builder::new(to);
-    let mut packer = Packer { tar, first_names: HashMap::new(), limit, report: Report::default() };
+    let mut packer =
+        Packer { tar, first_names: HashMap::new(), owners, limit, report: Report::default() };
     layers.walk(&mut packer)?;
     packer.tar.into_inner().and_then(|mut to| to.flush()).context(|| "cannot write the layer")?;
     Ok(packer.report)
@@ -28,6 +29,7 @@ struct Packer<W: Write> {
     tar: tar::Builder<W>,
     /// Of the files that have several.
     first_names: HashMap<(u64, u64), PathBuf>,
+    owners: Owners,
     limit: Amount,
     report: Report,
 }
@@ -73,12 +75,12 @@ impl<W: Write> Visitor for Packer<W> {
             return Ok(());
         }
         if let Some(first) = node.inode().and_then(|inode| self.first_names.get(&inode)).cloned() {
-            return self.add_link(header(node, EntryType::Link), path, &first);
+            return self.add_link(header(node, self.owners, EntryType::Link), path, &first);
         }
         self.first_names.extend(node.inode().map(|inode| (inode, path.into())));
         let size = if let Found::File(_) = node.found { node.stat.st_size as u64 } else { 0 };
         self.report.count(size, self.limit).map_err(io::Error::other)?;
-        let mut plain = header(node, EntryType::Regular);
+        let mut plain = header(node, self.owners, EntryType::Regular);
         match &node.found {
             Found::Whiteout => {
                 let name = [WHITEOUT, node.name.as_bytes()].concat();
@@ -90,7 +92,11 @@ impl<W: Write> Visitor for Packer<W> {
             }
             Found::Folder { parts, is_opaque } => {
                 self.extend(node, &parts[0])?;
-                self.tar.append_data(&mut header(node, EntryType::Directory), path, io::empty())?;
+                self.tar.append_data(
+                    &mut header(node, self.owners, EntryType::Directory),
+                    path,
+                    io::empty(),
+                )?;
                 if *is_opaque {
                     self.tar.append_data(&mut plain, path.join(OPAQUE), io::empty())?;
                 }
@@ -101,20 +107,25 @@ impl<W: Write> Visitor for Packer<W> {
                 plain.set_size(size);
                 self.tar.append_data(&mut plain, path, file.take(size))
             }
-            Found::Link(target) => self.add_link(header(node, EntryType::Symlink), path, target),
-            Found::Special => {
-                self.tar.append_data(&mut header(node, EntryType::Fifo), path, io::empty())
+            Found::Link(target) => {
+                self.add_link(header(node, self.owners, EntryType::Symlink), path, target)
             }
+            Found::Special => self.tar.append_data(
+                &mut header(node, self.owners, EntryType::Fifo),
+                path,
+                io::empty(),
+            ),
         }
     }
 }
 
-fn header(Node { stat, .. }: &Node, kind: EntryType) -> Header {
+fn header(Node { stat, found, .. }: &Node, owners: Owners, kind: EntryType) -> Header {
+    let owner = found.owner(stat, owners);
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_mode(stat.st_mode & 0o7777);
-    header.set_uid(stat.st_uid.into());
-    header.set_gid(stat.st_gid.into());
+    header.set_uid(owner.uid.into());
+    header.set_gid(owner.gid.into());
     header.set_mtime(stat.st_mtime.max(0) as u64);
     header.set_size(0);
     header

@@ -16,8 +16,9 @@ use tar::{EntryType, Header};
 
 use super::attributes::{self, PAX_PREFIX};
 use super::merge::{Found, look_up, read_link};
-use super::{Amount, Report, unpack};
+use super::{Amount, Owners, Report, unpack};
 use crate::error::{Context, Fault, FaultKind};
+use crate::owner::Owner;
 use crate::sys;
 use crate::tree::{self, MAX_DEPTH};
 
@@ -54,6 +55,7 @@ pub struct Selection<'a> {
     layers: Vec<OwnedFd>,
     /// Without one, all is there, with its owners and its attributes.
     filter: Option<&'a mut dyn Filter>,
+    owners: Owners,
 }
 
 /// A path that a pattern has named.
@@ -77,7 +79,12 @@ impl<'a> Selection<'a> {
     /// `layers` are bottom first.
     pub fn new(mut layers: Vec<OwnedFd>, filter: Option<&'a mut dyn Filter>) -> Self {
         layers.reverse();
-        Self { layers, filter }
+        Self { layers, filter, owners: Owners::Real }
+    }
+
+    /// Says how the layers hold their owners.
+    pub fn with_owners(self, owners: Owners) -> Self {
+        Self { owners, ..self }
     }
 
     /// What `pattern` names. It is an error if one with no wildcard names nothing.
@@ -191,8 +198,10 @@ impl<'a> Selection<'a> {
         let action = || format!("cannot copy {path:?}");
         let mut header = Header::new_gnu();
         header.set_mode(stat.st_mode & 0o7777);
-        header.set_uid(if self.filter.is_none() { stat.st_uid.into() } else { 0 });
-        header.set_gid(if self.filter.is_none() { stat.st_gid.into() } else { 0 });
+        let owner =
+            if self.filter.is_none() { found.owner(stat, self.owners) } else { Owner::ROOT };
+        header.set_uid(owner.uid.into());
+        header.set_gid(owner.gid.into());
         header.set_size(0);
         header.set_entry_type(EntryType::Directory);
         let size = if let Found::File(_) = found { stat.st_size as u64 } else { 0 };

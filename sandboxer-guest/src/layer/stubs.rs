@@ -48,8 +48,9 @@ fn remove(
     let folder = tree::open_folder(upper, name)?;
     let (parts, is_changed) = match below {
         Some((old, Found::Folder { parts, .. })) => {
-            let is_same =
-                (old.st_mode, old.st_uid, old.st_gid) == (stat.st_mode, stat.st_uid, stat.st_gid);
+            let is_same = (old.st_mode, old.st_uid, old.st_gid)
+                == (stat.st_mode, stat.st_uid, stat.st_gid)
+                && attributes::read_with_owner(&parts[0])? == attributes::read_with_owner(&folder)?;
             (parts, !is_same || attributes::is_opaque(&folder))
         }
         _ => (Vec::new(), false),

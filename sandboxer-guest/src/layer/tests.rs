@@ -30,7 +30,7 @@ fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
 
 fn apply(root: &Path, entries: &[(EntryType, &str, &str)]) -> Result<Report, Fault> {
     fs::create_dir_all(root).unwrap();
-    unpack(&tar(entries)[..], root, false, LIMIT)
+    unpack(&tar(entries)[..], root, Owners::Dropped, LIMIT)
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_device_is_left_out_and_named() {
 fn a_layer_that_is_cut_or_too_large_is_refused() {
     let root = tempfile::tempdir().unwrap();
     let whole = tar(&[(Regular, "file", &"x".repeat(2000))]);
-    let refusal = |tar: &[u8], limit| unpack(tar, root.path(), false, limit).unwrap_err();
+    let refusal = |tar: &[u8], limit| unpack(tar, root.path(), Owners::Dropped, limit).unwrap_err();
     assert_eq!(refusal(&whole[..1500], LIMIT).message, "it is cut short in \"file\"");
     assert_eq!(refusal(&whole, Amount { bytes: 1999, ..LIMIT }).kind, FaultKind::TooLarge);
     let long = tar(&[(GNULongName, "././@LongLink", &"x".repeat(2 << 20)), (Regular, "x", "")]);
@@ -106,7 +106,10 @@ fn an_attribute_cannot_pass_for_an_entrys_path() {
     forged.append_pax_extensions([("SCHILY.xattr.user.x", &b"\n15 path=passwd\n"[..])]).unwrap();
     let forged = [forged.get_ref().clone(), tar(&[(Regular, "file", "")])].concat();
     assert!(
-        unpack(&forged[..], root.path(), false, LIMIT).unwrap_err().message.contains("two ways")
+        unpack(&forged[..], root.path(), Owners::Dropped, LIMIT)
+            .unwrap_err()
+            .message
+            .contains("two ways")
     );
     assert_eq!(root.path().read_dir().unwrap().count(), 0);
 }

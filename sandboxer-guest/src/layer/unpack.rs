@@ -20,8 +20,9 @@ use rustix::io::Errno;
 use tar::EntryType;
 
 use super::attributes::{self, Attributes, PAX_PREFIX};
-use super::{Amount, OPAQUE, Report, WHITEOUT};
+use super::{Amount, OPAQUE, Owners, Report, WHITEOUT};
 use crate::error::{Context, Fault, FaultKind};
+use crate::owner::Owner;
 use crate::tree::{self, Force};
 
 /// The headers of one entry, with its long names and attributes, are read into memory.
@@ -32,14 +33,9 @@ const MAX_REMEMBERED: usize = 1 << 30;
 pub(super) const MAX_LINKS: usize = 40;
 const CHUNK: u64 = 256 << 10;
 
-/// Applies a layer to `root`. Unless `keeps_owners`, all that it makes is this process's.
-pub fn unpack(
-    tar: impl Read,
-    root: &Path,
-    keeps_owners: bool,
-    limit: Amount,
-) -> Result<Report, Fault> {
-    let mut unpacker = Unpacker { root: root.into(), keeps_owners, limit, ..Unpacker::default() };
+/// Applies a layer to `root`.
+pub fn unpack(tar: impl Read, root: &Path, owners: Owners, limit: Amount) -> Result<Report, Fault> {
+    let mut unpacker = Unpacker { root: root.into(), owners, limit, ..Unpacker::default() };
     for_each_entry(tar, |entry| {
         unpacker.report.count(entry.size(), limit)?;
         unpacker.add(entry)
@@ -150,7 +146,7 @@ fn parse_time(text: &str) -> Option<Timespec> {
 #[derive(Default)]
 struct Unpacker {
     root: PathBuf,
-    keeps_owners: bool,
+    owners: Owners,
     limit: Amount,
     /// What this layer has made, and the folders above that. A whiteout spares them.
     written: HashSet<PathBuf>,
@@ -216,8 +212,9 @@ impl Unpacker {
             }
             EntryType::Symlink => {
                 self.replacing(path, || symlink(OsStr::from_bytes(&target), &full))?;
-                self.set_owner(path, &metadata)?;
+                // First, since an owner may be remembered in its times.
                 set_time(&full, metadata.modified)?;
+                self.set_owner(path, &metadata)?;
             }
             EntryType::Link => {
                 let first = top.join(clean(&target));
@@ -239,9 +236,9 @@ impl Unpacker {
                 let make =
                     || Ok(rustix::fs::mknodat(CWD, &full, FileType::Fifo, Mode::empty(), 0)?);
                 self.replacing(path, make)?;
+                set_time(&full, metadata.modified)?;
                 self.set_owner(path, &metadata)?;
                 rustix::fs::chmod(&full, metadata.mode)?;
-                set_time(&full, metadata.modified)?;
             }
             // A user namespace can make no device. Those in `/dev` would be mounted over.
             _ => {
@@ -261,7 +258,7 @@ impl Unpacker {
         let full = self.root.join(path);
         if full.symlink_metadata().is_ok_and(|found| found.is_dir()) {
             let folder = tree::open_folder(CWD, &full)?;
-            for (name, _) in attributes::read(&folder)? {
+            for (name, _) in attributes::read_with_owner(&folder)? {
                 rustix::fs::fremovexattr(&folder, name)?;
             }
         } else {
@@ -280,12 +277,17 @@ impl Unpacker {
         path: &Path,
         Metadata { owner: (uid, gid), .. }: &Metadata,
     ) -> io::Result<()> {
-        if !self.keeps_owners {
-            return Ok(());
-        }
         // The largest number would mean "unchanged".
-        let id = |id: u64| Some(id.min(u64::from(u32::MAX - 1)) as u32);
-        match lchown(self.root.join(path), id(*uid), id(*gid)) {
+        let id = |id: u64| id.min(u64::from(u32::MAX - 1)) as u32;
+        let (full, owner) = (self.root.join(path), Owner { uid: id(*uid), gid: id(*gid) });
+        let changed = match self.owners {
+            Owners::Real => lchown(full, Some(owner.uid), Some(owner.gid)),
+            Owners::Remembered if owner != Owner::ROOT => {
+                owner.write(&full, AtFlags::SYMLINK_NOFOLLOW).map_err(Into::into)
+            }
+            _ => Ok(()),
+        };
+        match changed {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
                 let message =
                     format!("{path:?} belongs to {uid}:{gid}, which is past the range of ids");

@@ -5,6 +5,8 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
+use crate::layer::Owners;
+
 /// The host's ids for the ids inside, which count from 0.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdMap {
@@ -12,6 +14,9 @@ pub struct IdMap {
     pub users: Vec<IdRange>,
     /// The same for group ids.
     pub groups: Vec<IdRange>,
+    /// Whether those are only root's, and all other ids are emulated.
+    #[serde(default)]
+    pub is_emulated: bool,
 }
 
 /// Consecutive ids of the host.
@@ -45,7 +50,7 @@ impl IdMap {
     /// Only root exists inside, and is this user and this group of the host.
     pub fn single(uid: u32, gid: u32) -> Self {
         let only = |first| vec![IdRange { first, count: 1 }];
-        Self { users: only(uid), groups: only(gid) }
+        Self { users: only(uid), groups: only(gid), is_emulated: false }
     }
 
     /// How many user ids and group ids exist inside.
@@ -54,9 +59,18 @@ impl IdMap {
         (count(&self.users), count(&self.groups))
     }
 
-    /// Whether there is no user but one.
-    pub fn is_single(&self) -> bool {
+    /// Whether it takes only one user of the host.
+    pub fn has_one_id(&self) -> bool {
         self.counts().0 == 1
+    }
+
+    /// What becomes of the owners of files.
+    pub fn owners(&self) -> Owners {
+        match (self.is_emulated, self.has_one_id()) {
+            (true, _) => Owners::Remembered,
+            (false, true) => Owners::Dropped,
+            (false, false) => Owners::Real,
+        }
     }
 
     /// The text of `uid_map` and of `gid_map`, for ids that count from `first` inside.

@@ -308,3 +308,15 @@ pub fn pid_scope() -> io::Result<(String, u64)> {
     };
     Ok((boot_id.clone(), std::fs::metadata("/proc/self/ns/pid")?.ino()))
 }
+
+/// [`ROOT_CAPABILITIES`], as a set.
+pub(crate) fn root_capabilities() -> rustix::thread::CapabilitySet {
+    static SET: std::sync::LazyLock<rustix::thread::CapabilitySet> =
+        std::sync::LazyLock::new(|| {
+            ROOT_CAPABILITIES
+                .into_iter()
+                .filter_map(rustix::thread::CapabilitySet::from_name)
+                .collect()
+        });
+    *SET
+}

@@ -5,6 +5,8 @@ mod mount;
 mod packet;
 mod pattern;
 mod process;
+#[cfg(target_arch = "x86_64")]
+pub mod ptrace;
 mod resolver;
 mod signal;
 mod socket;
@@ -19,7 +21,9 @@ pub use interface::{live_interfaces, set_interface};
 pub use mount::{MountAttributes, set_mount_attributes};
 pub use packet::{receive_packets, send_packet};
 pub use pattern::matches_pattern;
-pub use process::{command, exit_now, fork, install_seccomp, owner_of, unshare};
+#[cfg(target_arch = "x86_64")]
+pub use process::ASK_TRACER;
+pub use process::{ask_tracer, command, exit_now, fork, install_seccomp, owner_of, unshare};
 pub use resolver::resolve_without_modules;
 pub use signal::{
     block_all_signals, ignore_broken_pipes, ignore_unblockable_signal, reset_signals, signal_fd,

@@ -60,3 +60,13 @@ pub fn install_seccomp(filter: &[libc::sock_filter]) -> io::Result<()> {
     // SAFETY: `program` points at `length` instructions, which the kernel copies and never writes.
     check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) }).map(drop)
 }
+
+/// An option of `prctl` that the kernel does not have. The tracer of emulated ids answers it.
+pub const ASK_TRACER: libc::c_int = 0x5342_5854;
+
+/// Whether that tracer is about to let the thread go on. `None` if there is no tracer.
+pub fn ask_tracer(thread: Pid) -> Option<bool> {
+    // SAFETY: nobody takes the argument for a pointer.
+    let answer = unsafe { libc::prctl(ASK_TRACER, thread.as_raw_pid() as libc::c_ulong, 0, 0, 0) };
+    check(answer).ok().map(|answer| answer != 0)
+}

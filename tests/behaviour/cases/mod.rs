@@ -11,6 +11,7 @@ mod collecting;
 mod compose;
 mod containers;
 mod credentials;
+mod emulated;
 mod endings;
 mod engines;
 mod exec;
@@ -78,6 +79,7 @@ pub fn on_every_backend() -> Vec<Case> {
         caps::cases,
         changes::cases,
         credentials::cases,
+        emulated::cases,
         endings::cases,
         exposure::cases,
         sharing_state::cases,

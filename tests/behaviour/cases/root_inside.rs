@@ -20,7 +20,7 @@ const INSTALL: &str = r#"
     DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@" >/dev/null"#;
 
 /// A static i386 program that makes one system call, and exits with its `errno`.
-fn i386_program(call: u32, first: u32) -> Vec<u8> {
+pub fn i386_program(call: u32, first: u32) -> Vec<u8> {
     const BASE: u32 = 0x0804_8000;
     // mov eax, call; mov ebx, first; mov ecx, 1; xor edx, edx; int 0x80;
     // xor ebx, ebx; test eax, eax; jns +2; sub ebx, eax; mov eax, 1; int 0x80
@@ -44,7 +44,7 @@ async fn chroot_sendfile_and_32_bit_programs_work(t: &Fixture) -> Result<()> {
     let script =
         "import os; os.sendfile(1, os.open('/etc/hostname', 0), None, 7); os.chroot('/usr')";
     assert_eq!(sandbox.exec(["python3", "-c", script]).await?.check()?.stdout_text(), "sandbox");
-    if !cfg!(target_arch = "x86_64") {
+    if !cfg!(target_arch = "x86_64") || t.target.is_emulated() {
         return Ok(());
     }
     let (getpid, unshare, socket, socketcall) = (20, 310, 359, 102);

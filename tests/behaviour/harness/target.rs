@@ -31,6 +31,8 @@ pub enum Trait {
     Registry,
     /// The suite runs as an ordinary user, whose ids inside are a range from /etc/subuid.
     Rootless,
+    /// It is `namespace` with an image, and this user can have a range of ids.
+    RangeOfIds,
 }
 
 impl From<Capability> for Trait {
@@ -74,6 +76,11 @@ impl Target {
             .find(|target| target.backend == HOST_BACKENDS[0] && !target.has_layers)
     }
 
+    /// Whether the rig's user has no range of ids.
+    pub fn is_emulated(&self) -> bool {
+        std::env::var_os("SANDBOXER_TEST_EMULATED").is_some()
+    }
+
     pub fn has(&self, need: impl Into<Trait>) -> bool {
         match need.into() {
             Trait::Can(capability) => self.capabilities.contains(&capability),
@@ -91,8 +98,9 @@ impl Target {
             }
             Trait::Rootless => {
                 !rustix::process::geteuid().is_root()
-                    && (self.has_layers || self.backend == "podman")
+                    && (self.has(Trait::RangeOfIds) || self.backend == "podman")
             }
+            Trait::RangeOfIds => self.has_layers && !self.is_emulated(),
             Trait::LiveSnapshots => !self.has(Capability::ColdSnapshots),
         }
     }

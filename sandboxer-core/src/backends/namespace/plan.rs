@@ -5,10 +5,10 @@ use serde::Deserialize;
 
 use super::NAME;
 use crate::Result;
+use crate::backend::Plan;
 use crate::backend::kit::process::isolated;
-use crate::backend::{Ids, Plan};
 use crate::host::ids;
-use crate::profile::{IdsChoice, Profile};
+use crate::profile::Profile;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,11 +20,7 @@ pub fn plan(profile: &Profile) -> Result<Plan> {
 }
 
 pub fn on_image(profile: &Profile) -> Result<Plan> {
-    let ids = match profile.ids {
-        IdsChoice::Auto => ids::range().map_or(Ids::Single, |_| Ids::Range),
-        IdsChoice::Range => ids::range().map(|_| Ids::Range)?,
-        IdsChoice::Single => Ids::Single,
-    };
+    let ids = ids::kind_of(&ids::chosen(profile.ids)?);
     let capabilities = ROOT_CAPABILITIES.map(Into::into).into();
     Ok(Plan { ids, capabilities, setuid: true, ..plan(profile)? })
 }

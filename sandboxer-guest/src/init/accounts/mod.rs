@@ -73,10 +73,15 @@ pub fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX && !text.starts_with('+'))
 }
 
+/// Whether a tracer emulates all ids but root's.
+pub fn are_emulated() -> bool {
+    crate::sys::ask_tracer(rustix::process::Pid::INIT).is_some()
+}
+
 /// Fails if this user namespace lacks an id. The kernel would only call it an invalid argument.
 fn must_exist(id: u32, map: &str, what: &str, ranges: &str) -> Result<(), Fault> {
     // Every range has these, and so most commands are spared the look.
-    if id < MIN_RANGE {
+    if id < MIN_RANGE || id <= crate::owner::MAX_ID && are_emulated() {
         return Ok(());
     }
     let Ok(map) = std::fs::read_to_string(format!("/proc/self/{map}")) else { return Ok(()) };

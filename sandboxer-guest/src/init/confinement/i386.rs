@@ -2,7 +2,7 @@
 
 use libc::c_long;
 
-use super::bpf::{Filter, Test};
+use crate::bpf::{Filter, Test};
 
 pub const AUDIT_ARCH: u32 = 0x4000_0003;
 const SOCKETCALL: c_long = 102;

@@ -1,6 +1,5 @@
 //! The seccomp filter, and the report of what confinement really holds.
 
-mod bpf;
 #[cfg(target_arch = "x86_64")]
 mod i386;
 pub mod probe;

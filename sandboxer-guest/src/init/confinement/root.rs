@@ -6,24 +6,20 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
-use crate::plan::launch::ROOT_CAPABILITIES;
-
-fn of_the_workload() -> CapabilitySet {
-    ROOT_CAPABILITIES.into_iter().filter_map(CapabilitySet::from_name).collect()
-}
+use crate::plan::launch::root_capabilities;
 
 /// Enters the workload's user namespace, which takes a process with one thread. The guest then has every
 /// capability there, and what it starts gets no more than the workload's.
 pub fn enter(namespace: OwnedFd) -> io::Result<()> {
     rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::User))?;
-    Ok(limit_bounding_set(of_the_workload())?)
+    Ok(limit_bounding_set(root_capabilities())?)
 }
 
 /// Gives up the capabilities that the guest needed only in order to confine itself.
 pub fn drop_capabilities() -> io::Result<()> {
     // With this one more it sees what a set-id program writes. And the kernel lets no process change the
     // priority of one that has a capability which it lacks.
-    let of_root = of_the_workload() | CapabilitySet::SYS_PTRACE;
+    let of_root = root_capabilities() | CapabilitySet::SYS_PTRACE;
     let kept = if rustix::process::geteuid().is_root() { of_root } else { CapabilitySet::empty() };
     let sets =
         CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
@@ -45,5 +41,8 @@ pub fn limit_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
 
 #[test]
 fn each_capability_of_root_is_one_that_the_kernel_has() {
-    assert_eq!(of_the_workload().bits().count_ones() as usize, ROOT_CAPABILITIES.len());
+    assert_eq!(
+        root_capabilities().bits().count_ones() as usize,
+        crate::plan::launch::ROOT_CAPABILITIES.len()
+    );
 }

@@ -6,19 +6,8 @@
 
 use libc::{c_int, c_long, sock_filter};
 
-use super::bpf::{self, Filter, Test};
+use crate::bpf::{self, AUDIT_ARCH, FCHMODAT2, Filter, NEWEST_CALL, Test};
 
-#[cfg(target_arch = "x86_64")]
-const AUDIT_ARCH: u32 = 0xc000_003e;
-#[cfg(target_arch = "aarch64")]
-const AUDIT_ARCH: u32 = 0xc000_00b7;
-#[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]
-compile_error!("the seccomp filter knows only x86-64 and little-endian AArch64");
-
-/// `mseal`, of Linux 6.10. The numbers of the x32 ABI are all above it too.
-const NEWEST_CALL: u32 = 462;
-/// From 424 on, the numbers are the same on every architecture.
-const FCHMODAT2: c_long = 452;
 /// The libc crate lacks it for musl on AArch64.
 const KEXEC_FILE_LOAD: c_long = if cfg!(target_arch = "x86_64") { 320 } else { 294 };
 const SENDFILE: c_long = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
@@ -119,7 +108,7 @@ pub fn filter(threads: &[u32], no_set_id: bool, system: bool) -> Vec<sock_filter
         refuse_set_id(&mut native);
     }
     let compat = (system && !no_set_id).then(|| for_32_bits(threads)).flatten();
-    bpf::program([native].into_iter().chain(compat).collect())
+    bpf::program([native].into_iter().chain(compat).collect(), libc::SECCOMP_RET_KILL_PROCESS)
 }
 
 #[cfg(target_arch = "x86_64")]

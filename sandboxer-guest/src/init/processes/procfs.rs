@@ -10,6 +10,8 @@ use std::{fs, io};
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
+use crate::sys;
+
 pub fn visit_all(member: impl FnMut(&Process)) {
     visit(|_| true, member)
 }
@@ -129,8 +131,9 @@ impl Process {
     /// the kernel shows it those only as the process's own user.
     fn inspect<T>(&self, file: &str, read: fn(&Path) -> io::Result<T>) -> io::Result<T> {
         let folder = Path::new("/proc").join(self.pid.as_raw_pid().to_string());
-        if !rustix::process::geteuid().is_root() {
-            return read(&folder.join(file));
+        let found = read(&folder.join(file));
+        if found.is_ok() || !rustix::process::geteuid().is_root() {
+            return found;
         }
         let owner = fs::metadata(&folder)?;
         let own_group = rustix::process::getegid();
@@ -146,7 +149,13 @@ impl Process {
     fn thread_states(&self) -> impl Iterator<Item = char> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid.as_raw_pid()));
         let threads = threads.into_iter().flatten().flatten();
-        threads.filter_map(|thread| fields(&thread.path().join("stat"))?.chars().next())
+        threads.filter_map(|thread| {
+            let state = fields(&thread.path().join("stat"))?.chars().next()?;
+            // Under emulated ids, a thread has this state in each call that is traced, and when it is stopped.
+            let is_in_a_call = state == 't'
+                && sys::ask_tracer(parse_pid(thread.file_name().to_str()?)?) == Some(true);
+            Some(if is_in_a_call { 'R' } else { state })
+        })
     }
 }
 

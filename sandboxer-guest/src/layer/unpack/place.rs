@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Metadata, Unpacker, clean, damaged};
 use crate::error::{Context, Fault, FaultKind};
 use crate::layer::select::{FILES, TREES};
-use crate::layer::{Amount, Report};
+use crate::layer::{Amount, Owners, Report};
 
 /// Where sources go, and as what.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -33,10 +33,10 @@ pub fn place(
     root: &Path,
     placement: &Placement,
     owner: Option<(u32, u32)>,
-    keeps_owners: bool,
+    owners: Owners,
     limit: Amount,
 ) -> Result<Report, Fault> {
-    let unpacker = Unpacker { root: root.into(), keeps_owners, limit, ..Unpacker::default() };
+    let unpacker = Unpacker { root: root.into(), owners, limit, ..Unpacker::default() };
     let action = || format!("cannot copy to {:?}", placement.to);
     let to = unpacker.resolve(&clean(placement.to.as_bytes())).context(action)?;
     let is_folder = placement.to.ends_with('/') || root.join(&to).is_dir();

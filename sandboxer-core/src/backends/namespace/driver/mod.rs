@@ -1,6 +1,5 @@
 //! A sandbox whose root is an image.
 
-use sandboxer_guest::plan::ids::IdMap;
 use sandboxer_guest::plan::launch::{ANCHOR, HOSTNAME, ImageRoot, Isolation, Launch};
 use serde::{Deserialize, Serialize};
 
@@ -51,7 +50,7 @@ pub fn workspace(context: &SandboxContext) -> Workspace<'_> {
 pub async fn create(context: &SandboxContext) -> Result<Created> {
     let store = store(context);
     let profile = context.profile();
-    let intake = Intake::with_ids(planned_ids(context)?, context.listener.clone());
+    let intake = Intake::for_choice(context.plan().ids.into(), context.listener.clone())?;
     let _shared = store.share().await?;
     let stack = match context.snapshot() {
         Some(storage) => with_ids(Stack::read(&storage.path())?, &store, &intake).await?,
@@ -76,7 +75,7 @@ pub async fn create(context: &SandboxContext) -> Result<Created> {
         .create_beside_image((stack.ids.users[0].first, stack.ids.groups[0].first))?;
 
     let mut warnings = Vec::new();
-    if let (IdsChoice::Auto, true) = (profile.ids, stack.ids.is_single())
+    if let (IdsChoice::Auto, true) = (profile.ids, context.plan().ids == Ids::Single)
         && let Err(error) = ids::range()
     {
         warnings.push(format!(
@@ -98,21 +97,21 @@ pub async fn create(context: &SandboxContext) -> Result<Created> {
     })
 }
 
-fn planned_ids(context: &SandboxContext) -> Result<IdMap> {
-    if context.plan().ids == Ids::Single { ids::single() } else { ids::range() }
-}
-
-/// A snapshot's stack, for a sandbox with the ids of `intake`.
+/// A snapshot's stack, for a sandbox with the ids of `intake`. The store must be shared.
 pub async fn with_ids(stack: Stack, store: &Store, intake: &Intake) -> Result<Stack> {
+    let kinds = [&stack.ids, &intake.ids].map(ids::kind_of);
     // A range that has grown since still holds the old one.
-    if stack.ids.is_single() == intake.ids.is_single() {
+    if kinds[0] == kinds[1] {
         return Ok(stack);
     }
     if stack.files.saved.is_empty() {
         return Stack::of_image(store, stack.files.image, intake).await;
     }
-    let word = if stack.ids.is_single() { Ids::Single } else { Ids::Range };
-    let message = format!("the snapshot's files have the owners of ids = \"{word}\"");
+    if !kinds.contains(&Ids::Single) {
+        let image = store.add_unnamed(stack, intake.clone()).await?;
+        return Stack::of_image(store, image, intake).await;
+    }
+    let message = format!("the snapshot's files have the owners of ids = \"{}\"", kinds[0]);
     Err(Error::new(ErrorCode::Unsupported, message)
         .with_hint("set that, or `commit` its sandbox and use the image"))
 }
@@ -143,7 +142,7 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
     let hostname = service.map_or(HOSTNAME, |service| &service.hostname);
     let texts = process::name_files(share_network, service).map(|(path, text)| (path.into(), text));
     let root = ImageRoot {
-        sole_user: stack.ids.is_single().then(|| user.into()),
+        sole_user: (ids::kind_of(&stack.ids) == Ids::Single).then(|| user.into()),
         mapping: ids::mapping(stack.ids)?,
         workdir: context.plan().workdir.clone().into(),
         state_dir: state.path().into(),

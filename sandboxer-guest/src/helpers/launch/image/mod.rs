@@ -39,9 +39,8 @@ pub fn start(plan: &ImageRoot, launch: &Launch, mut guest: Guest) -> Result<(), 
     let inner = Inner::begin(plan.share_network, launch.max_processes)?;
     let mounted = sources.mount()?;
     let inner = inner.finish()?;
-    sys::unshare(UnshareFlags::NEWPID).context(|| "cannot create namespaces")?;
 
-    in_child(|| {
+    let become_the_guest = || {
         rustix::system::sethostname(plan.hostname.as_bytes())
             .context(|| "cannot set the host name")?;
         // The inner namespace is the one that is allowed. A container may have made this file read-only.
@@ -63,9 +62,15 @@ pub fn start(plan: &ImageRoot, launch: &Launch, mut guest: Guest) -> Result<(), 
         kernel.attach()?;
         let namespace = inner.map(&plan.mapping.ids, first_ids)?;
         guest.args.extend(["--enter-fd".into(), keep_on_exec(&namespace)?]);
+        guest.args.extend(plan.mapping.ids.is_emulated.then(|| "--emulate-ids".into()));
         Err(guest.exec(sys::path_of(&program).as_ref()))
-    })
-    .map(drop)
+    };
+    #[cfg(target_arch = "x86_64")]
+    if plan.mapping.ids.is_emulated {
+        return in_child(|| crate::tracer::run(become_the_guest)).map(drop);
+    }
+    sys::unshare(UnshareFlags::NEWPID).context(|| "cannot create namespaces")?;
+    in_child(become_the_guest).map(drop)
 }
 
 /// Brings up the loopback, and lets every user bind a low port and send a ping, as Docker does.

@@ -15,6 +15,19 @@ pub enum Test<'a> {
     NotNull,
 }
 
+/// This machine's own ABI.
+#[cfg(target_arch = "x86_64")]
+pub const AUDIT_ARCH: u32 = 0xc000_003e;
+#[cfg(target_arch = "aarch64")]
+pub const AUDIT_ARCH: u32 = 0xc000_00b7;
+#[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]
+compile_error!("the seccomp filter knows only x86-64 and little-endian AArch64");
+
+/// `mseal`, of Linux 6.10. The numbers of the x32 ABI are all above it too.
+pub const NEWEST_CALL: u32 = 462;
+/// From 424 on, the numbers are the same on every architecture.
+pub const FCHMODAT2: c_long = 452;
+
 /// Offsets in `struct seccomp_data`, on a little-endian machine.
 const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
@@ -28,16 +41,16 @@ pub struct Filter {
     code: Vec<sock_filter>,
 }
 
-/// The program that has the rules of each ABI. It kills a process that uses any other, for which none of
-/// the rules would mean anything.
-pub fn program(filters: Vec<Filter>) -> Vec<sock_filter> {
+/// The program that has the rules of each ABI. None would mean anything for another, whose calls get the
+/// action `otherwise`.
+pub fn program(filters: Vec<Filter>, otherwise: u32) -> Vec<sock_filter> {
     let mut program = vec![load(ARCH)];
     for Filter { arch, mut code, .. } in filters {
         code.push(verdict(libc::SECCOMP_RET_ALLOW));
         program.extend([jump(BPF_JEQ, arch, 1, 0), jump(BPF_JA, code.len() as u32, 0, 0)]);
         program.extend(code);
     }
-    program.push(verdict(libc::SECCOMP_RET_KILL_PROCESS));
+    program.push(verdict(otherwise));
     program
 }
 
@@ -60,7 +73,17 @@ impl Filter {
 
     /// The same, given the number that the call has in this ABI.
     pub fn refuse_number(&mut self, call: c_long, tests: &[(u32, Test)], errno: c_int) {
-        let mut body = vec![error(errno)];
+        self.add(call, tests, error(errno));
+    }
+
+    /// Stops for the tracer at `call` if all of `tests` hold.
+    #[cfg(target_arch = "x86_64")]
+    pub fn trace(&mut self, call: c_long, tests: &[(u32, Test)]) {
+        self.add(call, tests, verdict(libc::SECCOMP_RET_TRACE));
+    }
+
+    fn add(&mut self, call: c_long, tests: &[(u32, Test)], verdict: sock_filter) {
+        let mut body = vec![verdict];
         for (argument, test) in tests.iter().rev() {
             let leave = jump(BPF_JA, body.len() as u32, 0, 0);
             body = [test.skip_one_if_true(ARGUMENTS + 8 * argument), vec![leave], body].concat();

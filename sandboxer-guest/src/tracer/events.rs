@@ -1,0 +1,140 @@
+//! What is done at each stop of a tracee.
+
+use std::time::Instant;
+
+use rustix::io::{Errno, Result};
+use rustix::process::{WaitId, WaitIdOptions};
+
+use super::call::{Action, Call, result_of};
+use super::{Tracer, calls, inject};
+use crate::bpf::AUDIT_ARCH;
+use crate::sys::ptrace::{Event, Syscall, Tracee};
+
+impl Tracer {
+    pub fn handle(&mut self, tracee: Tracee, event: Event) -> Result<()> {
+        let mut signal = 0;
+        match event {
+            Event::Ended => {
+                self.forget(tracee);
+                return Ok(());
+            }
+            Event::Executed => self.executed(tracee)?,
+            _ if !self.tasks.all.contains_key(&tracee) => {
+                self.tasks.unclaimed.insert(tracee, Instant::now());
+                return Ok(());
+            }
+            Event::Stopped => {
+                self.tasks.get(tracee)?.is_stopped = true;
+                return tracee.listen();
+            }
+            Event::Woken => self.tasks.get(tracee)?.is_stopped = false,
+            Event::Forked => self.forked(tracee)?,
+            Event::Seccomp => self.trapped(tracee)?,
+            Event::Syscall => self.stepped(tracee)?,
+            Event::Signal(number) => signal = self.deliver(tracee, number)?,
+        }
+        tracee.resume(self.tasks.get(tracee)?.is_watched(), signal)
+    }
+
+    pub fn forget(&mut self, tracee: Tracee) {
+        self.tasks.all.remove(&tracee);
+        self.tasks.unclaimed.remove(&tracee);
+        self.files.births.remove(&tracee);
+    }
+
+    fn forked(&mut self, parent: Tracee) -> Result<()> {
+        let child = parent.other()?;
+        // Its end may have been reported already, and its id would then be anyone's.
+        let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        if rustix::process::waitid(WaitId::Pid(child.0), only_look).is_err() {
+            return Ok(());
+        }
+        let task = self.tasks.get(parent)?.child();
+        self.tasks.all.insert(child, task);
+        if self.tasks.unclaimed.remove(&child).is_some() {
+            // It may have been killed since.
+            let _ = self.handle(child, Event::Woken);
+        }
+        Ok(())
+    }
+
+    /// A filter has stopped it before a call.
+    fn trapped(&mut self, tracee: Tracee) -> Result<()> {
+        if self.tasks.get(tracee)?.injection.is_some() {
+            return Ok(());
+        }
+        let syscall = tracee.syscall()?;
+        if syscall.arch != AUDIT_ARCH {
+            return self.refuse_32_bits(tracee, &syscall);
+        }
+        let action = calls::handler(syscall.value)(&mut Call::new(self, tracee, syscall.args)?);
+        let result = match action {
+            Ok(Action::Allow) => return Ok(()),
+            Ok(Action::Then(at_exit)) => {
+                self.tasks.get(tracee)?.at_exit = Some(at_exit.with(syscall.args));
+                return Ok(());
+            }
+            Ok(Action::Inject(script)) => return self.inject_at_entry(tracee, script),
+            Ok(Action::Return(value)) => Ok(value),
+            Err(errno) => Err(errno),
+        };
+        tracee.skip()?;
+        tracee.set_result(result_of(result))
+    }
+
+    /// It is being watched, and is entering or leaving a call.
+    fn stepped(&mut self, tracee: Tracee) -> Result<()> {
+        let syscall = tracee.syscall()?;
+        let task = self.tasks.get(tracee)?;
+        if task.injection.is_some() {
+            return if syscall.is_exit() { self.advance(tracee, syscall.value) } else { Ok(()) };
+        }
+        task.note_progress(&syscall);
+        if syscall.is_exit() {
+            self.finish(tracee, &syscall)
+        } else if task.lacks_a_filter() && syscall.arch == AUDIT_ARCH {
+            let script = inject::missing_filters(task);
+            self.inject_at_entry(tracee, script)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn finish(&mut self, tracee: Tracee, syscall: &Syscall) -> Result<()> {
+        let Some(at_exit) = self.tasks.get(tracee)?.at_exit.take() else { return Ok(()) };
+        let has_failed = syscall.value < 0;
+        let action = match has_failed {
+            true => Ok(Action::Allow),
+            false => (at_exit.work)(&mut Call::new(self, tracee, at_exit.args)?, syscall.value),
+        };
+        self.files.births.remove(&tracee);
+        match action {
+            Ok(Action::Allow | Action::Then(_)) => Ok(()),
+            Ok(Action::Inject(script)) => self.inject_at_exit(tracee, script),
+            Ok(Action::Return(value)) => tracee.set_result(value),
+            Err(errno) => tracee.set_result(result_of(Err(errno))),
+        }
+    }
+
+    /// Turns its call into a `write` of the reason, and kills it afterwards.
+    fn refuse_32_bits(&mut self, tracee: Tracee, syscall: &Syscall) -> Result<()> {
+        const I386_WRITE: u64 = 4;
+        let task = self.tasks.get(tracee)?;
+        // The write has not gone through, and it is trying something else.
+        if std::mem::replace(&mut task.has_own_filter, true) {
+            return Err(Errno::NOSYS);
+        }
+        let text = inject::refusal("a 32-bit program");
+        let mut registers = tracee.registers()?;
+        registers.orig_rax = I386_WRITE;
+        (registers.rbx, registers.rcx, registers.rdx) =
+            (2, syscall.stack_pointer, text.len() as u64);
+        tracee.write(syscall.stack_pointer, text.as_bytes())?;
+        let kill = |call: &mut Call, _| {
+            super::tasks::kill(call.tracee);
+            Ok(Action::Allow)
+        };
+        task.at_exit = Some(super::call::AtExit::new(kill));
+        tracee.set_registers(registers)
+    }
+}

@@ -1,0 +1,131 @@
+//! Emulated ids: users, groups and owners where the host has given only one id.
+//!
+//! Every process inside really is root of a user namespace, and every file really is root's. This process, outside
+//! the pid namespace, traces them all. It keeps each thread's [`credentials`], remembers [owners](crate::owner),
+//! answers the [`calls`] that show either, and refuses what the kernel would refuse that user.
+//!
+//! A check and the call that it allows are two steps, so this is no wall between users. It must not weaken the
+//! sandbox's own walls, though. So it never blocks on a tracee, and never lends one its own access to the guest.
+
+mod call;
+mod calls;
+mod credentials;
+mod events;
+mod exec;
+mod inject;
+mod lookup;
+mod nodes;
+mod permissions;
+mod procfs;
+mod signals;
+mod tasks;
+
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::process::{DumpableBehavior, Pid};
+use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
+
+use crate::error::{Context, Fault};
+use crate::role::in_child;
+use crate::sys::ptrace::{self, Event, Tracee};
+use crate::sys::{self, folder_handle};
+
+pub use calls::first_filter;
+
+/// What the tracer needs in order to see into the guest, and to change any file or signal any process inside.
+const CAPABILITIES: CapabilitySet = CapabilitySet::SYS_PTRACE
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::KILL);
+
+/// All that is known of one sandbox.
+struct Tracer {
+    tasks: tasks::Tasks,
+    files: nodes::Files,
+    peers: calls::Peers,
+    objects: calls::Objects,
+}
+
+/// Starts `guest` as the first process of a new pid namespace, and traces it until it has ended. The guest must
+/// make a new root for both, and then exec.
+pub fn run(guest: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
+    let action = || "cannot trace the guest, which ids = \"emulated\" needs";
+    let proc = folder_handle("/proc").context(action)?;
+    // A number then names one of our descriptors, for the calls that take only a path.
+    rustix::process::chdir("/proc/self/fd").context(action)?;
+    sys::unshare(UnshareFlags::NEWPID).context(|| "cannot create namespaces")?;
+
+    // A root caller's change of user has closed this memory, and so the child's, to all but the host's root.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable).context(action)?;
+    let (mut seized, announce) = std::io::pipe().context(action)?;
+    let mut announce = Some(announce);
+    let guest = in_child(|| {
+        announce.take();
+        // No byte means that the tracer has failed, and has said why.
+        seized.read_exact(&mut [0]).map_or(Ok(()), |()| guest())
+    })?;
+    Tracee(guest).seize().context(action)?;
+    sys::block_all_signals(true);
+    rustix::process::setsid().context(action)?;
+    let kept = CapabilitySets {
+        effective: CAPABILITIES,
+        permitted: CAPABILITIES,
+        inheritable: CapabilitySet::empty(),
+    };
+    rustix::thread::set_capabilities(None, kept).context(action)?;
+    announce.as_mut().map(|pipe| pipe.write_all(&[0]));
+    let _ = rustix::thread::set_name(c"sandboxer-ids");
+    // The host waits for some of these to close.
+    let traced = ptrace::close_all_but(proc.as_fd()).and_then(|()| trace(guest, proc));
+    sys::exit_now(traced.is_err().into())
+}
+
+fn trace(guest: Pid, proc: OwnedFd) -> rustix::io::Result<()> {
+    // Until its exec, the guest is still making the root.
+    loop {
+        match ptrace::wait(true)? {
+            Some((_, Event::Executed)) => break,
+            Some((_, Event::Ended)) | None => return Ok(()),
+            Some((tracee, Event::Signal(signal))) => tracee.resume(false, signal)?,
+            Some((tracee, _)) => tracee.resume(false, 0)?,
+        }
+    }
+    let mut tracer = Tracer {
+        tasks: tasks::Tasks::new(Tracee(guest), proc),
+        files: nodes::Files::new()?,
+        peers: Default::default(),
+        objects: Default::default(),
+    };
+    Tracee(guest).resume(false, 0)?;
+
+    let mut events = Vec::new();
+    loop {
+        gather(&mut events, &mut tracer.tasks)?;
+        for (tracee, event) in events.drain(..) {
+            if tracee.0 == guest && matches!(event, Event::Ended) {
+                return Ok(());
+            }
+            // What fails here has been killed meanwhile, or cannot go on with true answers.
+            if tracer.handle(tracee, event).is_err_and(|errno| errno != rustix::io::Errno::SRCH) {
+                tasks::kill(tracee);
+            }
+        }
+    }
+}
+
+/// Waits for an event, and takes all others that are ready. The kernel always reports the newest tracee first, so
+/// a few busy ones could starve the rest.
+fn gather(events: &mut Vec<(Tracee, Event)>, tasks: &mut tasks::Tasks) -> rustix::io::Result<()> {
+    loop {
+        let has_orphans = tasks.kill_orphans();
+        match ptrace::wait(events.is_empty() && !has_orphans)? {
+            Some(event) => events.push(event),
+            None if events.is_empty() => std::thread::sleep(Duration::from_micros(20)),
+            None => return Ok(()),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! `ids = "emulated"`: the same answers as with a range, and an error where there can be none.
+
+use sandboxer_core::Create;
+
+use crate::harness::*;
+
+cases! {
+    random_calls_have_the_same_answers_as_with_a_range: RangeOfIds,
+    owners_mean_the_same_under_both: RangeOfIds,
+    no_call_fails_or_is_repeated_in_a_storm_of_signals: ImageLayers,
+    a_new_folder_is_its_makers_from_the_start: ImageLayers,
+    root_sees_whose_a_process_is_and_a_user_cannot_end_roots: ImageLayers,
+    what_cannot_be_emulated_names_the_key: ImageLayers,
+    the_tracer_lends_nobody_its_hold_on_the_guest: ImageLayers,
+    the_sandbox_stops_with_its_tracer: ImageLayers,
+}
+
+fn emulated(t: &Fixture) -> Create<'static> {
+    t.create().set("ids", "emulated")
+}
+
+/// `SANDBOXER_TEST_SEEDS` is how many programs there are.
+async fn random_calls_have_the_same_answers_as_with_a_range(t: &Fixture) -> Result<()> {
+    let seeds = std::env::var("SANDBOXER_TEST_SEEDS").unwrap_or("20".into());
+    let answers = async |create: Create<'static>| {
+        let sandbox = create.await?;
+        let argv = ["python3", "-c", include_str!("../scripts/random_calls.py"), "1", &seeds];
+        let run = sandbox.exec(argv).max_output(256 << 20).timeout(secs(3600.0));
+        anyhow::Ok(run.await?.check()?.stdout_text())
+    };
+    let (real, ours) =
+        tokio::try_join!(answers(t.create().set("ids", "range")), answers(emulated(t)))?;
+    // One difference leads to others, so only the first of each program tells anything.
+    let mut differences = Vec::new();
+    for (real, ours) in real.split("program ").zip(ours.split("program ")) {
+        let same = real.lines().zip(ours.lines()).take_while(|(real, ours)| real == ours).count();
+        if real != ours {
+            let before: Vec<_> = real.lines().take(same).collect();
+            let session = before.iter().rposition(|line| line.starts_with("session")).unwrap_or(0);
+            let [real, ours] = [real, ours].map(|text| text.lines().nth(same).unwrap_or_default());
+            differences.push(format!(
+                "{}\n   range: {real}\nemulated: {ours}",
+                before[session..].join("\n")
+            ));
+        }
+    }
+    assert!(differences.is_empty(), "{} differ:\n{}", differences.len(), differences.join("\n\n"));
+    assert_eq!(ours.matches("program ").count().to_string(), seeds);
+    assert!(["EACCES", "EPERM", "euid="].iter().all(|answer| real.contains(answer)));
+    Ok(())
+}
+
+async fn owners_mean_the_same_under_both(t: &Fixture) -> Result<()> {
+    let make =
+        "mkdir /own; cd /own; touch file; ln file twin; ln -s file link; mkfifo pipe; mkdir folder
+        chown -h 5:6 *; chmod 6755 file; touch -h -d @1000 link";
+    let look = "stat -c '%n %a %u:%g' /own/* /etc/shadow; stat -c %Y /own/link; python3 -c 'import os; print(os.listxattr(\"/own/file\"))'";
+    let first = t.create().set("ids", "range").await?;
+    sh(&first, make).await?;
+    let expected = sh(&first, look).await?;
+    assert!(
+        expected.contains("/own/link 777 5:6\n") && expected.contains("/etc/shadow 640 0:42\n"),
+        "{expected}"
+    );
+
+    let second = emulated(t).snapshot(first.snapshot().await?).await?;
+    assert_eq!(json!(second.status().await?.enforced.ids), "emulated");
+    assert_eq!(sh(&second, look).await?, expected);
+    sh(&second, &format!("rm -r /own; {make}")).await?;
+    assert_eq!(sh(&second.fork().await?, look).await?, expected);
+
+    let snapshot = second.snapshot().await?;
+    t.broker.export_snapshot(&snapshot, t.path("file")).await?;
+    t.broker.delete_snapshot(&snapshot).await?;
+    let imported = t.broker.import_snapshot(t.path("file")).await?;
+    for ids in ["range", "emulated"] {
+        assert_eq!(
+            sh(&t.create().set("ids", ids).snapshot(&imported).await?, look).await?,
+            expected,
+            "{ids}"
+        );
+    }
+    Ok(())
+}
+
+async fn no_call_fails_or_is_repeated_in_a_storm_of_signals(t: &Fixture) -> Result<()> {
+    let storm = emulated(t)
+        .await?
+        .exec(["python3", "-c", include_str!("../scripts/signal_storm.py")])
+        .await?;
+    assert_eq!(storm.check()?.stdout_text(), "[]\n");
+    Ok(())
+}
+
+async fn a_new_folder_is_its_makers_from_the_start(t: &Fixture) -> Result<()> {
+    let race = "import os
+os.chdir('/tmp'); os.setuid(5); others = [os.fork(), os.fork()]
+for number in range(1000):
+    os.makedirs(f'{number}/a/b', 0o700, exist_ok=True); open(f'{number}/a/b/file', 'a').close()
+for pid in reversed(others):
+    if not pid: break
+    assert os.waitpid(pid, 0)[1] == 0";
+    let sandbox = emulated(t).await?;
+    sandbox.exec(["python3", "-c", race]).await?.check()?;
+    assert_eq!(sh(&sandbox, "find /tmp -mindepth 1 ! -uid 5").await?, "");
+    Ok(())
+}
+
+async fn root_sees_whose_a_process_is_and_a_user_cannot_end_roots(t: &Fixture) -> Result<()> {
+    let script = "sleep 600 & roots=$!
+        setpriv --reuid=5 --regid=6 --clear-groups sleep 600 & its=$!
+        until [ $(cat /proc/$its/comm) = sleep ]; do :; done
+        ps -o uid=,gid= -p $its | xargs; grep ^Uid /proc/$its/status
+        setpriv --reuid=5 sh -c \"kill $roots 2>/dev/null || echo refused; kill -KILL -1\"
+        wait $its; kill $roots && echo spared";
+    assert_eq!(sh(&emulated(t).await?, script).await?, "5 6\nUid:\t5\t5\t5\t5\nrefused\nspared\n");
+    Ok(())
+}
+
+async fn what_cannot_be_emulated_names_the_key(t: &Fixture) -> Result<()> {
+    let sandbox = emulated(t).await?;
+    let getpid = 20;
+    sandbox.write_file("old", super::root_inside::i386_program(getpid, 0)).mode(0o755).await?;
+    let debug = "import ctypes, sys; sys.exit(ctypes.CDLL(None).ptrace(0, 0, 0, 0))";
+    let acl = "import os, struct
+entries = [(1, 6, -1), (2, 6, 5), (4, 4, -1), (16, 6, -1), (32, 4, -1)]
+os.setxattr('old', 'system.posix_acl_access', b'\\2\\0\\0\\0' + b''.join(struct.pack('HHi', *it) for it in entries))";
+    for (argv, what) in [
+        (&["python3", "-c", debug][..], "a debugger"),
+        (&["python3", "-c", acl], "an ACL"),
+        (&["./old"], "a 32-bit program"),
+    ] {
+        let result = sandbox.exec(argv).await?;
+        let said = result.stderr_text();
+        assert!(!result.ok() && said.contains(what) && said.contains(r#"ids = "range""#), "{said}");
+    }
+    Ok(())
+}
+
+async fn the_tracer_lends_nobody_its_hold_on_the_guest(t: &Fixture) -> Result<()> {
+    let sandbox = emulated(t).await?;
+    let script = "ln -s /proc/1/exe link
+        for path in link /proc/1/exe /proc/1/cwd/ /proc/1/task/1/root/ /proc/1/fd/0; do
+          stat -L $path || chown 5 $path
+        done 2>/dev/null
+        cd /proc/1; stat -L exe 2>/dev/null; kill -STOP 1; stat -L -c %F /proc/self/cwd";
+    assert_eq!(sh(&sandbox, script).await?, "directory\n");
+    assert!(sandbox.exec(["true"]).await?.ok() && sandbox.status().await?.enforced.guest_protected);
+    Ok(())
+}
+
+async fn the_sandbox_stops_with_its_tracer(t: &Fixture) -> Result<()> {
+    let sandbox = emulated(t).await?;
+    sandbox.write_file("work", "kept").await?;
+    let sleeper = Sleeper::start_in(&sandbox).await?;
+    let guest = sandbox.status().await?.reachability.pid.unwrap();
+    t.shell(&format!(
+        "kill -KILL $(awk '/^TracerPid:.[1-9]/ {{ print $2 }}' /proc/{guest}/status)"
+    ))
+    .succeed()
+    .await?;
+    sleeper.ends().await?;
+    reaches(t, sandbox.id().as_str(), State::Stopped).await?;
+    sandbox.resume().await?;
+    assert_eq!(sandbox.read_text("work").await?, "kept");
+    Ok(())
+}
