@@ -42,6 +42,15 @@ class Image(Rig):
         return profile, user_for(self.name, scratch)
 
 
+class WithTools(Image):
+    """For the benchmark of ids: also a repository of compilers and peers."""
+
+    def prepare(self):
+        super().prepare()
+        tools = ("gcc", "libc6-dev", "libpython3.11-testsuite", "fakeroot", "proot")
+        self.files["SANDBOXER_TEST_BENCH_PACKAGES"] = images.packages("bench-packages", *tools, *images.SERVERS)
+
+
 class Registry(Image):
     """The same in a network with no way out, where a registry holds the image."""
 

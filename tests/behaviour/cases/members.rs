@@ -10,7 +10,7 @@ cases! {
     a_driver_works_and_cannot_rule,
     a_revoke_ends_what_they_started_and_no_more,
     any_driver_types_into_a_shared_terminal,
-    each_has_an_account_and_all_share_the_workspace: Accounts,
+    each_has_an_account_and_all_share_the_workspace: MembersAccounts,
     sudo_decides_who_may_name_a_user,
     frames_say_what_holds,
 }

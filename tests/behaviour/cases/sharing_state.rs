@@ -34,7 +34,7 @@ async fn is_untouched(broker: &Broker, sandbox: &Sandbox, sleeper: &Sleeper) -> 
 
 /// An image's files have ids from the caller's range, which an ordinary user has only in a user namespace.
 async fn as_every_owner(t: &Fixture, script: &str) -> Result<()> {
-    let mut shell = match t.target.has_layers && !rustix::process::geteuid().is_root() {
+    let mut shell = match t.target.has(needs::RangeOfIds) && !rustix::process::geteuid().is_root() {
         true => t.shell_under(&["unshare", "--map-auto", "--map-root-user"], script),
         false => t.shell(script),
     };

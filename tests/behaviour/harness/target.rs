@@ -33,6 +33,8 @@ pub enum Trait {
     Rootless,
     /// It is `namespace` with an image, and this user can have a range of ids.
     RangeOfIds,
+    /// Each member gets an account.
+    MembersAccounts,
 }
 
 impl From<Capability> for Trait {
@@ -100,6 +102,7 @@ impl Target {
                 !rustix::process::geteuid().is_root()
                     && (self.has(Trait::RangeOfIds) || self.backend == "podman")
             }
+            Trait::MembersAccounts => self.has(Capability::Accounts) && !self.is_emulated(),
             Trait::RangeOfIds => self.has_layers && !self.is_emulated(),
             Trait::LiveSnapshots => !self.has(Capability::ColdSnapshots),
         }
