@@ -25,8 +25,8 @@ PREPARE = f"""
 WORK = {
     "exec": ("A warm exec", ["/bin/true"], 50),
     "apt": ("Installing nginx, sshd and sudo", f"{INSTALL} nginx-light openssh-server sudo", 1),
-    "python": ("Three of Python's own test modules", "python3 -m test test_json test_argparse test_tarfile", 1),
-    "c": ("Compiling Brotli", "cd /sources/c; gcc -O1 -Iinclude -o brotli */*.c -lm", 1),
+    "python": ("Two of Python's own test modules", "python3 -m test test_json test_argparse", 1),
+    "c": ("Compiling Brotli", "cd /sources/c; gcc -Iinclude -o brotli */*.c -lm", 1),
 }
 CONTESTANTS: list[tuple[str, str, list[str], str]] = [
     ("range", "range", [], "root"),

@@ -53,7 +53,9 @@ class Registry(Rig):
         push = ["skopeo", "copy", "--dest-tls-verify=false", f"docker-archive:{base_image()}"]
         system.run(*network, *push, f"docker://{BASE}")
         os.environ["SANDBOXER_TEST_BASE"] = BASE
-        os.environ["SANDBOXER_TEST_AS_USER"] = json.dumps(user_for(self.name, scratch) or add_user(scratch))
+        os.environ["SANDBOXER_TEST_AS_USER"] = json.dumps(
+            user_for(self.name, scratch) or add_user(scratch)
+        )
         return "", network
 
 

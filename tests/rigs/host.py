@@ -48,7 +48,9 @@ class WithTools(Image):
     def prepare(self):
         super().prepare()
         tools = ("gcc", "libc6-dev", "libpython3.11-testsuite", "fakeroot", "proot")
-        self.files["SANDBOXER_TEST_BENCH_PACKAGES"] = images.packages("bench-packages", *tools, *images.SERVERS)
+        self.files["SANDBOXER_TEST_BENCH_PACKAGES"] = images.packages(
+            "bench-packages", *tools, *images.SERVERS
+        )
 
 
 class Registry(Image):

@@ -12,8 +12,7 @@ import tarfile
 from pathlib import Path
 
 from . import cgroups, images
-from .containers import SERVER
-from .containers import RUNC
+from .containers import RUNC, SERVER
 from .enclosure import Rig, make_network
 from .system import cached, conda, run, script, start, wait_until
 

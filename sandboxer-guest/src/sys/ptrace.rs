@@ -6,7 +6,7 @@ use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::{Errno, Result};
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitId, WaitIdOptions};
 
 pub use libc::user_regs_struct as Registers;
 
@@ -89,12 +89,13 @@ fn checked(result: i64) -> Result<usize> {
     usize::try_from(result).map_err(|_| error())
 }
 
-/// The next event of any tracee. With `blocks` unset, `None` means that there is none yet.
-pub fn wait(blocks: bool) -> Result<Option<(Tracee, Event)>> {
+/// The next event of one tracee, or of any. With `blocks` unset, `None` means that there is none yet.
+pub fn wait(only: Option<Tracee>, blocks: bool) -> Result<Option<(Tracee, Event)>> {
     let mut status = 0;
     let options = libc::__WALL | if blocks { 0 } else { libc::WNOHANG };
+    let which = only.map_or(-1, |tracee| tracee.0.as_raw_pid());
     // SAFETY: the call writes one `int`.
-    let pid = checked(unsafe { libc::waitpid(-1, &mut status, options) }.into())?;
+    let pid = checked(unsafe { libc::waitpid(which, &mut status, options) }.into())?;
     let Some(pid) = Pid::from_raw(pid as i32) else { return Ok(None) };
     let event = match (status >> 16, libc::WSTOPSIG(status)) {
         _ if !libc::WIFSTOPPED(status) => Event::Ended,
@@ -107,12 +108,6 @@ pub fn wait(blocks: bool) -> Result<Option<(Tracee, Event)>> {
         (_, signal) => Event::Signal(signal),
     };
     Ok(Some((Tracee(pid), event)))
-}
-
-/// Sends any signal, also one that rustix has no name for. A process that has gone is passed over.
-pub fn send_signal(process: Pid, signal: c_int) {
-    // SAFETY: the call takes no pointer.
-    unsafe { libc::kill(process.as_raw_pid(), signal) };
 }
 
 /// Closes every descriptor but `kept`, which stdio then stands for too. Nothing may use another afterwards.
@@ -183,6 +178,20 @@ impl Tracee {
     /// Lets it go on, with a signal or with 0. If it is `watched`, it stops on entering and leaving each call.
     pub fn resume(self, watched: bool, signal: c_int) -> Result<()> {
         self.tell(if watched { SYSCALL } else { CONT }, 0, signal as usize)
+    }
+
+    /// Whether its end has yet to be reported. After that, its id could be any process's on the host.
+    pub fn is_ours(self) -> bool {
+        let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        rustix::process::waitid(WaitId::Pid(self.0), only_look).is_ok()
+    }
+
+    /// Sends its process any signal, unless it has gone.
+    pub fn signal(self, signal: c_int) {
+        if self.is_ours() {
+            // SAFETY: the call takes no pointer.
+            unsafe { libc::kill(self.0.as_raw_pid(), signal) };
+        }
     }
 
     /// Leaves it stopped until job control lets it go on.

@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use rustix::io::{Errno, Result};
-use rustix::process::{WaitId, WaitIdOptions};
 
 use super::call::{Action, Call, result_of};
 use super::{Tracer, calls, inject};
@@ -27,7 +26,11 @@ impl Tracer {
                 self.tasks.get(tracee)?.is_stopped = true;
                 return tracee.listen();
             }
-            Event::Woken => self.tasks.get(tracee)?.is_stopped = false,
+            // `SIGCONT` does this to every thread, even of a process that was not stopped.
+            Event::Woken => {
+                self.tasks.get(tracee)?.is_stopped = false;
+                self.undo_interruption(tracee)?;
+            }
             Event::Forked => self.forked(tracee)?,
             Event::Seccomp => self.trapped(tracee)?,
             Event::Syscall => self.stepped(tracee)?,
@@ -39,17 +42,19 @@ impl Tracer {
     pub fn forget(&mut self, tracee: Tracee) {
         self.tasks.all.remove(&tracee);
         self.tasks.unclaimed.remove(&tracee);
-        self.files.births.remove(&tracee);
+        self.files.complete_birth(tracee);
     }
 
     fn forked(&mut self, parent: Tracee) -> Result<()> {
         let child = parent.other()?;
-        // Its end may have been reported already, and its id would then be anyone's.
-        let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        if rustix::process::waitid(WaitId::Pid(child.0), only_look).is_err() {
+        if !child.is_ours() {
             return Ok(());
         }
-        let task = self.tasks.get(parent)?.child();
+        let parent = self.tasks.get(parent)?;
+        let mut task = parent.child();
+        if std::mem::take(&mut parent.was_given_a_filter) {
+            task.wanted = task.wanted.with(std::mem::take(&mut task.filters));
+        }
         self.tasks.all.insert(child, task);
         if self.tasks.unclaimed.remove(&child).is_some() {
             // It may have been killed since.
@@ -131,7 +136,7 @@ impl Tracer {
             (2, syscall.stack_pointer, text.len() as u64);
         tracee.write(syscall.stack_pointer, text.as_bytes())?;
         let kill = |call: &mut Call, _| {
-            super::tasks::kill(call.tracee);
+            call.tracee.signal(libc::SIGKILL);
             Ok(Action::Allow)
         };
         task.at_exit = Some(super::call::AtExit::new(kill));

@@ -168,7 +168,13 @@ pub fn missing_filters(task: &Task) -> Script {
         super::call::require(result == 0, Errno::NOSYS)?;
         let note = |task: &mut Task| task.filters = task.filters.with(wanted);
         match is_for_all_threads {
-            true => call.tracer.tasks.change_process(call.tracee, note)?,
+            true => {
+                call.tracer.tasks.change_process(call.tracee, |task| {
+                    note(task);
+                    task.was_given_a_filter = true;
+                })?;
+                call.task_mut()?.was_given_a_filter = false;
+            }
             false => note(call.task_mut()?),
         }
         Ok(Step::Resume)

@@ -10,6 +10,8 @@ use super::nodes::Node;
 use super::permissions::SEARCH;
 
 const MAX_LINKS: usize = 40;
+/// The names in one path, with those in its links. Others wait while it is walked.
+const MAX_STEPS: usize = 4096;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// How a call names a file.
@@ -174,7 +176,7 @@ impl Call<'_> {
         let mut pending = names_last_first(path);
         let mut links = 0..MAX_LINKS;
         let mut wants_folder = path.ends_with(b"/");
-        loop {
+        for _ in 0..MAX_STEPS {
             let name = pending.pop().unwrap_or_else(|| b".".into());
             require(folder.kind().is_dir(), Errno::NOTDIR)?;
             self.must_permit(&folder, SEARCH)?;
@@ -204,6 +206,7 @@ impl Call<'_> {
             }
             folder = node;
         }
+        Err(Errno::LOOP)
     }
 
     fn step(&self, folder: &Node, name: &[u8]) -> Result<Node> {

@@ -20,6 +20,7 @@ mod procfs;
 mod signals;
 mod tasks;
 
+use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
@@ -42,11 +43,14 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::SYS_PTRACE
     .union(CapabilitySet::CHOWN)
     .union(CapabilitySet::KILL);
 
+/// With more events than this waiting, the guest's go first.
+const CROWD: usize = 4;
+
 /// All that is known of one sandbox.
 struct Tracer {
     tasks: tasks::Tasks,
     files: nodes::Files,
-    peers: calls::Peers,
+    sockets: calls::Sockets,
     objects: calls::Objects,
 }
 
@@ -87,7 +91,7 @@ pub fn run(guest: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
 fn trace(guest: Pid, proc: OwnedFd) -> rustix::io::Result<()> {
     // Until its exec, the guest is still making the root.
     loop {
-        match ptrace::wait(true)? {
+        match ptrace::wait(None, true)? {
             Some((_, Event::Executed)) => break,
             Some((_, Event::Ended)) | None => return Ok(()),
             Some((tracee, Event::Signal(signal))) => tracee.resume(false, signal)?,
@@ -97,33 +101,43 @@ fn trace(guest: Pid, proc: OwnedFd) -> rustix::io::Result<()> {
     let mut tracer = Tracer {
         tasks: tasks::Tasks::new(Tracee(guest), proc),
         files: nodes::Files::new()?,
-        peers: Default::default(),
+        sockets: Default::default(),
         objects: Default::default(),
     };
     Tracee(guest).resume(false, 0)?;
 
-    let mut events = Vec::new();
+    let mut events = VecDeque::new();
     loop {
-        gather(&mut events, &mut tracer.tasks)?;
-        for (tracee, event) in events.drain(..) {
-            if tracee.0 == guest && matches!(event, Event::Ended) {
-                return Ok(());
-            }
-            // What fails here has been killed meanwhile, or cannot go on with true answers.
-            if tracer.handle(tracee, event).is_err_and(|errno| errno != rustix::io::Errno::SRCH) {
-                tasks::kill(tracee);
-            }
+        if events.is_empty() {
+            gather(&mut events, &mut tracer.tasks)?;
+        } else if events.len() > CROWD {
+            // It ends commands on time, and so must not queue behind them.
+            ptrace::wait(Some(Tracee(guest)), false)
+                .into_iter()
+                .flatten()
+                .for_each(|it| events.push_front(it));
+        }
+        let Some((tracee, event)) = events.pop_front() else { continue };
+        if tracee.0 == guest && matches!(event, Event::Ended) {
+            return Ok(());
+        }
+        // What fails here has been killed meanwhile, or cannot go on with true answers.
+        if tracer.handle(tracee, event).is_err_and(|errno| errno != rustix::io::Errno::SRCH) {
+            tracee.signal(libc::SIGKILL);
         }
     }
 }
 
 /// Waits for an event, and takes all others that are ready. The kernel always reports the newest tracee first, so
 /// a few busy ones could starve the rest.
-fn gather(events: &mut Vec<(Tracee, Event)>, tasks: &mut tasks::Tasks) -> rustix::io::Result<()> {
+fn gather(
+    events: &mut VecDeque<(Tracee, Event)>,
+    tasks: &mut tasks::Tasks,
+) -> rustix::io::Result<()> {
     loop {
         let has_orphans = tasks.kill_orphans();
-        match ptrace::wait(events.is_empty() && !has_orphans)? {
-            Some(event) => events.push(event),
+        match ptrace::wait(None, events.is_empty() && !has_orphans)? {
+            Some(event) => events.push_back(event),
             None if events.is_empty() => std::thread::sleep(Duration::from_micros(20)),
             None => return Ok(()),
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
-use rustix::fs::{AtFlags, FileType, Mode, Stat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Result;
 
 use super::call::{ALLOW, Call, Outcome};
@@ -51,9 +51,23 @@ impl Node {
 
 /// A file that a call is making. Other tracees can find it before that call's exit gives it its owner.
 pub struct Birth {
-    pub folder: Node,
-    pub name: Vec<u8>,
-    pub owner: Owner,
+    folder: Node,
+    name: Vec<u8>,
+    owner: Owner,
+}
+
+impl Birth {
+    pub fn find(&self) -> Result<Node> {
+        Node::new(match self.name.is_empty() {
+            true => rustix::io::fcntl_dupfd_cloexec(&self.folder.fd, 0)?,
+            false => rustix::fs::openat(
+                &self.folder.fd,
+                &self.name[..],
+                OFlags::PATH | OFlags::NOFOLLOW,
+                Mode::empty(),
+            )?,
+        })
+    }
 }
 
 /// The sandbox's filesystems.
@@ -97,6 +111,14 @@ impl Files {
         node.stat.st_uid != self.real_uid
     }
 
+    /// For a tracee that has been killed in its call: gives anything that it has made its owner.
+    pub fn complete_birth(&mut self, tracee: Tracee) {
+        let Some(birth) = self.births.remove(&tracee) else { return };
+        if let Some(node) = birth.find().ok().filter(|node| node.remembered().is_none()) {
+            let _ = self.give(&node, birth.owner);
+        }
+    }
+
     pub fn give(&mut self, node: &Node, owner: Owner) -> Result<()> {
         let Stat { st_dev, st_ino, .. } = node.stat;
         if st_dev == self.terminal_device {
@@ -117,14 +139,7 @@ impl Call<'_> {
     pub fn owner_of(&self, node: &Node) -> Owner {
         let files = &self.tracer.files;
         let Stat { st_dev, st_ino, st_uid, st_gid, .. } = node.stat;
-        let is_new = |birth: &&Birth| {
-            rustix::fs::statat(
-                &birth.folder.fd,
-                &birth.name[..],
-                AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH,
-            )
-            .is_ok_and(|it| node.is(&it))
-        };
+        let is_new = |birth: &&Birth| birth.find().is_ok_and(|it| it.is(&node.stat));
         if files.is_foreign(node) {
             Owner { uid: st_uid, gid: st_gid }
         } else if st_dev == files.proc_device {

@@ -1,9 +1,5 @@
 //! The sandbox's `/proc`: whose its files are, who may look into a process, and the ids in a `status`.
 
-use std::fs::File;
-use std::io::Write;
-
-use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 
 use super::call::{Call, require};
@@ -109,21 +105,24 @@ pub fn replace(fd: i32, text: String) -> Script {
     let step = |number, [first, second, third]: [u64; 3]| {
         Ok(Step::Call(number, [first, second, third, 0, 0, 0]))
     };
+    let size = text.len() as u64;
+    // The tracee writes it. Another of its threads could put a pipe at that number, on which the tracer would block.
     Box::new(move |call, results| match *results {
-        // That memory holds the new file's name, which is empty.
-        [] => Ok(map(1)),
-        [name] => step(libc::SYS_memfd_create, [succeeded(name)?, 0, 0]),
-        [name, _] => step(libc::SYS_munmap, [name as u64, 1, 0]),
-        [_, i64::MIN..0, _] => Ok(Step::Fail(Errno::MFILE)),
-        [_, _, _] => step(libc::SYS_fcntl, [fd, libc::F_GETFD as u64, 0]),
-        [_, new, _, flags] => {
-            let file =
-                call.tracer.tasks.open(call.tracee, format_args!("fd/{new}"), OFlags::WRONLY)?;
-            File::from(file).write_all(text.as_bytes()).map_err(|_| Errno::NOMEM)?;
+        // The byte after the text is the file's name, which is empty.
+        [] => Ok(map(text.len() + 1)),
+        [memory] => {
+            call.tracee.write(succeeded(memory)?, text.as_bytes())?;
+            step(libc::SYS_memfd_create, [memory as u64 + size, 0, 0])
+        }
+        [_, i64::MIN..0] => Ok(Step::Fail(Errno::MFILE)),
+        [memory, new] => step(libc::SYS_pwrite64, [new as u64, memory as u64, size]),
+        [memory, _, _] => step(libc::SYS_munmap, [memory as u64, size + 1, 0]),
+        [_, _, _, _] => step(libc::SYS_fcntl, [fd, libc::F_GETFD as u64, 0]),
+        [_, new, _, _, flags] => {
             let flags = if flags & i64::from(libc::FD_CLOEXEC) != 0 { libc::O_CLOEXEC } else { 0 };
             step(libc::SYS_dup3, [new as u64, fd, flags as u64])
         }
-        [_, new, _, _, _] => step(libc::SYS_close, [new as u64, 0, 0]),
+        [_, new, _, _, _, _] => step(libc::SYS_close, [new as u64, 0, 0]),
         _ => Ok(Step::Resume),
     })
 }

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
-use rustix::process::{Pid, Signal};
+use rustix::process::Pid;
 
 use super::call::AtExit;
 use super::calls::Filters;
 use super::credentials::Credentials;
 use super::inject::Injection;
+use super::signals::Interrupted;
 use crate::sys::ptrace::Tracee;
 
 /// How long a new thread waits for its parent to report it. A parent that was killed in the fork never does.
@@ -25,6 +26,8 @@ pub struct Task {
     /// The filters that it has, and those that it is to get before its next call.
     pub filters: Filters,
     pub wanted: Filters,
+    /// Whether another thread has given it a filter, which a fork that was under way would have missed.
+    pub was_given_a_filter: bool,
     /// Such a filter could kill it for a call that is injected.
     pub has_own_filter: bool,
     pub is_chrooted: bool,
@@ -35,8 +38,7 @@ pub struct Task {
     /// What is left to do of the call that it is in.
     pub at_exit: Option<AtExit>,
     pub injection: Option<Injection>,
-    /// When a signal first interrupted the timed wait that it is in.
-    pub interrupted: Option<Instant>,
+    pub interrupted: Option<Interrupted>,
     numbers: OnceCell<Numbers>,
 }
 
@@ -55,6 +57,7 @@ impl Task {
             credentials,
             filters: Filters::default(),
             wanted: Filters::default(),
+            was_given_a_filter: false,
             has_own_filter: false,
             is_chrooted: false,
             is_guest: true,
@@ -106,10 +109,6 @@ pub struct Tasks {
     proc: OwnedFd,
 }
 
-pub fn kill(tracee: Tracee) {
-    let _ = rustix::process::kill_process(tracee.0, Signal::KILL);
-}
-
 impl Tasks {
     pub fn new(guest: Tracee, proc: OwnedFd) -> Self {
         let all = HashMap::from([(guest, Task::new(Rc::new(Credentials::of_the_guest())))]);
@@ -124,7 +123,7 @@ impl Tasks {
     /// any other is waiting.
     pub fn kill_orphans(&mut self) -> bool {
         let orphans = self.unclaimed.extract_if(|_, since| since.elapsed() > ORPHANED_AFTER);
-        orphans.for_each(|(orphan, _)| kill(orphan));
+        orphans.for_each(|(orphan, _)| orphan.signal(libc::SIGKILL));
         !self.unclaimed.is_empty()
     }
 

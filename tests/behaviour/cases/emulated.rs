@@ -9,6 +9,7 @@ cases! {
     owners_mean_the_same_under_both: RangeOfIds,
     no_call_fails_or_is_repeated_in_a_storm_of_signals: ImageLayers,
     a_new_folder_is_its_makers_from_the_start: ImageLayers,
+    a_file_is_its_makers_even_if_that_is_killed: ImageLayers,
     root_sees_whose_a_process_is_and_a_user_cannot_end_roots: ImageLayers,
     what_cannot_be_emulated_names_the_key: ImageLayers,
     the_tracer_lends_nobody_its_hold_on_the_guest: ImageLayers,
@@ -102,6 +103,19 @@ for pid in reversed(others):
     assert os.waitpid(pid, 0)[1] == 0";
     let sandbox = emulated(t).await?;
     sandbox.exec(["python3", "-c", race]).await?.check()?;
+    assert_eq!(sh(&sandbox, "find /tmp -mindepth 1 ! -uid 5").await?, "");
+    Ok(())
+}
+
+async fn a_file_is_its_makers_even_if_that_is_killed(t: &Fixture) -> Result<()> {
+    let kill = "import itertools, os, time
+os.chdir('/tmp'); os.setuid(5)
+for round in range(40):
+    if not (pid := os.fork()):
+        for number in itertools.count(): os.close(os.open(f'{round}-{number}', os.O_CREAT))
+    time.sleep(0.005); os.kill(pid, 9); os.wait()";
+    let sandbox = emulated(t).await?;
+    sandbox.exec(["python3", "-c", kill]).await?.check()?;
     assert_eq!(sh(&sandbox, "find /tmp -mindepth 1 ! -uid 5").await?, "");
     Ok(())
 }

@@ -209,7 +209,9 @@ async fn it_backs_off_when_the_server_says_so(t: &Fixture) -> Result<()> {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     let server = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     let answer = async {
-        for status in ["429 Too Many Requests", "503 Restarting", "500 No leader", "400 Bad Request"] {
+        for status in
+            ["429 Too Many Requests", "503 Restarting", "500 No leader", "400 Bad Request"]
+        {
             let mut client = server.accept().await?.0;
             let said = format!(
                 "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{status}",

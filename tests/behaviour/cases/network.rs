@@ -131,7 +131,10 @@ async fn a_refusal_names_the_fix_and_is_audited(t: &Fixture) -> Result<()> {
         (refused.len(), &*refused[0], &*refused[100]),
         (101, "unlisted.invalid:443", "(others)")
     );
-    fails(t.create().set("network.allow", r#"["https://a.org/path"]"#).await, ErrorCode::InvalidProfile);
+    fails(
+        t.create().set("network.allow", r#"["https://a.org/path"]"#).await,
+        ErrorCode::InvalidProfile,
+    );
     Ok(())
 }
 

@@ -111,7 +111,9 @@ def any_path(pick):
 
 def change_of_ids(pick):
     one = lambda: pick([*IDS, -1])  # noqa: E731
-    some = lambda: sum({pick([CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID]) for _ in "abc"})  # noqa: E731
+    some = lambda: sum(
+        {pick([CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID]) for _ in "abc"}
+    )  # noqa: E731
     kind = pick("uug")
     return pick(
         [
@@ -167,7 +169,10 @@ def other_call(pick, seed, sleepers):
             (peers,),
             (shared_memory, seed * 4 + pick([1, 2]), pick([0, 0o1000]) | 0o600 | mode & 0o66),
             (lambda index: os.kill(sleepers[index], 0), pick(range(3))),
-            (lambda index: os.geteuid() and os.readlink(f"/proc/{sleepers[index]}/cwd"), pick(range(3))),
+            (
+                lambda index: os.geteuid() and os.readlink(f"/proc/{sleepers[index]}/cwd"),
+                pick(range(3)),
+            ),
             (identity,),
         ]
     )

@@ -2,10 +2,13 @@
 
 import contextlib
 import ctypes
+import errno
 import itertools
 import os
 import select
 import signal
+import socket
+import struct
 import threading
 import time
 
@@ -56,10 +59,13 @@ for thread in threads:
 
 # A signal that is ignored interrupts no wait, and does not put off its end.
 if (waiter := os.fork()) == 0:
-    storm(signal.SIGWINCH)
+    storm(signal.SIGWINCH, signal.SIGCONT)
     poll, started = select.epoll(), time.monotonic()
     expect("epoll_wait", libc.epoll_wait(poll.fileno(), ctypes.create_string_buffer(12), 1, 200))
     expect("its time", time.monotonic() - started >= 0.2, True)
+    near, far = socket.socketpair()
+    near.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 100_000))
+    expect("recv", (libc.recv(near.fileno(), None, 1, 0), ctypes.get_errno()), (-1, errno.EAGAIN))
     print(faults[:5], flush=True)
     os._exit(0)
 os.waitpid(waiter, 0)

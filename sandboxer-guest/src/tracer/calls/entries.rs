@@ -1,7 +1,7 @@
 //! Making, linking, removing and renaming the names in a folder. The checks come in the kernel's order, so that a
 //! call with two faults has the same error.
 
-use rustix::fs::{Mode, OFlags, RenameFlags};
+use rustix::fs::RenameFlags;
 use rustix::io::{Errno, Result};
 
 use crate::owner::Owner;
@@ -28,11 +28,10 @@ pub fn make(call: &mut Call, place: Place) -> Outcome {
     call.expect_owner(folder, name, owner);
     then(move |call, _| {
         let birth = call.tracer.files.births.get(&call.tracee).ok_or(Errno::INVAL)?;
-        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        match rustix::fs::openat(&birth.folder.fd, &birth.name[..], flags, Mode::empty()) {
+        match birth.find() {
             // Someone has removed it already.
             Err(Errno::NOENT) => ALLOW,
-            made => call.adopt(&Node::new(made?)?, owner),
+            made => call.adopt(&made?, owner),
         }
     })
 }

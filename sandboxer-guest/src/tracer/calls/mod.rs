@@ -23,7 +23,7 @@ use super::call::{Call, Outcome};
 use crate::bpf::{self, AUDIT_ARCH, Filter, NEWEST_CALL, Test};
 
 pub use ipc::Objects;
-pub use sockets::Peers;
+pub use sockets::Sockets;
 use table::RULES;
 
 type Handler = fn(&mut Call) -> Outcome;

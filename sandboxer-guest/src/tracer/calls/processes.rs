@@ -1,9 +1,8 @@
 //! What one user may do to another's processes.
 
 use rustix::io::{Errno, Result};
-use rustix::process::Pid;
 
-use crate::sys::ptrace::{self, Tracee};
+use crate::sys::ptrace::Tracee;
 use crate::tracer::call::{ALLOW, Call, DONE, Outcome, require};
 use crate::tracer::tasks::{Task, last_number};
 
@@ -57,9 +56,9 @@ pub fn kill(call: &mut Call) -> Outcome {
         return ALLOW;
     }
     // The kernel would reach them all, so the tracer signals those that may be.
-    let allowed: Vec<Pid> =
-        tasks.all.iter().filter(is_allowed).filter(|it| is_meant(*it.0)).map(|it| it.0.0).collect();
-    allowed.iter().for_each(|pid| ptrace::send_signal(*pid, number));
+    let allowed: Vec<_> =
+        tasks.all.iter().filter(is_allowed).filter(|it| is_meant(*it.0)).collect();
+    allowed.iter().for_each(|(tracee, _)| tracee.signal(number));
     require(group.is_none() || !allowed.is_empty(), Errno::PERM).and(DONE)
 }
 

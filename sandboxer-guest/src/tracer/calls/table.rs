@@ -9,7 +9,7 @@ use super::ids::{self, Kind::Group, Kind::User};
 use super::ipc::{self, Kind::Memory, Kind::Messages, Kind::Semaphores};
 use super::{Rule, entries, metadata, open, privileges, processes, sockets};
 use crate::bpf::FCHMODAT2;
-use crate::bpf::Test::{AnyBit, OneOf};
+use crate::bpf::Test::{AnyBit, NotNull, OneOf};
 use crate::tracer::permissions::{READ, WRITE};
 
 const CREATES: u32 = (O_CREAT | O_TMPFILE & !O_DIRECTORY) as u32;
@@ -117,6 +117,7 @@ pub const RULES: &[Rule] = &[
 
     // Other processes.
     Rule(SYS_ptrace,            All,   &[], |c| c.refuse("a debugger", Errno::PERM)),
+    Rule(SYS_clone,             All,   &[(0, AnyBit(CLONE_UNTRACED as u32))], |c| c.refuse("a debugger", Errno::PERM)),
     Rule(SYS_kill,              Users, &[], processes::kill),
     Rule(SYS_tkill,             Users, &[], |c| processes::signal(c, c.int(0), c.int(1))),
     Rule(SYS_tgkill,            Users, &[], |c| processes::signal(c, c.int(1), c.int(2))),
@@ -132,10 +133,12 @@ pub const RULES: &[Rule] = &[
     Rule(SYS_socket,     Users,     &[], sockets::make),
     Rule(SYS_bind,       All,       &[], sockets::bind),
     Rule(SYS_connect,    Users,     &[], sockets::connect),
+    Rule(SYS_sendto,     Users,     &[(4, NotNull)], |c| sockets::send_to(c, c.args[4], c.int(5))),
+    Rule(SYS_sendmsg,    Users,     &[], sockets::send_message),
     Rule(SYS_listen,     Users,     &[], sockets::note_ids),
     Rule(SYS_socketpair, Users,     &[], sockets::note_ids),
     Rule(SYS_getsockopt, All,       &[AT_SOCKET, (2, OneOf(&[SO_PEERCRED as u32, sockets::PEER_GROUPS as u32]))], sockets::get_peer),
-    Rule(SYS_setsockopt, All,       &[AT_SOCKET, (2, OneOf(&[SO_PASSCRED as u32]))], sockets::ask_for_senders),
+    Rule(SYS_setsockopt, All,       &[AT_SOCKET, (2, OneOf(&[SO_PASSCRED as u32, SO_RCVTIMEO as u32, SO_SNDTIMEO as u32]))], sockets::set_option),
     Rule(SYS_recvmsg,    Receivers, &[], sockets::receive),
 
     // System V's shared memory, semaphores and queues.
