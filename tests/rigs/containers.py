@@ -20,7 +20,9 @@ RUNC = () if shutil.which("runc") else ("runc",)
 
 # The host sees no process of a container under gVisor.
 GVISOR_PROCESSES = """
-    for id in $(docker ps --quiet); do docker exec $id sh -c 'cat /proc/[0-9]*/cmdline'; done 2>/dev/null
+    for id in $(docker ps --quiet); do
+        docker exec $id sh -c 'cat /proc/[0-9]*/cmdline' 2>/dev/null
+    done
 """
 
 
@@ -91,8 +93,8 @@ class Gvisor(Docker):
         return unpacked("gvisor", "trixie", "runsc") / "usr/bin/runsc"
 
     def start(self, scratch):
-        # On a recent kernel, this release takes every network namespace for the host's, and will not
-        # run its own stack there.
+        # On a recent kernel, this release takes every network namespace for the host's, and will
+        # not run its own stack there.
         flags = "--network=none --overlay2=none --file-access=shared"
         runtime = script(scratch / "runsc", f'exec {self.runsc()} {flags} "$@"')
         os.environ["SANDBOXER_TEST_PROCESSES"] = script(scratch / "processes", GVISOR_PROCESSES)

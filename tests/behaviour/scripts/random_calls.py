@@ -110,10 +110,13 @@ def any_path(pick):
 
 
 def change_of_ids(pick):
-    one = lambda: pick([*IDS, -1])  # noqa: E731
-    some = lambda: sum(
-        {pick([CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID]) for _ in "abc"}
-    )  # noqa: E731
+    def one():
+        return pick([*IDS, -1])
+
+    def some():
+        capabilities = [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID]
+        return sum({pick(capabilities) for _ in range(3)})
+
     kind = pick("uug")
     return pick(
         [

@@ -1,4 +1,4 @@
-"""Makes traced calls as a user, on several threads, under a storm of signals. Prints what went wrong."""
+"""Makes traced calls as a user, on several threads, in a storm of signals. Prints any fault."""
 
 import contextlib
 import ctypes
