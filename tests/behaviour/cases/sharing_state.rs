@@ -32,11 +32,15 @@ async fn is_untouched(broker: &Broker, sandbox: &Sandbox, sleeper: &Sleeper) -> 
     Ok(())
 }
 
-/// An image's files have ids from the caller's range, which an ordinary user has only in a user namespace.
+/// An image's files have ids from the caller's range, and the kernel makes an overlay's `work` with mode 0. An
+/// ordinary user can read either only in a user namespace.
 async fn as_every_owner(t: &Fixture, script: &str) -> Result<()> {
-    let mut shell = match t.target.has(needs::RangeOfIds) && !rustix::process::geteuid().is_root() {
-        true => t.shell_under(&["unshare", "--map-auto", "--map-root-user"], script),
-        false => t.shell(script),
+    let mut shell = if rustix::process::geteuid().is_root() || !t.target.has_layers {
+        t.shell(script)
+    } else if t.target.has(needs::RangeOfIds) {
+        t.shell_under(&["unshare", "--map-auto", "--map-root-user"], script)
+    } else {
+        t.shell_under(&["unshare", "--map-root-user"], script)
     };
     shell.succeed().await.map(drop)
 }
