@@ -1,4 +1,7 @@
-"""Stores an image and a snapshot of it. As root: `store_format.py tests/formats/N`."""
+"""Stores an image and a snapshot of it, with a range of ids and with emulated ones.
+
+As root: `store_format.py tests/formats/N`.
+"""
 
 import subprocess
 import sys
@@ -9,15 +12,34 @@ from layouts import Layout, entry, layer
 
 import sandboxer
 
-with tempfile.TemporaryDirectory() as scratch:
-    state, layout = Path(scratch, "state"), Layout(Path(scratch, "layout"))
-    layers = [layer(entry("d/first"), entry("d/gone")), layer(entry("d/.wh.gone"))]
-    broker = sandboxer.Broker(state)
-    broker.import_image(layout.tag(layout.image(layers)), name="localhost/stored:1")
-    with sandboxer.Sandbox.create(image="localhost/stored:1", state_dir=state) as sandbox:
-        sandbox.remove("/d/first")
-        sandbox.write_file("/d/second", "")
-        sandbox.snapshot("stored")
-    file = Path(sys.argv[1], "images.tar.gz")
-    options = ["--xattrs", "--numeric-owner", "-C", scratch]
-    subprocess.run(["tar", "-czf", file, *options, "state/images", "state/snapshots"], check=True)
+IMAGE = "localhost/stored:1"
+
+
+def change_files(sandbox):
+    sandbox.remove("/d/first")
+    sandbox.write_file("/d/second", "")
+
+
+def change_owners(sandbox):
+    sandbox.upload("/bin/busybox", "/busybox")
+    script = "cd /d; ln -s first link; chown 5:6 first; chown -h 7:8 link; rm /busybox"
+    sandbox.exec(["/busybox", "sh", "-ec", script]).check()
+
+
+def store(name, ids, change):
+    with tempfile.TemporaryDirectory() as scratch:
+        state, layout = Path(scratch, "state"), Layout(Path(scratch, "layout"))
+        layers = [layer(entry("d/first"), entry("d/gone")), layer(entry("d/.wh.gone"))]
+        sandboxer.Broker(state).import_image(layout.tag(layout.image(layers)), name=IMAGE)
+        with sandboxer.Sandbox.create(image=IMAGE, overrides={"ids": ids}, state_dir=state) as it:
+            change(it)
+            it.snapshot("stored")
+        # Only this format has times of access, which hold the emulated owners of links.
+        tar = ["tar", "--format=posix", "--xattrs", "--numeric-owner", "-C", scratch, "-czf"]
+        subprocess.run(
+            [*tar, Path(sys.argv[1], name), "state/images", "state/snapshots"], check=True
+        )
+
+
+store("images.tar.gz", "range", change_files)
+store("emulated.tar.gz", "emulated", change_owners)

@@ -235,3 +235,17 @@ def test_a_stored_image_of_each_version_opens(tmp_path, broker):
             with sandboxer.Sandbox.create(**source) as sandbox:
                 names = [it.name for it in sandbox.list_dir("/d")]
                 assert names == (["first"] if "image" in source else ["second"])
+
+
+@pytest.mark.parametrize("ids", ["emulated", "range"])
+def test_stored_emulated_owners_of_each_version_open(tmp_path, ids):
+    samples = sorted(Path(__file__).parents[1].glob("formats/*/emulated.tar.gz"))
+    assert samples
+    for sample in samples:
+        # Without --incremental, tar restores no times of access.
+        unpack = ["tar", "-xf", sample, "--incremental", "--xattrs", "--numeric-owner"]
+        subprocess.run([*unpack, "-C", tmp_path], check=True)
+        with sandboxer.Sandbox.create(snapshot="stored", overrides={"ids": ids}) as sandbox:
+            sandbox.upload("/bin/busybox", "/busybox")
+            owners = sandbox.exec(["/busybox", "stat", "-c", "%u:%g", "/d/first", "/d/link"])
+            assert owners.check().stdout_text.split() == ["5:6", "7:8"]

@@ -1,5 +1,6 @@
 //! Following the steps of a stage, and of the stages that it needs.
 
+use sandboxer_guest::layer::Owners;
 use serde_json::Value;
 
 use super::config::Draft;
@@ -163,7 +164,13 @@ impl Builder<'_> {
 
     /// The key of a step: all that it depends on. The files before it stand for all earlier steps.
     pub(super) fn key(&self, current: &Current, inputs: Value) -> String {
-        let inputs = serde_json::json!([current.draft.files, self.intake.ids.owners(), inputs]);
+        // Stored keys hold these very values.
+        let ids = match self.intake.ids.owners() {
+            Owners::Real => Value::from(false),
+            Owners::Dropped => Value::from(true),
+            Owners::Remembered => Value::from("emulated"),
+        };
+        let inputs = serde_json::json!([current.draft.files, ids, inputs]);
         blake3::hash(inputs.to_string().as_bytes()).to_string()
     }
 

@@ -37,7 +37,7 @@ pub const OPAQUE: &str = ".wh..wh..opq";
 const MAX_OMITTED: usize = 20;
 
 /// What becomes of the owners that a layer gives its files.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Owners {
     /// All files are this process's.
     #[default]

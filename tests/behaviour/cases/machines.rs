@@ -95,7 +95,7 @@ async fn each_failure_has_its_own_message_and_leaves_nothing(t: &Fixture) -> Res
 async fn limits_are_the_machines_size(t: &Fixture) -> Result<()> {
     let limits = json!({"memory": 400 << 20, "cpus": 2.0, "disk": 5_u64 << 30});
     let sandbox = t.create().overrides(json!({ "limits": limits })).await?;
-    let enforced = json!({"isolation": "vm", "network": "none", "seccomp": false, "guest_protected": false, "limits": limits});
+    let enforced = json!({"isolation": "vm", "network": "none", "seccomp": false, "guest_protected": false, "limits": limits, "ids": "range"});
     assert_eq!(json!(sandbox.status().await?.enforced), enforced);
     let script = "nproc; cat /sys/block/vda/size; awk '/MemTotal/ { print int($2 / 102400) }' /proc/meminfo; sudo whoami";
     assert_eq!(sh(&sandbox, script).await?, "2\n10485760\n3\nroot\n");
