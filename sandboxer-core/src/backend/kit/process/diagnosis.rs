@@ -96,7 +96,7 @@ fn explain_with(name: &str, facts: &Facts, error: Error) -> Error {
             "cannot mount /proc: parts of the host's are hidden, as they are in a container",
             "start the container with `--security-opt systempaths=unconfined` (Podman: `unmask=ALL`)",
         )
-    } else if !about_namespaces && !(facts.apparmor_restricts && says(&["cannot mount a root"])) {
+    } else if !(about_namespaces || (facts.apparmor_restricts && says(&["cannot mount a root"]))) {
         let code = if says(&["no space left", "quota exceeded"]) {
             ErrorCode::NoSpace
         } else if says(&["too many open files", "temporarily unavailable", "allocate memory"]) {
