@@ -132,7 +132,7 @@ def test_a_change_that_would_not_hold_is_refused_and_changes_nothing(one_cli):
         "--mode open": "cannot enter or leave",
         "--mode none --allow web.test": "has no effect",
         "--allow localhost:8000": "host_ports",
-        "--allow https://web.test": "is not a name",
+        "--allow https://web.test/path": "is not a name",
     }.items():
         refused = one_cli.run("network", sandbox.id, *change.split())
         assert refused.returncode and cause in refused.stdout, change
