@@ -7,6 +7,7 @@ cases! {
     a_layered_mount_keeps_its_writes_over_a_stop: HostPaths,
     a_mount_that_is_missing_or_shows_a_secret_is_refused_by_name: HostPaths,
     a_toolchain_shows_its_programs_and_caches_and_no_token: HostPaths,
+    a_login_that_the_host_saves_in_a_toolchain_later_stays_hidden: HostPaths,
     a_program_that_only_the_host_has_names_the_flag: HostPaths,
     a_link_of_the_workloads_neither_moves_a_mount_nor_stops_a_resume: HostPaths,
     a_tilde_is_the_home_folder: HostPaths,
@@ -98,6 +99,22 @@ async fn a_toolchain_shows_its_programs_and_caches_and_no_token(t: &Fixture) -> 
             format!("ours-cargo\nours-node\n1\n{}", "warm\n".repeat(5))
         );
     }
+    Ok(())
+}
+
+async fn a_login_that_the_host_saves_in_a_toolchain_later_stays_hidden(t: &Fixture) -> Result<()> {
+    let script = r#"mkdir -p versions/3.1/bin versions/3.1/envs/one/bin; cd versions; ln -s 3.1/envs/one one
+        echo old >3.1/pip.conf; echo python >one/bin/python; chmod -R a+rX .."#;
+    let pyenv = t.folder("pyenv", script).await?;
+    let status =
+        t.cli("create", &["--toolchain", "python"]).env("PYENV_ROOT", &pyenv).json().await?;
+    let sandbox = t.broker.attach(status["sandbox_id"].as_str().unwrap(), Default::default())?;
+    for version in ["3.1", "one"].map(|name| pyenv.join("versions").join(name)) {
+        std::fs::write(pyenv.join("saved"), "hunter2")?;
+        std::fs::rename(pyenv.join("saved"), version.join("pip.conf"))?;
+    }
+    let look = r#"cd "$PYENV_ROOT/versions"; cat one/bin/python; find . -name pip.conf"#;
+    assert_eq!(sh(&sandbox, look).await?, "python\n");
     Ok(())
 }
 

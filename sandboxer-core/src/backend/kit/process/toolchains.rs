@@ -7,7 +7,7 @@ mod cargo;
 mod finder;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use finder::Finder;
 pub use finder::is_narrow;
@@ -62,13 +62,8 @@ pub fn advice_on(program: &str, wanted: &[Toolchain]) -> Option<String> {
     })
 }
 
-/// It follows no link.
-fn folders_in(folder: PathBuf) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir()))
-        .map(|entry| entry.path())
-        .collect()
+fn entries_of(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 impl Finder {
@@ -80,15 +75,11 @@ impl Finder {
             self.installation(&venv, USUAL_PARTS);
         }
         if let Some(root) = self.folder("PYENV_ROOT", Some(".pyenv")) {
-            let parts = ["bin", "libexec", "plugins", "pyenv.d", "shims", "version", "versions"];
+            let parts = ["bin", "libexec", "plugins", "pyenv.d", "shims", "version"];
             self.show_parts(&root, &parts, What::ReadOnly);
             self.set("PYENV_ROOT", &root);
             self.pass_on("PYENV_VERSION");
-            let versions = folders_in(root.join("versions"));
-            let environments = versions.iter().flat_map(|version| folders_in(version.join("envs")));
-            for version in versions.iter().cloned().chain(environments) {
-                PYTHON_SETTINGS.iter().for_each(|name| self.hide(&version.join(name)));
-            }
+            self.pyenv_versions(&root.join("versions"));
             if find_program("python3").is_some_and(|it| it.starts_with(root.join("shims"))) {
                 self.tools.path.extend([root.join("shims"), root.join("bin")]);
             }
@@ -111,6 +102,24 @@ impl Finder {
         }
     }
 
+    /// Shows each version part by part. A mask on one of its settings would lift when the host replaces that file.
+    fn pyenv_versions(&mut self, folder: &Path) {
+        for version in entries_of(folder) {
+            if let Ok(destination) = version.read_link() {
+                self.add(&version, What::Link(destination));
+                continue;
+            }
+            for part in entries_of(&version) {
+                match part.read_link() {
+                    _ if PYTHON_SETTINGS.iter().any(|name| part.ends_with(name)) => {}
+                    Ok(destination) => self.add(&part, What::Link(destination)),
+                    Err(_) if part.ends_with("envs") => self.pyenv_versions(&part),
+                    Err(_) => self.show(&part, What::ReadOnly),
+                }
+            }
+        }
+    }
+
     fn node(&mut self) {
         // Only an interactive shell has nvm's on its `PATH`.
         if self.program("node", "lib/node_modules", USUAL_PARTS).is_none()
@@ -120,9 +129,8 @@ impl Finder {
                 let name = path.file_name().unwrap_or_default().to_string_lossy();
                 name.split(['v', '.']).filter_map(|part| part.parse().ok()).collect()
             };
-            if let Some(newest) =
-                folders_in(nvm.join("versions/node")).into_iter().max_by_key(number)
-            {
+            let versions = entries_of(&nvm.join("versions/node")).filter(|it| it.is_dir());
+            if let Some(newest) = versions.max_by_key(number) {
                 self.installation(&newest, USUAL_PARTS);
             }
         }
