@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
-use imara_diff::{Algorithm, Hunk, InternedInput, Token};
+use gix_imara_diff::{Algorithm, Hunk, InternedInput, Token};
 use sandboxer_guest::tree::bundle::Blob;
 use sandboxer_guest::tree::inventory::Kind;
 
@@ -144,8 +144,8 @@ fn literal(bundle: &File, blob: Option<Blob>, to: &mut dyn Write) -> io::Result<
     writeln!(to)
 }
 
-fn by_line(input: &InternedInput<&[u8]>) -> imara_diff::Diff {
-    let mut diff = imara_diff::Diff::compute(Algorithm::Myers, input);
+fn by_line(input: &InternedInput<&[u8]>) -> gix_imara_diff::Diff {
+    let mut diff = gix_imara_diff::Diff::compute(Algorithm::Myers, input);
     diff.postprocess_lines(input);
     diff
 }
