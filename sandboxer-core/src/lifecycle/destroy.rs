@@ -53,6 +53,7 @@ impl Manager {
     async fn drop_base(&self, folder: &Folder, storage_key: Option<&str>) -> Result<()> {
         self.drop_unfinished_snapshots(folder).await?;
         self.drop_automatic_snapshots(folder, 0).await?;
+        self.drop_temporary_snapshots(folder).await?;
         let changes = folder.changes();
         if changes.exists() {
             blocking(move |_| remove_tree(&changes)).await?;

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub(crate) use names::check_name;
 pub(crate) use restart::{Restart, finish_rollback};
-pub(crate) use snapshots::Naming;
+pub(crate) use snapshots::{Naming, goes_with, note_temporary};
 pub(crate) use start::Guest;
 pub(crate) use stop::Resumption;
 

@@ -1,7 +1,7 @@
 //! The life of a snapshot in the store: published, listed, deleted, and at last collected.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandboxer_guest::error::Context;
@@ -32,11 +32,31 @@ fn automatic_notes(folder: &Folder) -> PathBuf {
     folder.changes().join("rollbacks")
 }
 
+/// The folder that has an empty file, named by its id, for each snapshot that is to go with the sandbox.
+fn temporary_notes(folder: &Folder) -> PathBuf {
+    folder.changes().join("temporary")
+}
+
+/// Whether a snapshot goes when the sandbox in `folder` does, and so saves none of its work.
+pub(crate) fn goes_with(folder: &Folder, snapshot: &Snapshot) -> bool {
+    snapshot.automatic || temporary_notes(folder).join(&snapshot.snapshot_id).exists()
+}
+
+/// Makes a snapshot that is about to be published go with the sandbox in `folder`.
+pub(crate) fn note_temporary(folder: &Folder, snapshot: &Snapshot) -> Result<()> {
+    write_note(&temporary_notes(folder), &snapshot.snapshot_id)
+}
+
+fn write_note(notes: &Path, name: &str) -> Result<()> {
+    let written = fs::create_dir_all(notes).and_then(|()| File::create(notes.join(name)));
+    Ok(written.map(drop).context(|| format!("cannot write in {notes:?}"))?)
+}
+
 impl Manager {
     pub async fn snapshots(&self) -> Result<Vec<Snapshot>> {
         let names = self.names();
         let mut snapshots = Vec::new();
-        for (id, key) in names.all()?.into_iter().filter(|(name, _)| is_id(name)) {
+        for (id, key) in names.ids()? {
             match names.open(&id, &key).await?.map(|storage| names.snapshot(&storage)).transpose() {
                 Ok(snapshot) => snapshots.extend(snapshot),
                 Err(error) => tracing::warn!(snapshot = id, "{error}"),
@@ -73,11 +93,8 @@ impl Manager {
         record.snapshot.automatic = true;
         let Snapshot { created_at, snapshot_id, .. } = &record.snapshot;
         // The note comes first, so that the snapshot cannot outlast its sandbox.
-        let note =
-            automatic_notes(folder).join(format!("{}.{snapshot_id}", created_at.as_nanosecond()));
-        fs::create_dir_all(automatic_notes(folder))
-            .and_then(|()| File::create(&note))
-            .context(|| format!("cannot write {note:?}"))?;
+        let note = format!("{}.{snapshot_id}", created_at.as_nanosecond());
+        write_note(&automatic_notes(folder), &note)?;
         self.publish(storage, record, &Naming::default()).await
     }
 
@@ -100,6 +117,17 @@ impl Manager {
                 self.delete_snapshot(id).await?;
             }
             remove_tree(note)?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the snapshots that were taken to go with a sandbox.
+    pub async fn drop_temporary_snapshots(&self, folder: &Folder) -> Result<()> {
+        for note in fs::read_dir(temporary_notes(folder)).into_iter().flatten().flatten() {
+            let id = note.file_name().to_string_lossy().into_owned();
+            if self.names().key(&id).is_some() {
+                self.delete_snapshot(id).await?;
+            }
         }
         Ok(())
     }

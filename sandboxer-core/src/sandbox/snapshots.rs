@@ -12,7 +12,7 @@ use crate::backend::{Backend, Capability};
 use crate::changes::{Baseline, Outer, Place};
 use crate::connection::{Channel, Lease, Pause};
 use crate::image::Stack;
-use crate::lifecycle::{Naming, Restart};
+use crate::lifecycle::{Naming, Restart, note_temporary};
 use crate::model::{Listener, unsupported};
 use crate::profile::{IdsChoice, SavedProfile};
 use crate::snapshot::{self, Part, SnapshotRecord, SnapshotStorage};
@@ -34,6 +34,7 @@ pub(super) struct Options {
     pub listener: Listener,
     /// A fork's snapshot is never compared with.
     pub is_for_a_fork: bool,
+    pub is_temporary: bool,
 }
 
 impl Sandbox {
@@ -63,6 +64,13 @@ impl TakeSnapshot<'_> {
         self
     }
 
+    /// Has it deleted with its sandbox. That is for the owner service, where no token opens it after that.
+    #[doc(hidden)]
+    pub fn temporary(mut self) -> Self {
+        self.options.is_temporary = true;
+        self
+    }
+
     /// Reports the work as it goes.
     pub fn on_progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.options.listener = Listener::new(callback);
@@ -83,6 +91,9 @@ impl TakeSnapshot<'_> {
                     Stack::read(&storage.path())?.sync(&manager.images(), &cancel).await?;
                 }
                 storage.sync(&cancel).await?;
+                if options.is_temporary {
+                    note_temporary(&sandbox.0.folder, &record.snapshot)?;
+                }
                 manager.publish(&storage, record, &options.naming).await
             };
             manager.with_new_storage(Some(&sandbox.0.folder), take).await

@@ -12,6 +12,7 @@ use super::{Sandbox, folders};
 use crate::apply::{History, Journal};
 use crate::changes::{Place, RelPath, Version, Versioner, View, to_path};
 use crate::connection::Channel;
+use crate::lifecycle::goes_with;
 use crate::profile::WorkspaceMode;
 use crate::snapshot::Part;
 use crate::state::Record;
@@ -46,8 +47,8 @@ impl Sandbox {
             return Ok(None);
         }
         let (record, channel, _lease) = self.channel_for_reading().await?;
-        let own = snapshots.iter().rev().filter(|it| it.sandbox_id == record.id && !it.automatic);
-        let own: Vec<_> = own.collect();
+        let own = snapshots.iter().rev().filter(|it| it.sandbox_id == record.id);
+        let own: Vec<_> = own.filter(|it| !goes_with(&self.0.folder, it)).collect();
         let journal = Journal(self.0.manager.state().clone());
         let history = journal.history(&record.lineage(), true)?;
         // Whoever applies or takes a snapshot has chosen what to keep of all that was there by then.

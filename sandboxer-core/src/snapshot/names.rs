@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use sandboxer_guest::error::Context;
 
-use super::{Snapshot, SnapshotStorage, is_id, is_name};
+use super::{Snapshot, SnapshotRecord, SnapshotStorage, is_id, is_name};
 use crate::state::{Lock, SNAPSHOTS, StateDir, remove_tree, sync};
 use crate::{Error, ErrorCode, Result};
 
@@ -58,8 +58,9 @@ impl Names<'_> {
 
     /// The links for `label`, in every project.
     pub fn label_anywhere(&self, label: &str) -> Result<Vec<String>> {
-        let names = self.all()?.into_iter().map(|(name, _)| name);
-        Ok(names.filter(|name| name.split('@').next() == Some(label)).collect())
+        let mut names = self.list()?;
+        names.retain(|name| name.split('@').next() == Some(label));
+        Ok(names)
     }
 
     /// The storage of an id, or of a label of `project`.
@@ -130,14 +131,12 @@ impl Names<'_> {
         Ok(snapshot)
     }
 
-    /// Every name, and the key that it leads to.
-    pub fn all(&self) -> Result<Vec<(String, String)>> {
+    fn list(&self) -> Result<Vec<String>> {
         let folder = self.folder();
         let read = || -> io::Result<_> {
             let mut names = Vec::new();
             for entry in fs::read_dir(&folder)? {
-                let entry = entry?;
-                names.extend(entry.file_name().into_string().ok().zip(key_at(&entry.path())));
+                names.extend(entry?.file_name().into_string());
             }
             Ok(names)
         };
@@ -147,10 +146,25 @@ impl Names<'_> {
         }
     }
 
+    /// Every snapshot's id, and the key that it leads to.
+    pub fn ids(&self) -> Result<Vec<(String, String)>> {
+        let ids = self.list()?.into_iter().filter(|name| is_id(name));
+        Ok(ids.filter_map(|id| self.key(&id).map(|key| (id, key))).collect())
+    }
+
     /// The names of one storage, its id last.
     pub fn of(&self, key: &str) -> Result<Vec<String>> {
-        let mut names: Vec<_> =
-            self.all()?.into_iter().filter(|(_, to)| to == key).map(|(name, _)| name).collect();
+        // A snapshot can have no names but those in its record. Without one, every link is read.
+        let mut names = match SnapshotRecord::read(&self.0.storage_path(key)) {
+            Ok(SnapshotRecord {
+                snapshot: Snapshot { snapshot_id, label, project, .. }, ..
+            }) => {
+                let link = label.map(|label| Self::of_label(&label, project.as_deref()));
+                link.into_iter().chain([snapshot_id]).collect()
+            }
+            Err(_) => self.list()?,
+        };
+        names.retain(|name| self.key(name).as_deref() == Some(key));
         names.sort_by_key(|name| is_id(name));
         Ok(names)
     }

@@ -61,6 +61,18 @@ impl SnapshotRecord {
             image_command: None,
         }
     }
+
+    /// The record of the storage in `folder`.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(RECORD);
+        let bytes = fs::read(&path).context(|| format!("cannot read {path:?}"))?;
+        let mut record: Self =
+            parse_versioned(&bytes, VERSION, format_args!("the snapshot's record {path:?}"))?;
+        if record.version == 1 {
+            record.profile.upgrade();
+        }
+        Ok(record)
+    }
 }
 
 /// One snapshot's folder in the state directory. It is not removed while a clone of this lives.
@@ -71,7 +83,6 @@ pub struct SnapshotStorage {
     _lock: Arc<Lock>,
 }
 
-/// Makes `to` a hard link to `from`, or else a copy.
 /// Gives a base another name, with what syncs have changed of it.
 pub(crate) fn share_base(from: &Path, to: &Path) -> Result<()> {
     share(from, to)?;
@@ -81,6 +92,7 @@ pub(crate) fn share_base(from: &Path, to: &Path) -> Result<()> {
     }
 }
 
+/// Makes `to` a hard link to `from`, or else a copy.
 fn share(from: &Path, to: &Path) -> Result<()> {
     // A file can have only so many names, and some filesystems give it one.
     let shared = fs::hard_link(from, to).or_else(|_| fs::copy(from, to).map(drop));
@@ -200,14 +212,7 @@ impl SnapshotStorage {
     }
 
     pub(crate) fn read(&self) -> Result<SnapshotRecord> {
-        let path = self.path().join(RECORD);
-        let bytes = fs::read(&path).context(|| format!("cannot read {path:?}"))?;
-        let mut record: SnapshotRecord =
-            parse_versioned(&bytes, VERSION, format_args!("the snapshot's record {path:?}"))?;
-        if record.version == 1 {
-            record.profile.upgrade();
-        }
-        Ok(record)
+        SnapshotRecord::read(&self.path())
     }
 
     pub(crate) fn write(&self, record: &SnapshotRecord, durability: Durability) -> Result<()> {
