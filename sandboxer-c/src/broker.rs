@@ -89,7 +89,8 @@ pub extern "C" fn sandboxer_broker_destroy(
     guard(error, || block_on(inner(broker)?.destroy(sandbox_id.utf8("sandbox_id")?)))
 }
 
-/// Gives every request that was made of a sandbox, as a JSON list. It has no options.
+/// Gives every request that was made of a sandbox, as a JSON list. Options: "tail", for the last so many;
+/// "since", a time or how long ago.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_broker_audit(
     broker: Option<&sandboxer_broker>,
@@ -99,8 +100,8 @@ pub extern "C" fn sandboxer_broker_audit(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     produce(entries, error, || {
-        let Nothing {} = options::parse(&options)?;
-        sandboxer_buffer::json(block_on(inner(broker)?.audit(sandbox_id.utf8("sandbox_id")?))?)
+        let audit = inner(broker)?.audit(sandbox_id.utf8("sandbox_id")?);
+        sandboxer_buffer::json(block_on(audit.with_options(options::parse(&options)?))?)
     })
 }
 

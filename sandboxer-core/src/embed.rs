@@ -42,6 +42,7 @@ macro_rules! held {
 }
 
 held! {
+    Audit: AuditOptions,
     Exec: ExecOptions,
     OpenShell: ExecOptions,
     Spawn: SpawnOptions,

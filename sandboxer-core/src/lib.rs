@@ -54,8 +54,8 @@ mod workspace;
 
 pub use apply::{Apply, ApplyReport, Undo};
 pub use broker::{
-    Broker, BrokerBuilder, BuildImage, Create, Diagnosis, Doctor, Export, ExportImage, Fork, Gc,
-    GcFailure, GcReport, Import, ImportImage, List, PruneImages, PullImage, Spared,
+    Audit, Broker, BrokerBuilder, BuildImage, Create, Diagnosis, Doctor, Export, ExportImage, Fork,
+    Gc, GcFailure, GcReport, Import, ImportImage, List, PruneImages, PullImage, Spared,
 };
 #[doc(hidden)]
 pub use changes::LineCounts;
@@ -80,5 +80,5 @@ pub use sandbox::{
 /// For overrides, and the other places that take any JSON.
 pub use serde_json;
 pub use snapshot::{SnapKind, Snapshot};
-pub use state::AuditEntry;
+pub use state::{AuditEntries, AuditEntry};
 pub use task::cancellable;

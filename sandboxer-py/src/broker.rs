@@ -19,6 +19,21 @@ use crate::sandbox::Sandbox;
 #[pyclass(frozen, module = "sandboxer._native")]
 pub struct Broker(sandboxer_core::Broker);
 
+#[pyclass(module = "sandboxer._native")]
+pub struct AuditEntries(sandboxer_core::AuditEntries);
+
+#[pymethods]
+impl AuditEntries {
+    fn __iter__(this: PyRef<Self>) -> PyRef<Self> {
+        this
+    }
+
+    fn __next__(&mut self, py: Python) -> PyResult<Option<Py<PyAny>>> {
+        let entry = self.0.next().transpose().map_err(|error| raise(py, &error))?;
+        entry.map(|entry| Outcome::record("AuditEntry", &entry).into_object(py)).transpose()
+    }
+}
+
 impl Broker {
     fn call<F>(&self, py: Python, work: impl FnOnce(sandboxer_core::Broker) -> F) -> PyResult<Call>
     where
@@ -149,9 +164,12 @@ impl Broker {
         self.call(py, |broker| async move { broker.destroy(sandbox_id).await.map(Outcome::none) })
     }
 
-    fn audit(&self, py: Python, sandbox_id: String) -> PyResult<Call> {
+    #[pyo3(signature = (sandbox_id, **options))]
+    fn audit(&self, py: Python, sandbox_id: String, options: Option<&Keywords>) -> PyResult<Call> {
+        let options = options::parse(py, options)?;
         self.call(py, |broker| async move {
-            Ok(Outcome::record("AuditEntry", &broker.audit(sandbox_id).await?))
+            let entries = broker.audit(sandbox_id).with_options(options).entries().await?;
+            Ok(Outcome::of(AuditEntries(entries)))
         })
     }
 

@@ -28,9 +28,9 @@ mod _native {
 
     #[pymodule_export]
     use super::{
-        broker::Broker, call::Call, diff::Diff, frames::data_frame, frames::parse_frame,
-        frames::resize_frame, group::Group, log::take_log, process::Forward, process::Process,
-        sandbox::Sandbox, shell::Shell,
+        broker::AuditEntries, broker::Broker, call::Call, diff::Diff, frames::data_frame,
+        frames::parse_frame, frames::resize_frame, group::Group, log::take_log, process::Forward,
+        process::Process, sandbox::Sandbox, shell::Shell,
     };
 
     #[pymodule_export]

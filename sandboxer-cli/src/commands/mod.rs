@@ -1,6 +1,7 @@
 //! The verbs, in groups. Each group's module has its arguments, whose doc comments are the help, and
 //! for each verb one call of the library and a way to show the result.
 
+mod audit;
 mod changes;
 mod create;
 mod groups;

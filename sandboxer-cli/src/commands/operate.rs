@@ -5,13 +5,13 @@ use std::time::Duration;
 use clap::Subcommand;
 use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::GcOptions;
-use sandboxer_core::{AuditEntry, Result, SandboxId, build_reachability_report};
+use sandboxer_core::{Result, build_reachability_report};
 
 use super::Context;
+use super::audit::{self, AuditArgs};
 use super::list::{self, ListArgs};
 use super::target::Operator;
 use super::values::duration;
-use crate::terminal::table;
 
 const UNSAVED: &str = "its changes were never applied, pulled or snapshotted; --all removes it";
 
@@ -37,7 +37,7 @@ pub enum Verb {
         all: bool,
     },
     /// Show every request that was made of a sandbox
-    Audit(Operator),
+    Audit(AuditArgs),
 }
 
 impl Verb {
@@ -56,7 +56,7 @@ impl Verb {
             Self::Gc { older_than, dry_run, all } => {
                 return gc(cx, GcOptions { older_than, dry_run, all }).await;
             }
-            Self::Audit(sandbox) => audit(cx, &sandbox.resolve(broker)?).await?,
+            Self::Audit(args) => audit::run(cx, args).await?,
         }
         Ok(0)
     }
@@ -80,39 +80,4 @@ async fn gc(cx: &Context, options: GcOptions) -> Result<u8> {
         if text.is_empty() { "nothing to remove\n".into() } else { text }
     })?;
     Ok((!report.failed.is_empty() || !report.unchecked.is_empty()).into())
-}
-
-async fn audit(cx: &Context, id: &SandboxId) -> Result<()> {
-    let entries = cx.broker.audit(id).await?;
-    let row = |entry: &AuditEntry| {
-        let number =
-            entry.exit_code.or(entry.signal).map(|number| format!(" {number}")).unwrap_or_default();
-        let subject = entry
-            .path
-            .clone()
-            .or(entry.snapshot.clone())
-            .or(entry.hint.clone())
-            .or(entry.destination.clone())
-            .or(entry.network.map(|mode| mode.to_string()))
-            .or(entry.grantee.clone())
-            .or(entry.port.map(|port| port.to_string()))
-            .or(entry.process_id.clone().filter(|_| entry.argv.is_empty()))
-            .or(entry.host_path.clone())
-            .unwrap_or_else(|| table::command_line(&entry.argv));
-        [
-            format!("{:.0}", entry.time),
-            match (&entry.member, &entry.identity, &entry.destination) {
-                (Some(member), ..) => member.clone(),
-                (_, Some(identity), _) => identity.actor.clone(),
-                (.., Some(_)) => "(workload)".into(),
-                _ => "(operator)".into(),
-            },
-            entry.op.clone(),
-            format!("{}{number}", entry.outcome),
-            entry.credential_routes.join(","),
-            subject,
-        ]
-    };
-    let heading = ["TIME", "ACTOR", "REQUEST", "OUTCOME", "ROUTES", "SUBJECT"];
-    cx.output.show(&entries, || table::rows(heading, entries.iter().map(row)))
 }

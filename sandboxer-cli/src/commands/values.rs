@@ -6,10 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sandboxer_core::Error;
+use sandboxer_core::{Error, Timestamp};
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     sandboxer_core::parse_duration(text).map_err(with_hint)
+}
+
+pub fn moment(text: &str) -> Result<Timestamp, String> {
+    sandboxer_core::options::parse_moment(text).map_err(with_hint)
 }
 
 pub fn size(text: &str) -> Result<u64, String> {

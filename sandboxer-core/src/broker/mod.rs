@@ -1,5 +1,6 @@
 //! The broker: every sandbox of one state directory, and every check on the way to one.
 
+mod audit;
 mod build;
 mod create;
 mod doctor;
@@ -21,9 +22,9 @@ use crate::backend::Backend;
 use crate::lifecycle::Manager;
 use crate::profile::{self, Profile, ProfileEntry};
 use crate::state::StateDir;
-use crate::task::blocking;
 use crate::{AuditEntry, Identity, Result, Sandbox, SandboxId, Snapshot, Status, Undo, backends};
 
+pub use audit::Audit;
 pub use build::BuildImage;
 pub(crate) use build::build_image;
 pub use create::Create;
@@ -138,12 +139,6 @@ impl Broker {
     /// space is freed when the last of them is destroyed.
     pub async fn delete_snapshot(&self, snapshot: impl AsRef<str>) -> Result<()> {
         self.manager.delete_snapshot(snapshot).await
-    }
-
-    /// Every request that was made of a sandbox, refused ones included, oldest first.
-    pub async fn audit(&self, sandbox_id: impl AsRef<str>) -> Result<Vec<AuditEntry>> {
-        let folder = self.manager.find(sandbox_id.as_ref(), None)?;
-        blocking(move |_| folder.audit()).await
     }
 
     /// Puts back what the last apply or pull in `folder`, or below it, replaced or deleted, and removes

@@ -108,10 +108,22 @@ pub struct Error {
     source: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
+/// How much of a message is kept at each end. It may quote a name of any length, and gives the cause last.
+const MESSAGE_END: usize = 32 << 10;
+
+fn shortened(mut message: String) -> String {
+    if message.len() > 2 * MESSAGE_END {
+        let boundary = |from| (from..).find(|at| message.is_char_boundary(*at)).unwrap_or(from);
+        let middle = boundary(MESSAGE_END)..boundary(message.len() - MESSAGE_END);
+        message.replace_range(middle, "...");
+    }
+    message
+}
+
 impl Error {
     /// An error with no hint.
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), hint: None, source: None }
+        Self { code, message: shortened(message.into()), hint: None, source: None }
     }
 
     /// Adds the fix.

@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use forms::{Seconds, Size, refusal};
+pub use forms::{Seconds, Size, parse_moment, refusal};
 
 use super::{Identity, NetworkMode, OutputStream, State};
 
@@ -327,6 +327,16 @@ options! {
         pub state: Option<State>,
         /// Only those of this project.
         pub project: Option<String>,
+    }
+
+    /// Which entries of an audit log to give.
+    AuditOptions {
+        /// Only the last so many.
+        pub tail: Option<usize>,
+        /// Only those from this time on.
+        #[serde(deserialize_with = "forms::moment")]
+        #[cfg_attr(feature = "schema", schemars(with = "Option<Seconds>"))]
+        pub since: Option<jiff::Timestamp>,
     }
 
     /// Which backends to try.

@@ -9,6 +9,7 @@ use super::Sandbox;
 use crate::backend::Capability;
 use crate::connection::{Channel, Lease};
 use crate::lifecycle::Guest;
+use crate::model::options::AuditOptions;
 use crate::model::unsupported;
 use crate::profile::is_account;
 use crate::state::{Lock, Record};
@@ -162,12 +163,13 @@ impl Sandbox {
     /// ends the guest, and only then writes the record, so the record alone would blame the guest.
     fn is_being_destroyed(&self) -> bool {
         let folder = &self.0.folder;
-        let is_running_destroy = |entry: &AuditEntry| {
+        let is_running_destroy = |entry: AuditEntry| {
             entry.op == "destroy" && entry.member.is_none() && entry.outcome == "unfinished"
         };
+        let log = || folder.audit(&AuditOptions::default());
         // Waiting for the lock could deadlock: the caller may be the one that holds it.
         let is_locked = matches!(folder.try_lock(), Ok(None));
-        if is_locked && folder.audit().is_ok_and(|log| log.iter().any(is_running_destroy)) {
+        if is_locked && log().is_ok_and(|log| log.flatten().any(is_running_destroy)) {
             return true;
         }
         folder.read().is_ok_and(|record| record.state == State::Destroyed)

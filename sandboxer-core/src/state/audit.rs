@@ -5,143 +5,29 @@
 //! A full disk must not keep out the request that would free it. Such a request is counted instead,
 //! and the log tells of the count once it can.
 
+mod entry;
 mod missed;
+mod read;
 
-use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
+pub use entry::AuditEntry;
 use missed::Missed;
+pub use read::AuditEntries;
 use sandboxer_guest::plan::launch::AUDIT_LOG as FILE;
 use serde::{Deserialize, Serialize};
 
 use super::Folder;
-use crate::model::{NetworkMode, units};
-use crate::{Error, ErrorCode, ExecResult, Identity, Result};
+use crate::model::units;
+use crate::{Error, ErrorCode, ExecResult, Result};
 
 const VERSION: u32 = 1;
 
 /// What a line may need beyond its length, as a filesystem gives room in blocks.
 const BLOCK: u64 = 16 << 10;
-
-/// How every line starts. Inside a JSON string its quotes would be escaped.
-const LINE_START: &[u8] = br#"{"version":"#;
-
-/// A request and how it ended. It never holds a variable's value, stdin, output or file contents.
-///
-/// Bytes of an argument or a path that are not UTF-8 appear as `\xNN`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct AuditEntry {
-    /// When the request came.
-    pub time: Timestamp,
-    /// What was asked: the name of the method, `setup`, `egress` for a connection of the workload's,
-    /// or `missed` for requests that a full disk kept out of the log.
-    pub op: String,
-    /// The identity that the request gave. An operator's request has none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub identity: Option<Identity>,
-    /// The member who made it, unless the owner did.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub member: Option<String>,
-    /// The command.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub argv: Vec<String>,
-    /// The folder that the command was to start in.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cwd: Option<String>,
-    /// The names of the variables that the request set.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub env_names: Vec<String>,
-    /// The routes that it named.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub credential_routes: Vec<String>,
-    /// The account that it named.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub user: Option<String>,
-    /// The path inside.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub path: Option<String>,
-    /// The path on the host.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub host_path: Option<String>,
-    /// The snapshot that it named.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub snapshot: Option<String>,
-    /// The background process.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub process_id: Option<String>,
-    /// The member who was granted or revoked.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub grantee: Option<String>,
-    /// Whether the grant was with sudo.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub sudo: Option<bool>,
-    /// The port inside that was forwarded.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub port: Option<u16>,
-    /// The host and port that the workload asked for, or the name that it looked up.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub destination: Option<String>,
-    /// Why that failed, or was refused and how to allow it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub hint: Option<String>,
-    /// The mode that `set_network` asked for.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub network: Option<NetworkMode>,
-    /// The entries of `network.allow` that it gave or added.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub allow: Option<Vec<String>>,
-    /// The entries that it removed.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub deny: Vec<String>,
-    /// The time to live that it asked for.
-    #[serde(with = "units::seconds", skip_serializing_if = "Option::is_none")]
-    pub ttl: Option<Duration>,
-    /// `ok`, a command's outcome, an error's code, or `unfinished`: still going, or its caller died.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub outcome: String,
-    /// The command's exit code.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub exit_code: Option<i32>,
-    /// The signal that ended the command, or that a `kill` sent.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub signal: Option<i32>,
-    /// How long the request took.
-    #[serde(with = "units::seconds", skip_serializing_if = "Option::is_none")]
-    pub duration: Option<Duration>,
-    /// How many requests were served, up to this time, with no room to log them.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub missed: Option<u64>,
-}
-
-impl From<Missed> for AuditEntry {
-    fn from(Missed { count, time }: Missed) -> Self {
-        let outcome = ErrorCode::NoSpace.as_str().into();
-        Self { time, outcome, missed: Some(count), ..Self::new("missed", None) }
-    }
-}
-
-impl AuditEntry {
-    pub(crate) fn new(op: &str, identity: Option<&Identity>) -> Self {
-        Self {
-            time: Timestamp::now(),
-            op: op.into(),
-            identity: identity.cloned(),
-            ..Self::default()
-        }
-    }
-
-    /// An argument or a path, as the log holds it.
-    pub(crate) fn text(text: impl AsRef<std::ffi::OsStr>) -> String {
-        let chunks = text.as_ref().as_encoded_bytes().utf8_chunks();
-        chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 struct Line {
@@ -254,7 +140,8 @@ fn is_full(error: &io::Error) -> bool {
 
 impl Folder {
     /// Logs a request, or counts it if the disk is full. One that can be neither must not be served.
-    pub fn begin(&self, entry: AuditEntry) -> Result<Pending> {
+    pub fn begin(&self, mut entry: AuditEntry) -> Result<Pending> {
+        entry.shorten();
         let file =
             File::options().append(true).create(true).mode(0o600).open(self.path().join(FILE));
         let file = file.map_err(|error| self.failed("write", error))?;
@@ -307,67 +194,6 @@ impl Folder {
         pending.outcome = "unfinished";
         Ok(pending)
     }
-
-    /// Every request, oldest first.
-    pub fn audit(&self) -> Result<Vec<AuditEntry>> {
-        let file = match File::open(self.path().join(FILE)) {
-            Err(_) if !self.path().join(FILE).exists() && self.path().is_dir() => {
-                return Ok(Vec::new());
-            }
-            file => file.map_err(|error| self.failed("read", error))?,
-        };
-        let (mut entries, mut unfinished) = (Vec::new(), HashMap::new());
-        for line in BufReader::new(file).split(b'\n') {
-            let line = line.map_err(|error| self.failed("read", error))?;
-            match self.parse_line(&line)? {
-                Some(Line { request, event: Event::Begin(entry), .. }) => {
-                    unfinished.insert(request, entries.len());
-                    entries.push(AuditEntry { outcome: "unfinished".into(), ..*entry });
-                }
-                Some(Line { request, event: Event::End(end), .. }) => {
-                    let Some(index) = unfinished.remove(&request) else { continue };
-                    let entry = &mut entries[index];
-                    entry.outcome = end.outcome;
-                    entry.duration = end.duration;
-                    entry.exit_code = end.exit_code;
-                    entry.signal = end.signal.or(entry.signal);
-                    entry.process_id = end.process_id.or(entry.process_id.take());
-                }
-                Some(Line { event: Event::Missed(missed), .. }) => entries.push(missed.into()),
-                Some(Line {
-                    event: Event::Egress { unix_millis, destination, outcome, hint },
-                    ..
-                }) => {
-                    entries.push(AuditEntry {
-                        time: Timestamp::from_millisecond(unix_millis).unwrap_or_default(),
-                        destination: Some(destination),
-                        hint,
-                        outcome,
-                        ..AuditEntry::new("egress", None)
-                    });
-                }
-                None => {
-                    tracing::warn!(sandbox = %self.id(), "skipped a damaged line of the audit log")
-                }
-            }
-        }
-        entries.extend(Missed::read(self).map(AuditEntry::from));
-        Ok(entries)
-    }
-
-    fn parse_line(&self, line: &[u8]) -> Result<Option<Line>> {
-        // A full disk can leave half a line, to which the next one is then joined.
-        let start = line.windows(LINE_START.len()).rposition(|window| window == LINE_START);
-        let Some(line) = start.map(|start| &line[start..]) else { return Ok(None) };
-        let mut version = serde_json::Deserializer::from_slice(&line[LINE_START.len()..]);
-        match u32::deserialize(&mut version) {
-            Ok(version) if version > VERSION => {
-                let message = format!("the audit log of {} has version {version}", self.id());
-                Err(Error::new(ErrorCode::StateTooNew, message).with_hint("upgrade sandboxer"))
-            }
-            _ => Ok(serde_json::from_slice(line).ok()),
-        }
-    }
 }
 
 #[test]
@@ -378,7 +204,7 @@ fn half_a_line_costs_no_other() {
     (&first.file).write_all(br#"{"version":1,"request":"ab"#).unwrap();
     first.end(Ok(())).unwrap();
     let _second = folder.begin(AuditEntry::new("second", None)).unwrap();
-    let entries = folder.audit().unwrap();
+    let entries: Vec<_> = folder.audit(&Default::default()).unwrap().flatten().collect();
     let seen: Vec<_> = entries.iter().map(|entry| (&*entry.op, &*entry.outcome)).collect();
     assert_eq!(seen, [("first", "ok"), ("second", "unfinished")]);
 }

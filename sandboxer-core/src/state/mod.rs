@@ -40,8 +40,8 @@ use sandboxer_guest::error::Context;
 use crate::model::xdg_dir;
 use crate::{Error, ErrorCode, Result, SandboxId};
 
-pub use audit::AuditEntry;
 pub(crate) use audit::Pending;
+pub use audit::{AuditEntries, AuditEntry};
 pub(crate) use durable::{Durability, replace_file, sync, sync_tree};
 pub(crate) use folder::{Folder, remove_tree};
 pub(crate) use group::{GroupFolder, GroupMember, GroupRecord};

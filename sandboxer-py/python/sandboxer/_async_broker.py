@@ -14,6 +14,7 @@ class AsyncBroker(BrokerHandle, Awaiting):
     stop = awaited(Broker.stop)
     destroy = awaited(Broker.destroy)
     audit = awaited(Broker.audit)
+    iter_audit = awaited(Broker.iter_audit)
     doctor = awaited(Broker.doctor)
     profile = awaited(Broker.profile)
     gc = awaited(Broker.gc)

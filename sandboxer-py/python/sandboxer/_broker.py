@@ -5,7 +5,8 @@ from __future__ import annotations
 import builtins
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Any
 
 from . import _native
@@ -54,9 +55,21 @@ class Broker(BrokerHandle, Blocking):
         """Kills what runs in a sandbox and removes its files. Its record stays until `gc`."""
         return self._wait(self._inner.destroy(id))
 
-    def audit(self, id: str) -> builtins.list[AuditEntry]:
-        """Every request that was made of a sandbox, refused ones included, oldest first."""
-        return self._wait(self._inner.audit(id))
+    def audit(
+        self, id: str, *, tail: int | None = None, since: datetime | Duration | None = None
+    ) -> builtins.list[AuditEntry]:
+        """Every request that was made of a sandbox, refused ones included, oldest first.
+
+        `tail` keeps the last so many, and `since` those from a time on, or from that long ago.
+        """
+        return self._then(Broker.iter_audit(self, id, tail=tail, since=since), builtins.list)
+
+    def iter_audit(
+        self, id: str, *, tail: int | None = None, since: datetime | Duration | None = None
+    ) -> Iterator[AuditEntry]:
+        """As `audit`, one entry at a time: for a log that is too long to hold."""
+        start = since.astimezone().isoformat() if isinstance(since, datetime) else since
+        return self._wait(self._inner.audit(id, tail=tail, since=start))
 
     def doctor(self, backend: str | None = None) -> builtins.list[Diagnosis]:
         """Tries each backend, or one, and gives the cause and the fix for any that fails."""

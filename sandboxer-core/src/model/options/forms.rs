@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
 use crate::model::value::{HINT, to_serde};
@@ -55,6 +56,23 @@ impl<'de> Deserialize<'de> for Size {
 
 pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
     Ok(Option::deserialize(from)?.map(|Seconds(duration)| duration))
+}
+
+/// A time such as `2030-01-31T09:00:00Z`, or a duration that counts back from now.
+pub fn parse_moment(text: &str) -> crate::Result<Timestamp> {
+    if let Ok(time) = text.parse() {
+        return Ok(time);
+    }
+    let ago = parse_duration(text).map_err(|_| {
+        Error::invalid(format!("{text:?} is neither a time nor a duration"))
+            .with_hint("write a time with its zone, such as 2030-01-31T09:00:00Z, or how long ago, such as 10m")
+    })?;
+    Ok(Timestamp::now().checked_sub(ago).unwrap_or(Timestamp::MIN))
+}
+
+pub fn moment<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Timestamp>, D::Error> {
+    let text = from.deserialize_any(NumberOrText("a time, or how long ago"))?;
+    parse_moment(&text).map(Some).map_err(to_serde)
 }
 
 pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
