@@ -1,5 +1,7 @@
 //! Accepting connections, within a limit, and letting them finish at the end.
 
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
 use std::time::Duration;
 
@@ -7,17 +9,18 @@ use axum::Router;
 use axum::response::IntoResponse;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
-
 use hyper_util::service::TowerToHyperService;
+use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutWriter;
 
 use super::refusal::Refusal;
 use super::socket::Socket;
 
-/// For a request's headers, and so also for a connection that is idle.
+/// For a request's headers, and so also for a connection that is idle; and for a client that reads nothing.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 const MAX_HEADERS: usize = 64 << 10;
 
@@ -77,9 +80,14 @@ async fn answer(
     mut stopping: watch::Receiver<()>,
 ) {
     let service = TowerToHyperService::new(router);
-    let mut connection = Box::pin(http.serve_connection(TokioIo::new(&mut client), service));
+    let gone = hang_up(client.as_fd().try_clone_to_owned());
+    let mut timed = TimeoutWriter::new(&mut client);
+    timed.set_timeout(Some(IDLE_LIMIT));
+    let mut connection = Box::pin(http.serve_connection(TokioIo::new(Box::pin(timed)), service));
     tokio::select! {
+        biased;
         _ = &mut connection => drop(connection),
+        Ok(()) = gone => return,
         _ = stopping.changed() => {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
@@ -89,4 +97,11 @@ async fn answer(
     // A refusal can come before the body. A client that is still sending that would get `EPIPE` from a
     // closed socket, and never read why.
     let _ = timeout(LINGER, tokio::io::copy(&mut client, &mut tokio::io::sink())).await;
+}
+
+/// Completes when the client has closed its socket. Hyper does not notice that while it holds bytes that came after a
+/// request, such as a blank line.
+async fn hang_up(socket: io::Result<OwnedFd>) -> io::Result<()> {
+    // Nothing is ever urgent on it, so only its end completes this wait.
+    UnixStream::from_std(socket?.into())?.ready(Interest::PRIORITY).await.map(drop)
 }

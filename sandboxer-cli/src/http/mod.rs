@@ -3,7 +3,9 @@
 //!
 //! It adds a token to each sandbox, and narrows what a create may ask. Every other check is the broker's.
 
+mod body;
 mod connections;
+mod large;
 mod lines;
 mod owner;
 mod refusal;
@@ -68,7 +70,7 @@ fn period(text: &str) -> Result<Duration, String> {
 
 pub async fn run(cx: &Context, args: ServeArgs) -> Result<()> {
     let mut signals = Signals::catch()?;
-    raise_descriptor_limit(2 * (args.max_connections + args.max_sandboxes) + 256);
+    raise_descriptor_limit(3 * args.max_connections + 2 * args.max_sandboxes + 256);
     let owner = Arc::new(Owner::new(cx.broker.clone(), &args)?);
     let socket = socket::Socket::bind(&args.socket, args.group.as_deref()).await?;
     let shown = args.socket.display().to_string();

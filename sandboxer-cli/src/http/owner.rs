@@ -6,18 +6,28 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use blake3::Hash;
-use sandboxer_core::embed::WithOptions;
+use sandboxer_core::embed::{SnapshotOptions, WithOptions};
 use sandboxer_core::options::{CreateOptions, ResumeOptions};
 use sandboxer_core::{
-    Broker, Error, ErrorCode, Identity, Result, Sandbox, SandboxId, Snapshot, State, Status,
+    Broker, Error, ErrorCode, ExecResult, Identity, Result, Sandbox, SandboxId, SnapKind, Snapshot,
+    State, Status,
 };
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 
-use super::ServeArgs;
 use super::refusal::Refusal;
 use super::tokens::{self, Tokens};
+use super::{ServeArgs, large};
 use crate::api::{CreateRequest, Created};
 use crate::terminal::output;
+
+/// How many files and patches may be on their way to clients: in all, and from one sandbox.
+const MAX_READS: usize = 8;
+const MAX_READS_OF_ONE: usize = 2;
+
+/// How much output of commands that have ended may wait for its clients.
+const MAX_UNREAD_OUTPUT: usize = 512 << 20;
+
+const MAX_SNAPSHOTS: usize = 64;
 
 pub struct Owner {
     pub broker: Broker,
@@ -27,6 +37,8 @@ pub struct Owner {
     tenants: Mutex<HashMap<SandboxId, Tenant>>,
     permits: Arc<Semaphore>,
     max_sandboxes: usize,
+    reads: Arc<Semaphore>,
+    unread_output: Arc<Semaphore>,
 }
 
 #[derive(Default)]
@@ -38,6 +50,20 @@ struct Tenant {
     handle: Option<(Identity, Sandbox)>,
     /// A resume locks this alone. A review would otherwise see the sandbox still stopped, and take its permit.
     resuming: Arc<RwLock<()>>,
+    turns: Arc<Turns>,
+}
+
+/// What a sandbox's requests wait for among themselves.
+struct Turns {
+    reads: Arc<Semaphore>,
+    /// Held from counting its snapshots until there is one more.
+    snapshot: tokio::sync::Mutex<()>,
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self { reads: Arc::new(Semaphore::new(MAX_READS_OF_ONE)), snapshot: Default::default() }
+    }
 }
 
 impl Tenant {
@@ -69,6 +95,8 @@ impl Owner {
             tenants: Mutex::default(),
             permits: Arc::new(Semaphore::new(args.max_sandboxes)),
             max_sandboxes: args.max_sandboxes,
+            reads: Arc::new(Semaphore::new(MAX_READS)),
+            unread_output: Arc::new(Semaphore::new(MAX_UNREAD_OUTPUT)),
             broker,
         };
         owner.profiles.iter().try_for_each(|name| owner.check_profile(name))?;
@@ -191,6 +219,51 @@ impl Owner {
             tenant.release();
         }
         Ok(())
+    }
+
+    fn turns(&self, id: &SandboxId) -> Arc<Turns> {
+        self.tenants().get(id).map(|tenant| Arc::clone(&tenant.turns)).unwrap_or_default()
+    }
+
+    /// Waits for the room to hold a file or a patch.
+    pub async fn room_to_read(&self, id: &SandboxId) -> Vec<OwnedSemaphorePermit> {
+        let mut room = Vec::new();
+        for reads in [&self.turns(id).reads, &self.reads] {
+            room.extend(Arc::clone(reads).acquire_owned().await);
+        }
+        room
+    }
+
+    /// The room to hold a command's output. To wait for it would be to hold that output without.
+    pub fn room_for(&self, result: &ExecResult) -> Result<Vec<OwnedSemaphorePermit>> {
+        let bytes = (result.stdout.len() + result.stderr.len()).saturating_sub(large::SMALL);
+        let room = Arc::clone(&self.unread_output).try_acquire_many_owned(bytes as u32);
+        room.map(|room| vec![room]).map_err(|_| {
+            let message = format!(
+                "the command ran ({}), but its output is dropped: 512 MiB of other output is still unread",
+                result.outcome
+            );
+            Error::new(ErrorCode::ResourceExhausted, message)
+                .with_hint("read each reply as it comes, or set `stream`")
+        })
+    }
+
+    /// Takes a snapshot that goes with its sandbox, if the limit allows one more.
+    pub async fn take_snapshot(
+        &self,
+        sandbox: &Sandbox,
+        kind: Option<SnapKind>,
+    ) -> Result<Snapshot> {
+        let turns = self.turns(sandbox.id());
+        let _turn = turns.snapshot.lock().await;
+        let snapshots = self.snapshots(sandbox.id()).await?;
+        if snapshots.iter().filter(|snapshot| !snapshot.automatic).count() >= MAX_SNAPSHOTS {
+            let message =
+                format!("the service keeps at most {MAX_SNAPSHOTS} snapshots of a sandbox");
+            return Err(Error::new(ErrorCode::ResourceExhausted, message).with_hint("delete one"));
+        }
+        let options = SnapshotOptions { kind, ..SnapshotOptions::default() };
+        sandbox.snapshot().with_options(options).temporary().await
     }
 
     /// The snapshots that were taken of this sandbox. Its token opens no others.

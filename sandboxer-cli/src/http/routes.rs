@@ -4,7 +4,7 @@ use std::io::Cursor;
 
 use axum::http::Method;
 use axum::response::Response;
-use sandboxer_core::embed::{SnapshotOptions, WithOptions};
+use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::ReadFileOptions;
 use sandboxer_core::{
     Error, ErrorCode, ExecResult, FileInfo, ReachabilityReport, Snapshot, Status,
@@ -12,12 +12,11 @@ use sandboxer_core::{
 };
 use schemars::SchemaGenerator;
 
+use super::large::Large;
 use super::lines::{self, Line};
 use super::refusal::Refusal;
-use super::table::{self, Call, Reply, Table};
+use super::table::{Call, Reply, Table};
 use crate::api::*;
-
-const MAX_SNAPSHOTS: usize = 64;
 
 type Result<T> = std::result::Result<T, Refusal>;
 
@@ -50,6 +49,15 @@ pub fn all() -> Table {
         .route(Method::POST, &at("/fork"), "Make another with its files", fork)
 }
 
+/// Runs a change that goes on when its client has left, so that it is never half made.
+async fn to_its_end<T: Send + 'static>(
+    change: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(change)
+        .await
+        .map_err(|error| Error::new(ErrorCode::Internal, error.to_string()))?
+}
+
 async fn create(call: Call, request: CreateRequest) -> Result<Created> {
     call.owner.create(request).await
 }
@@ -59,8 +67,11 @@ async fn status(call: Call, (): ()) -> Result<Status> {
 }
 
 async fn destroy(call: Call, (): ()) -> Result<Status> {
-    call.owner.destroy(call.id()?).await?;
-    status(call, ()).await
+    to_its_end(async move {
+        call.owner.destroy(call.id()?).await?;
+        status(call, ()).await
+    })
+    .await
 }
 
 async fn reachability(call: Call, (): ()) -> Result<ReachabilityReport> {
@@ -68,19 +79,18 @@ async fn reachability(call: Call, (): ()) -> Result<ReachabilityReport> {
 }
 
 async fn set_ttl(call: Call, request: TtlRequest) -> Result<Status> {
-    Ok(call.attach(request.identity)?.set_ttl(request.ttl.0).await?)
+    to_its_end(async move { Ok(call.attach(request.identity)?.set_ttl(request.ttl.0).await?) })
+        .await
 }
 
 async fn stop(call: Call, request: StopRequest) -> Result<Status> {
-    Ok(call.attach(request.identity)?.stop().await?)
+    to_its_end(async move { Ok(call.attach(request.identity)?.stop().await?) }).await
 }
 
 async fn resume(call: Call, request: ResumeRequest) -> Result<Status> {
     let sandbox = call.attach(request.identity)?;
     let ttl = request.ttl.map(|ttl| ttl.0);
-    // A resume goes on when its client has left, so the counting of it must too.
-    let resumed = tokio::spawn(async move { call.owner.resume(&sandbox, ttl).await });
-    resumed.await.map_err(|error| Error::new(ErrorCode::Internal, error.to_string()))?
+    to_its_end(async move { call.owner.resume(&sandbox, ttl).await }).await
 }
 
 /// A result, or a stream of lines.
@@ -102,7 +112,9 @@ impl Reply for Executed {
 async fn exec(call: Call, mut request: ExecRequest) -> Result<Executed> {
     let sandbox = call.attach(std::mem::take(&mut request.identity))?;
     if !request.stream {
-        return Ok(Executed(table::json(&request.into_exec(&sandbox)?.await?)));
+        let result = request.into_exec(&sandbox)?.await?;
+        let room = call.owner.room_for(&result)?;
+        return Ok(Executed(Large(result, room).respond()));
     }
     let (sender, receiver) = tokio::sync::mpsc::channel(2);
     request.options.max_output.get_or_insert(0);
@@ -115,8 +127,9 @@ async fn exec(call: Call, mut request: ExecRequest) -> Result<Executed> {
     Ok(Executed(lines::respond(receiver).await))
 }
 
-async fn read(call: Call, request: ReadRequest) -> Result<Contents> {
+async fn read(call: Call, request: ReadRequest) -> Result<Large<Contents>> {
     let sandbox = call.attach(request.identity)?;
+    let room = call.owner.room_to_read(sandbox.id()).await;
     let options = ReadFileOptions {
         max_bytes: Some(MAX_REPLY),
         offset: request.offset,
@@ -128,7 +141,7 @@ async fn read(call: Call, request: ReadRequest) -> Result<Contents> {
         ErrorCode::TooLarge => error.with_hint("stream it from a command such as `cat`"),
         _ => error,
     })?);
-    Ok(Contents { content, content_base64 })
+    Ok(Large(Contents { content, content_base64 }, room))
 }
 
 async fn write(call: Call, request: WriteRequest) -> Result<Done> {
@@ -140,8 +153,10 @@ async fn write(call: Call, request: WriteRequest) -> Result<Done> {
     Ok(Done {})
 }
 
-async fn list(call: Call, request: PathRequest) -> Result<Vec<FileInfo>> {
-    Ok(call.attach(request.identity)?.list_dir(request.path).await?)
+async fn list(call: Call, request: PathRequest) -> Result<Large<Vec<FileInfo>>> {
+    let sandbox = call.attach(request.identity)?;
+    let room = call.owner.room_to_read(sandbox.id()).await;
+    Ok(Large(sandbox.list_dir(request.path).await?, room))
 }
 
 async fn stat(call: Call, request: PathRequest) -> Result<FileInfo> {
@@ -153,13 +168,14 @@ async fn remove(call: Call, request: RemoveRequest) -> Result<Done> {
     Ok(Done {})
 }
 
-async fn diff(call: Call, request: DiffRequest) -> Result<Changes> {
+async fn diff(call: Call, request: DiffRequest) -> Result<Large<Changes>> {
     let sandbox = call.attach(request.identity)?;
     if let Some(since) = &request.options.since {
         // The token opens only this sandbox's snapshots.
         call.owner.snapshot(call.id()?, since).await?;
     }
     let diff = sandbox.diff().with_options(request.options).await?;
+    let turn = call.owner.room_to_read(sandbox.id()).await;
     let written = tokio::task::spawn_blocking(move || {
         // Pages that are never written take no memory.
         let mut room = Cursor::new(vec![0; MAX_REPLY as usize].into_boxed_slice());
@@ -174,21 +190,13 @@ async fn diff(call: Call, request: DiffRequest) -> Result<Changes> {
     });
     let ((patch, patch_base64), diff) =
         written.await.map_err(|error| Error::new(ErrorCode::Internal, error.to_string()))??;
-    Ok(Changes { diff, patch, patch_base64 })
+    Ok(Large(Changes { diff, patch, patch_base64 }, turn))
 }
 
 /// A client cannot give a label, since all clients of the service would share the labels.
 async fn snapshot(call: Call, request: SnapshotRequest) -> Result<Snapshot> {
-    let snapshots = call.owner.snapshots(call.id()?).await?;
-    if snapshots.iter().filter(|snapshot| !snapshot.automatic).count() >= MAX_SNAPSHOTS {
-        let message = format!("the service keeps at most {MAX_SNAPSHOTS} snapshots of a sandbox");
-        return Err(Error::new(ErrorCode::ResourceExhausted, message)
-            .with_hint("delete one")
-            .into());
-    }
     let sandbox = call.attach(request.identity)?;
-    let options = SnapshotOptions { kind: request.kind, ..SnapshotOptions::default() };
-    Ok(sandbox.snapshot().with_options(options).await?)
+    to_its_end(async move { Ok(call.owner.take_snapshot(&sandbox, request.kind).await?) }).await
 }
 
 async fn snapshots(call: Call, (): ()) -> Result<Vec<Snapshot>> {
@@ -197,7 +205,7 @@ async fn snapshots(call: Call, (): ()) -> Result<Vec<Snapshot>> {
 
 async fn delete_snapshot(call: Call, (): ()) -> Result<Done> {
     let snapshot = call.owner.snapshot(call.id()?, &call.snapshot_id).await?;
-    call.owner.broker.delete_snapshot(snapshot).await?;
+    to_its_end(async move { Ok(call.owner.broker.delete_snapshot(snapshot).await?) }).await?;
     Ok(Done {})
 }
 

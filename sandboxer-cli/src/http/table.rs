@@ -1,7 +1,6 @@
 //! One table makes both the router and the OpenAPI document, from the types of each handler.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
@@ -10,7 +9,6 @@ use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, get, on};
-use sandboxer_core::options::refusal;
 use sandboxer_core::{Error, ErrorCode, Identity, Result, Sandbox, SandboxId};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
@@ -18,12 +16,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::body;
 use super::owner::Owner;
 use super::refusal::Refusal;
 
-const MAX_BODY: usize = 16 << 20;
-const BODY_LIMIT: Duration = Duration::from_secs(30);
-const JSON: &str = "application/json";
+pub const JSON: &str = "application/json";
 const DOCUMENT: &str = "/v1/openapi.json";
 
 /// A request, whose token is right if its path names a sandbox.
@@ -120,7 +117,9 @@ impl Table {
 
         let answer = async move |State(owner): State<Arc<Owner>>, request: Request| {
             let (call, body) = admit(owner, request).await?;
-            let input = parse(body).await?;
+            let max_bytes =
+                if call.id.is_some() { body::MAX_BYTES } else { body::MAX_BYTES_WITH_NO_TOKEN };
+            let input = body::parse(body, max_bytes).await?;
             handler(call, input).await.map(Reply::respond)
         };
         let filter = MethodFilter::try_from(method).unwrap_or(MethodFilter::POST);
@@ -171,34 +170,4 @@ async fn admit(owner: Arc<Owner>, request: Request) -> Result<(Call, Option<Body
     let id = values.first().map(|id| owner.authenticate(id, token)).transpose()?;
     let call = Call { owner, id, snapshot_id: values.pop().unwrap_or_default() };
     Ok((call, (head.method == Method::POST).then_some(body)))
-}
-
-async fn parse<T: DeserializeOwned>(body: Option<Body>) -> Result<T> {
-    let invalid = |cause: String| {
-        Error::new(ErrorCode::InvalidRequest, format!("the request's body {cause}"))
-    };
-    let value = match body {
-        None => Value::Null,
-        Some(body) => {
-            let too_large =
-                || Error::new(ErrorCode::TooLarge, "the request's body is larger than 16 MiB");
-            if axum::body::HttpBody::size_hint(&body).lower() > MAX_BODY as u64 {
-                return Err(too_large());
-            }
-            let read = tokio::time::timeout(BODY_LIMIT, axum::body::to_bytes(body, MAX_BODY)).await;
-            let bytes = read
-                .map_err(|_| invalid("took longer than 30s".into()))?
-                .map_err(|_| too_large())?;
-            let value: Value = serde_json::from_slice(&bytes)
-                .map_err(|error| invalid(format!("is not JSON within 128 levels: {error}")))?;
-            // Serde would take a list for the fields in their order.
-            if [&value, &value["identity"], &value["inputs"]].iter().any(|it| it.is_array()) {
-                return Err(invalid("has a list in place of an object".into()));
-            }
-            value
-        }
-    };
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        refusal(&format!("the request's body is wrong: {:.500}", error.to_string()))
-    })
 }
