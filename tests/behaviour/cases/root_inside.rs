@@ -149,6 +149,8 @@ async fn root_reaches_neither_the_guest_nor_the_kernel(t: &Fixture) -> Result<()
         "mount -t tmpfs none /mnt",
         "umount /proc/sys",
         "unshare --user true",
+        "python3 -c 'import socket; socket.socket(socket.AF_PACKET, socket.SOCK_RAW)'",
+        "python3 -c 'import socket; socket.socket(socket.AF_INET, 10)'",
         "mknod /disk b 8 0",
         "mknod /whiteout c 0 0",
         "echo 1 >/proc/sys/vm/drop_caches",

@@ -89,6 +89,12 @@ const NEW_NAMESPACES: c_int = libc::CLONE_NEWUSER
 const SOCKET_FAMILIES: &[u32] =
     &[libc::AF_UNIX as u32, libc::AF_INET as u32, libc::AF_INET6 as u32, libc::AF_NETLINK as u32];
 
+/// The obsolete `SOCK_PACKET`, with each set of flags. It turns a socket of `AF_INET` into one of `AF_PACKET`.
+const PACKET_TYPES: [u32; 4] = {
+    let (packet, cloexec, nonblock) = (10, libc::SOCK_CLOEXEC as u32, libc::SOCK_NONBLOCK as u32);
+    [packet, packet | cloexec, packet | nonblock, packet | cloexec | nonblock]
+};
+
 /// `threads` are those of the guest that must never be starved. With `no_set_id`, no file can be
 /// given a set-user-id or set-group-id mode either. That is for a workload that writes to a folder
 /// as its owner, who may be root.
@@ -139,6 +145,7 @@ fn add_rules(filter: &mut Filter, threads: &[u32]) {
     }
     for call in [libc::SYS_socket, libc::SYS_socketpair] {
         filter.refuse(call, &[(0, NoneOf(SOCKET_FAMILIES))], libc::EAFNOSUPPORT);
+        filter.refuse(call, &[(1, OneOf(&PACKET_TYPES))], libc::EAFNOSUPPORT);
     }
     // Typing into a terminal on behalf of its user.
     let injections = [libc::TIOCSTI as u32, libc::TIOCLINUX as u32];
