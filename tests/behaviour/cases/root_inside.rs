@@ -1,5 +1,7 @@
 //! What root can do in an image, as in `docker run`, and what it still cannot.
 
+use sandboxer_core::SnapKind;
+
 use crate::harness::*;
 
 cases! {
@@ -10,6 +12,7 @@ cases! {
     a_pulled_image_gets_a_database_that_a_fork_has_too: Registry,
     root_reaches_neither_the_guest_nor_the_kernel: ImageLayers,
     root_cannot_keep_a_resume_from_its_files: ImageLayers,
+    a_users_link_in_place_of_the_workspace_gains_nothing_of_roots: RangeOfIds,
     one_id_is_the_images_user_and_no_other: ImageLayers,
 }
 
@@ -178,6 +181,18 @@ async fn root_cannot_keep_a_resume_from_its_files(t: &Fixture) -> Result<()> {
     sandbox.resume().await?;
     assert_eq!(sandbox.read_text("file").await?, "work\n");
     assert_eq!(outside.read_dir()?.count(), 0);
+    Ok(())
+}
+
+async fn a_users_link_in_place_of_the_workspace_gains_nothing_of_roots(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().set("user", "ada").set("workspace.dir", "/tmp/way/apt").await?;
+    let snapshot = sandbox.snapshot().kind(SnapKind::Workspace).await?;
+    sandbox.exec(["chown", "ada", "/tmp/way"]).user("root").await?.check()?;
+    sh(&sandbox, "mv /tmp/way /tmp/old; ln -s /etc /tmp/way").await?;
+    sandbox.grant("bob").await?;
+    fails(sandbox.rollback(&snapshot).await, ErrorCode::PermissionDenied);
+    let script = "stat -c '%U:%G %a' /etc/apt /etc/apt/sources.list";
+    assert_eq!(sh(&sandbox, script).await?, "root:root 755\nroot:root 644\n");
     Ok(())
 }
 

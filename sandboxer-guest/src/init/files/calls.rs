@@ -11,16 +11,13 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-use super::folders;
 use super::ownership::{self, SharedWorkspace};
+use super::{MAX_LINKS, folders};
 use crate::error::{Context, Fault, FaultKind};
 use crate::init::accounts::Account;
 use crate::plan::apply::Apply;
 use crate::tree::{self, Entry, Force, Mtime, Pack, Relay, Sink, Source, Unpack};
 use crate::wire::{FileAction, FileInfo, FileKind, Message, Stream};
-
-/// As many links as Linux follows in one path.
-const MAX_LINKS: usize = 40;
 
 /// The value that `utimensat` takes for the present.
 const NOW: Mtime = Mtime { seconds: 0, nanos: rustix::fs::UTIME_NOW as u32 };

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::ownership;
 use crate::error::{Context, Fault};
 use crate::init::accounts::Account;
 use crate::plan::remote::INIT_PID;
@@ -92,6 +93,11 @@ pub fn stage(
 ) -> Result<Vec<Replacement>, Fault> {
     let relay = &mut Relay::new(stream, Some(PAUSE_LEASE)).interruptible();
     for folder in folders {
+        if owner.is_some() {
+            // The workload is paused, so the path leads to the same folder until the commit.
+            ownership::open_for_root(folder.as_ref())
+                .context(|| format!("cannot replace the contents of {folder:?}"))?;
+        }
         capture(folder.as_ref(), workdir, relay)?;
     }
     folders.iter().map(|folder| Replacement::stage(folder.as_ref(), relay, owner)).collect()

@@ -4,3 +4,6 @@ pub mod calls;
 pub mod folders;
 pub mod ownership;
 pub mod pending;
+
+/// As many links as Linux follows in one path.
+const MAX_LINKS: usize = 40;
