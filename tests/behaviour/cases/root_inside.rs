@@ -13,6 +13,7 @@ cases! {
     root_reaches_neither_the_guest_nor_the_kernel: ImageLayers,
     root_cannot_keep_a_resume_from_its_files: ImageLayers,
     a_users_link_in_place_of_the_workspace_gains_nothing_of_roots: RangeOfIds,
+    no_entry_in_the_tables_of_accounts_locks_root_out: RangeOfIds,
     one_id_is_the_images_user_and_no_other: ImageLayers,
 }
 
@@ -193,6 +194,22 @@ async fn a_users_link_in_place_of_the_workspace_gains_nothing_of_roots(t: &Fixtu
     fails(sandbox.rollback(&snapshot).await, ErrorCode::PermissionDenied);
     let script = "stat -c '%U:%G %a' /etc/apt /etc/apt/sources.list";
     assert_eq!(sh(&sandbox, script).await?, "root:root 755\nroot:root 644\n");
+    Ok(())
+}
+
+async fn no_entry_in_the_tables_of_accounts_locks_root_out(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let groups = "echo past:x:4000000000:root >>/etc/group
+        seq 70000 | sed 's/.*/g&:x:&:root/' >>/etc/group";
+    sh(&sandbox, groups).await?;
+    sandbox.exec(["touch", "work"]).user("root").await?.check()?;
+    for ids in ["0:4000000000", "5:0"] {
+        sh(&sandbox, &format!("sed -i 's/^root:x:0:0:/root:x:{ids}:/' /etc/passwd")).await?;
+        sandbox.stop().await?;
+        assert_eq!(sandbox.diff().await?.changes.len(), 1);
+        sandbox.resume().await?;
+        assert_eq!(sandbox.exec(["id", "-u"]).user("root").await?.stdout_text(), "0\n");
+    }
     Ok(())
 }
 

@@ -5,7 +5,7 @@ pub mod members;
 pub mod prepare;
 pub mod sole;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::OsString;
 use std::io::Read;
 use std::os::fd::AsFd;
@@ -26,6 +26,9 @@ pub const GROUP: &str = "/etc/group";
 const MAX_TABLE: u64 = 4 << 20;
 
 const MIN_RANGE: u32 = 65_535;
+
+/// The kernel's `NGROUPS_MAX`, less the account's own group and that of the members.
+const MAX_OTHER_GROUPS: usize = 65_536 - 2;
 
 /// A file of lines whose fields are separated by colons, the first a name and the third an id.
 pub struct Table(String);
@@ -78,20 +81,25 @@ pub fn are_emulated() -> bool {
     crate::sys::ask_tracer(rustix::process::Pid::INIT).is_some()
 }
 
-/// Fails if this user namespace lacks an id. The kernel would only call it an invalid argument.
-fn must_exist(id: u32, map: &str, what: &str, ranges: &str) -> Result<(), Fault> {
-    // Every range has these, and so most commands are spared the look.
-    if id < MIN_RANGE || id <= crate::owner::MAX_ID && are_emulated() {
-        return Ok(());
+/// A test of whether this user namespace has an id. `map` is `uid_map` or `gid_map`.
+fn existing_ids(map: &str) -> impl Fn(u32) -> bool {
+    let text = OnceCell::new();
+    move |id| {
+        // Every range has these, and so most commands are spared the look.
+        if id < MIN_RANGE || id <= crate::owner::MAX_ID && are_emulated() {
+            return true;
+        }
+        let text = text.get_or_init(|| std::fs::read_to_string(format!("/proc/self/{map}")).ok());
+        text.as_ref().is_none_or(|text| crate::plan::ids::is_mapped(text, id))
     }
-    let Ok(map) = std::fs::read_to_string(format!("/proc/self/{map}")) else { return Ok(()) };
-    if crate::plan::ids::is_mapped(&map, id) {
-        return Ok(());
-    }
+}
+
+/// The kernel would only call such an id an invalid argument.
+fn past_the_range(what: &str, id: u32, ranges: &str) -> Fault {
     let message = format!(
         "the {what} {id} is past the sandbox's range of ids; a larger one in {ranges} would hold it"
     );
-    Err(Fault::new(FaultKind::UserNotFound, message))
+    Fault::new(FaultKind::UserNotFound, message)
 }
 
 /// Whom a command or a file call acts as.
@@ -119,10 +127,17 @@ impl Account {
                 .ok_or_else(|| missing("group", group))?,
             None => field(3).and_then(parse_id).unwrap_or(uid),
         };
+        if !existing_ids("uid_map")(uid) {
+            return Err(past_the_range("user", uid, "/etc/subuid"));
+        }
+        let group_exists = existing_ids("gid_map");
+        if !group_exists(gid) {
+            return Err(past_the_range("group", gid, "/etc/subgid"));
+        }
         let lists = |row: &Row| group.is_none() && row.field(3).split(',').any(|it| it == name);
-        let others = groups.rows().filter(lists).map(|row| row.id).filter(|id| *id != gid);
-        must_exist(uid, "uid_map", "user", "/etc/subuid")?;
-        must_exist(gid, "gid_map", "group", "/etc/subgid")?;
+        let listed = groups.rows().filter(lists).map(|row| row.id);
+        // No file can have a group that does not exist, and `setgroups` would refuse the whole list for it.
+        let others = listed.filter(|id| *id != gid && group_exists(*id)).take(MAX_OTHER_GROUPS);
         let credentials = Credentials {
             uid: Uid::from_raw(uid),
             gid: Gid::from_raw(gid),

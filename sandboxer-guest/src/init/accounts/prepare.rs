@@ -36,8 +36,10 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
         move_aside_unless(table.as_ref(), Path::is_file);
     }
     let users = Table::read(PASSWD);
-    if users.find("root").is_none() {
-        // First, since Podman has by now added a user named `0`.
+    // The guest does its own work as root, under both names.
+    let is_root = |key| Account::find(key).is_ok_and(|account| account.credentials.uid.is_root());
+    if !is_root("root") || !is_root("0") {
+        // First, since the first entry that matches counts, and Podman has by now added a user named `0`.
         write(PASSWD, &format!("root:x:0:0:root:/root:/bin/sh\n{}", users.text()), false)?;
     }
     if Table::read(GROUP).find("0").is_none() {
