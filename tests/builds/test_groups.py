@@ -297,6 +297,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(builds, fields, cause):
     assert builds.leftovers() == []
 
 
+def test_a_volume_cannot_take_the_place_of_the_devices(builds):
+    builds.write("FROM BASE_IMAGE\nRUN ln -s /dev /data", **{"devices/null": ""})
+    status = builds.attempt_up("services: {a: {build: ., volumes: [./devices:/data:ro]}}")
+    assert "a volume cannot cover /dev" in status["error"]["message"]
+
+
 def test_a_bind_hides_the_images_files_but_not_a_volume_within_it(builds):
     builds.write(
         "FROM BASE_IMAGE\nWORKDIR /app/web/deps\nRUN touch kept ../stale ../../stale\nWORKDIR /app"

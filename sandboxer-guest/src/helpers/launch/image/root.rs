@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io};
 
@@ -96,16 +97,23 @@ impl Mounted {
 
 fn attach(volume: &Volume, trees: &mut impl Iterator<Item = Tree>) -> io::Result<()> {
     let Volume { source, target, .. } = volume;
+    let devices = fs::metadata("/dev")?.dev();
     match source {
         VolumeSource::Path(_) => {
             Path::new(target).parent().map_or(Ok(()), fs::create_dir_all)?;
-            Ok(trees.next().ok_or(io::ErrorKind::NotFound)?.attach(target.as_ref())?)
+            trees.next().ok_or(io::ErrorKind::NotFound)?.attach(target.as_ref())?;
         }
         VolumeSource::Tmpfs { size, mode } => {
             let options = CString::new(format!("size={size},mode={mode:o}"))?;
-            rootfs::mount(c"tmpfs", target, PLAIN, &options)
+            rootfs::mount(c"tmpfs", target, PLAIN, &options)?;
         }
     }
+    // The masks in `/proc` and each command's stdin are `/dev/null`, which in a volume could be a link to
+    // anything. The target's name does not tell, since the image's links lead anywhere.
+    if fs::metadata("/dev")?.dev() != devices {
+        return Err(io::Error::other("a volume cannot cover /dev"));
+    }
+    Ok(())
 }
 
 /// Makes a mount point, in place of a file or a link that the image has there.
