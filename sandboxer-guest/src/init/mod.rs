@@ -70,7 +70,8 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     };
     let creator = options.creator.as_ref().and_then(|pidfd| pidfd.try_clone().ok());
     // The watchdog comes before the filter, which names its thread.
-    let (watchdog, thread) = Watchdog::start(&mut options).context(|| "cannot start")?;
+    let (watchdog, thread) =
+        Watchdog::start(&mut options, is_root_inside).context(|| "cannot start")?;
     if options.confine {
         confine(&options, thread, is_root_inside).context(|| "cannot confine the guest")?;
     }

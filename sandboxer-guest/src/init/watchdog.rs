@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use super::Options;
+use super::confinement::root;
 use super::processes::process_tree;
 use crate::error::{Context, Fault};
 use crate::role::finish;
@@ -36,7 +37,7 @@ pub struct Watchdog {
 
 impl Watchdog {
     /// Starts the watchdog, and also gives the id of its thread.
-    pub fn start(options: &mut Options) -> io::Result<(Arc<Self>, Pid)> {
+    pub fn start(options: &mut Options, is_root_inside: bool) -> io::Result<(Arc<Self>, Pid)> {
         let creator = options.creator.take();
         let watchdog = Arc::new(Self {
             exec_next: options.exec_next,
@@ -54,10 +55,12 @@ impl Watchdog {
         let this = Arc::clone(&watchdog);
         let (tell, thread) = std::sync::mpsc::sync_channel(1);
         std::thread::Builder::new().spawn(move || {
-            let _ = tell.send(rustix::thread::gettid());
+            // Each thread has capabilities of its own, which no other thread can drop.
+            let dropped = if is_root_inside { root::drop_capabilities() } else { Ok(()) };
+            let _ = tell.send(dropped.map(|()| rustix::thread::gettid()));
             this.end(this.wait(creator, terminate))
         })?;
-        Ok((watchdog, thread.recv().map_err(io::Error::other)?))
+        Ok((watchdog, thread.recv().map_err(io::Error::other)??))
     }
 
     pub fn expire_in(&self, ttl: Duration) -> Result<(), Fault> {

@@ -14,6 +14,7 @@ cases! {
     root_cannot_keep_a_resume_from_its_files: ImageLayers,
     a_users_link_in_place_of_the_workspace_gains_nothing_of_roots: RangeOfIds,
     no_entry_in_the_tables_of_accounts_locks_root_out: RangeOfIds,
+    no_thread_of_the_guest_keeps_more_capabilities_than_the_others: RangeOfIds,
     one_id_is_the_images_user_and_no_other: ImageLayers,
 }
 
@@ -210,6 +211,12 @@ async fn no_entry_in_the_tables_of_accounts_locks_root_out(t: &Fixture) -> Resul
         sandbox.resume().await?;
         assert_eq!(sandbox.exec(["id", "-u"]).user("root").await?.stdout_text(), "0\n");
     }
+    Ok(())
+}
+
+async fn no_thread_of_the_guest_keeps_more_capabilities_than_the_others(t: &Fixture) -> Result<()> {
+    let script = "grep -h CapPrm /proc/1/task/*/status | sort -u | wc -l";
+    assert_eq!(sh(&t.create().await?, script).await?, "1\n");
     Ok(())
 }
 
