@@ -36,6 +36,12 @@ def test_a_step_is_made_again_only_if_what_it_depends_on_has_changed(builds):
     assert builds.json("list", "--all") == []
 
 
+@pytest.mark.parametrize("size", [1, 10**15])
+def test_the_images_variables_do_not_size_the_guests_stacks(builds, size):
+    builds.write(f"FROM BASE_IMAGE\nENV RUST_MIN_STACK={size}\n")
+    assert builds.output("echo $RUST_MIN_STACK", "--repo", builds.context) == f"{size}\n"
+
+
 def test_builds_that_start_together_make_each_step_once(builds):
     builds.write(STEPS, **FILES)
     with ThreadPoolExecutor(4) as pool:

@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use super::Options;
 use super::confinement::root;
 use super::processes::process_tree;
+use super::workers::new_thread;
 use crate::error::{Context, Fault};
 use crate::role::finish;
 use crate::role::timer::{Timer, UNCLAIMED};
@@ -54,7 +55,7 @@ impl Watchdog {
         let terminate = (!is_init).then(|| sys::signal_fd(libc::SIGTERM)).transpose()?;
         let this = Arc::clone(&watchdog);
         let (tell, thread) = std::sync::mpsc::sync_channel(1);
-        std::thread::Builder::new().spawn(move || {
+        new_thread().spawn(move || {
             // Each thread has capabilities of its own, which no other thread can drop.
             let dropped = if is_root_inside { root::drop_capabilities() } else { Ok(()) };
             let _ = tell.send(dropped.map(|()| rustix::thread::gettid()));

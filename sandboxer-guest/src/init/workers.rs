@@ -13,7 +13,13 @@ use tokio::sync::oneshot;
 use crate::error::{Context, Fault, FaultKind};
 
 const MAX_THREADS: usize = 32;
+const STACK_SIZE: usize = 2 << 20;
 const LINGER: Duration = Duration::from_millis(200);
+
+/// A thread for the guest. Without a size, its stack would obey a `RUST_MIN_STACK` in the image's `ENV`.
+pub fn new_thread() -> std::thread::Builder {
+    std::thread::Builder::new().stack_size(STACK_SIZE)
+}
 
 #[derive(Clone, Default)]
 pub struct Workers(Arc<(Mutex<Pool>, Condvar)>);
@@ -45,7 +51,7 @@ impl Workers {
         let mut pool = self.pool();
         if pool.idle <= pool.jobs.len() && pool.threads < MAX_THREADS {
             let (this, runtime) = (self.clone(), Handle::current());
-            match std::thread::Builder::new().spawn(move || this.work(&runtime)) {
+            match new_thread().spawn(move || this.work(&runtime)) {
                 Ok(_) => pool.threads += 1,
                 Err(_) if pool.threads > 0 => {}
                 failed => return failed.map(drop).context(|| "cannot start a thread"),
