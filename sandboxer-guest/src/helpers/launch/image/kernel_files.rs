@@ -3,7 +3,7 @@
 use std::ffi::{CStr, OsStr};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags as Flag, MountFlags};
 
@@ -35,6 +35,7 @@ const MASKED: [&str; 14] = [
 const READ_ONLY: [&str; 5] =
     ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
+const PROCESSORS: &str = "/sys/devices/system/cpu";
 const CGROUPS: &str = "/sys/fs/cgroup";
 const INERT: Flag =
     Flag::MOUNT_ATTR_NOSUID.union(Flag::MOUNT_ATTR_NODEV).union(Flag::MOUNT_ATTR_NOEXEC);
@@ -90,9 +91,18 @@ impl Mounts {
         }
         let host_mounts =
             self.host_mounts.iter().map(|path| Path::new("/sys").join(OsStr::from_bytes(path)));
-        MASKED.iter().map(Into::into).chain(host_mounts).try_for_each(|path| mask(&path))?;
+        let fixed = MASKED.iter().map(PathBuf::from);
+        for path in fixed.chain(thermal_counters(PROCESSORS.as_ref())).chain(host_mounts) {
+            mask(&path)?;
+        }
         show_cgroups(self.cgroups).context(|| "cannot mount the cgroups")
     }
+}
+
+/// How often each processor was too hot, which tells of the host's other work. Docker hides these too.
+fn thermal_counters(processors: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = processors.read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.path().join("thermal_throttle")).filter(|path| path.exists())
 }
 
 /// Programs get by without those that cannot be had.
@@ -153,4 +163,13 @@ fn mask(path: &Path) -> Result<(), Fault> {
         Ok(_) => rustix::mount::mount_bind("/dev/null", path).map_err(Into::into),
     }
     .context(|| format!("cannot mask {path:?}"))
+}
+
+#[test]
+fn the_thermal_counters_of_each_processor_are_found() {
+    let processors = tempfile::tempdir().unwrap();
+    let counters = processors.path().join("cpu12/thermal_throttle");
+    std::fs::create_dir_all(&counters).unwrap();
+    std::fs::create_dir(processors.path().join("cpufreq")).unwrap();
+    assert_eq!(Vec::from_iter(thermal_counters(processors.path())), [counters]);
 }
