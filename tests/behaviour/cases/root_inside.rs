@@ -1,5 +1,7 @@
 //! What root can do in an image, as in `docker run`, and what it still cannot.
 
+use sandboxer_core::SnapKind;
+
 use crate::harness::*;
 
 cases! {
@@ -10,6 +12,9 @@ cases! {
     a_pulled_image_gets_a_database_that_a_fork_has_too: Registry,
     root_reaches_neither_the_guest_nor_the_kernel: ImageLayers,
     root_cannot_keep_a_resume_from_its_files: ImageLayers,
+    a_users_link_in_place_of_the_workspace_gains_nothing_of_roots: RangeOfIds,
+    no_entry_in_the_tables_of_accounts_locks_root_out: RangeOfIds,
+    no_thread_of_the_guest_keeps_more_capabilities_than_the_others: RangeOfIds,
     one_id_is_the_images_user_and_no_other: ImageLayers,
 }
 
@@ -149,6 +154,8 @@ async fn root_reaches_neither_the_guest_nor_the_kernel(t: &Fixture) -> Result<()
         "mount -t tmpfs none /mnt",
         "umount /proc/sys",
         "unshare --user true",
+        "python3 -c 'import socket; socket.socket(socket.AF_PACKET, socket.SOCK_RAW)'",
+        "python3 -c 'import socket; socket.socket(socket.AF_INET, 10)'",
         "mknod /disk b 8 0",
         "mknod /whiteout c 0 0",
         "echo 1 >/proc/sys/vm/drop_caches",
@@ -176,6 +183,40 @@ async fn root_cannot_keep_a_resume_from_its_files(t: &Fixture) -> Result<()> {
     sandbox.resume().await?;
     assert_eq!(sandbox.read_text("file").await?, "work\n");
     assert_eq!(outside.read_dir()?.count(), 0);
+    Ok(())
+}
+
+async fn a_users_link_in_place_of_the_workspace_gains_nothing_of_roots(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().set("user", "ada").set("workspace.dir", "/tmp/way/apt").await?;
+    let snapshot = sandbox.snapshot().kind(SnapKind::Workspace).await?;
+    sandbox.exec(["chown", "ada", "/tmp/way"]).user("root").await?.check()?;
+    sh(&sandbox, "mv /tmp/way /tmp/old; ln -s /etc /tmp/way").await?;
+    sandbox.grant("bob").await?;
+    fails(sandbox.rollback(&snapshot).await, ErrorCode::PermissionDenied);
+    let script = "stat -c '%U:%G %a' /etc/apt /etc/apt/sources.list";
+    assert_eq!(sh(&sandbox, script).await?, "root:root 755\nroot:root 644\n");
+    Ok(())
+}
+
+async fn no_entry_in_the_tables_of_accounts_locks_root_out(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().await?;
+    let groups = "echo past:x:4000000000:root >>/etc/group
+        seq 70000 | sed 's/.*/g&:x:&:root/' >>/etc/group";
+    sh(&sandbox, groups).await?;
+    sandbox.exec(["touch", "work"]).user("root").await?.check()?;
+    for ids in ["0:4000000000", "5:0"] {
+        sh(&sandbox, &format!("sed -i 's/^root:x:0:0:/root:x:{ids}:/' /etc/passwd")).await?;
+        sandbox.stop().await?;
+        assert_eq!(sandbox.diff().await?.changes.len(), 1);
+        sandbox.resume().await?;
+        assert_eq!(sandbox.exec(["id", "-u"]).user("root").await?.stdout_text(), "0\n");
+    }
+    Ok(())
+}
+
+async fn no_thread_of_the_guest_keeps_more_capabilities_than_the_others(t: &Fixture) -> Result<()> {
+    let script = "grep -h CapPrm /proc/1/task/*/status | sort -u | wc -l";
+    assert_eq!(sh(&t.create().await?, script).await?, "1\n");
     Ok(())
 }
 
