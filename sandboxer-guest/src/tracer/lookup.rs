@@ -231,7 +231,7 @@ impl Call<'_> {
                         format!("{}/task/{}", own()?.inner_process, own()?.inner_thread).into(),
                     ));
                 }
-                b"mounts" | b"net" => {}
+                _ if self.is_of_the_system(link) => {}
                 // The others lead to what a process has open, and have no path that could be trusted.
                 _ => {
                     self.must_inspect(link)?;

@@ -19,12 +19,22 @@ struct Subject<'a> {
 }
 
 impl Call<'_> {
-    fn subject(&self, node: &Node) -> Option<Subject<'_>> {
+    fn path_in_proc(&self, node: &Node) -> Option<String> {
         if node.stat.st_dev != self.tracer.files.proc_device {
             return None;
         }
         let path = std::fs::read_link(node.path()).ok()?;
-        let names: Vec<_> = path.to_str()?.strip_prefix("/proc/")?.split('/').collect();
+        Some(path.to_str()?.strip_prefix("/proc/")?.into())
+    }
+
+    /// Whether it is in `/proc`, and outside the folders of processes.
+    pub fn is_of_the_system(&self, node: &Node) -> bool {
+        self.path_in_proc(node).is_some_and(|it| it.starts_with(char::is_alphabetic))
+    }
+
+    fn subject(&self, node: &Node) -> Option<Subject<'_>> {
+        let path = self.path_in_proc(node)?;
+        let names: Vec<_> = path.split('/').collect();
         let ([_, "task", number, rest @ ..] | [number, rest @ ..]) = &names[..] else {
             return None;
         };

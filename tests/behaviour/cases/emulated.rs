@@ -13,6 +13,7 @@ cases! {
     root_sees_whose_a_process_is_and_a_user_cannot_end_roots: ImageLayers,
     what_cannot_be_emulated_names_the_key: ImageLayers,
     the_tracer_lends_nobody_its_hold_on_the_guest: ImageLayers,
+    links_in_proc_lead_where_they_should: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -160,6 +161,15 @@ async fn the_tracer_lends_nobody_its_hold_on_the_guest(t: &Fixture) -> Result<()
         cd /proc/1; stat -L exe 2>/dev/null; kill -STOP 1; stat -L -c %F /proc/self/cwd";
     assert_eq!(sh(&sandbox, script).await?, "directory\n");
     assert!(sandbox.exec(["true"]).await?.ok() && sandbox.status().await?.enforced.guest_protected);
+    Ok(())
+}
+
+async fn links_in_proc_lead_where_they_should(t: &Fixture) -> Result<()> {
+    let script = "stat -L -c %F /proc/self/ns/net /proc/net /proc/mounts";
+    assert_eq!(
+        sh(&emulated(t).await?, script).await?,
+        "regular empty file\ndirectory\nregular empty file\n"
+    );
     Ok(())
 }
 
