@@ -72,6 +72,11 @@ impl Call<'_> {
         self.subject(node).is_some()
     }
 
+    /// Whether it is the `status` of a process, or the folder that holds that.
+    pub fn leads_to_status(&self, node: &Node) -> bool {
+        self.subject(node).is_some_and(|it| matches!(&it.name[..], "" | "status"))
+    }
+
     /// If `node` is the `status` of a process: the text that it should have.
     pub fn true_status(&self, node: &Node) -> Option<String> {
         // The guest reads no ids there.

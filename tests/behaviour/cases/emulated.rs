@@ -14,6 +14,7 @@ cases! {
     what_cannot_be_emulated_names_the_key: ImageLayers,
     the_tracer_lends_nobody_its_hold_on_the_guest: ImageLayers,
     links_in_proc_lead_where_they_should: ImageLayers,
+    root_is_not_slowed_for_reading_its_own_maps: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -170,6 +171,18 @@ async fn links_in_proc_lead_where_they_should(t: &Fixture) -> Result<()> {
         sh(&emulated(t).await?, script).await?,
         "regular empty file\ndirectory\nregular empty file\n"
     );
+    Ok(())
+}
+
+async fn root_is_not_slowed_for_reading_its_own_maps(t: &Fixture) -> Result<()> {
+    let script = "import os
+def filters():
+    status = os.read(os.open('/proc/self/status', os.O_RDONLY), 9999).decode()
+    return [line for line in status.splitlines() if line.startswith('Seccomp')]
+before = filters(); open('/proc/self/maps').close(); os.listdir('/proc/self/fd')
+print(filters() == before)";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "True\n");
     Ok(())
 }
 

@@ -44,7 +44,7 @@ pub fn statx(call: &mut Call, place: Place) -> Outcome {
 /// Root is not stopped when it opens a `status`, whose ids would be wrong. But programs look at a process's folder
 /// before they open that file, or at the file before they read it.
 fn notice_proc(call: &mut Call, place: &Place, node: &Node) -> Result<Option<Action>> {
-    if call.task().filters.user || call.task().is_guest || !call.is_of_a_process(node) {
+    if call.task().filters.user || call.task().is_guest || !call.leads_to_status(node) {
         return Ok(None);
     }
     call.task_mut()?.wanted.user = true;
