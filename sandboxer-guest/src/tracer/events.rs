@@ -19,7 +19,7 @@ impl Tracer {
             }
             Event::Executed => self.executed(tracee)?,
             _ if !self.tasks.all.contains_key(&tracee) => {
-                self.tasks.unclaimed.insert(tracee, Instant::now());
+                self.tasks.unclaimed.insert(tracee, (event, Instant::now()));
                 return Ok(());
             }
             Event::Stopped => {
@@ -56,9 +56,10 @@ impl Tracer {
             task.wanted = task.wanted.with(std::mem::take(&mut task.filters));
         }
         self.tasks.all.insert(child, task);
-        if self.tasks.unclaimed.remove(&child).is_some() {
+        // A thread that is made while job control stops its process starts out stopped.
+        if let Some((event, _)) = self.tasks.unclaimed.remove(&child) {
             // It may have been killed since.
-            let _ = self.handle(child, Event::Woken);
+            let _ = self.handle(child, event);
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use super::calls::Filters;
 use super::credentials::Credentials;
 use super::inject::Injection;
 use super::signals::Interrupted;
-use crate::sys::ptrace::Tracee;
+use crate::sys::ptrace::{Event, Tracee};
 
 /// How long a new thread waits for its parent to report it. A parent that was killed in the fork never does.
 const ORPHANED_AFTER: Duration = Duration::from_secs(10);
@@ -103,8 +103,8 @@ impl Task {
 pub struct Tasks {
     pub guest: Tracee,
     pub all: HashMap<Tracee, Task>,
-    /// New threads that have been reported before their parent's fork, and since when. They have not run yet.
-    pub unclaimed: HashMap<Tracee, Instant>,
+    /// New threads that have been reported before their parent's fork, with what and when. They have not run yet.
+    pub unclaimed: HashMap<Tracee, (Event, Instant)>,
     /// The host's `/proc`.
     proc: OwnedFd,
 }
@@ -122,7 +122,7 @@ impl Tasks {
     /// Kills each thread whose parent will not claim it, as if that had died before the fork. Says whether
     /// any other is waiting.
     pub fn kill_orphans(&mut self) -> bool {
-        let orphans = self.unclaimed.extract_if(|_, since| since.elapsed() > ORPHANED_AFTER);
+        let orphans = self.unclaimed.extract_if(|_, (_, since)| since.elapsed() > ORPHANED_AFTER);
         orphans.for_each(|(orphan, _)| orphan.signal(libc::SIGKILL));
         !self.unclaimed.is_empty()
     }

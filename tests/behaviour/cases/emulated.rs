@@ -15,6 +15,7 @@ cases! {
     the_tracer_lends_nobody_its_hold_on_the_guest: ImageLayers,
     links_in_proc_lead_where_they_should: ImageLayers,
     root_is_not_slowed_for_reading_its_own_maps: ImageLayers,
+    a_new_thread_stops_with_its_process: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -183,6 +184,28 @@ before = filters(); open('/proc/self/maps').close(); os.listdir('/proc/self/fd')
 print(filters() == before)";
     let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
     assert_eq!(run.check()?.stdout_text(), "True\n");
+    Ok(())
+}
+
+async fn a_new_thread_stops_with_its_process(t: &Fixture) -> Result<()> {
+    let script = "import glob, os, signal, threading, time
+def spawn():
+    while True: threading.Thread(target=time.sleep, args=[0.005]).start()
+def is_moving(path):
+    try: return open(path).read().split()[2] in 'RS'
+    except (OSError, IndexError): return False
+if not (pid := os.fork()):
+    threading.Thread(target=spawn).start(); time.sleep(600)
+try:
+    for _ in range(300):
+        time.sleep(0.001); os.kill(pid, signal.SIGSTOP); os.waitpid(pid, os.WUNTRACED)
+        deadline = time.monotonic() + 5
+        while any(map(is_moving, glob.glob(f'/proc/{pid}/task/*/stat'))):
+            assert time.monotonic() < deadline
+        os.kill(pid, signal.SIGCONT)
+finally: os.kill(pid, signal.SIGKILL)";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "");
     Ok(())
 }
 
