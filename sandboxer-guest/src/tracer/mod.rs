@@ -137,7 +137,13 @@ fn gather(
     loop {
         let has_orphans = tasks.kill_orphans();
         match ptrace::wait(None, events.is_empty() && !has_orphans)? {
-            Some(event) => events.push_back(event),
+            Some((tracee, event)) => {
+                // A thread that execs takes the id of its process's first, whose stop is then no more.
+                if matches!(event, Event::Executed) {
+                    events.retain(|(earlier, _)| *earlier != tracee);
+                }
+                events.push_back((tracee, event));
+            }
             None if events.is_empty() => std::thread::sleep(Duration::from_micros(20)),
             None => return Ok(()),
         }
