@@ -25,7 +25,7 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::process::{DumpableBehavior, Pid};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::error::{Context, Fault};
@@ -75,6 +75,9 @@ pub fn run(guest: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
     Tracee(guest).seize().context(action)?;
     sys::block_all_signals(true);
     rustix::process::setsid().context(action)?;
+    // Each tracee that is making a file holds one of the tracer's descriptors.
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let kept = CapabilitySets {
         effective: CAPABILITIES,
         permitted: CAPABILITIES,

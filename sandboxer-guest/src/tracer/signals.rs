@@ -27,7 +27,7 @@ impl Tracer {
         self.undo_interruption(tracee)?;
         // The kernel keeps this from PID 1 only while that is not traced. What it says of the sender is no help:
         // once the queue is full, every signal seems to come from outside.
-        if signal == libc::SIGSTOP && self.tasks.numbers(tracee)?.process == self.tasks.guest.0 {
+        if signal == libc::SIGSTOP && self.tasks.is_in_the_guest(tracee) {
             return Ok(0);
         }
         let mut info = tracee.signal_info()?;

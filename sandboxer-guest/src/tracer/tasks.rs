@@ -159,6 +159,12 @@ impl Tasks {
         Ok(*known.get_or_init(|| numbers))
     }
 
+    /// Whether it is a thread of PID 1. One with the guest's memory is, unless it is known not to be.
+    pub fn is_in_the_guest(&self, tracee: Tracee) -> bool {
+        self.all.get(&tracee).is_some_and(|task| task.is_guest)
+            && !self.numbers(tracee).is_ok_and(|it| it.process != self.guest.0)
+    }
+
     /// The thread that has this id inside.
     pub fn find(&self, inner: i32) -> Option<(Tracee, &Task)> {
         let has_it = |tracee| self.numbers(tracee).is_ok_and(|it| it.inner_thread == inner);

@@ -16,6 +16,7 @@ cases! {
     links_in_proc_lead_where_they_should: ImageLayers,
     root_is_not_slowed_for_reading_its_own_maps: ImageLayers,
     a_new_thread_stops_with_its_process: ImageLayers,
+    waiting_for_a_pipe_takes_no_descriptor_of_the_tracers: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -206,6 +207,27 @@ try:
 finally: os.kill(pid, signal.SIGKILL)";
     let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
     assert_eq!(run.check()?.stdout_text(), "");
+    Ok(())
+}
+
+async fn waiting_for_a_pipe_takes_no_descriptor_of_the_tracers(t: &Fixture) -> Result<()> {
+    let script = "import os, threading, time
+os.chdir('/tmp'); os.setuid(5); os.mkfifo('pipe')
+for _ in range(50):
+    threading.Thread(target=os.open, args=['pipe', os.O_CREAT | os.O_WRONLY]).start()
+open('ready', 'w'); time.sleep(600)";
+    let sandbox = emulated(t).await?;
+    sandbox.write_file("wait.py", script).await?;
+    sh(
+        &sandbox,
+        "python3 - <wait.py >/dev/null 2>&1 & until [ -e /tmp/ready ]; do sleep 0.05; done",
+    )
+    .await?;
+    let guest = sandbox.status().await?.reachability.pid.unwrap();
+    let tracer = format!("$(awk '/^TracerPid:.[1-9]/ {{ print $2 }}' /proc/{guest}/status)");
+    t.shell(&format!("open=$(ls /proc/{tracer}/fd) && [ $(echo $open | wc -w) -lt 25 ]"))
+        .succeed()
+        .await?;
     Ok(())
 }
 

@@ -59,6 +59,13 @@ fn create(call: &mut Call, place: Place, flags: OFlags) -> Outcome {
             call.expect_owner(entry.folder, entry.name, owner);
             own_new_descriptor(owner)
         }
+        // The host's devices are mount points, which cannot be removed.
+        Some(old) if old.kind().is_char_device() && call.tracer.files.is_foreign(&old) => ALLOW,
+        // Opening a pipe can wait for ever, and must not keep a descriptor of the tracer's meanwhile.
+        Some(old) if old.kind().is_fifo() => then(move |call, fd| {
+            let opened = call.descriptor(fd as i32)?;
+            if opened.kind().is_fifo() { ALLOW } else { call.adopt(&opened, owner) }
+        }),
         // It may be removed before the kernel gets to it.
         Some(old) => then(move |call, fd| {
             let opened = call.descriptor(fd as i32)?;
