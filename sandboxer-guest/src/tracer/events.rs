@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rustix::io::{Errno, Result};
 
-use super::call::{Action, Call, result_of};
+use super::call::{Action, Call, require, result_of};
 use super::{Tracer, calls, inject};
 use crate::bpf::AUDIT_ARCH;
 use crate::sys::ptrace::{Event, Syscall, Tracee};
@@ -92,8 +92,11 @@ impl Tracer {
     fn stepped(&mut self, tracee: Tracee) -> Result<()> {
         let syscall = tracee.syscall()?;
         let task = self.tasks.get(tracee)?;
-        if task.injection.is_some() {
-            return if syscall.is_exit() { self.advance(tracee, syscall.value) } else { Ok(()) };
+        if let Some(injection) = &task.injection {
+            return match syscall.is_exit() {
+                true => self.advance(tracee, syscall.value),
+                false => require(injection.expects(&syscall), Errno::PERM),
+            };
         }
         task.note_progress(&syscall);
         if syscall.is_exit() {

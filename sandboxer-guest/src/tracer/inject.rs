@@ -9,7 +9,8 @@ use super::Tracer;
 use super::call::{Action, Call, Outcome, result_of};
 use super::calls;
 use super::tasks::Task;
-use crate::sys::ptrace::{Plain, Registers, Tracee};
+use crate::bpf::AUDIT_ARCH;
+use crate::sys::ptrace::{Plain, Registers, Syscall, Tracee};
 
 /// The length of the `syscall` instruction.
 const INSTRUCTION: u64 = 2;
@@ -28,6 +29,8 @@ pub type Script = Box<dyn FnMut(&mut Call, &[i64]) -> Result<Step>>;
 pub struct Injection {
     script: Script,
     results: Vec<i64>,
+    /// The call that it has been set to make.
+    expected: Option<(c_long, [u64; 6])>,
     /// Whether the next exit is that of the call which it was entering.
     is_leaving_its_own: bool,
     /// Those with which it goes on afterwards.
@@ -35,6 +38,13 @@ pub struct Injection {
     /// The address after the instruction.
     after: u64,
     blocked: u64,
+}
+
+impl Injection {
+    /// Another thread can rewrite the instruction, and so have this one make any call, which no handler would see.
+    pub fn expects(&self, entry: &Syscall) -> bool {
+        entry.arch == AUDIT_ARCH && self.expected == Some((entry.value, entry.args))
+    }
 }
 
 impl Tracer {
@@ -66,6 +76,7 @@ impl Tracer {
         let injection = Injection {
             script,
             results: Vec::new(),
+            expected: None,
             is_leaving_its_own: is_entering,
             registers,
             after,
@@ -89,7 +100,8 @@ impl Tracer {
         let Injection { registers, after, blocked, .. } = injection;
         let registers =
             match (injection.script)(&mut Call::new(self, tracee, [0; 6])?, &injection.results)? {
-                Step::Call(number, [rdi, rsi, rdx, r10, r8, r9]) => {
+                Step::Call(number, args @ [rdi, rsi, rdx, r10, r8, r9]) => {
+                    injection.expected = Some((number, args));
                     self.tasks.get(tracee)?.injection = Some(injection);
                     let (rip, rax) = (after - INSTRUCTION, number as u64);
                     return tracee.set_registers(Registers {

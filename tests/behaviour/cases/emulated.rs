@@ -17,6 +17,7 @@ cases! {
     root_is_not_slowed_for_reading_its_own_maps: ImageLayers,
     a_new_thread_stops_with_its_process: ImageLayers,
     waiting_for_a_pipe_takes_no_descriptor_of_the_tracers: ImageLayers,
+    no_call_gets_past_the_tracer: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -228,6 +229,29 @@ open('ready', 'w'); time.sleep(600)";
     t.shell(&format!("open=$(ls /proc/{tracer}/fd) && [ $(echo $open | wc -w) -lt 25 ]"))
         .succeed()
         .await?;
+    Ok(())
+}
+
+async fn no_call_gets_past_the_tracer(t: &Fixture) -> Result<()> {
+    let sandbox = emulated(t).await?;
+    let listen = "import ctypes, struct
+allow = ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7fff0000))
+program = struct.pack('HP', 1, ctypes.addressof(allow))
+print([ctypes.CDLL(None).syscall(317, 1, flags, program) for flags in [8, 0]])";
+    assert_eq!(sandbox.exec(["python3", "-c", listen]).await?.check()?.stdout_text(), "[-1, 0]\n");
+
+    // While the refusal of its `ptrace` waits for a full pipe, that instruction becomes a jump to a `getpid`.
+    let rewrite = "import ctypes, mmap, os, threading, time
+code = mmap.mmap(-1, 4096, prot=7); code.write(bytes.fromhex('b865000000 0f05 c3 b827000000 0f05'))
+reader, writer = os.pipe(); os.set_blocking(writer, False); os.write(writer, bytes(1 << 20))
+os.set_blocking(writer, True); os.dup2(writer, 2)
+def change():
+    while not open(f'/proc/{os.getpid()}/syscall').read().startswith('1 0x2 '): time.sleep(0.01)
+    code[5:7] = bytes.fromhex('eb01'); os.read(reader, 1 << 20)
+threading.Thread(target=change).start()
+ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()";
+    sandbox.write_file("rewrite.py", rewrite).await?;
+    assert_eq!(sh(&sandbox, "python3 rewrite.py; echo $?").await?, "137\n");
     Ok(())
 }
 

@@ -146,8 +146,15 @@ fn apply(own: &mut Credentials, option: i32, value: u64, more: u64) -> Result<i6
     Ok(0)
 }
 
+pub fn seccomp(call: &mut Call) -> Outcome {
+    // A listener outranks a tracer: it could let any call through unseen, and forge the result of one of ours.
+    // This is the answer before Linux 5.0.
+    require(call.args[1] & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER == 0, Errno::INVAL)?;
+    add_own_filter(call)
+}
+
 /// Under a filter of its own, a call of ours could be the end of it. So it first gets all of our filters.
-pub fn add_own_filter(call: &mut Call) -> Outcome {
+fn add_own_filter(call: &mut Call) -> Outcome {
     let task = call.task_mut()?;
     task.wanted = Filters::ALL;
     if task.lacks_a_filter() {

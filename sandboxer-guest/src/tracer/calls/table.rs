@@ -113,7 +113,7 @@ pub const RULES: &[Rule] = &[
     Rule(SYS_capget,  All, &[], privileges::get_capabilities),
     Rule(SYS_capset,  All, &[], privileges::set_capabilities),
     Rule(SYS_prctl,   All, &[(0, OneOf(privileges::OPTIONS))], privileges::prctl),
-    Rule(SYS_seccomp, All, &[(0, OneOf(&[SECCOMP_SET_MODE_STRICT, SECCOMP_SET_MODE_FILTER]))], privileges::add_own_filter),
+    Rule(SYS_seccomp, All, &[(0, OneOf(&[SECCOMP_SET_MODE_STRICT, SECCOMP_SET_MODE_FILTER]))], privileges::seccomp),
 
     // Other processes.
     Rule(SYS_ptrace,            All,   &[], |c| c.refuse("a debugger", Errno::PERM)),
