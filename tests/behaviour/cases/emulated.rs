@@ -18,6 +18,7 @@ cases! {
     a_new_thread_stops_with_its_process: ImageLayers,
     waiting_for_a_pipe_takes_no_descriptor_of_the_tracers: ImageLayers,
     no_call_gets_past_the_tracer: ImageLayers,
+    no_signal_holds_up_the_guest: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -252,6 +253,24 @@ threading.Thread(target=change).start()
 ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()";
     sandbox.write_file("rewrite.py", rewrite).await?;
     assert_eq!(sh(&sandbox, "python3 rewrite.py; echo $?").await?, "137\n");
+    Ok(())
+}
+
+async fn no_signal_holds_up_the_guest(t: &Fixture) -> Result<()> {
+    let script = "import fcntl, os, signal
+def switches():
+    return next(int(line.split()[1]) for line in open('/proc/1/status') if line.startswith('voluntary'))
+guest, before = os.pidfd_open(1), switches()
+for number in [signal.SIGSTOP, signal.SIGCONT] * 1000:
+    os.kill(1, number); signal.pidfd_send_signal(guest, number); switches()
+print(switches() - before < 500)
+try: fcntl.fcntl(os.pipe()[0], fcntl.F_SETSIG, signal.SIGCONT)
+except OSError: print('refused')
+if not (pid := os.fork()): signal.pause()
+signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGSTOP)
+print(os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])); os.kill(pid, signal.SIGKILL)";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "True\nrefused\nTrue\n");
     Ok(())
 }
 

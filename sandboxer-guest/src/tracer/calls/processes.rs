@@ -1,12 +1,16 @@
 //! What one user may do to another's processes.
 
 use rustix::io::{Errno, Result};
+use rustix::thread::CapabilitySet;
 
 use crate::sys::ptrace::Tracee;
 use crate::tracer::call::{ALLOW, Call, DONE, Outcome, require};
 use crate::tracer::tasks::{Task, last_number};
 
 const MAX_SIGNAL: i32 = 64;
+/// The signals that stop the guest for the tracer although it blocks all that it can. A stream of them would keep it
+/// from ending a command or the sandbox on time. glibc unblocks the last in each new thread.
+pub const UNBLOCKABLE: &[u32] = &[libc::SIGSTOP as u32, libc::SIGCONT as u32, 32];
 
 fn may_signal(call: &Call, target: Tracee, task: &Task, signal: i32) -> bool {
     let process = |tracee| call.tracer.tasks.numbers(tracee).map(|it| it.process);
@@ -17,17 +21,33 @@ fn may_signal(call: &Call, target: Tracee, task: &Task, signal: i32) -> bool {
 }
 
 pub fn signal(call: &mut Call, target: i32, signal: i32) -> Outcome {
-    let found = call.tracer.tasks.find(target);
-    require(found.is_none_or(|(target, task)| may_signal(call, target, task, signal)), Errno::PERM)
-        .and(ALLOW)
+    // It signals every process in turn, and must not pay for a search each time.
+    if call.task().is_guest && call.has(CapabilitySet::KILL) {
+        return ALLOW;
+    }
+    let Some((target, task)) = call.tracer.tasks.find(target) else { return ALLOW };
+    require(may_signal(call, target, task, signal), Errno::PERM)?;
+    let is_dropped =
+        UNBLOCKABLE.contains(&(signal as u32)) && call.tracer.tasks.is_in_the_guest(target);
+    if is_dropped { DONE } else { ALLOW }
 }
 
 pub fn signal_by_descriptor(call: &mut Call) -> Outcome {
     let info = call.tracer.tasks.read(call.tracee, format_args!("fdinfo/{}", call.int(0)));
-    match info.and_then(|info| last_number(&info, "NSpid:")) {
-        Ok(target) => signal(call, target, call.int(1)),
-        Err(_) => ALLOW,
+    let target = info.and_then(|info| last_number(&info, "NSpid:"));
+    let number = call.int(1);
+    if !UNBLOCKABLE.contains(&(number as u32)) {
+        return target.map_or(ALLOW, |target| signal(call, target, number));
     }
+    // Another thread could put the guest at that descriptor, so the tracer sends the signal.
+    require(call.args[2] == 0 && call.int(3) == 0, Errno::INVAL)?;
+    let target = target.map_err(|_| Errno::BADF)?;
+    let (tracee, task) = call.tracer.tasks.find(target).ok_or(Errno::SRCH)?;
+    require(may_signal(call, tracee, task, number), Errno::PERM)?;
+    if !call.tracer.tasks.is_in_the_guest(tracee) {
+        tracee.signal(number);
+    }
+    DONE
 }
 
 pub fn kill(call: &mut Call) -> Outcome {

@@ -14,6 +14,9 @@ use crate::tracer::permissions::{READ, WRITE};
 
 const CREATES: u32 = (O_CREAT | O_TMPFILE & !O_DIRECTORY) as u32;
 const AT_SOCKET: (u32, crate::bpf::Test) = (1, OneOf(&[SOL_SOCKET as u32]));
+const UNBLOCKABLE: crate::bpf::Test = OneOf(processes::UNBLOCKABLE);
+/// The libc crate lacks it.
+const F_SETSIG: u32 = 10;
 const NOFOLLOW: c_int = AT_SYMLINK_NOFOLLOW;
 
 #[rustfmt::skip]
@@ -118,12 +121,19 @@ pub const RULES: &[Rule] = &[
     // Other processes.
     Rule(SYS_ptrace,            All,   &[], |c| c.refuse("a debugger", Errno::PERM)),
     Rule(SYS_clone,             All,   &[(0, AnyBit(CLONE_UNTRACED as u32))], |c| c.refuse("a debugger", Errno::PERM)),
-    Rule(SYS_kill,              Users, &[], processes::kill),
-    Rule(SYS_tkill,             Users, &[], |c| processes::signal(c, c.int(0), c.int(1))),
-    Rule(SYS_tgkill,            Users, &[], |c| processes::signal(c, c.int(1), c.int(2))),
-    Rule(SYS_rt_sigqueueinfo,   Users, &[], |c| processes::signal(c, c.int(0), c.int(1))),
-    Rule(SYS_rt_tgsigqueueinfo, Users, &[], |c| processes::signal(c, c.int(1), c.int(2))),
-    Rule(SYS_pidfd_send_signal, Users, &[], processes::signal_by_descriptor),
+    Rule(SYS_kill,              All,   &[(1, UNBLOCKABLE)], processes::kill),
+    Rule(SYS_kill,              Users, &[],                 processes::kill),
+    Rule(SYS_tkill,             All,   &[(1, UNBLOCKABLE)], |c| processes::signal(c, c.int(0), c.int(1))),
+    Rule(SYS_tkill,             Users, &[],                 |c| processes::signal(c, c.int(0), c.int(1))),
+    Rule(SYS_tgkill,            All,   &[(2, UNBLOCKABLE)], |c| processes::signal(c, c.int(1), c.int(2))),
+    Rule(SYS_tgkill,            Users, &[],                 |c| processes::signal(c, c.int(1), c.int(2))),
+    Rule(SYS_rt_sigqueueinfo,   All,   &[(1, UNBLOCKABLE)], |c| processes::signal(c, c.int(0), c.int(1))),
+    Rule(SYS_rt_sigqueueinfo,   Users, &[],                 |c| processes::signal(c, c.int(0), c.int(1))),
+    Rule(SYS_rt_tgsigqueueinfo, All,   &[(2, UNBLOCKABLE)], |c| processes::signal(c, c.int(1), c.int(2))),
+    Rule(SYS_rt_tgsigqueueinfo, Users, &[],                 |c| processes::signal(c, c.int(1), c.int(2))),
+    Rule(SYS_pidfd_send_signal, All,   &[(1, UNBLOCKABLE)], processes::signal_by_descriptor),
+    Rule(SYS_pidfd_send_signal, Users, &[],                 processes::signal_by_descriptor),
+    Rule(SYS_fcntl,             All,   &[(1, OneOf(&[F_SETSIG])), (2, UNBLOCKABLE)], |_| Err(Errno::INVAL)),
     Rule(SYS_setpriority,       Users, &[(0, OneOf(&[PRIO_PROCESS as _]))], |c| processes::schedule(c, c.int(1))),
     Rule(SYS_sched_setaffinity, Users, &[], |c| processes::schedule(c, c.int(0))),
     Rule(SYS_process_vm_readv,  Users, &[], processes::reach_memory),
