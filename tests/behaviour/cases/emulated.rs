@@ -19,6 +19,7 @@ cases! {
     waiting_for_a_pipe_takes_no_descriptor_of_the_tracers: ImageLayers,
     no_call_gets_past_the_tracer: ImageLayers,
     no_signal_holds_up_the_guest: ImageLayers,
+    a_call_that_the_kernel_would_refuse_is_refused: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -271,6 +272,20 @@ signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGSTOP)
 print(os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])); os.kill(pid, signal.SIGKILL)";
     let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
     assert_eq!(run.check()?.stdout_text(), "True\nrefused\nTrue\n");
+    Ok(())
+}
+
+async fn a_call_that_the_kernel_would_refuse_is_refused(t: &Fixture) -> Result<()> {
+    let script = "import ctypes, errno, os
+libc, buffer = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(256)
+def error(*args): return libc.syscall(*args) and errno.errorcode[ctypes.get_errno()]
+fchown, fchownat, newfstatat, statx = 93, 260, 262, 332
+file = os.open('/tmp/file', os.O_CREAT)
+print(error(newfstatat, -100, b'/', buffer, 1), error(statx, -100, b'/', 1, 0, buffer))
+print(error(fchownat, -100, b'/tmp/file', 5, 5, 1), error(fchownat, file, None, 5, 5, 0x1000))
+print(error(fchown, os.open('/tmp/file', os.O_PATH), 5, 5), error(fchown, file, 5, 5))";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "EINVAL EINVAL\nEINVAL EFAULT\nEBADF 0\n");
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Showing and changing a file's owner, mode and times.
 
-use rustix::fs::{AtFlags, Mode, StatxFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 use rustix::thread::CapabilitySet;
 
@@ -12,6 +12,16 @@ use crate::tracer::lookup::Place;
 use crate::tracer::nodes::Node;
 use crate::tracer::permissions::WRITE;
 use crate::tracer::procfs;
+
+const PLACE_FLAGS: i32 = libc::AT_SYMLINK_NOFOLLOW | libc::AT_EMPTY_PATH;
+/// `AT_STATX_SYNC_TYPE`.
+const SYNC_FLAGS: i32 = 0x6000;
+
+/// The place of a `stat` with flags. The kernel never sees the call, and so cannot refuse those that it lacks.
+pub fn looked_at(call: &Call, flags: i32) -> Result<Place> {
+    require(flags & !(PLACE_FLAGS | SYNC_FLAGS | libc::AT_NO_AUTOMOUNT) == 0, Errno::INVAL)?;
+    call.at(0, flags)
+}
 
 /// The tracer answers by itself, which spares a second stop.
 pub fn stat(call: &mut Call, place: Place, buffer: u64) -> Outcome {
@@ -51,6 +61,21 @@ fn notice_proc(call: &mut Call, place: &Place, node: &Node) -> Result<Option<Act
     let replacement =
         place.as_descriptor().and_then(|fd| Some(procfs::replace(fd, call.true_status(node)?)));
     Ok(replacement.map(Action::Inject))
+}
+
+pub fn fchown(call: &mut Call) -> Outcome {
+    let place = call.fd(0)?;
+    // The link of a descriptor that only names its file has no permissions. The guest's are out of reach.
+    let flags = OFlags::PATH | OFlags::NOFOLLOW;
+    let link = call.tracer.tasks.open(call.tracee, format_args!("fd/{}", call.int(0)), flags);
+    require(!link.and_then(Node::new).is_ok_and(|it| it.mode().is_empty()), Errno::BADF)?;
+    chown(call, place, 1)
+}
+
+pub fn fchownat(call: &mut Call) -> Outcome {
+    require(call.int(4) & !PLACE_FLAGS == 0, Errno::INVAL)?;
+    require(call.args[1] != 0, Errno::FAULT)?;
+    chown(call, call.at(0, call.int(4))?, 2)
 }
 
 /// The user and the group are the arguments from `first` on.
