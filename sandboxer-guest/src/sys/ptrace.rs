@@ -125,6 +125,18 @@ pub fn close_all_but(kept: BorrowedFd) -> Result<()> {
     Ok(())
 }
 
+/// Sets how many bytes a System V queue may hold. The queue becomes this process's, with mode 0600.
+pub fn set_queue_size(queue: c_int, bytes: u64) -> Result<()> {
+    // SAFETY: the structure holds only integers.
+    let mut settings: libc::msqid_ds = unsafe { std::mem::zeroed() };
+    settings.msg_perm.uid = rustix::process::geteuid().as_raw();
+    settings.msg_perm.gid = rustix::process::getegid().as_raw();
+    settings.msg_perm.mode = 0o600;
+    settings.msg_qbytes = bytes;
+    // SAFETY: the call reads one such structure.
+    checked(unsafe { libc::msgctl(queue, libc::IPC_SET, &mut settings) }.into()).map(drop)
+}
+
 /// A structure of the kernel's whose padding is all in named fields.
 pub trait Plain: Sized {
     fn bytes(&self) -> &[u8] {

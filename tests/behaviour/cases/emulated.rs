@@ -20,6 +20,7 @@ cases! {
     no_call_gets_past_the_tracer: ImageLayers,
     no_signal_holds_up_the_guest: ImageLayers,
     a_call_that_the_kernel_would_refuse_is_refused: ImageLayers,
+    a_queue_gets_the_size_that_it_is_given: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -286,6 +287,18 @@ print(error(fchownat, -100, b'/tmp/file', 5, 5, 1), error(fchownat, file, None, 
 print(error(fchown, os.open('/tmp/file', os.O_PATH), 5, 5), error(fchown, file, 5, 5))";
     let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
     assert_eq!(run.check()?.stdout_text(), "EINVAL EINVAL\nEINVAL EFAULT\nEBADF 0\n");
+    Ok(())
+}
+
+async fn a_queue_gets_the_size_that_it_is_given(t: &Fixture) -> Result<()> {
+    let script = "import ctypes, struct
+libc, buffer = ctypes.CDLL(None), ctypes.create_string_buffer(120)
+queue, (write, read), size = libc.msgget(0, 0o640), (1, 2), 88
+libc.msgctl(queue, read, buffer); struct.pack_into('Q', buffer, size, 100)
+print(libc.msgctl(queue, write, buffer), libc.msgctl(queue, read, buffer))
+print(*struct.unpack_from('Q', buffer, size), oct(struct.unpack_from('H', buffer, 20)[0]))";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "0 0\n100 0o640\n");
     Ok(())
 }
 

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use rustix::io::{Errno, Result};
 
 use crate::owner::Owner;
+use crate::sys::ptrace::set_queue_size;
 use crate::tracer::call::{ALLOW, Call, DONE, Outcome, require, then};
 use crate::tracer::permissions::{READ, WRITE};
 
@@ -74,7 +75,11 @@ pub fn control(call: &mut Call, kind: Kind, command: i32, buffer: u64) -> Outcom
         }
         libc::IPC_SET => {
             require(is_theirs, Errno::PERM)?;
-            let words = call.read_words(buffer + 4, 5)?;
+            let words = call.read_words(buffer.wrapping_add(4), 5)?;
+            if kind == Kind::Messages {
+                let size = buffer + std::mem::offset_of!(libc::msqid_ds, msg_qbytes) as u64;
+                set_queue_size(key.1, call.read_longs(size, 1)?[0])?;
+            }
             let changed = Permissions {
                 owner: Owner { uid: words[0], gid: words[1] },
                 mode: words[4] & 0o777,
