@@ -21,6 +21,7 @@ cases! {
     no_signal_holds_up_the_guest: ImageLayers,
     a_call_that_the_kernel_would_refuse_is_refused: ImageLayers,
     a_queue_gets_the_size_that_it_is_given: ImageLayers,
+    only_root_makes_a_raw_socket: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -299,6 +300,17 @@ print(libc.msgctl(queue, write, buffer), libc.msgctl(queue, read, buffer))
 print(*struct.unpack_from('Q', buffer, size), oct(struct.unpack_from('H', buffer, 20)[0]))";
     let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
     assert_eq!(run.check()?.stdout_text(), "0 0\n100 0o640\n");
+    Ok(())
+}
+
+async fn only_root_makes_a_raw_socket(t: &Fixture) -> Result<()> {
+    let script = "import os, socket
+socket.socket(type=socket.SOCK_RAW, proto=1); os.setuid(5); socket.socket()
+for flags in [0, socket.SOCK_NONBLOCK]:
+    try: socket.socket(type=socket.SOCK_RAW | flags, proto=1)
+    except PermissionError: print('refused')";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "refused\nrefused\n");
     Ok(())
 }
 

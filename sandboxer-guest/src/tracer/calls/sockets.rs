@@ -18,6 +18,13 @@ use crate::tracer::permissions::WRITE;
 
 /// `SO_PEERGROUPS`.
 pub const PEER_GROUPS: i32 = 59;
+/// The type of a raw socket, with each choice of flags.
+pub const RAW: &[u32] = &[
+    libc::SOCK_RAW as u32,
+    (libc::SOCK_RAW | libc::SOCK_CLOEXEC) as u32,
+    (libc::SOCK_RAW | libc::SOCK_NONBLOCK) as u32,
+    (libc::SOCK_RAW | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) as u32,
+];
 /// The most control data that a message can bring.
 const MAX_CONTROL: u64 = 128 << 10;
 
@@ -48,10 +55,8 @@ impl Sockets {
     }
 }
 
-pub fn make(call: &mut Call) -> Outcome {
-    let is_raw = call.int(1) & 0xf == libc::SOCK_RAW
-        && matches!(call.int(0), libc::AF_INET | libc::AF_INET6);
-    require(!is_raw || call.has(CapabilitySet::NET_RAW), Errno::PERM).and(ALLOW)
+pub fn make_raw(call: &mut Call) -> Outcome {
+    require(call.has(CapabilitySet::NET_RAW), Errno::PERM).and(ALLOW)
 }
 
 /// The file that a socket's address names, if it names one.

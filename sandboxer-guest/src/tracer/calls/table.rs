@@ -9,7 +9,7 @@ use super::ids::{self, Kind::Group, Kind::User};
 use super::ipc::{self, Kind::Memory, Kind::Messages, Kind::Semaphores};
 use super::{Rule, entries, metadata, open, privileges, processes, sockets};
 use crate::bpf::FCHMODAT2;
-use crate::bpf::Test::{AnyBit, NotNull, OneOf};
+use crate::bpf::Test::{AnyBit, NoneOf, NotNull, OneOf};
 use crate::tracer::permissions::{READ, WRITE};
 
 const CREATES: u32 = (O_CREAT | O_TMPFILE & !O_DIRECTORY) as u32;
@@ -17,6 +17,8 @@ const AT_SOCKET: (u32, crate::bpf::Test) = (1, OneOf(&[SOL_SOCKET as u32]));
 const UNBLOCKABLE: crate::bpf::Test = OneOf(processes::UNBLOCKABLE);
 /// The libc crate lacks it.
 const F_SETSIG: u32 = 10;
+/// A pid of 0 means the caller.
+const ANOTHER: crate::bpf::Test = NoneOf(&[0]);
 const NOFOLLOW: c_int = AT_SYMLINK_NOFOLLOW;
 
 #[rustfmt::skip]
@@ -134,13 +136,13 @@ pub const RULES: &[Rule] = &[
     Rule(SYS_pidfd_send_signal, All,   &[(1, UNBLOCKABLE)], processes::signal_by_descriptor),
     Rule(SYS_pidfd_send_signal, Users, &[],                 processes::signal_by_descriptor),
     Rule(SYS_fcntl,             All,   &[(1, OneOf(&[F_SETSIG])), (2, UNBLOCKABLE)], |_| Err(Errno::INVAL)),
-    Rule(SYS_setpriority,       Users, &[(0, OneOf(&[PRIO_PROCESS as _]))], |c| processes::schedule(c, c.int(1))),
-    Rule(SYS_sched_setaffinity, Users, &[], |c| processes::schedule(c, c.int(0))),
+    Rule(SYS_setpriority,       Users, &[(0, OneOf(&[PRIO_PROCESS as _])), (1, ANOTHER)], |c| processes::schedule(c, c.int(1))),
+    Rule(SYS_sched_setaffinity, Users, &[(0, ANOTHER)], |c| processes::schedule(c, c.int(0))),
     Rule(SYS_process_vm_readv,  Users, &[], processes::reach_memory),
     Rule(SYS_process_vm_writev, Users, &[], processes::reach_memory),
 
     // Sockets.
-    Rule(SYS_socket,     Users,     &[], sockets::make),
+    Rule(SYS_socket,     Users,     &[(0, OneOf(&[AF_INET as u32, AF_INET6 as u32])), (1, OneOf(sockets::RAW))], sockets::make_raw),
     Rule(SYS_bind,       All,       &[], sockets::bind),
     Rule(SYS_connect,    Users,     &[], sockets::connect),
     Rule(SYS_sendto,     Users,     &[(4, NotNull)], |c| sockets::send_to(c, c.args[4], c.int(5))),
