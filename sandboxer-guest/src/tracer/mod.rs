@@ -46,6 +46,10 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::SYS_PTRACE
 /// With more events than this waiting, the guest's go first.
 const CROWD: usize = 4;
 
+/// One wait in this many also takes all other events that are ready. The kernel always reports the newest tracee
+/// first, so a few busy ones could starve the rest. But that takes a further call, which looks at every tracee.
+const FAIR_EVERY: usize = 8;
+
 /// All that is known of one sandbox.
 struct Tracer {
     tasks: tasks::Tasks,
@@ -110,9 +114,11 @@ fn trace(guest: Pid, proc: OwnedFd) -> rustix::io::Result<()> {
     Tracee(guest).resume(false, 0)?;
 
     let mut events = VecDeque::new();
+    let mut waits = 0;
     loop {
         if events.is_empty() {
-            gather(&mut events, &mut tracer.tasks)?;
+            waits = (waits + 1) % FAIR_EVERY;
+            gather(&mut events, &mut tracer.tasks, waits == 0)?;
         } else if events.len() > CROWD {
             // It ends commands on time, and so must not queue behind them.
             ptrace::wait(Some(Tracee(guest)), false)
@@ -131,13 +137,13 @@ fn trace(guest: Pid, proc: OwnedFd) -> rustix::io::Result<()> {
     }
 }
 
-/// Waits for an event, and takes all others that are ready. The kernel always reports the newest tracee first, so
-/// a few busy ones could starve the rest.
+/// Waits for an event. If it `takes_all`, the others that are ready come too.
 fn gather(
     events: &mut VecDeque<(Tracee, Event)>,
     tasks: &mut tasks::Tasks,
+    takes_all: bool,
 ) -> rustix::io::Result<()> {
-    loop {
+    while takes_all || events.is_empty() {
         let has_orphans = tasks.kill_orphans();
         match ptrace::wait(None, events.is_empty() && !has_orphans)? {
             Some((tracee, event)) => {
@@ -148,7 +154,8 @@ fn gather(
                 events.push_back((tracee, event));
             }
             None if events.is_empty() => std::thread::sleep(Duration::from_micros(20)),
-            None => return Ok(()),
+            None => break,
         }
     }
+    Ok(())
 }
