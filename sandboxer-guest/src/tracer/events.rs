@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use rustix::io::{Errno, Result};
 
-use super::call::{Action, Call, result_of};
+use super::call::{Action, Call, require, result_of};
 use super::{Tracer, calls, inject};
 use crate::bpf::AUDIT_ARCH;
 use crate::sys::ptrace::{Event, Syscall, Tracee};
@@ -19,7 +19,7 @@ impl Tracer {
             }
             Event::Executed => self.executed(tracee)?,
             _ if !self.tasks.all.contains_key(&tracee) => {
-                self.tasks.unclaimed.insert(tracee, Instant::now());
+                self.tasks.unclaimed.insert(tracee, (event, Instant::now()));
                 return Ok(());
             }
             Event::Stopped => {
@@ -56,9 +56,10 @@ impl Tracer {
             task.wanted = task.wanted.with(std::mem::take(&mut task.filters));
         }
         self.tasks.all.insert(child, task);
-        if self.tasks.unclaimed.remove(&child).is_some() {
+        // A thread that is made while job control stops its process starts out stopped.
+        if let Some((event, _)) = self.tasks.unclaimed.remove(&child) {
             // It may have been killed since.
-            let _ = self.handle(child, Event::Woken);
+            let _ = self.handle(child, event);
         }
         Ok(())
     }
@@ -91,8 +92,11 @@ impl Tracer {
     fn stepped(&mut self, tracee: Tracee) -> Result<()> {
         let syscall = tracee.syscall()?;
         let task = self.tasks.get(tracee)?;
-        if task.injection.is_some() {
-            return if syscall.is_exit() { self.advance(tracee, syscall.value) } else { Ok(()) };
+        if let Some(injection) = &task.injection {
+            return match syscall.is_exit() {
+                true => self.advance(tracee, syscall.value),
+                false => require(injection.expects(&syscall), Errno::PERM),
+            };
         }
         task.note_progress(&syscall);
         if syscall.is_exit() {

@@ -25,7 +25,7 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use rustix::process::{DumpableBehavior, Pid};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::error::{Context, Fault};
@@ -45,6 +45,10 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::SYS_PTRACE
 
 /// With more events than this waiting, the guest's go first.
 const CROWD: usize = 4;
+
+/// One wait in this many also takes all other events that are ready. The kernel always reports the newest tracee
+/// first, so a few busy ones could starve the rest. But that takes a further call, which looks at every tracee.
+const FAIR_EVERY: usize = 8;
 
 /// All that is known of one sandbox.
 struct Tracer {
@@ -75,6 +79,9 @@ pub fn run(guest: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
     Tracee(guest).seize().context(action)?;
     sys::block_all_signals(true);
     rustix::process::setsid().context(action)?;
+    // Each tracee that is making a file holds one of the tracer's descriptors.
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let kept = CapabilitySets {
         effective: CAPABILITIES,
         permitted: CAPABILITIES,
@@ -107,9 +114,11 @@ fn trace(guest: Pid, proc: OwnedFd) -> rustix::io::Result<()> {
     Tracee(guest).resume(false, 0)?;
 
     let mut events = VecDeque::new();
+    let mut waits = 0;
     loop {
         if events.is_empty() {
-            gather(&mut events, &mut tracer.tasks)?;
+            waits = (waits + 1) % FAIR_EVERY;
+            gather(&mut events, &mut tracer.tasks, waits == 0)?;
         } else if events.len() > CROWD {
             // It ends commands on time, and so must not queue behind them.
             ptrace::wait(Some(Tracee(guest)), false)
@@ -128,18 +137,25 @@ fn trace(guest: Pid, proc: OwnedFd) -> rustix::io::Result<()> {
     }
 }
 
-/// Waits for an event, and takes all others that are ready. The kernel always reports the newest tracee first, so
-/// a few busy ones could starve the rest.
+/// Waits for an event. If it `takes_all`, the others that are ready come too.
 fn gather(
     events: &mut VecDeque<(Tracee, Event)>,
     tasks: &mut tasks::Tasks,
+    takes_all: bool,
 ) -> rustix::io::Result<()> {
-    loop {
+    while takes_all || events.is_empty() {
         let has_orphans = tasks.kill_orphans();
         match ptrace::wait(None, events.is_empty() && !has_orphans)? {
-            Some(event) => events.push_back(event),
+            Some((tracee, event)) => {
+                // A thread that execs takes the id of its process's first, whose stop is then no more.
+                if matches!(event, Event::Executed) {
+                    events.retain(|(earlier, _)| *earlier != tracee);
+                }
+                events.push_back((tracee, event));
+            }
             None if events.is_empty() => std::thread::sleep(Duration::from_micros(20)),
-            None => return Ok(()),
+            None => break,
         }
     }
+    Ok(())
 }

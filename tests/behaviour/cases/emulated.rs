@@ -13,6 +13,15 @@ cases! {
     root_sees_whose_a_process_is_and_a_user_cannot_end_roots: ImageLayers,
     what_cannot_be_emulated_names_the_key: ImageLayers,
     the_tracer_lends_nobody_its_hold_on_the_guest: ImageLayers,
+    links_in_proc_lead_where_they_should: ImageLayers,
+    root_is_not_slowed_for_reading_its_own_maps: ImageLayers,
+    a_new_thread_stops_with_its_process: ImageLayers,
+    waiting_for_a_pipe_takes_no_descriptor_of_the_tracers: ImageLayers,
+    no_call_gets_past_the_tracer: ImageLayers,
+    no_signal_holds_up_the_guest: ImageLayers,
+    a_call_that_the_kernel_would_refuse_is_refused: ImageLayers,
+    a_queue_gets_the_size_that_it_is_given: ImageLayers,
+    only_root_makes_a_raw_socket: ImageLayers,
     the_sandbox_stops_with_its_tracer: ImageLayers,
 }
 
@@ -160,6 +169,148 @@ async fn the_tracer_lends_nobody_its_hold_on_the_guest(t: &Fixture) -> Result<()
         cd /proc/1; stat -L exe 2>/dev/null; kill -STOP 1; stat -L -c %F /proc/self/cwd";
     assert_eq!(sh(&sandbox, script).await?, "directory\n");
     assert!(sandbox.exec(["true"]).await?.ok() && sandbox.status().await?.enforced.guest_protected);
+    Ok(())
+}
+
+async fn links_in_proc_lead_where_they_should(t: &Fixture) -> Result<()> {
+    let script = "stat -L -c %F /proc/self/ns/net /proc/net /proc/mounts";
+    assert_eq!(
+        sh(&emulated(t).await?, script).await?,
+        "regular empty file\ndirectory\nregular empty file\n"
+    );
+    Ok(())
+}
+
+async fn root_is_not_slowed_for_reading_its_own_maps(t: &Fixture) -> Result<()> {
+    let script = "import os
+def filters():
+    status = os.read(os.open('/proc/self/status', os.O_RDONLY), 9999).decode()
+    return [line for line in status.splitlines() if line.startswith('Seccomp')]
+before = filters(); open('/proc/self/maps').close(); os.listdir('/proc/self/fd')
+print(filters() == before)";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "True\n");
+    Ok(())
+}
+
+async fn a_new_thread_stops_with_its_process(t: &Fixture) -> Result<()> {
+    let script = "import glob, os, signal, threading, time
+def spawn():
+    while True: threading.Thread(target=time.sleep, args=[0.005]).start()
+def is_moving(path):
+    try: return open(path).read().split()[2] in 'RS'
+    except (OSError, IndexError): return False
+if not (pid := os.fork()):
+    threading.Thread(target=spawn).start(); time.sleep(600)
+try:
+    for _ in range(300):
+        time.sleep(0.001); os.kill(pid, signal.SIGSTOP); os.waitpid(pid, os.WUNTRACED)
+        deadline = time.monotonic() + 5
+        while any(map(is_moving, glob.glob(f'/proc/{pid}/task/*/stat'))):
+            assert time.monotonic() < deadline
+        os.kill(pid, signal.SIGCONT)
+finally: os.kill(pid, signal.SIGKILL)";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "");
+    Ok(())
+}
+
+async fn waiting_for_a_pipe_takes_no_descriptor_of_the_tracers(t: &Fixture) -> Result<()> {
+    let script = "import os, threading, time
+os.chdir('/tmp'); os.setuid(5); os.mkfifo('pipe')
+for _ in range(50):
+    threading.Thread(target=os.open, args=['pipe', os.O_CREAT | os.O_WRONLY]).start()
+open('ready', 'w'); time.sleep(600)";
+    let sandbox = emulated(t).await?;
+    sandbox.write_file("wait.py", script).await?;
+    sh(
+        &sandbox,
+        "python3 - <wait.py >/dev/null 2>&1 & until [ -e /tmp/ready ]; do sleep 0.05; done",
+    )
+    .await?;
+    let guest = sandbox.status().await?.reachability.pid.unwrap();
+    let tracer = format!("$(awk '/^TracerPid:.[1-9]/ {{ print $2 }}' /proc/{guest}/status)");
+    t.shell(&format!("open=$(ls /proc/{tracer}/fd) && [ $(echo $open | wc -w) -lt 25 ]"))
+        .succeed()
+        .await?;
+    Ok(())
+}
+
+async fn no_call_gets_past_the_tracer(t: &Fixture) -> Result<()> {
+    let sandbox = emulated(t).await?;
+    let listen = "import ctypes, struct
+allow = ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7fff0000))
+program = struct.pack('HP', 1, ctypes.addressof(allow))
+print([ctypes.CDLL(None).syscall(317, 1, flags, program) for flags in [8, 0]])";
+    assert_eq!(sandbox.exec(["python3", "-c", listen]).await?.check()?.stdout_text(), "[-1, 0]\n");
+
+    // While the refusal of its `ptrace` waits for a full pipe, that instruction becomes a jump to a `getpid`.
+    let rewrite = "import ctypes, mmap, os, threading, time
+code = mmap.mmap(-1, 4096, prot=7); code.write(bytes.fromhex('b865000000 0f05 c3 b827000000 0f05'))
+reader, writer = os.pipe(); os.set_blocking(writer, False); os.write(writer, bytes(1 << 20))
+os.set_blocking(writer, True); os.dup2(writer, 2)
+def change():
+    while not open(f'/proc/{os.getpid()}/syscall').read().startswith('1 0x2 '): time.sleep(0.01)
+    code[5:7] = bytes.fromhex('eb01'); os.read(reader, 1 << 20)
+threading.Thread(target=change).start()
+ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()";
+    sandbox.write_file("rewrite.py", rewrite).await?;
+    assert_eq!(sh(&sandbox, "python3 rewrite.py; echo $?").await?, "137\n");
+    Ok(())
+}
+
+async fn no_signal_holds_up_the_guest(t: &Fixture) -> Result<()> {
+    let script = "import fcntl, os, signal
+def switches():
+    return next(int(line.split()[1]) for line in open('/proc/1/status') if line.startswith('voluntary'))
+guest, before = os.pidfd_open(1), switches()
+for number in [signal.SIGSTOP, signal.SIGCONT] * 1000:
+    os.kill(1, number); signal.pidfd_send_signal(guest, number); switches()
+print(switches() - before < 500)
+try: fcntl.fcntl(os.pipe()[0], fcntl.F_SETSIG, signal.SIGCONT)
+except OSError: print('refused')
+if not (pid := os.fork()): signal.pause()
+signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGSTOP)
+print(os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])); os.kill(pid, signal.SIGKILL)";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "True\nrefused\nTrue\n");
+    Ok(())
+}
+
+async fn a_call_that_the_kernel_would_refuse_is_refused(t: &Fixture) -> Result<()> {
+    let script = "import ctypes, errno, os
+libc, buffer = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(256)
+def error(*args): return libc.syscall(*args) and errno.errorcode[ctypes.get_errno()]
+fchown, fchownat, newfstatat, statx = 93, 260, 262, 332
+file = os.open('/tmp/file', os.O_CREAT)
+print(error(newfstatat, -100, b'/', buffer, 1), error(statx, -100, b'/', 1, 0, buffer))
+print(error(fchownat, -100, b'/tmp/file', 5, 5, 1), error(fchownat, file, None, 5, 5, 0x1000))
+print(error(fchown, os.open('/tmp/file', os.O_PATH), 5, 5), error(fchown, file, 5, 5))";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "EINVAL EINVAL\nEINVAL EFAULT\nEBADF 0\n");
+    Ok(())
+}
+
+async fn a_queue_gets_the_size_that_it_is_given(t: &Fixture) -> Result<()> {
+    let script = "import ctypes, struct
+libc, buffer = ctypes.CDLL(None), ctypes.create_string_buffer(120)
+queue, (write, read), size = libc.msgget(0, 0o640), (1, 2), 88
+libc.msgctl(queue, read, buffer); struct.pack_into('Q', buffer, size, 100)
+print(libc.msgctl(queue, write, buffer), libc.msgctl(queue, read, buffer))
+print(*struct.unpack_from('Q', buffer, size), oct(struct.unpack_from('H', buffer, 20)[0]))";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "0 0\n100 0o640\n");
+    Ok(())
+}
+
+async fn only_root_makes_a_raw_socket(t: &Fixture) -> Result<()> {
+    let script = "import os, socket
+socket.socket(type=socket.SOCK_RAW, proto=1); os.setuid(5); socket.socket()
+for flags in [0, socket.SOCK_NONBLOCK]:
+    try: socket.socket(type=socket.SOCK_RAW | flags, proto=1)
+    except PermissionError: print('refused')";
+    let run = emulated(t).await?.exec(["python3", "-c", script]).await?;
+    assert_eq!(run.check()?.stdout_text(), "refused\nrefused\n");
     Ok(())
 }
 

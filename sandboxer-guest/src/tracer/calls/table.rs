@@ -9,11 +9,16 @@ use super::ids::{self, Kind::Group, Kind::User};
 use super::ipc::{self, Kind::Memory, Kind::Messages, Kind::Semaphores};
 use super::{Rule, entries, metadata, open, privileges, processes, sockets};
 use crate::bpf::FCHMODAT2;
-use crate::bpf::Test::{AnyBit, NotNull, OneOf};
+use crate::bpf::Test::{AnyBit, NoneOf, NotNull, OneOf};
 use crate::tracer::permissions::{READ, WRITE};
 
 const CREATES: u32 = (O_CREAT | O_TMPFILE & !O_DIRECTORY) as u32;
 const AT_SOCKET: (u32, crate::bpf::Test) = (1, OneOf(&[SOL_SOCKET as u32]));
+const UNBLOCKABLE: crate::bpf::Test = OneOf(processes::UNBLOCKABLE);
+/// The libc crate lacks it.
+const F_SETSIG: u32 = 10;
+/// A pid of 0 means the caller.
+const ANOTHER: crate::bpf::Test = NoneOf(&[0]);
 const NOFOLLOW: c_int = AT_SYMLINK_NOFOLLOW;
 
 #[rustfmt::skip]
@@ -22,12 +27,12 @@ pub const RULES: &[Rule] = &[
     Rule(SYS_stat,       All,   &[], |c| metadata::stat(c, c.path(0)?, c.args[1])),
     Rule(SYS_lstat,      All,   &[], |c| metadata::stat(c, c.link(0)?, c.args[1])),
     Rule(SYS_fstat,      All,   &[], |c| metadata::stat(c, c.fd(0)?, c.args[1])),
-    Rule(SYS_newfstatat, All,   &[], |c| metadata::stat(c, c.at(0, c.int(3))?, c.args[2])),
-    Rule(SYS_statx,      All,   &[], |c| metadata::statx(c, c.at(0, c.int(2))?)),
+    Rule(SYS_newfstatat, All,   &[], |c| metadata::stat(c, metadata::looked_at(c, c.int(3))?, c.args[2])),
+    Rule(SYS_statx,      All,   &[], |c| metadata::statx(c, metadata::looked_at(c, c.int(2))?)),
     Rule(SYS_chown,      All,   &[], |c| metadata::chown(c, c.path(0)?, 1)),
     Rule(SYS_lchown,     All,   &[], |c| metadata::chown(c, c.link(0)?, 1)),
-    Rule(SYS_fchown,     All,   &[], |c| metadata::chown(c, c.fd(0)?, 1)),
-    Rule(SYS_fchownat,   All,   &[], |c| metadata::chown(c, c.at(0, c.int(4))?, 2)),
+    Rule(SYS_fchown,     All,   &[], metadata::fchown),
+    Rule(SYS_fchownat,   All,   &[], metadata::fchownat),
     Rule(SYS_chmod,      Users, &[], |c| metadata::chmod(c, c.path(0)?, 1)),
     Rule(SYS_fchmod,     Users, &[], |c| metadata::chmod(c, c.fd(0)?, 1)),
     Rule(SYS_fchmodat,   Users, &[], |c| metadata::chmod(c, c.at(0, 0)?, 2)),
@@ -113,24 +118,31 @@ pub const RULES: &[Rule] = &[
     Rule(SYS_capget,  All, &[], privileges::get_capabilities),
     Rule(SYS_capset,  All, &[], privileges::set_capabilities),
     Rule(SYS_prctl,   All, &[(0, OneOf(privileges::OPTIONS))], privileges::prctl),
-    Rule(SYS_seccomp, All, &[(0, OneOf(&[SECCOMP_SET_MODE_STRICT, SECCOMP_SET_MODE_FILTER]))], privileges::add_own_filter),
+    Rule(SYS_seccomp, All, &[(0, OneOf(&[SECCOMP_SET_MODE_STRICT, SECCOMP_SET_MODE_FILTER]))], privileges::seccomp),
 
     // Other processes.
     Rule(SYS_ptrace,            All,   &[], |c| c.refuse("a debugger", Errno::PERM)),
     Rule(SYS_clone,             All,   &[(0, AnyBit(CLONE_UNTRACED as u32))], |c| c.refuse("a debugger", Errno::PERM)),
-    Rule(SYS_kill,              Users, &[], processes::kill),
-    Rule(SYS_tkill,             Users, &[], |c| processes::signal(c, c.int(0), c.int(1))),
-    Rule(SYS_tgkill,            Users, &[], |c| processes::signal(c, c.int(1), c.int(2))),
-    Rule(SYS_rt_sigqueueinfo,   Users, &[], |c| processes::signal(c, c.int(0), c.int(1))),
-    Rule(SYS_rt_tgsigqueueinfo, Users, &[], |c| processes::signal(c, c.int(1), c.int(2))),
-    Rule(SYS_pidfd_send_signal, Users, &[], processes::signal_by_descriptor),
-    Rule(SYS_setpriority,       Users, &[(0, OneOf(&[PRIO_PROCESS as _]))], |c| processes::schedule(c, c.int(1))),
-    Rule(SYS_sched_setaffinity, Users, &[], |c| processes::schedule(c, c.int(0))),
+    Rule(SYS_kill,              All,   &[(1, UNBLOCKABLE)], processes::kill),
+    Rule(SYS_kill,              Users, &[],                 processes::kill),
+    Rule(SYS_tkill,             All,   &[(1, UNBLOCKABLE)], |c| processes::signal(c, c.int(0), c.int(1))),
+    Rule(SYS_tkill,             Users, &[],                 |c| processes::signal(c, c.int(0), c.int(1))),
+    Rule(SYS_tgkill,            All,   &[(2, UNBLOCKABLE)], |c| processes::signal(c, c.int(1), c.int(2))),
+    Rule(SYS_tgkill,            Users, &[],                 |c| processes::signal(c, c.int(1), c.int(2))),
+    Rule(SYS_rt_sigqueueinfo,   All,   &[(1, UNBLOCKABLE)], |c| processes::signal(c, c.int(0), c.int(1))),
+    Rule(SYS_rt_sigqueueinfo,   Users, &[],                 |c| processes::signal(c, c.int(0), c.int(1))),
+    Rule(SYS_rt_tgsigqueueinfo, All,   &[(2, UNBLOCKABLE)], |c| processes::signal(c, c.int(1), c.int(2))),
+    Rule(SYS_rt_tgsigqueueinfo, Users, &[],                 |c| processes::signal(c, c.int(1), c.int(2))),
+    Rule(SYS_pidfd_send_signal, All,   &[(1, UNBLOCKABLE)], processes::signal_by_descriptor),
+    Rule(SYS_pidfd_send_signal, Users, &[],                 processes::signal_by_descriptor),
+    Rule(SYS_fcntl,             All,   &[(1, OneOf(&[F_SETSIG])), (2, UNBLOCKABLE)], |_| Err(Errno::INVAL)),
+    Rule(SYS_setpriority,       Users, &[(0, OneOf(&[PRIO_PROCESS as _])), (1, ANOTHER)], |c| processes::schedule(c, c.int(1))),
+    Rule(SYS_sched_setaffinity, Users, &[(0, ANOTHER)], |c| processes::schedule(c, c.int(0))),
     Rule(SYS_process_vm_readv,  Users, &[], processes::reach_memory),
     Rule(SYS_process_vm_writev, Users, &[], processes::reach_memory),
 
     // Sockets.
-    Rule(SYS_socket,     Users,     &[], sockets::make),
+    Rule(SYS_socket,     Users,     &[(0, OneOf(&[AF_INET as u32, AF_INET6 as u32])), (1, OneOf(sockets::RAW))], sockets::make_raw),
     Rule(SYS_bind,       All,       &[], sockets::bind),
     Rule(SYS_connect,    Users,     &[], sockets::connect),
     Rule(SYS_sendto,     Users,     &[(4, NotNull)], |c| sockets::send_to(c, c.args[4], c.int(5))),
