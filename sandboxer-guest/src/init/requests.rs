@@ -3,6 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::ffi::OsString;
 use std::io;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use super::accounts::members::{Member, not_granted};
 use super::accounts::{Account, prepare};
 use super::claimed::Claimed;
 use super::confinement::probe;
-use super::files::ownership::SharedWorkspace;
+use super::files::ownership::{self, SharedWorkspace};
 use super::files::{calls, folders};
 use super::limits::memory::Memory;
 use super::processes::pause::{self, Paused};
@@ -265,8 +266,20 @@ impl Guest {
         let path = claimed.commands.locate(&call.path, account.as_deref());
         let stream = Arc::clone(stream);
         let shared = claimed.shared();
+        let has_accounts = claimed.accounts.is_some();
         let answer = move || {
-            calls::answer(call.action, &path, &workdir, workload.as_deref(), shared, &stream)
+            let is_on_workspace = has_accounts && path.components().eq(workdir.components());
+            let FileCall { action, .. } = call;
+            let keeps_root_in = is_on_workspace && rustix::process::geteuid().is_root();
+            let pins = matches!(action, FileAction::Ask(_) | FileAction::Apply);
+            if keeps_root_in && matches!(action, FileAction::Capture) {
+                // The workload is paused, so the path goes on leading there.
+                ownership::pin(&path, |_| Ok(()))?;
+            }
+            let answer = |path: &Path| {
+                calls::answer(action, path, &workdir, workload.as_deref(), shared, &stream)
+            };
+            if keeps_root_in && pins { ownership::pin(&path, answer) } else { answer(&path) }
         };
         self.workers.run(move || acting_as(account, answer)).await
     }

@@ -13,6 +13,7 @@ cases! {
     root_reaches_neither_the_guest_nor_the_kernel: ImageLayers,
     root_cannot_keep_a_resume_from_its_files: ImageLayers,
     a_users_link_in_place_of_the_workspace_gains_nothing_of_roots: RangeOfIds,
+    a_workspace_in_a_new_users_home_leaves_that_home_theirs: RangeOfIds,
     no_entry_in_the_tables_of_accounts_locks_root_out: RangeOfIds,
     no_thread_of_the_guest_keeps_more_capabilities_than_the_others: RangeOfIds,
     one_id_is_the_images_user_and_no_other: ImageLayers,
@@ -193,8 +194,16 @@ async fn a_users_link_in_place_of_the_workspace_gains_nothing_of_roots(t: &Fixtu
     sh(&sandbox, "mv /tmp/way /tmp/old; ln -s /etc /tmp/way").await?;
     sandbox.grant("bob").await?;
     fails(sandbox.rollback(&snapshot).await, ErrorCode::PermissionDenied);
+    fails(sandbox.diff().await, ErrorCode::PermissionDenied);
+    fails(sandbox.snapshot().kind(SnapKind::Workspace).await, ErrorCode::PermissionDenied);
     let script = "stat -c '%U:%G %a' /etc/apt /etc/apt/sources.list";
     assert_eq!(sh(&sandbox, script).await?, "root:root 755\nroot:root 644\n");
+    Ok(())
+}
+
+async fn a_workspace_in_a_new_users_home_leaves_that_home_theirs(t: &Fixture) -> Result<()> {
+    let sandbox = t.create().set("user", "ada").set("workspace.dir", "/home/ada/app").await?;
+    assert_eq!(sh(&sandbox, "touch ~/mine; stat -c %U ~").await?, "ada\n");
     Ok(())
 }
 

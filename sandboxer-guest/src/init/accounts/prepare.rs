@@ -25,6 +25,7 @@ const MAX_NAME: usize = 32;
 
 pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
     let at = Path::new;
+    let new_above: Vec<_> = workdir.ancestors().skip(1).take_while(|it| !it.exists()).collect();
     let folders =
         [(at("/etc"), 0o755), (at("/tmp"), 0o1777), (at("/var/tmp"), 0o1777), (workdir, 0o755)];
     for (path, mode) in folders {
@@ -46,7 +47,15 @@ pub fn system(workdir: &Path, user: &str) -> Result<(), Fault> {
         append(GROUP, "root:x:0:")?;
     }
     name_the_loopback();
-    add_user(user.split(':').next().unwrap_or(user))
+    add_user(user.split(':').next().unwrap_or(user))?;
+    // The way to the workspace may have made the workload's home, which must not stay root's.
+    let has_new_home = |account: &Account| new_above.contains(&Path::new(&account.home));
+    if let Some(account) = Account::find(user).ok().filter(has_new_home) {
+        let (uid, gid) = account.raw_ids();
+        chown(&account.home, Some(uid), Some(gid))
+            .context(|| format!("cannot make {:?}", account.home))?;
+    }
+    Ok(())
 }
 
 /// What the workload has put in place of a folder or a file of the system must not keep its work out of reach.

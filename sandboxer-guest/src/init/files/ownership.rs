@@ -9,6 +9,7 @@ use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Stat};
 use rustix::io::{Errno, Result};
 
 use super::MAX_LINKS;
+use crate::error::{Context, Fault};
 use crate::sys::{self, Credentials};
 use crate::tree::{self, Cursor};
 
@@ -39,6 +40,19 @@ pub fn open_for_root(path: &Path) -> Result<OwnedFd> {
         return Err(Errno::ACCESS);
     }
     Ok(reached)
+}
+
+/// Runs `work` on a path that leads to what [`open_for_root`] finds at `folder`, whatever is renamed meanwhile.
+pub fn pin(
+    folder: &Path,
+    work: impl FnOnce(&Path) -> std::result::Result<(), Fault>,
+) -> std::result::Result<(), Fault> {
+    let handle = open_for_root(folder).context(|| format!("cannot open {folder:?}"))?;
+    let pinned = sys::path_of(&handle);
+    work(pinned.as_ref()).map_err(|fault| Fault {
+        message: fault.message.replace(&pinned, &folder.to_string_lossy()),
+        ..fault
+    })
 }
 
 /// Gives `owner` what is root's, or belongs to the owner of `path` itself.
