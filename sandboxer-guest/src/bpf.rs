@@ -13,6 +13,8 @@ pub enum Test<'a> {
     /// Its low 32 bits are zero. The kernel drops the others from a call of a 32-bit ABI.
     Null,
     NotNull,
+    /// Its 64 bits are not these.
+    IsNot(u64),
 }
 
 /// This machine's own ABI.
@@ -109,9 +111,12 @@ impl Test<'_> {
                 code.extend(matches!(self, Self::NoneOf(_)).then_some(jump(BPF_JA, 1, 0, 0)));
             }
             Self::Null => code.push(jump(BPF_JEQ, 0, 1, 0)),
-            Self::NotNull => {
-                code.extend([jump(BPF_JEQ, 0, 0, 3), load(offset + 4), jump(BPF_JEQ, 0, 0, 1)])
-            }
+            Self::NotNull => return Self::IsNot(0).skip_one_if_true(offset),
+            Self::IsNot(value) => code.extend([
+                jump(BPF_JEQ, value as u32, 0, 3),
+                load(offset + 4),
+                jump(BPF_JEQ, (value >> 32) as u32, 0, 1),
+            ]),
         }
         code
     }

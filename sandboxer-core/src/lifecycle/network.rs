@@ -7,7 +7,7 @@ use sandboxer_guest::plan::launch::{Isolation, Launch};
 
 use super::Manager;
 use crate::backend::Transport;
-use crate::backend::kit::launcher;
+use crate::backend::kit::launcher::{self, Launched};
 use crate::network::gateway;
 use crate::profile::NetworkMode;
 use crate::state::{Gateway, Presence, Record};
@@ -36,9 +36,9 @@ impl Manager {
         let mut command = Command::new(self.state().guest()?);
         // The folder is there for `ps` to show.
         command.arg("gateway").arg(&dir).env_clear();
-        let launch = Launch::new(Isolation::Gateway(dir.into()), Vec::new());
-        let launched = launcher::launch(command, &launch).await;
-        let (process, _connection) =
+        let isolate = || Ok(Isolation::Gateway(dir.into()));
+        let launched = launcher::launch(command, &Launch::new(Vec::new()), isolate).await;
+        let Launched { process, transport: _connection, .. } =
             launched.map_err(|error| error.because("the gateway did not start"))?;
         Ok(Some(NewGateway { record: Gateway { process, link_failure: None }, _connection }))
     }

@@ -20,7 +20,7 @@ mod workers;
 use std::io;
 use std::rc::Rc;
 
-use confinement::{root, seccomp};
+use confinement::{probe, root, seccomp};
 use limits::memory::Memory;
 use requests::Guest;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -31,7 +31,7 @@ use watchdog::Watchdog;
 use crate::error::{Context, Fault};
 use crate::role::{Args, block_on, connections};
 use crate::sys;
-use crate::wire::Ending;
+use crate::wire::{Ending, bypass};
 
 pub use accounts::ids_of;
 pub use accounts::sole::sole_account;
@@ -78,7 +78,9 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     let serving = block_on(async {
         let guest = Rc::new(Guest::new(watchdog, memory, &options)?);
         let handler = guest.handler();
-        if let Some(first) = connections::take_stdio(options.stdio, options.report)? {
+        let report = options.report.then(|| probe::confinement(options.max_processes).encode());
+        if let Some(first) = connections::take_stdio(options.stdio, report.transpose()?.as_deref())?
+        {
             let handler = handler.clone();
             let is_alone = listener.is_none();
             spawn_local(async move {
@@ -137,7 +139,10 @@ fn confine(options: &Options, watchdog: Pid, is_root_inside: bool) -> io::Result
         sys::scope_abstract_sockets()?;
     }
     let threads = [rustix::process::getpid(), watchdog].map(|id| id.as_raw_pid() as u32);
-    sys::install_seccomp(&seccomp::filter(&threads, options.no_set_id, options.system))?;
+    // An engine's relays copy the output anyway.
+    let splice_key = options.report.then(bypass::enable).transpose()?;
+    let guest = seccomp::Guest { threads, splice_key };
+    sys::install_seccomp(&seccomp::filter(&guest, options.no_set_id, options.system))?;
     if is_root_inside {
         root::drop_capabilities()?;
     }

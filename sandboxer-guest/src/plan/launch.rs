@@ -1,7 +1,7 @@
 //! What the host asks of the launcher, the role of the program that starts a guest on this machine.
 //!
 //! The host may not run code of its own between `fork` and `exec`, so everything that has to happen
-//! there happens in the launcher. Its stdin is a socket that carries one encoded [`Launch`] and then
+//! there happens in the launcher. Its stdin is a socket that carries one encoded [`Launch`] with its [`Isolation`], and then
 //! becomes the guest's first connection. Its stderr is a second socket, on which it
 //! explains a failure, or the guest sends [`READY`].
 
@@ -66,8 +66,6 @@ pub const ROOT_CAPABILITIES: [&str; 14] = [
 /// A guest to start.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch {
-    /// How it is isolated.
-    pub isolation: Isolation,
     /// The guest's whole environment.
     pub env: Vec<(String, OsString)>,
     /// The process that the sandbox ends with, unless it is detached. For the role `launch` it must be
@@ -264,9 +262,8 @@ impl Layout {
 
 impl Launch {
     /// A guest that ends with this process, and has no socket and no limits.
-    pub fn new(isolation: Isolation, env: Vec<(String, OsString)>) -> Self {
+    pub fn new(env: Vec<(String, OsString)>) -> Self {
         Self {
-            isolation,
             env,
             creator: std::process::id(),
             dir: None,
@@ -279,18 +276,38 @@ impl Launch {
     }
 
     /// The bytes for the launcher's stdin.
-    pub fn encode(&self) -> io::Result<Vec<u8>> {
-        let body = postcard::to_stdvec(self).map_err(io::Error::other)?;
+    pub fn encode(&self, isolation: &Isolation) -> io::Result<Vec<u8>> {
+        let body = postcard::to_stdvec(&(self, isolation)).map_err(io::Error::other)?;
         Ok([&(body.len() as u32).to_be_bytes()[..], &body].concat())
     }
 
     /// Reads what [`encode`](Self::encode) made, and not a byte more.
-    pub(crate) fn read(mut reader: impl Read) -> io::Result<Self> {
+    pub(crate) fn read(mut reader: impl Read) -> io::Result<(Self, Isolation)> {
         let mut length = [0; 4];
         reader.read_exact(&mut length)?;
         let mut body = Vec::new();
         reader.take(u32::from_be_bytes(length).into()).read_to_end(&mut body)?;
         postcard::from_bytes(&body).map_err(io::Error::other)
+    }
+}
+
+/// What a guest says before [`READY`]. Each field is as in a [`Probe`](crate::wire::Probe).
+#[derive(Default, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Confinement {
+    pub shm: Option<u64>,
+    pub max_processes: Option<u64>,
+    pub is_protected: bool,
+}
+
+impl Confinement {
+    pub(crate) fn encode(&self) -> io::Result<Vec<u8>> {
+        postcard::to_stdvec(self).map_err(io::Error::other)
+    }
+
+    /// A shim or a gateway says nothing, and so claims nothing.
+    pub fn decode(report: &[u8]) -> Self {
+        postcard::from_bytes(report).unwrap_or_default()
     }
 }
 

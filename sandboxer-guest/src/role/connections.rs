@@ -5,8 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::unix::pipe;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf, pipe};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_local;
 
@@ -20,35 +19,49 @@ pub trait Handler: Fn(Result<Request, Fault>, Stream) + Clone + 'static {}
 
 impl<F: Fn(Result<Request, Fault>, Stream) + Clone + 'static> Handler for F {}
 
-pub struct Connection(Box<dyn AsyncRead + Unpin>, Box<dyn AsyncWrite + Unpin>);
+pub enum Connection {
+    Pipes(pipe::Receiver, pipe::Sender),
+    Sockets(OwnedReadHalf, OwnedWriteHalf),
+}
 
 impl Connection {
     /// Stdio is two pipes or two sockets, depending on who made it.
     fn from_stdio(stdin: OwnedFd, stdout: OwnedFd) -> io::Result<Self> {
         if rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(&stdin)?.st_mode).is_fifo() {
             let reader = pipe::Receiver::from_owned_fd(stdin)?;
-            return Ok(Self(Box::new(reader), Box::new(pipe::Sender::from_owned_fd(stdout)?)));
+            return Ok(Self::Pipes(reader, pipe::Sender::from_owned_fd(stdout)?));
         }
         let adopt = |fd: OwnedFd| {
             rustix::io::ioctl_fionbio(&fd, true)?;
             widen(&fd);
-            UnixStream::from_std(fd.into())
+            UnixStream::from_std(fd.into()).map(UnixStream::into_split)
         };
-        Ok(Self(Box::new(adopt(stdin)?), Box::new(adopt(stdout)?)))
+        let (reader, unused) = adopt(stdin)?;
+        // A drop would shut down what may be the same socket as stdout.
+        unused.forget();
+        Ok(Self::Sockets(reader, adopt(stdout)?.1))
     }
 
     fn of(socket: UnixStream) -> Self {
         widen(&socket);
         let (reader, writer) = socket.into_split();
-        Self(Box::new(reader), Box::new(writer))
+        Self::Sockets(reader, writer)
     }
 
     /// Serves the connection until it ends, or the `peer` process does: a child that the peer has
     /// forked may hold the socket open for long after.
     pub async fn serve(self, peer: Option<OwnedFd>, handler: impl Handler) {
+        let served = async {
+            match self {
+                Self::Pipes(reader, writer) => Server::serve(reader, writer, handler).await,
+                Self::Sockets(reader, writer) => {
+                    Server::serve_socket(reader, writer, handler).await
+                }
+            }
+        };
         tokio::select! {
             // A peer that fails the greeting has been sent our version, and can tell its user.
-            _ = Server::serve(self.0, self.1, handler) => {}
+            _ = served => {}
             Some(()) = async { readable(peer?).await.ok() } => {}
         }
     }
@@ -72,15 +85,15 @@ pub fn listen(path: &Path) -> Result<std::os::unix::net::UnixListener, Fault> {
     listener.context(|| format!("cannot listen on {path:?}"))
 }
 
-/// Moves the connection on stdio, if there is one, out of the way of the commands' own stdio. With
-/// `report`, it also sends [`READY`] on stderr, and lets go of that.
-pub fn take_stdio(connected: bool, report: bool) -> io::Result<Option<Connection>> {
+/// Moves the connection on stdio, if there is one, out of the way of the commands' own stdio. With a
+/// `report`, it also sends that and [`READY`] on stderr, and lets go of stderr.
+pub fn take_stdio(connected: bool, report: Option<&[u8]>) -> io::Result<Option<Connection>> {
     let take = |fd| rustix::io::fcntl_dupfd_cloexec(fd, 3);
     let (stdin, stdout) = (take(rustix::stdio::stdin())?, take(rustix::stdio::stdout())?);
     let connection = connected.then(|| Connection::from_stdio(stdin, stdout)).transpose()?;
     let null = dev_null()?;
-    if report {
-        rustix::io::write(rustix::stdio::stderr(), &[READY])?;
+    if let Some(report) = report {
+        rustix::io::write(rustix::stdio::stderr(), &[report, &[READY]].concat())?;
         rustix::stdio::dup2_stderr(&null)?;
     }
     rustix::stdio::dup2_stdin(&null)?;

@@ -23,7 +23,9 @@ pub use packet::{receive_packets, send_packet};
 pub use pattern::matches_pattern;
 #[cfg(target_arch = "x86_64")]
 pub use process::ASK_TRACER;
-pub use process::{ask_tracer, command, exit_now, fork, install_seccomp, owner_of, unshare};
+pub use process::{
+    ask_tracer, command, exit_now, fork, fork_into, install_seccomp, owner_of, unshare,
+};
 pub use resolver::resolve_without_modules;
 pub use signal::{
     block_all_signals, ignore_broken_pipes, ignore_unblockable_signal, reset_signals, signal_fd,

@@ -18,6 +18,15 @@ pub fn fork() -> io::Result<Option<Pid>> {
     Ok(Pid::from_raw(pid))
 }
 
+/// [`fork`], with the child in new namespaces. libc does not learn its new thread id, so it should soon `exec`.
+pub fn fork_into(namespaces: UnshareFlags) -> io::Result<Option<Pid>> {
+    let flags = libc::c_long::from(namespaces.bits()) | libc::c_long::from(libc::SIGCHLD);
+    // SAFETY: as for `fork`. With no stack and only flags of namespaces, the child shares nothing.
+    let pid =
+        check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
+    Ok(Pid::from_raw(pid as i32))
+}
+
 /// A command that does not inherit this process's blocked signals.
 pub fn command(argv: &[OsString]) -> io::Result<Command> {
     let (program, args) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;

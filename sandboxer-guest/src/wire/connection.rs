@@ -4,14 +4,18 @@
 //! owner: the windows bound what it has to hold.
 
 use std::collections::HashMap;
+use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::net::UnixStream;
+use tokio::net::unix::OwnedWriteHalf;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
+use super::bypass::Bypass;
 use super::frame::{Frame, Kind, MAX_CHUNK, MAX_REQUEST};
 use super::stream::Mailbox;
 use super::{Request, Stream, greeting};
@@ -29,7 +33,39 @@ pub fn widen(socket: impl AsFd) {
     let _ = rustix::net::sockopt::set_socket_send_buffer_size(socket, 2 * MAX_CHUNK);
 }
 
-type Outgoing = (Frame, Option<OwnedSemaphorePermit>);
+struct Outgoing {
+    frame: Frame,
+    _room: Option<OwnedSemaphorePermit>,
+    bypassed: Option<Bypassed>,
+}
+
+/// A frame's payload that lies in a pipe.
+pub(super) struct Bypassed {
+    pub bypass: Bypass,
+    pub length: usize,
+    pub emptied: oneshot::Sender<()>,
+}
+
+/// The socket that a writer is, if it can take a [`Bypass`].
+type SocketOf<W> = Option<fn(&W) -> &UnixStream>;
+
+async fn write_batch<W: AsyncWrite + Unpin>(
+    writer: &mut W,
+    socket_of: SocketOf<W>,
+    batch: &mut [Outgoing],
+) -> io::Result<()> {
+    for run in batch.split_inclusive_mut(|it| it.bypassed.is_some()) {
+        let frames =
+            run.iter().map(|it| (&it.frame, it.bypassed.as_ref().map_or(0, |it| it.length)));
+        Frame::write_all(writer, frames).await?;
+        let bypassed = run.last_mut().and_then(|last| last.bypassed.take());
+        if let Some((Bypassed { bypass, length, emptied }, socket_of)) = bypassed.zip(socket_of) {
+            bypass.empty_into(socket_of(writer), length).await?;
+            let _ = emptied.send(());
+        }
+    }
+    Ok(())
+}
 
 /// The open streams, or why the connection ended.
 struct Streams(Mutex<Result<HashMap<u32, Arc<Mailbox>>, Fault>>);
@@ -61,15 +97,17 @@ pub(super) struct Link {
     streams: Arc<Streams>,
     outbox: mpsc::UnboundedSender<Outgoing>,
     room: Arc<Semaphore>,
+    pub is_socket: bool,
 }
 
 impl Link {
-    fn new() -> (Arc<Self>, Driver) {
+    fn new(is_socket: bool) -> (Arc<Self>, Driver) {
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let streams = Arc::new(Streams(Mutex::new(Ok(HashMap::new()))));
         let why = Fault::lost("the connection was dropped");
         let driver = Driver { streams: Arc::clone(&streams), outgoing, why };
-        (Arc::new(Self { streams, outbox, room: Arc::new(Semaphore::new(OUTBOX)) }), driver)
+        let room = Arc::new(Semaphore::new(OUTBOX));
+        (Arc::new(Self { streams, outbox, room, is_socket }), driver)
     }
 
     fn stream(self: &Arc<Self>, id: u32) -> Result<Stream, Fault> {
@@ -89,8 +127,17 @@ impl Link {
     }
 
     pub fn post(&self, frame: Frame, room: Option<OwnedSemaphorePermit>) {
+        self.post_with(frame, room, None);
+    }
+
+    pub fn post_with(
+        &self,
+        frame: Frame,
+        room: Option<OwnedSemaphorePermit>,
+        bypassed: Option<Bypassed>,
+    ) {
         // If the driver is gone, it has already told every stream.
-        let _ = self.outbox.send((frame, room));
+        let _ = self.outbox.send(Outgoing { frame, _room: room, bypassed });
     }
 
     pub fn forget(&self, id: u32) -> Option<Arc<Mailbox>> {
@@ -106,10 +153,11 @@ struct Driver {
 }
 
 impl Driver {
-    async fn run(
+    async fn run<W: AsyncWrite + Unpin>(
         mut self,
         mut reader: impl AsyncRead + Unpin,
-        mut writer: impl AsyncWrite + Unpin,
+        mut writer: W,
+        socket_of: SocketOf<W>,
         mut opened: impl FnMut(Frame) -> Result<(), Fault>,
     ) {
         let Self { streams, outgoing, why } = &mut self;
@@ -129,8 +177,8 @@ impl Driver {
             let mut writable = true;
             // After a failed write the reader goes on: the peer may have said why it left.
             while outgoing.recv_many(&mut batch, 64).await > 0 {
-                let frames = batch.iter().map(|(frame, _)| frame);
-                writable = writable && Frame::write_all(&mut writer, frames).await.is_ok();
+                writable =
+                    writable && write_batch(&mut writer, socket_of, &mut batch).await.is_ok();
                 batch.clear();
             }
             let _ = writer.shutdown().await;
@@ -167,8 +215,10 @@ impl Client {
         let mut reader = BufReader::with_capacity(READ_BUFFER, reader);
         greeting::send(&mut writer).await?;
         greeting::expect(&mut reader).await?;
-        let (link, driver) = Link::new();
-        tokio::spawn(driver.run(reader, writer, |_| Err(Fault::lost("the guest opened a stream"))));
+        let (link, driver) = Link::new(false);
+        tokio::spawn(
+            driver.run(reader, writer, None, |_| Err(Fault::lost("the guest opened a stream"))),
+        );
         Ok(Self { link, next_id: AtomicU32::new(0) })
     }
 
@@ -205,13 +255,31 @@ impl Server {
     /// A request that cannot be decoded arrives as a fault, so that it can be answered.
     pub async fn serve(
         reader: impl AsyncRead + Unpin,
-        mut writer: impl AsyncWrite + Unpin,
+        writer: impl AsyncWrite + Unpin,
+        accept: impl FnMut(Result<Request, Fault>, Stream),
+    ) -> Result<(), Fault> {
+        Self::run(reader, writer, None, accept).await
+    }
+
+    /// The same on a Unix socket, to which output can pass with no copy.
+    pub(crate) async fn serve_socket(
+        reader: impl AsyncRead + Unpin,
+        writer: OwnedWriteHalf,
+        accept: impl FnMut(Result<Request, Fault>, Stream),
+    ) -> Result<(), Fault> {
+        Self::run(reader, writer, Some(AsRef::as_ref), accept).await
+    }
+
+    async fn run<W: AsyncWrite + Unpin>(
+        reader: impl AsyncRead + Unpin,
+        mut writer: W,
+        socket_of: SocketOf<W>,
         mut accept: impl FnMut(Result<Request, Fault>, Stream),
     ) -> Result<(), Fault> {
         let mut reader = BufReader::with_capacity(READ_BUFFER, reader);
         greeting::send(&mut writer).await?;
         greeting::expect(&mut reader).await?;
-        let (link, driver) = Link::new();
+        let (link, driver) = Link::new(socket_of.is_some());
         let opened = |frame: Frame| {
             let request = postcard::from_bytes(&frame.payload).map_err(|_| {
                 Fault::new(FaultKind::Invalid, "the guest does not know this request")
@@ -219,7 +287,7 @@ impl Server {
             accept(request, link.stream(frame.stream)?);
             Ok(())
         };
-        driver.run(reader, writer, opened).await;
+        driver.run(reader, writer, socket_of, opened).await;
         Ok(())
     }
 }

@@ -55,12 +55,12 @@ pub(super) struct Frame {
 }
 
 impl Frame {
-    fn header(&self) -> [u8; HEADER] {
+    fn header(&self, length: usize) -> [u8; HEADER] {
         let mut header = [0; HEADER];
         let mut rest = &mut header[..];
         rest.put_u8(self.kind as u8);
         rest.put_u32(self.stream);
-        rest.put_u32(self.payload.len() as u32);
+        rest.put_u32(length as u32);
         header
     }
 
@@ -85,12 +85,15 @@ impl Frame {
         Ok(Self { kind, stream, payload: buffer::lend(payload.into_inner()) })
     }
 
-    /// Writes `frames` in as few calls as the writer allows, without copying their payloads.
+    /// Writes `frames` in as few calls as the writer allows, without copying their payloads. Each comes with the number
+    /// of bytes that the caller is to add to its payload.
     pub async fn write_all<'a>(
         writer: &mut (impl AsyncWrite + Unpin),
-        frames: impl Iterator<Item = &'a Self>,
+        frames: impl Iterator<Item = (&'a Self, usize)>,
     ) -> io::Result<()> {
-        let parts: Vec<_> = frames.map(|frame| (frame.header(), &frame.payload)).collect();
+        let parts: Vec<_> = frames
+            .map(|(frame, more)| (frame.header(frame.payload.len() + more), &frame.payload))
+            .collect();
         let slices = parts.iter().flat_map(|(head, body)| [IoSlice::new(head), IoSlice::new(body)]);
         let mut slices: Vec<_> = slices.collect();
         let mut rest = &mut slices[..];

@@ -7,8 +7,8 @@
 //! The guest never opens a stream, and whatever it sends is bounded: the host need not trust it.
 
 pub(crate) mod buffer;
+pub(crate) mod bypass;
 mod connection;
-
 mod entry;
 mod frame;
 mod greeting;
@@ -20,7 +20,6 @@ mod tests;
 pub mod tunnel;
 
 pub use connection::{Client, Server, widen};
-
 pub use entry::{Entry, Mtime, Query};
 pub use frame::{MAX_CHUNK, MAX_REQUEST};
 pub use message::{

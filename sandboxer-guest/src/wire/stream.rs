@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 
-use super::connection::Link;
+use super::bypass::Bypass;
+use super::connection::{Bypassed, Link};
 use super::frame::{Frame, Kind, MAX_CHUNK};
 use super::{Item, Message};
-use crate::error::Fault;
+use crate::error::{Context, Fault};
 
 /// How many bytes one end may send that the other has not yet taken.
 pub(super) const WINDOW: usize = 1 << 20;
@@ -130,8 +131,47 @@ impl Stream {
         Ok(())
     }
 
+    /// A way to send what is in a pipe with no copy, if this connection has one.
+    pub(crate) fn bypass(&self) -> Option<Bypass> {
+        self.link.is_socket.then(Bypass::new).flatten()
+    }
+
+    /// Sends the `length` bytes in `bypass`, which is empty afterwards.
+    pub(crate) async fn send_bypassed(
+        &self,
+        is_stderr: bool,
+        bypass: &Bypass,
+        length: usize,
+    ) -> Result<(), Fault> {
+        let kind = if is_stderr { Kind::Stderr } else { Kind::Data };
+        // A pipe's capacity counts buffers, and one that came from a socket can be larger than a page.
+        if length > MAX_CHUNK {
+            let bytes = bypass.read(length).context(|| "cannot read a command's output")?;
+            return self.send_chunks(kind, bytes.into()).await;
+        }
+        let room = self.reserve(length + FRAME_COST).await?;
+        let (emptied, is_empty) = oneshot::channel();
+        let frame = Frame { kind, stream: self.id, payload: Bytes::new() };
+        self.link.post_with(
+            frame,
+            room,
+            Some(Bypassed { bypass: bypass.clone(), length, emptied }),
+        );
+        tokio::select! {
+            biased;
+            Ok(()) = is_empty => Ok(()),
+            why = self.closed() => Err(why),
+        }
+    }
+
     async fn send_frame(&self, kind: Kind, payload: Bytes) -> Result<(), Fault> {
-        let cost = cost(&payload);
+        let room = self.reserve(cost(&payload)).await?;
+        self.link.post(Frame { kind, stream: self.id, payload }, room);
+        Ok(())
+    }
+
+    /// Waits for room in the window, which it takes, and in the outbox.
+    async fn reserve(&self, cost: usize) -> Result<Option<OwnedSemaphorePermit>, Fault> {
         loop {
             self.mailbox
                 .until(|state| match &state.closed {
@@ -149,9 +189,7 @@ impl Stream {
             // Another sender on this stream, as stderr is beside stdout, may have filled it meanwhile.
             if state.sent + cost <= WINDOW {
                 state.sent += cost;
-                drop(state);
-                self.link.post(Frame { kind, stream: self.id, payload }, room);
-                return Ok(());
+                return Ok(room);
             }
         }
     }

@@ -29,7 +29,7 @@ fn frames() -> impl Strategy<Value = Vec<Frame>> {
 
 fn encode(frames: &[Frame]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    block_on(Frame::write_all(&mut bytes, frames.iter())).unwrap();
+    block_on(Frame::write_all(&mut bytes, frames.iter().map(|frame| (frame, 0)))).unwrap();
     bytes
 }
 
@@ -147,7 +147,7 @@ async fn a_guest_that_breaks_the_rules_loses_the_connection() {
         greeting::send(&mut far).await.unwrap();
         let client = client_of(near).await;
         let stream = client.open(&Request::Stop).unwrap();
-        Frame::write_all(&mut far, std::iter::repeat_n(&lie, times)).await.unwrap();
+        Frame::write_all(&mut far, std::iter::repeat_n((&lie, 0), times)).await.unwrap();
         let fault = timeout(Duration::from_secs(10), stream.closed()).await.unwrap();
         assert!(fault.message.contains(cause), "{fault}");
         assert!(client.is_closed());

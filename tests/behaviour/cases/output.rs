@@ -10,6 +10,7 @@ cases! {
     a_cut_is_never_silent,
     a_flood_keeps_its_ends_and_its_exit_code,
     a_slow_reader_loses_nothing,
+    two_floods_at_once_arrive_whole_and_apart,
     a_stuck_reader_delays_neither_the_deadline_nor_other_calls,
     output_is_streamed_before_the_end,
     merged_streams_keep_their_order,
@@ -75,6 +76,16 @@ async fn a_slow_reader_loses_nothing(t: &Fixture) -> Result<()> {
     );
     assert_eq!((result?.stdout_total, all.len()), (14_888_896, 14_888_896));
     assert!(all == (1..=2_000_000).map(|n| format!("{n}\n")).collect::<String>().as_bytes());
+    Ok(())
+}
+
+async fn two_floods_at_once_arrive_whole_and_apart(t: &Fixture) -> Result<()> {
+    // Writes this large fill the pipe at once, and the output then takes the way with no copy.
+    let script = "seq 500000 >up; seq 500000 -1 1 >down; dd if=up bs=1M status=none & dd if=down bs=99K status=none >&2; wait";
+    let result = t.create().await?.exec(["sh", "-c", script]).max_output(4 << 20).await?;
+    let line = |number| format!("{number}\n");
+    assert!(result.stdout_text() == (1..=500_000).map(line).collect::<String>());
+    assert!(result.stderr_text() == (1..=500_000).rev().map(line).collect::<String>());
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::gateway;
 use sandboxer_guest::plan::launch::{
-    EXIT_REASON, Isolation, Launch, READY, SHIM_START_LIMIT, SOCKET, ShimPlan,
+    Confinement, EXIT_REASON, Isolation, Launch, READY, SHIM_START_LIMIT, SOCKET, ShimPlan,
 };
 use sandboxer_guest::wire::{Ending, Probe};
 use tokio::io::{AsyncWriteExt, Interest};
@@ -41,6 +41,13 @@ pub const GUEST_KILLED: &str = "guest_killed";
 pub const EMPTY_FILE: &str = "empty";
 const MAX_REPORT: usize = 16 << 10;
 
+/// A guest, a shim or a gateway that has started.
+pub struct Launched {
+    pub process: ProcessStamp,
+    pub transport: Transport,
+    pub confinement: Confinement,
+}
+
 /// The launcher's command, for [`launch`].
 pub fn command(guest: &Path, context: Option<&SandboxContext>) -> Command {
     let mut command = Command::new(guest);
@@ -58,12 +65,13 @@ pub async fn launch_for(
     context: Option<&SandboxContext>,
     command: Command,
     mut request: Launch,
-) -> Result<(ProcessStamp, Transport)> {
+    isolate: impl FnOnce() -> Result<Isolation>,
+) -> Result<Launched> {
     let Some(creator) = context.and_then(|context| context.creator.as_ref()) else {
-        return launch(command, &request).await;
+        return launch(command, &request, isolate).await;
     };
     request.creator = creator.pid;
-    let launched = launch(command, &request).await;
+    let launched = launch(command, &request, isolate).await;
     // A pid can be used again. If the creator still runs, it is the process that the launcher has found.
     if creator.presence() != Presence::Running {
         return Err(Error::new(ErrorCode::NotReady, "the sandbox's creator has exited"));
@@ -72,43 +80,45 @@ pub async fn launch_for(
 }
 
 /// Runs the launcher, and waits until its guest is confined. A failure there is `backend_failed`.
+///
+/// `isolate` runs while the launcher starts. If it fails, or this is cancelled, the launcher reads no plan and exits.
 #[tracing::instrument(level = "debug", skip_all)]
-pub async fn launch(mut command: Command, launch: &Launch) -> Result<(ProcessStamp, Transport)> {
+pub async fn launch(
+    mut command: Command,
+    launch: &Launch,
+    isolate: impl FnOnce() -> Result<Isolation>,
+) -> Result<Launched> {
     let action = || "cannot start the launcher";
     let (connection, stdin) = socket_pair().context(action)?;
     let mut connection = Transport::from(connection);
     let (report, stderr) = socket_pair().context(action)?;
     // The kernel then says who wrote, with the pid as we see it.
     rustix::net::sockopt::set_socket_passcred(&report, true).context(action)?;
-    // Written before the launcher starts, so that it never waits for a caller that is cancelled.
-    let plan = launch.encode().context(action)?;
     // With no `pre_exec`, this is a `posix_spawn`: none of our code runs in the child.
     command.stdin(stdin).stdout(Stdio::null()).stderr(stderr);
     let lock = match &launch.dir {
         Some(dir) => Some(lock_for_launch(dir.as_ref()).await?),
         None => None,
     };
-    let spawn = async {
-        let child = when_not_busy(move || command.spawn()).await?;
-        io::Result::Ok(Launcher { child, lock })
-    };
-    let (sent, spawned) = tokio::join!(connection.writer.write_all(&plan), spawn);
-    let launcher = spawned.context(action)?;
+    let child = when_not_busy(move || command.spawn()).await.context(action)?;
+    let launcher = Launcher { child, lock };
+    let plan = launch.encode(&isolate()?).context(action)?;
+    let sent = connection.writer.write_all(&plan).await;
 
     let failed = |message: String| Error::new(ErrorCode::BackendFailed, message);
     let finished = async { tokio::join!(read_report(&report), launcher.wait()) };
     let Ok((reported, ())) = timeout(START_LIMIT, finished).await else {
         return Err(failed("the guest did not start in time".into()));
     };
-    let pid = match reported.context(action)? {
-        Ok(pid) => pid,
+    let (pid, confinement) = match reported.context(action)? {
+        Ok(ready) => ready,
         Err(text) if text.trim().is_empty() => {
             return Err(failed("the guest ended as it started".into()));
         }
         Err(text) => return Err(failed(printable(&text.trim().replace('\n', "; ")))),
     };
-    let stamp = sent.and_then(|()| ProcessStamp::of(pid)).context(|| "cannot find the guest")?;
-    Ok((stamp, connection))
+    let process = sent.and_then(|()| ProcessStamp::of(pid)).context(|| "cannot find the guest")?;
+    Ok(Launched { process, transport: connection, confinement })
 }
 
 /// Starts a shim that runs `plan` with the environment of `tool`. With a context, the shim listens in the
@@ -118,9 +128,11 @@ pub async fn start_shim(
     plan: ShimPlan,
     context: Option<&SandboxContext>,
 ) -> Result<(ProcessStamp, Transport)> {
-    let mut request = Launch::new(Isolation::Shim(plan), tool.env.clone());
+    let mut request = Launch::new(tool.env.clone());
     request.dir = context.map(|context| context.dir().into());
-    launch_for(context, command(&tool.guest, context), request).await
+    let command = command(&tool.guest, context);
+    let shim = launch_for(context, command, request, || Ok(Isolation::Shim(plan))).await?;
+    Ok((shim.process, shim.transport))
 }
 
 /// Whether the handle names a guest or a shim, which may still be running.
@@ -187,8 +199,8 @@ impl Drop for Launcher {
     }
 }
 
-/// The pid of the guest that says it is ready, or all that was said instead.
-async fn read_report(socket: &UnixStream) -> io::Result<Result<u32, String>> {
+/// The pid and the report of the guest that says it is ready, or all that was said instead.
+async fn read_report(socket: &UnixStream) -> io::Result<Result<(u32, Confinement), String>> {
     let mut text = Vec::new();
     while text.len() < MAX_REPORT {
         let mut bytes = [0; 1024];
@@ -196,7 +208,7 @@ async fn read_report(socket: &UnixStream) -> io::Result<Result<u32, String>> {
             socket.async_io(Interest::READABLE, || receive(socket, &mut bytes)).await?;
         match (&bytes[..length], sender) {
             ([], _) => break,
-            ([.., READY], Some(pid)) => return Ok(Ok(pid)),
+            ([report @ .., READY], Some(pid)) => return Ok(Ok((pid, Confinement::decode(report)))),
             (bytes, _) => text.extend(bytes),
         }
     }

@@ -42,9 +42,10 @@ impl Backend for Local {
             self.stop(context).await?;
         }
         let Storage { home, tmp, .. } = Storage::of(context);
-        let launch = process::launch_of(Isolation::None, &[("HOME", &home), ("TMPDIR", &tmp)]);
-        let (guest, transport) = process::start(NAME, context, purpose, launch).await?;
-        Ok(Started { handle: serde_json::json!(guest), shares_loopback: true, ..transport.into() })
+        let launch = process::launch_of(&[("HOME", &home), ("TMPDIR", &tmp)]);
+        let guest = process::start(NAME, context, purpose, launch, || Ok(Isolation::None)).await?;
+        let handle = serde_json::json!(guest.process);
+        Ok(Started { handle, shares_loopback: true, ..guest.transport.into() })
     }
 
     async fn stop(&self, context: &SandboxContext) -> Result<()> {

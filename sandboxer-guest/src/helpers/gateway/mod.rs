@@ -59,7 +59,7 @@ pub fn run(dir: &OsStr) -> Result<(), Fault> {
         rustix::io::ioctl_fionbio(&starter, true)?;
         let mut starter = UnixStream::from_std(starter.into())?;
         spawn_local(Rc::clone(&gateway).answer_calls(UnixListener::from_std(calls)?));
-        connections::take_stdio(false, true)?;
+        connections::take_stdio(false, Some(&[]))?;
 
         let _ = starter.read_u8().await;
         if let Some(ports) = gateway.ports.get() {

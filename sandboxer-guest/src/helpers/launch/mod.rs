@@ -42,7 +42,7 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
     // Not `io::stdin`: its buffer would swallow the start of the guest's connection.
     let stdin = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3).map(std::fs::File::from);
     let launch = stdin.map_err(io::Error::from).and_then(Launch::read);
-    let mut launch = launch.context(|| "cannot read what to launch")?;
+    let (launch, mut isolation) = launch.context(|| "cannot read what to launch")?;
     // The guest's connection is this one socket, in both directions.
     rustix::stdio::dup2_stdout(rustix::stdio::stdin()).context(|| "cannot set up stdout")?;
 
@@ -61,12 +61,12 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
         let joined = std::fs::write(Path::new(cgroup).join("cgroup.procs"), "0");
         joined.context(|| format!("cannot join the cgroup {cgroup:?}"))?;
     }
-    if let Isolation::Namespace(layout) | Isolation::Bwrap { layout, .. } = &mut launch.isolation {
+    if let Isolation::Namespace(layout) | Isolation::Bwrap { layout, .. } = &mut isolation {
         show_cgroups(&launch.shown_cgroups, layout);
     }
     let guest = |endpoints| Guest::new(&launch, endpoints);
 
-    match &launch.isolation {
+    match &isolation {
         Isolation::None => {
             in_child(|| Err(guest(endpoints)?.exec("/proc/self/exe".as_ref()))).map(drop)
         }

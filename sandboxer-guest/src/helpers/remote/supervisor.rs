@@ -37,7 +37,7 @@ pub fn run(plan: &Supervisor) -> Result<(), Fault> {
     sys::block_all_signals(true);
 
     let watched = block_on(async {
-        connections::take_stdio(false, true)?;
+        connections::take_stdio(false, Some(&[]))?;
         tokio::select! {
             watched = watch(listener, plan.deadline) => watched?,
             _ = exit_of(companion.as_ref()) => return Ok(()),

@@ -86,7 +86,7 @@ impl Shim {
         let this = Rc::clone(&self);
         let answer = move |request, stream| this.answer(request, stream);
         let peer = creator.as_ref().map(OwnedFd::try_clone).transpose()?;
-        let first = connections::take_stdio(creator.is_some(), true)?
+        let first = connections::take_stdio(creator.is_some(), Some(&[]))?
             .map(|first| spawn_local(first.serve(peer, answer.clone())));
         let is_alone = listener.is_none();
         spawn_local(connections::accept(listener, answer));

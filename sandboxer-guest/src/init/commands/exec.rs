@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::environment::Environment;
-use super::output::Output;
+use super::output::{Output, ToHost};
 use super::pipe::{Reader, Writer};
 use super::shell::Turn;
 use super::slots::Slots;
@@ -210,10 +210,10 @@ impl Commands {
         let (out, err, ended) = tokio::join!(
             // The pipes first: they have mostly closed by the exit, which then sets no timer.
             biased;
-            stdout.forward(&tail, async |chunk| stream.send_data(chunk).await),
+            async { stdout.forward(&tail, &ToHost { stream, is_stderr: false }).await },
             async {
                 let Some(stderr) = &mut stderr else { return Ok(()) };
-                stderr.forward(&tail, async |chunk| stream.send_stderr(chunk).await).await
+                stderr.forward(&tail, &ToHost { stream, is_stderr: true }).await
             },
             async {
                 tokio::select! {

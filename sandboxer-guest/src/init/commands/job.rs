@@ -106,7 +106,7 @@ impl Job {
             }
             Ok(())
         };
-        let _ = output.forward(tail, keep).await;
+        let _ = output.forward(tail, &keep).await;
         if self.info.pty.is_none() {
             output.drain();
         }

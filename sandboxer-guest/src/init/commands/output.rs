@@ -4,22 +4,57 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::net::unix::pipe::Receiver;
 
 use super::pipe::Reader;
 use super::tail::Tail;
 use crate::error::{Fault, FaultKind};
-use crate::wire::MAX_CHUNK;
-use tokio::net::unix::pipe::Receiver;
+use crate::wire::bypass::Bypass;
+use crate::wire::{MAX_CHUNK, Stream};
 
 /// How long a read may wait for the pipe's lock once the command is over.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a pipe holds at first. One that fills is widened, for fewer and larger frames.
 const DEFAULT_CAPACITY: usize = 64 << 10;
+const WIDE_CAPACITY: usize = 4 * MAX_CHUNK;
 
 /// Lets a flood fill the pipe. If each of the command's writes woke the guest, the kernel would keep
 /// the two on one processor. The runtime's own timers are far too coarse for this.
 const NAP: Duration = Duration::from_micros(20);
+
+/// Where output goes: to the host, or to a function.
+pub trait Destination {
+    async fn send(&self, chunk: Bytes) -> Result<(), Fault>;
+
+    fn stream(&self) -> Option<&ToHost<'_>> {
+        None
+    }
+}
+
+impl<F: AsyncFn(Bytes) -> Result<(), Fault>> Destination for F {
+    async fn send(&self, chunk: Bytes) -> Result<(), Fault> {
+        self(chunk).await
+    }
+}
+
+pub struct ToHost<'a> {
+    pub stream: &'a Stream,
+    pub is_stderr: bool,
+}
+
+impl Destination for ToHost<'_> {
+    async fn send(&self, chunk: Bytes) -> Result<(), Fault> {
+        match self.is_stderr {
+            true => self.stream.send_stderr(chunk).await,
+            false => self.stream.send_data(chunk).await,
+        }
+    }
+
+    fn stream(&self) -> Option<&ToHost<'_>> {
+        Some(self)
+    }
+}
 
 /// The guest's end of the pipe. `None` once every writer has closed it.
 pub struct Output(Option<Reader>);
@@ -30,51 +65,42 @@ impl Output {
     }
 
     /// Sends on what is written until the pipe closes or `tail` ends, and what it holds by then.
-    pub async fn forward(
-        &mut self,
-        tail: &Tail,
-        send: impl AsyncFn(Bytes) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        let forwarded = self.relay(tail, send).await;
+    pub async fn forward(&mut self, tail: &Tail, to: &impl Destination) -> Result<(), Fault> {
+        let forwarded = self.relay(tail, to).await;
         tail.note_closed();
         forwarded
     }
 
-    async fn relay(
-        &mut self,
-        tail: &Tail,
-        send: impl AsyncFn(Bytes) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+    async fn relay(&mut self, tail: &Tail, to: &impl Destination) -> Result<(), Fault> {
         let Some(pipe) = &self.0 else { return Ok(()) };
         let mut widened = false;
+        let mut bypass = None;
         loop {
             tokio::select! {
                 biased;
                 () = tail.ended() => break,
                 _ = pipe.readable() => {}
             }
-            match unless_stalled(pipe.take_if_ready(MAX_CHUNK), tail).await? {
-                Ok(chunk) if chunk.is_empty() => {
+            let length = match pass_on(pipe, bypass.as_ref(), tail, to).await? {
+                Ok(0) => {
                     self.0 = None;
                     return Ok(());
                 }
-                Ok(chunk) => {
-                    if chunk.len() == DEFAULT_CAPACITY && !widened {
-                        widened = true;
-                        let widen = pipe
-                            .call(|fd| Ok(rustix::pipe::fcntl_setpipe_size(fd, 2 * MAX_CHUNK)?));
-                        let _ = unless_stalled(widen, tail).await?;
-                    }
-                    let is_flood = widened && chunk.len() >= DEFAULT_CAPACITY / 4;
-                    tail.note_sending(chunk.len(), send(chunk)).await?;
-                    // A command that never pauses must not keep the deadline from being looked at.
-                    tokio::task::yield_now().await;
-                    if is_flood {
-                        let _ = unless_stalled(pipe.call(nap_unless_full), tail).await?;
-                    }
-                }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(length) => length,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                 Err(_) => return Ok(()),
+            };
+            if length == DEFAULT_CAPACITY && !widened {
+                widened = true;
+                bypass = to.stream().and_then(|to| Some((to.stream.bypass()?, to)));
+                let widen =
+                    pipe.call(|fd| Ok(rustix::pipe::fcntl_setpipe_size(fd, WIDE_CAPACITY)?));
+                let _ = unless_stalled(widen, tail).await?;
+            }
+            // A command that never pauses must not keep the deadline from being looked at.
+            tokio::task::yield_now().await;
+            if widened && length >= DEFAULT_CAPACITY / 4 {
+                let _ = unless_stalled(pipe.call(nap_unless_full), tail).await?;
             }
         }
         // A pipe gives all that it holds at once, and a terminal a few kilobytes at a time.
@@ -88,7 +114,7 @@ impl Output {
             }
         }
         self.0.take_if(|_| is_over);
-        if rest.is_empty() { Ok(()) } else { send(rest.into()).await }
+        if rest.is_empty() { Ok(()) } else { to.send(rest.into()).await }
     }
 
     /// Discards whatever else comes, so that children in the background neither block nor die of
@@ -104,6 +130,30 @@ impl Output {
                 }
             }
         });
+    }
+}
+
+/// Sends what the pipe holds, and gives its length: 0 at its end. The inner error is the pipe's.
+async fn pass_on(
+    pipe: &Reader,
+    bypass: Option<&(Bypass, &ToHost<'_>)>,
+    tail: &Tail,
+    to: &impl Destination,
+) -> Result<io::Result<usize>, Fault> {
+    if let Some((bypass, host)) = bypass {
+        let moved = unless_stalled(pipe.move_if_ready(bypass), tail).await?;
+        if let Ok(length @ 1..) = moved {
+            tail.note_sending(length, host.stream.send_bypassed(host.is_stderr, bypass, length))
+                .await?;
+        }
+        return Ok(moved);
+    }
+    match unless_stalled(pipe.take_if_ready(MAX_CHUNK), tail).await? {
+        Ok(chunk) if !chunk.is_empty() => {
+            let length = chunk.len();
+            tail.note_sending(length, to.send(chunk)).await.map(|()| Ok(length))
+        }
+        taken => Ok(taken.map(|_| 0)),
     }
 }
 

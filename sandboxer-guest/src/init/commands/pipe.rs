@@ -15,6 +15,7 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 
 use crate::init::workers::Workers;
 use crate::wire::buffer;
+use crate::wire::bypass::Bypass;
 
 pub type Reader = Pipe<Receiver>;
 pub type Writer = Pipe<Sender>;
@@ -65,6 +66,17 @@ impl Reader {
         }
         end.try_io(|| events(end))?;
         self.take(limit).await
+    }
+
+    /// The same into `bypass`. It gives the length.
+    pub async fn move_if_ready(&self, bypass: &Bypass) -> io::Result<usize> {
+        let end = self.end();
+        if self.threads.is_none() {
+            return end.try_io(|| bypass.fill(end.as_fd()));
+        }
+        end.try_io(|| events(end))?;
+        let bypass = bypass.clone();
+        self.call(move |end| bypass.fill(end)).await
     }
 
     /// What the pipe holds now, up to `limit`, in a buffer no larger than it needs. Empty at its end.

@@ -210,7 +210,7 @@ impl Shell {
             said.drain(..excess);
             Ok(())
         };
-        let _ = output.forward(&Tail::new(1), take).await;
+        let _ = output.forward(&Tail::new(1), &take).await;
         std::future::pending().await
     }
 

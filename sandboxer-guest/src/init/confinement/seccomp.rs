@@ -95,14 +95,22 @@ const PACKET_TYPES: [u32; 4] = {
     [packet, packet | cloexec, packet | nonblock, packet | cloexec | nonblock]
 };
 
-/// `threads` are those of the guest that must never be starved. With `no_set_id`, no file can be
+/// What the filter knows of the guest, which runs under it too.
+pub struct Guest {
+    /// Those that must never be starved.
+    pub threads: [u32; 2],
+    /// The length that its own calls to `splice` name, if it makes any.
+    pub splice_key: Option<u64>,
+}
+
+/// With `no_set_id`, no file can be
 /// given a set-user-id or set-group-id mode either. That is for a workload that writes to a folder
 /// as its owner, who may be root.
 ///
 /// A workload with a `system` of its own also gets `chroot`, `sendfile` and 32-bit programs, as in Docker.
-pub fn filter(threads: &[u32], no_set_id: bool, system: bool) -> Vec<sock_filter> {
+pub fn filter(guest: &Guest, no_set_id: bool, system: bool) -> Vec<sock_filter> {
     let mut native = Filter::new(AUDIT_ARCH, NEWEST_CALL, |call| vec![call]);
-    add_rules(&mut native, threads);
+    add_rules(&mut native, guest);
     if !system {
         native.refuse(libc::SYS_chroot, &[], libc::EPERM);
         // With no offset it can read a socket, and holds its pipe's lock while it waits. Here the guest uses its
@@ -113,26 +121,26 @@ pub fn filter(threads: &[u32], no_set_id: bool, system: bool) -> Vec<sock_filter
     if no_set_id {
         refuse_set_id(&mut native);
     }
-    let compat = (system && !no_set_id).then(|| for_32_bits(threads)).flatten();
+    let compat = (system && !no_set_id).then(|| for_32_bits(guest)).flatten();
     bpf::program([native].into_iter().chain(compat).collect(), libc::SECCOMP_RET_KILL_PROCESS)
 }
 
 #[cfg(target_arch = "x86_64")]
-fn for_32_bits(threads: &[u32]) -> Option<Filter> {
+fn for_32_bits(guest: &Guest) -> Option<Filter> {
     use super::i386;
     let mut filter = Filter::new(i386::AUDIT_ARCH, NEWEST_CALL, i386::numbers);
-    add_rules(&mut filter, threads);
+    add_rules(&mut filter, guest);
     i386::refuse_unseen_sockets(&mut filter);
     Some(filter)
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn for_32_bits(_threads: &[u32]) -> Option<Filter> {
+fn for_32_bits(_guest: &Guest) -> Option<Filter> {
     None
 }
 
 /// The rules for every workload and every ABI.
-fn add_rules(filter: &mut Filter, threads: &[u32]) {
+fn add_rules(filter: &mut Filter, guest: &Guest) {
     use Test::{AnyBit, NoneOf, OneOf};
     for call in FORBIDDEN {
         filter.refuse(*call, &[], libc::EPERM);
@@ -150,12 +158,12 @@ fn add_rules(filter: &mut Filter, threads: &[u32]) {
     // Typing into a terminal on behalf of its user.
     let injections = [libc::TIOCSTI as u32, libc::TIOCLINUX as u32];
     filter.refuse(libc::SYS_ioctl, &[(1, OneOf(&injections))], libc::EPERM);
-    protect_guest(filter, threads);
+    protect_guest(filter, guest);
 }
 
 /// Refuses the calls that could harm the guest. They ask only for its user id, which the workload has.
-fn protect_guest(filter: &mut Filter, threads: &[u32]) {
-    use Test::{NoneOf, NotNull, Null, OneOf};
+fn protect_guest(filter: &mut Filter, Guest { threads, splice_key }: &Guest) {
+    use Test::{IsNot, NoneOf, NotNull, Null, OneOf};
     // The guest's limits could be lowered until it died of them, through the id of any of its threads.
     filter.refuse(libc::SYS_prlimit64, &[(0, NoneOf(&[0])), (2, NotNull)], libc::EPERM);
 
@@ -175,7 +183,16 @@ fn protect_guest(filter: &mut Filter, threads: &[u32]) {
     // The guest could be blocked. A splice from a pipe holds a file's lock while it waits, and through that a
     // folder's, in which the guest may look for a program; and a lease holds up whoever opens the file. After
     // `EINVAL`, programs do without.
-    filter.refuse(libc::SYS_splice, &[(1, Null)], libc::EINVAL);
+    let is_foreign = splice_key.map(|key| (4, IsNot(key)));
+    filter.refuse(
+        libc::SYS_splice,
+        &Vec::from_iter([(1, Null)].into_iter().chain(is_foreign)),
+        libc::EINVAL,
+    );
+    if splice_key.is_some() {
+        // Its caller writes to the pages again once they have left the pipe, when the host may not have read them.
+        filter.refuse(libc::SYS_vmsplice, &[], libc::ENOSYS);
+    }
     let leases = [libc::F_SETLEASE as u32, F_SETDELEG];
     filter.refuse(libc::SYS_fcntl, &[(1, OneOf(&leases))], libc::EINVAL);
 }

@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use sandboxer_guest::plan::launch::{
-    Isolation, Launch, Layout, USUAL_PATH, can_scope_abstract_sockets,
+    Confinement, Isolation, Launch, Layout, USUAL_PATH, can_scope_abstract_sockets,
 };
 
 use super::{Storage, cgroups, layout, read_only, system};
-use crate::backend::kit::launcher;
+use crate::backend::kit::launcher::{self, Launched};
 use crate::backend::{Capability, Created, Plan, Purpose, SandboxContext, Started};
 use crate::host::unprivileged_id;
 use crate::model::unsupported;
@@ -67,14 +67,18 @@ pub async fn start(
     if purpose == Purpose::Work && launcher::has_started(context) {
         launcher::kill(context).await?;
     }
-    let mut warnings = Vec::new();
-    let layout = layout::build(context, &context.state_dir().guest()?, purpose, &mut warnings)?;
-    let mut launch = super::launch_of(
-        isolate(layout)?,
-        &[("HOME", &layout::HOME), ("USER", &system::USER), ("LOGNAME", &system::USER)],
-    );
+    let mut launch = super::launch_of(&[
+        ("HOME", &layout::HOME),
+        ("USER", &system::USER),
+        ("LOGNAME", &system::USER),
+    ]);
     launch.env.extend(variables(context.plan()));
-    start_confined(backend, context, purpose, launch, warnings).await
+    let mut warnings = Vec::new();
+    let guest = context.state_dir().guest()?;
+    let isolate = || isolate(layout::build(context, &guest, purpose, &mut warnings)?);
+    let mut started = start_confined(backend, context, purpose, launch, isolate).await?;
+    started.warnings.splice(..0, warnings);
+    Ok(started)
 }
 
 /// Those of its toolchains.
@@ -97,18 +101,22 @@ pub async fn start_confined(
     context: &SandboxContext,
     purpose: Purpose,
     mut launch: Launch,
-    mut warnings: Vec<String>,
+    isolate: impl FnOnce() -> Result<Isolation>,
 ) -> Result<Started> {
     if purpose == Purpose::ReadFiles {
-        let (_, transport) = super::start(backend, context, purpose, launch).await?;
-        return Ok(transport.into());
+        return Ok(super::start(backend, context, purpose, launch, isolate)
+            .await?
+            .transport
+            .into());
     }
 
     let limits = &context.profile().limits;
     launch.max_processes = Some(limits.pids.unwrap_or_else(default_pids));
     launch.shm_size = Some(limits.shm_or_default());
-    let (guest, transport) = super::start(backend, context, purpose, launch).await?;
-    let enforced = enforced(context, guest.pid).await?;
+    let Launched { process: guest, transport, confinement } =
+        super::start(backend, context, purpose, launch, isolate).await?;
+    let enforced = enforced(context, guest.pid, &confinement)?;
+    let mut warnings = Vec::new();
     if context.network() == NetworkMode::Open && !can_scope_abstract_sockets() {
         warnings.push(
             "with an open network, the workload can reach this host's abstract Unix sockets, such as X11's; \
@@ -130,7 +138,11 @@ pub async fn start_confined(
 }
 
 /// What holds for a guest that has just started, as the kernel shows it.
-async fn enforced(context: &SandboxContext, guest_pid: u32) -> Result<Enforced> {
+fn enforced(
+    context: &SandboxContext,
+    guest_pid: u32,
+    confinement: &Confinement,
+) -> Result<Enforced> {
     let storage = Storage::of(context);
     let asked = &context.profile().limits;
     let mut found = cgroups::read_back(asked, guest_pid);
@@ -145,18 +157,17 @@ async fn enforced(context: &SandboxContext, guest_pid: u32) -> Result<Enforced> 
             polled.push(key.into());
         }
     }
-    let probe = launcher::probe(context).await?;
-    found.pids = found.pids.into_iter().chain(probe.max_processes).min();
+    found.pids = found.pids.into_iter().chain(confinement.max_processes).min();
     let mut limits = asked.as_found(found, storage.disk_size());
     let only_pids = Limits { pids: asked.pids, ..Limits::default() };
     only_pids.must_hold(&limits).map_err(|error| error.with_hint(cgroups::FIX))?;
     // On a state directory in memory, a folder of it looks like a tmpfs of its own.
-    limits.shm = probe.shm.filter(|_| !storage.has_shm());
+    limits.shm = confinement.shm.filter(|_| !storage.has_shm());
     Ok(Enforced {
         isolation: "namespace".into(),
         network: context.network(),
         seccomp: true,
-        guest_protected: probe.is_protected,
+        guest_protected: confinement.is_protected,
         limits,
         polled,
         ..Enforced::default()

@@ -18,8 +18,8 @@ pub use storage::{Storage, remove_image_files};
 pub use system::name_files;
 use unmount::HeldMounts;
 
-use super::launcher;
-use crate::backend::{Created, Purpose, SandboxContext, Transport};
+use super::launcher::{self, Launched};
+use crate::backend::{Created, Purpose, SandboxContext};
 use crate::image::Store;
 use crate::profile::Limits;
 use crate::state::ProcessStamp;
@@ -33,9 +33,9 @@ pub fn create(context: &SandboxContext, owner: Option<u32>) -> Result<Created> {
 }
 
 /// What the launcher is to start, with no limits yet.
-pub fn launch_of(isolation: Isolation, env: &[(&str, &dyn AsRef<std::ffi::OsStr>)]) -> Launch {
+pub fn launch_of(env: &[(&str, &dyn AsRef<std::ffi::OsStr>)]) -> Launch {
     let env = env.iter().map(|(name, value)| (name.to_string(), OsString::from(value)));
-    Launch::new(isolation, env.collect())
+    Launch::new(env.collect())
 }
 
 /// Starts a guest. One for work is put under the profile's limits, and listens in the sandbox's folder.
@@ -44,7 +44,8 @@ pub async fn start(
     context: &SandboxContext,
     purpose: Purpose,
     mut launch: Launch,
-) -> Result<(ProcessStamp, Transport)> {
+    isolate: impl FnOnce() -> Result<Isolation>,
+) -> Result<Launched> {
     let mut limits = &Limits::default();
     let mut reading = None;
     match purpose {
@@ -56,12 +57,12 @@ pub async fn start(
     }
     let program = context.state_dir().guest()?;
     let command = cgroups::prepare(context, limits, &program, &mut launch)?;
-    let launched = launcher::launch_for(Some(context), command, launch).await;
-    let (guest, transport) =
+    let launched = launcher::launch_for(Some(context), command, launch, isolate).await;
+    let launched =
         launched.map_err(|error| diagnosis::explain(backend, &program, cgroups::explain(error)))?;
     match reading {
-        Some(lock) => Ok((guest, transport.holding(lock))),
-        None => Ok((guest, transport)),
+        Some(lock) => Ok(Launched { transport: launched.transport.holding(lock), ..launched }),
+        None => Ok(launched),
     }
 }
 

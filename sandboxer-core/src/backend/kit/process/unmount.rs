@@ -1,7 +1,7 @@
-//! Unmounting a sandbox's overlay off the caller's path.
+//! Unmounting a sandbox's filesystems off the caller's path.
 //!
-//! Whoever lets go of an overlay last waits for a sync of the whole disk below it, however little the sandbox
-//! wrote. That would be the guest as it dies, and so whoever waits for its death.
+//! Whoever lets go of them last waits for the kernel to take each down, and with an overlay for a sync of the whole disk
+//! below it. That would be the guest as it dies, and so whoever waits for its death.
 
 use std::fs::File;
 
@@ -13,13 +13,12 @@ pub struct HeldMounts(Option<File>);
 
 impl HeldMounts {
     pub fn of(context: &SandboxContext) -> Self {
-        let has_overlay = context.profile().image.is_some() || context.lower_layer().is_some();
         let open = |guest: ProcessStamp| {
             let namespace = File::open(format!("/proc/{}/ns/mnt", guest.pid)).ok()?;
             // Afterwards, in case the number had passed on.
             (guest.presence() == Presence::Running).then_some(namespace)
         };
-        Self(context.handle().filter(|_| has_overlay).and_then(open))
+        Self(context.handle().and_then(open))
     }
 }
 

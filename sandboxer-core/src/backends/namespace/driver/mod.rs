@@ -159,8 +159,9 @@ pub async fn start(context: &SandboxContext, purpose: Purpose) -> Result<Started
     };
     let env = [("HOSTNAME", hostname)].into_iter().chain(config.env());
     let env = env.map(|(name, value)| (name.into(), value.into())).collect();
-    let launch = Launch::new(Isolation::Image(root.into()), env);
-    let mut started = isolated::start_confined(NAME, context, purpose, launch, Vec::new()).await?;
+    let isolate = || Ok(Isolation::Image(root.into()));
+    let mut started =
+        isolated::start_confined(NAME, context, purpose, Launch::new(env), isolate).await?;
     if purpose == Purpose::Work {
         started.handle["root"] = self::root(context)?.name().into();
         started.image_user = Some(config.user().into());
