@@ -249,3 +249,43 @@ def test_stored_emulated_owners_of_each_version_open(tmp_path, ids):
             sandbox.upload("/bin/busybox", "/busybox")
             owners = sandbox.exec(["/busybox", "stat", "-c", "%u:%g", "/d/first", "/d/link"])
             assert owners.check().stdout_text.split() == ["5:6", "7:8"]
+
+
+def same_as_umoci(layout, tmp_path, *layers):
+    image = layout.tag(layout.image([layer(busybox(), entry("t", kind=tarfile.DIRTYPE)), *layers]))
+    subprocess.run(["umoci", "unpack", "--image", image[4:], tmp_path / "bundle"], check=True)
+    with sandboxer.Sandbox.create(image=image) as sandbox:
+        root = Path(f"/proc/{sandbox.status().reachability.pid}/root")
+        assert describe(root / "t", root.stat().st_uid) == describe(tmp_path / "bundle/rootfs/t")
+
+
+@pytest.mark.parametrize("value", ["a\nb", "ends\n", "\n15 path=passwd\n"])
+def test_an_attribute_with_a_newline_is_kept_and_so_is_the_name(layout, tmp_path, value):
+    file = entry(f"t/{'x' * 120}", b"text", pax_headers={"SCHILY.xattr.user.key": value})
+    same_as_umoci(layout, tmp_path, layer(file))
+
+
+def test_a_long_name_with_a_newline_is_kept(layout, tmp_path):
+    same_as_umoci(layout, tmp_path, layer(entry(f"t/{'x' * 120}\ny")))
+
+
+def test_a_layer_may_end_with_its_last_files_contents(layout, tmp_path):
+    same_as_umoci(layout, tmp_path, layer(entry("t/file", b"text"))[:516])
+
+
+def test_the_size_of_a_folder_or_a_link_hides_no_entry(layout, tmp_path):
+    folder = entry("t/folder", kind=tarfile.DIRTYPE, size=512)[0].tobuf()
+    link = entry("t/link", kind=tarfile.LNKTYPE, linkname="t/a", size=512)[0].tobuf()
+    same_as_umoci(layout, tmp_path, folder + entry("t/a")[0].tobuf() + link + layer(entry("t/b")))
+
+
+@pytest.mark.parametrize("version", ["0.0", "0.1", "1.0"])
+def test_a_sparse_file_in_a_pax_tar_has_its_name_and_contents(layout, tmp_path, version):
+    (tmp_path / "t").mkdir()
+    with (tmp_path / "t/sparse").open("wb") as file:
+        for number in range(1, 60):
+            file.seek(number << 14)
+            file.write(b"data")
+        file.truncate(1 << 20)
+    options = ["--format=posix", f"--sparse-version={version}", "-C", tmp_path]
+    same_as_umoci(layout, tmp_path, subprocess.check_output(["tar", "-cS", *options, "t"]))

@@ -6,6 +6,7 @@
 
 mod attributes;
 mod copy;
+mod entry;
 mod merge;
 mod pack;
 mod select;
@@ -22,6 +23,7 @@ use crate::error::{Fault, FaultKind};
 
 pub(crate) use attributes::mark_opaque;
 pub use copy::copy;
+pub use entry::Entry;
 pub use merge::{Merge, measure};
 pub use pack::pack;
 pub use select::{Filter, Output, Selection, Source, TREES, Verdict};

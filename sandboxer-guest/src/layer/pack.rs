@@ -40,8 +40,8 @@ impl<W: Write> Packer<W> {
         let time = format!("{}.{:09}", node.stat.st_mtime, node.stat.st_mtime_nsec);
         let mut records = vec![("mtime".to_owned(), time.into_bytes())];
         for (name, value) in attributes::read(file)? {
-            // Some readers, the one here among them, take a newline for the end of a record. What follows could
-            // pass for the entry's path.
+            // Some readers, the tar library among them, take a newline for the end of a record. What follows
+            // could pass for the entry's path.
             match name
                 .to_str()
                 .filter(|name| !name.contains(['=', '\n']) && !value.contains(&b'\n'))

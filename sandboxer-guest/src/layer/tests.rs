@@ -1,6 +1,7 @@
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::process::Command;
 
 use tar::EntryType::{self, Char, Directory, GNULongName, Link, Regular, Symlink};
 
@@ -99,17 +100,72 @@ fn a_layer_that_is_cut_or_too_large_is_refused() {
     assert!(refusal(&long, LIMIT).message.contains("1MiB of headers"));
 }
 
-#[test]
-fn an_attribute_cannot_pass_for_an_entrys_path() {
+/// A tar whose first entry has these pax records.
+fn with_records(records: &[(&str, &str)], entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+    let mut start = tar::Builder::new(Vec::new());
+    start.append_pax_extensions(records.iter().map(|(key, text)| (*key, text.as_bytes()))).unwrap();
+    [start.get_ref().clone(), tar(entries)].concat()
+}
+
+fn names_after(tar: &[u8]) -> Vec<String> {
     let root = tempfile::tempdir().unwrap();
-    let mut forged = tar::Builder::new(Vec::new());
-    forged.append_pax_extensions([("SCHILY.xattr.user.x", &b"\n15 path=passwd\n"[..])]).unwrap();
-    let forged = [forged.get_ref().clone(), tar(&[(Regular, "file", "")])].concat();
-    assert!(
-        unpack(&forged[..], root.path(), Owners::Dropped, LIMIT)
-            .unwrap_err()
-            .message
-            .contains("two ways")
-    );
-    assert_eq!(root.path().read_dir().unwrap().count(), 0);
+    unpack(tar, root.path(), Owners::Dropped, LIMIT).unwrap();
+    let names = root.path().read_dir().unwrap().map(|it| it.unwrap().file_name());
+    let mut names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn a_newline_does_not_end_a_pax_record() {
+    let file = [(Regular, "file", "")];
+    let forged = ("SCHILY.xattr.user.x", "\n15 path=passwd\n");
+    assert_eq!(names_after(&with_records(&[forged], &file)), ["file"]);
+    assert_eq!(names_after(&with_records(&[forged, ("path", "a\nb")], &file)), ["a\nb"]);
+}
+
+#[test]
+fn the_last_entry_needs_no_padding_and_a_folder_has_no_contents() {
+    assert_eq!(names_after(&tar(&[(Regular, "file", "text")])[..516]), ["file"]);
+    let folder = tar(&[(Directory, "folder", "text")]);
+    let both = [&folder[..512], &tar(&[(Regular, "file", "")])].concat();
+    assert_eq!(names_after(&both), ["file", "folder"]);
+}
+
+#[test]
+fn a_sparse_file_of_each_of_gnus_formats_has_its_name_and_contents() {
+    let from = tempfile::tempdir().unwrap();
+    let file = fs::File::create(from.path().join("sparse")).unwrap();
+    for number in 1..60 {
+        file.write_all_at(b"data", number << 14).unwrap();
+    }
+    file.set_len(1 << 20).unwrap();
+    fs::write(from.path().join("next"), "next").unwrap();
+    for options in [
+        &["--format=gnu"][..],
+        &["--format=posix", "--sparse-version=0.0"],
+        &["--format=posix", "--sparse-version=0.1"],
+        &["--format=posix", "--sparse-version=1.0"],
+    ] {
+        let mut tar = Command::new("tar");
+        tar.current_dir(&from).arg("-cS").args(options).args(["sparse", "next"]);
+        let root = tempfile::tempdir().unwrap();
+        unpack(&tar.output().unwrap().stdout[..], root.path(), Owners::Dropped, LIMIT).unwrap();
+        for name in ["sparse", "next"] {
+            let [found, expected] =
+                [&root, &from].map(|it| fs::read(it.path().join(name)).unwrap());
+            assert!(found == expected, "{options:?}");
+        }
+    }
+}
+
+#[test]
+fn a_sparse_map_that_does_not_fit_is_refused() {
+    let root = tempfile::tempdir().unwrap();
+    for map in ["0", "0,3", "0,5", "7,4", "4,2,0,2", "1,18446744073709551615"] {
+        let records = [("GNU.sparse.size", "10"), ("GNU.sparse.map", map)];
+        let tar = with_records(&records, &[(Regular, "file", "text")]);
+        let fault = unpack(&tar[..], root.path(), Owners::Dropped, LIMIT).unwrap_err();
+        assert!(fault.message.contains("sparse file"), "{map}");
+    }
 }

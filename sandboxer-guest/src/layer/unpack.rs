@@ -5,14 +5,13 @@
 
 pub mod place;
 
-use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
@@ -20,13 +19,11 @@ use rustix::io::Errno;
 use tar::EntryType;
 
 use super::attributes::{self, Attributes, PAX_PREFIX};
-use super::{Amount, OPAQUE, Owners, Report, WHITEOUT};
+use super::{Amount, Entry, OPAQUE, Owners, Report, WHITEOUT};
 use crate::error::{Context, Fault, FaultKind};
 use crate::owner::Owner;
 use crate::tree::{self, Force};
 
-/// The headers of one entry, with its long names and attributes, are read into memory.
-const MAX_HEADERS: u64 = 1 << 20;
 /// The names of all entries, and the attributes of folders, are kept until the end.
 const MAX_REMEMBERED: usize = 1 << 30;
 /// As many as Linux follows in one path.
@@ -36,46 +33,32 @@ const CHUNK: u64 = 256 << 10;
 /// Applies a layer to `root`.
 pub fn unpack(tar: impl Read, root: &Path, owners: Owners, limit: Amount) -> Result<Report, Fault> {
     let mut unpacker = Unpacker { root: root.into(), owners, limit, ..Unpacker::default() };
-    for_each_entry(tar, |entry| {
-        unpacker.report.count(entry.size(), limit)?;
-        unpacker.add(entry)
+    for_each_entry(tar, |entry, contents| {
+        unpacker.report.count(entry.size, limit)?;
+        unpacker.add(entry, contents)
     })?;
     unpacker.finish()
 }
 
-fn for_each_entry<R: Read>(
-    tar: R,
-    mut take: impl FnMut(&mut tar::Entry<Rationed<R>>) -> Result<(), Fault>,
+fn for_each_entry(
+    mut tar: impl Read,
+    mut take: impl FnMut(&Entry, &mut dyn Read) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
-    let allowance = Cell::new(MAX_HEADERS);
-    let mut archive = tar::Archive::new(Rationed { reader: tar, allowance: &allowance });
-    for entry in archive.entries().map_err(damaged)? {
-        let mut entry = entry.map_err(damaged)?;
-        // No size limit sees a global header, so it is read within the allowance.
-        if entry.header().entry_type() != EntryType::XGlobalHeader {
-            allowance.set(u64::MAX);
-            take(&mut entry)?;
+    while let Some(entry) = Entry::read(&mut tar).map_err(damaged)? {
+        let mut contents = tar.by_ref().take(entry.stored);
+        take(&entry, &mut contents)?;
+        io::copy(&mut contents, &mut io::sink()).map_err(damaged)?;
+        if contents.limit() > 0 {
+            return Err(cut_short(&clean(&entry.path)));
         }
-        io::copy(&mut entry, &mut io::sink()).map_err(damaged)?;
-        allowance.set(MAX_HEADERS);
+        // The last entry may lack it, as in the layers of `umoci insert`.
+        io::copy(&mut tar.by_ref().take(entry.padding()), &mut io::sink()).map_err(damaged)?;
     }
     Ok(())
 }
 
-/// A reader that fails once it has given its allowance.
-struct Rationed<'a, R> {
-    reader: R,
-    allowance: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Rationed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.reader.read(buffer)?;
-        let left = self.allowance.get().checked_sub(length as u64);
-        self.allowance
-            .set(left.ok_or_else(|| io::Error::other("an entry has more than 1MiB of headers"))?);
-        Ok(length)
-    }
+fn cut_short(path: &Path) -> Fault {
+    damaged(format_args!("it is cut short in {path:?}"))
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Fault {
@@ -93,50 +76,35 @@ struct Metadata {
 }
 
 impl Metadata {
-    fn of(entry: &mut tar::Entry<impl Read>) -> io::Result<Self> {
-        let header = entry.header();
+    fn of(Entry { header, records, .. }: &Entry) -> io::Result<Self> {
         // Some writers leave a number blank for 0.
+        let uid = records.number("uid")?.unwrap_or_else(|| header.uid().unwrap_or(0));
+        let gid = records.number("gid")?.unwrap_or_else(|| header.gid().unwrap_or(0));
+        let seconds = Timespec { tv_sec: header.mtime().unwrap_or(0) as i64, tv_nsec: 0 };
         let mut metadata = Self {
             mode: Mode::from_raw_mode(header.mode().unwrap_or(0) & 0o7777),
-            owner: (header.uid().unwrap_or(0), header.gid().unwrap_or(0)),
-            modified: Timespec { tv_sec: header.mtime().unwrap_or(0) as i64, tv_nsec: 0 },
+            owner: (uid, gid),
+            modified: records.get("mtime").and_then(parse_time).unwrap_or(seconds),
             attributes: Vec::new(),
             has_others: false,
         };
-        let mut is_out_of_step = false;
-        for record in entry.pax_extensions()?.into_iter().flatten() {
-            // The tar library takes a newline in a value for its end, and what follows for further records.
-            let Ok(record) = record else {
-                is_out_of_step = true;
-                continue;
-            };
-            if is_out_of_step
-                && matches!(record.key(), Ok("path" | "linkpath" | "size" | "uid" | "gid"))
-            {
-                return Err(io::Error::other("an entry's extended header can be read in two ways"));
-            }
-            match record.key_bytes().strip_prefix(PAX_PREFIX.as_bytes()) {
+        for (key, value) in &records.values {
+            match key.strip_prefix(PAX_PREFIX.as_bytes()) {
                 Some(name) if attributes::is_kept(name) => {
-                    metadata
-                        .attributes
-                        .push((OsString::from_vec(name.into()), record.value_bytes().into()));
+                    metadata.attributes.push((OsString::from_vec(name.into()), value.clone()));
                 }
                 // That one is the label which the builder's host gave to every file.
                 Some(name) => metadata.has_others |= name != b"security.selinux",
-                None if record.key_bytes() == b"mtime" => {
-                    metadata.modified =
-                        record.value().ok().and_then(parse_time).unwrap_or(metadata.modified);
-                }
                 None => {}
             }
         }
-        metadata.has_others |= is_out_of_step;
         Ok(metadata)
     }
 }
 
 /// Seconds, with any fraction.
-fn parse_time(text: &str) -> Option<Timespec> {
+fn parse_time(text: &[u8]) -> Option<Timespec> {
+    let text = std::str::from_utf8(text).ok()?;
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
     let nanos: u32 = format!("{fraction:0<9.9}").parse().ok()?;
     Some(Timespec { tv_sec: seconds.parse().ok()?, tv_nsec: nanos.into() })
@@ -160,9 +128,9 @@ struct Unpacker {
 }
 
 impl Unpacker {
-    fn add(&mut self, entry: &mut tar::Entry<impl Read>) -> Result<(), Fault> {
+    fn add(&mut self, entry: &Entry, contents: &mut dyn Read) -> Result<(), Fault> {
         let metadata = Metadata::of(entry).map_err(damaged)?;
-        let named = clean(&entry.path_bytes());
+        let named = clean(&entry.path);
         // The root's own entry has no say, as in Docker.
         let (Some(parent), Some(name)) = (named.parent(), named.file_name()) else { return Ok(()) };
         // The private folders of AUFS.
@@ -178,7 +146,7 @@ impl Unpacker {
         }
         let path = self.make_parent(parent).context(action)?.join(name);
         self.remember(&path)?;
-        self.make(entry, &path, metadata, "".as_ref()).map_err(|error| {
+        self.make(entry, contents, &path, metadata, "".as_ref()).map_err(|error| {
             match error.downcast::<Fault>() {
                 Ok(fault) => fault,
                 Err(error) => Fault::os(action(), error),
@@ -189,35 +157,35 @@ impl Unpacker {
     /// `top` is the folder that the names in the tar start at.
     fn make(
         &mut self,
-        entry: &mut tar::Entry<impl Read>,
+        entry: &Entry,
+        contents: &mut dyn Read,
         path: &Path,
         metadata: Metadata,
         top: &Path,
     ) -> io::Result<()> {
         let full = self.root.join(path);
-        let target = entry.link_name_bytes().unwrap_or_default().into_owned();
         let mut is_whole = !metadata.has_others;
-        match entry.header().entry_type() {
+        match entry.kind() {
             // The oldest tars mark a folder only by the slash at the end of its name.
-            kind if kind.is_dir() || kind.is_file() && entry.path_bytes().ends_with(b"/") => {
+            kind if kind.is_dir() || kind.is_file() && entry.path.ends_with(b"/") => {
                 self.make_folder(path, &metadata)?;
             }
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 let file = self.replacing(path, || File::create_new(&full))?;
-                fill(&file, entry, path)?;
+                fill(&file, entry, contents, path)?;
                 self.set_owner(path, &metadata)?;
                 rustix::fs::fchmod(&file, metadata.mode)?;
                 is_whole &= attributes::write(&file, &metadata.attributes).is_ok();
                 rustix::fs::futimens(&file, &times(metadata.modified))?;
             }
             EntryType::Symlink => {
-                self.replacing(path, || symlink(OsStr::from_bytes(&target), &full))?;
+                self.replacing(path, || symlink(OsStr::from_bytes(&entry.target), &full))?;
                 // First, since an owner may be remembered in its times.
                 set_time(&full, metadata.modified)?;
                 self.set_owner(path, &metadata)?;
             }
             EntryType::Link => {
-                let first = top.join(clean(&target));
+                let first = top.join(clean(&entry.target));
                 let folder = self.resolve(first.parent().unwrap_or(&first))?;
                 let first = folder.join(first.file_name().unwrap_or_default());
                 if self.devices.contains(&first) {
@@ -452,21 +420,21 @@ pub(super) fn clean(name: &[u8]) -> PathBuf {
 }
 
 /// Writes an entry's contents, with holes for long runs of zeros.
-fn fill(mut file: &File, entry: &mut tar::Entry<impl Read>, path: &Path) -> io::Result<()> {
-    let size = entry.size();
-    let mut chunk = vec![0; size.min(CHUNK) as usize];
-    let mut left = size;
-    while left > 0 {
-        let chunk = &mut chunk[..left.min(CHUNK) as usize];
-        let cut = |_| io::Error::other(damaged(format_args!("it is cut short in {path:?}")));
-        entry.read_exact(chunk).map_err(cut)?;
-        left -= chunk.len() as u64;
-        if tree::is_hole(chunk) {
-            file.seek_relative(chunk.len() as i64)?;
-            file.set_len(size - left)?;
-        } else {
-            io::Write::write_all(&mut file, chunk)?;
+fn fill(file: &File, entry: &Entry, contents: &mut dyn Read, path: &Path) -> io::Result<()> {
+    let mut buffer = vec![0; entry.stored.min(CHUNK) as usize];
+    let mut written_until = 0;
+    for extent in &entry.extents {
+        for offset in extent.clone().step_by(CHUNK as usize) {
+            let chunk = &mut buffer[..(extent.end - offset).min(CHUNK) as usize];
+            contents.read_exact(chunk).map_err(|_| io::Error::other(cut_short(path)))?;
+            if !tree::is_hole(chunk) {
+                file.write_all_at(chunk, offset)?;
+                written_until = offset + chunk.len() as u64;
+            }
         }
+    }
+    if written_until < entry.size {
+        file.set_len(entry.size)?;
     }
     Ok(())
 }

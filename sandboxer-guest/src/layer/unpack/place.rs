@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Metadata, Unpacker, clean, damaged};
 use crate::error::{Context, Fault, FaultKind};
 use crate::layer::select::{FILES, TREES};
-use crate::layer::{Amount, Owners, Report};
+use crate::layer::{Amount, Entry, Owners, Report};
 
 /// Where sources go, and as what.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -43,9 +43,9 @@ pub fn place(
     let owner = owner.map(|(uid, gid)| (uid.into(), gid.into()));
     let mut placer = Placer { unpacker, placement, to, is_folder, owner, files: 0 };
     let mut is_empty = true;
-    super::for_each_entry(tar, |entry| {
+    super::for_each_entry(tar, |entry, contents| {
         is_empty = false;
-        placer.add(entry)
+        placer.add(entry, contents)
     })?;
     if is_empty && is_folder {
         placer.make_folders(&placer.to.clone()).context(action)?;
@@ -65,14 +65,14 @@ struct Placer<'a> {
 }
 
 impl Placer<'_> {
-    fn add(&mut self, entry: &mut tar::Entry<impl Read>) -> Result<(), Fault> {
-        self.unpacker.report.count(entry.size(), self.unpacker.limit)?;
+    fn add(&mut self, entry: &Entry, contents: &mut dyn Read) -> Result<(), Fault> {
+        self.unpacker.report.count(entry.size, self.unpacker.limit)?;
         let mut metadata = Metadata::of(entry).map_err(damaged)?;
         metadata.owner = self.owner.unwrap_or(metadata.owner);
         metadata.mode = self.placement.mode.map_or(metadata.mode, Mode::from_raw_mode);
-        let named = self.path_of(&clean(&entry.path_bytes()))?;
+        let named = self.path_of(&clean(&entry.path))?;
         let action = || format!("cannot copy to {:?}", Path::new("/").join(&named));
-        let is_folder = entry.header().entry_type().is_dir();
+        let is_folder = entry.kind().is_dir();
         let path = self.make_way(&named, is_folder).context(action)?;
         let found = self.unpacker.root.join(&path).symlink_metadata().ok().map(|it| it.is_dir());
         match (is_folder, found) {
@@ -89,7 +89,7 @@ impl Placer<'_> {
             _ => {}
         }
         self.unpacker.remember(&path)?;
-        let made = self.unpacker.make(entry, &path, metadata, &self.to);
+        let made = self.unpacker.make(entry, contents, &path, metadata, &self.to);
         made.map_err(|error| error.downcast().unwrap_or_else(|error| Fault::os(action(), error)))
     }
 
