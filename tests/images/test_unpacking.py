@@ -289,3 +289,16 @@ def test_a_sparse_file_in_a_pax_tar_has_its_name_and_contents(layout, tmp_path, 
         file.truncate(1 << 20)
     options = ["--format=posix", f"--sparse-version={version}", "-C", tmp_path]
     same_as_umoci(layout, tmp_path, subprocess.check_output(["tar", "-cS", *options, "t"]))
+
+
+def test_an_archive_may_give_a_layers_size_in_a_pax_header(broker, layout, tmp_path):
+    """Docker does, for one of 8GiB or more."""
+    layout.tag(layout.image(with_greeting("hello")))
+    with (tmp_path / "archive").open("wb") as archive:
+        for path in sorted(it for it in layout.path.rglob("*") if it.is_file()):
+            data = path.read_bytes()
+            info, _ = entry(
+                str(path.relative_to(layout.path)), pax_headers={"size": f"{len(data)}"}
+            )
+            archive.write(info.tobuf() + data + bytes(-len(data) % 512))
+    assert greeting(broker.import_image(tmp_path / "archive").digest) == "hello"

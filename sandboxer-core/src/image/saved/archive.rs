@@ -4,17 +4,22 @@
 //! image. So it gets a new archive: one configuration, its layers, and no name.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use flate2::read::MultiGzDecoder;
+use sandboxer_guest::layer::Entry;
 use serde::Deserialize;
 
 use crate::model::{format_size, printable};
 use crate::{Error, ErrorCode, Result};
 
 const MAX_MEMBERS: usize = 4096;
+/// The names of all members are kept in memory. No part of an image has a longer one.
+const MAX_NAME: usize = 4096;
 const MAX_JSON: u64 = 16 << 20;
 
 /// Whether a file starts as gzip, bzip2, xz or zstd does. An engine would expand it with no bound.
@@ -100,16 +105,24 @@ pub fn header(size: u64) -> tar::Header {
 }
 
 impl Members {
-    pub fn new(file: File) -> io::Result<Self> {
+    pub fn new(mut file: File) -> io::Result<Self> {
         let mut files = HashMap::new();
         let mut links = Vec::new();
-        for entry in tar::Archive::new(&file).entries_with_seek()?.raw(true).take(MAX_MEMBERS) {
-            let entry = entry?;
-            let path = plain(&entry.path()?);
-            match entry.link_name()? {
+        for _ in 0..MAX_MEMBERS {
+            let Some(entry) = Entry::read(&mut file)? else { break };
+            let offset = file.stream_position()?;
+            let length = entry.stored.saturating_add(entry.padding());
+            let length = i64::try_from(length).map_err(io::Error::other)?;
+            file.seek(SeekFrom::Current(length))?;
+            if entry.path.len().max(entry.target.len()) > MAX_NAME {
+                continue;
+            }
+            let path = plain(Path::new(OsStr::from_bytes(&entry.path)));
+            if entry.target.is_empty() {
+                files.insert(path, (offset, entry.stored));
+            } else {
                 // Docker saves a layer that recurs as a link to `../ID/layer.tar`.
-                Some(target) => links.push((path, plain(&target))),
-                None => drop(files.insert(path, (entry.raw_file_position(), entry.size()))),
+                links.push((path, plain(Path::new(OsStr::from_bytes(&entry.target)))));
             }
         }
         for (path, target) in links {
