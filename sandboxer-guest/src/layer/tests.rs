@@ -2,6 +2,7 @@ use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use tar::EntryType::{self, Char, Directory, GNULongName, Link, Regular, Symlink};
 
@@ -168,4 +169,17 @@ fn a_sparse_map_that_does_not_fit_is_refused() {
         let fault = unpack(&tar[..], root.path(), Owners::Dropped, LIMIT).unwrap_err();
         assert!(fault.message.contains("sparse file"), "{map}");
     }
+}
+
+#[test]
+fn a_repeated_whiteout_does_not_walk_its_folder_again() {
+    let root = tempfile::tempdir().unwrap();
+    let names: Vec<_> = (0..2000).map(|number| format!("d/{number}")).collect();
+    let mut layer: Vec<_> = names.iter().map(|name| (Regular, name.as_str(), "")).collect();
+    layer.extend([(Regular, "d/.wh..wh..opq", ""), (Regular, ".wh.d", "")].repeat(5000));
+    let tar = tar(&layer);
+    let started = Instant::now();
+    unpack(&tar[..], root.path(), Owners::Dropped, Amount { entries: 20_000, ..LIMIT }).unwrap();
+    assert!(started.elapsed() < Duration::from_secs(10));
+    assert_eq!(root.path().join("d").read_dir().unwrap().count(), 2000);
 }

@@ -118,6 +118,8 @@ struct Unpacker {
     limit: Amount,
     /// What this layer has made, and the folders above that. A whiteout spares them.
     written: HashSet<PathBuf>,
+    /// The folders in which a whiteout has left nothing of the layers below.
+    cleared: HashSet<PathBuf>,
     /// What each folder gets at the end. A new entry would change its time, and inherit its ACL.
     folders: HashMap<PathBuf, (Timespec, Attributes)>,
     remembered: usize,
@@ -308,11 +310,11 @@ impl Unpacker {
         let folder = self.resolve(folder)?;
         let mut pending = match name {
             Some(name) if self.keep_time(&folder) => vec![folder.join(name)],
-            _ => self.children(&folder)?,
+            _ => self.start_clearing(&folder)?,
         };
         while let Some(path) = pending.pop() {
             if self.written.contains(&path) {
-                pending.extend(self.children(&path)?);
+                pending.extend(self.start_clearing(&path)?);
             } else {
                 self.remove(&path)?;
             }
@@ -320,9 +322,9 @@ impl Unpacker {
         Ok(())
     }
 
-    /// Nothing, unless `path` is a folder.
-    fn children(&mut self, path: &Path) -> io::Result<Vec<PathBuf>> {
-        if !self.keep_time(path) {
+    /// The entries of a folder, only the first time: else each further whiteout would walk all of them again.
+    fn start_clearing(&mut self, path: &Path) -> io::Result<Vec<PathBuf>> {
+        if !self.keep_time(path) || !self.cleared.insert(path.into()) {
             return Ok(Vec::new());
         }
         let names = tree::names(tree::open_folder(CWD, self.root.join(path))?)?;
