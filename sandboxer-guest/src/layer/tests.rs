@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tar::EntryType::{self, Char, Directory, GNULongName, Link, Regular, Symlink};
 
 use super::*;
+use crate::tree;
 
 const LIMIT: Amount = Amount { bytes: 8 << 20, entries: 100 };
 
@@ -182,4 +183,22 @@ fn a_repeated_whiteout_does_not_walk_its_folder_again() {
     unpack(&tar[..], root.path(), Owners::Dropped, Amount { entries: 20_000, ..LIMIT }).unwrap();
     assert!(started.elapsed() < Duration::from_secs(10));
     assert_eq!(root.path().join("d").read_dir().unwrap().count(), 2000);
+}
+
+#[test]
+fn a_deep_folder_is_not_looked_up_name_by_name() {
+    let root = tempfile::tempdir().unwrap();
+    let mut layer = tar::Builder::new(Vec::new());
+    for number in 0..400 {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(0);
+        let path = format!("{}{number}/.wh.file", "a/".repeat(1500));
+        layer.append_data(&mut header, path, std::io::empty()).unwrap();
+    }
+    fs::create_dir_all(root.path().join("a/".repeat(1500))).unwrap();
+    let started = Instant::now();
+    let limit = Amount { entries: 1000, ..LIMIT };
+    unpack(&layer.get_ref()[..], root.path(), Owners::Dropped, limit).unwrap();
+    assert!(started.elapsed() < Duration::from_secs(5));
+    tree::remove(rustix::fs::CWD, root.path().as_os_str(), tree::Force::No).unwrap();
 }

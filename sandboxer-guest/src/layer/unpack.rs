@@ -14,7 +14,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 use tar::EntryType;
 
@@ -356,9 +356,14 @@ impl Unpacker {
         Ok(resolved)
     }
 
-    /// Follows the links in `path` as a process in the root would. What it leads to need not exist.
+    /// Follows the links in a [`clean`] path as a process in the root would. What it leads to need not exist.
     fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
-        resolve(path, |path| Ok(fs::read_link(self.root.join(path)).ok()))
+        // Most paths have no link. One call says so, where a call for each name takes the square of the depth.
+        let (flags, rules) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        match rustix::fs::openat2(CWD, self.root.join(path), flags, Mode::empty(), rules) {
+            Ok(_) | Err(Errno::NOENT) => Ok(path.iter().collect()),
+            Err(_) => resolve(path, |path| Ok(fs::read_link(self.root.join(path)).ok())),
+        }
     }
 
     fn finish(mut self) -> Result<Report, Fault> {
