@@ -92,6 +92,21 @@ fn a_device_is_left_out_and_named() {
 }
 
 #[test]
+fn a_link_is_left_out_only_while_it_leads_to_a_device() {
+    let root = tempfile::tempdir().unwrap();
+    let layer = [
+        (Regular, "second", "old"),
+        (Char, "first", ""),
+        (Link, "second", "first"),
+        (Link, "third", "second"),
+        (Regular, "first", "new"),
+        (Link, "fourth", "first"),
+    ];
+    assert_eq!(names_after(&tar(&layer)), ["first", "fourth"]);
+    assert_eq!(apply(root.path(), &layer).unwrap().omitted, ["/first", "/second", "/third"]);
+}
+
+#[test]
 fn a_layer_that_is_cut_or_too_large_is_refused() {
     let root = tempfile::tempdir().unwrap();
     let whole = tar(&[(Regular, "file", &"x".repeat(2000))]);

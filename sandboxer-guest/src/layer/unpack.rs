@@ -167,6 +167,7 @@ impl Unpacker {
     ) -> io::Result<()> {
         let full = self.root.join(path);
         let mut is_whole = !metadata.has_others;
+        self.devices.remove(path);
         match entry.kind() {
             // The oldest tars mark a folder only by the slash at the end of its name.
             kind if kind.is_dir() || kind.is_file() && entry.path.ends_with(b"/") => {
@@ -191,6 +192,7 @@ impl Unpacker {
                 let folder = self.resolve(first.parent().unwrap_or(&first))?;
                 let first = folder.join(first.file_name().unwrap_or_default());
                 if self.devices.contains(&first) {
+                    self.leave_out_device(path)?;
                     is_whole = false;
                 } else if first != path {
                     // An overlay copies a file of a lower layer in order to link to it.
@@ -212,8 +214,7 @@ impl Unpacker {
             }
             // A user namespace can make no device. Those in `/dev` would be mounted over.
             _ => {
-                self.remove(path)?;
-                self.devices.insert(path.into());
+                self.leave_out_device(path)?;
                 is_whole = path.starts_with("dev");
             }
         }
@@ -221,6 +222,12 @@ impl Unpacker {
             self.report.omit(path);
         }
         Ok(())
+    }
+
+    /// It still takes the place of what was there.
+    fn leave_out_device(&mut self, path: &Path) -> io::Result<()> {
+        self.devices.insert(path.into());
+        self.remove(path)
     }
 
     /// A folder that is there keeps its entries.
