@@ -26,6 +26,8 @@ use crate::tree::{self, Force};
 
 /// The names of all entries, and the attributes of folders, are kept until the end.
 const MAX_REMEMBERED: usize = 1 << 30;
+/// What an attribute takes beside its name and its value: its place in a list, and two allocations.
+const ATTRIBUTE_OVERHEAD: usize = 112;
 /// As many as Linux follows in one path.
 pub(super) const MAX_LINKS: usize = 40;
 const CHUNK: u64 = 256 << 10;
@@ -35,7 +37,8 @@ pub fn unpack(tar: impl Read, root: &Path, owners: Owners, limit: Amount) -> Res
     let mut unpacker = Unpacker { root: root.into(), owners, limit, ..Unpacker::default() };
     for_each_entry(tar, |entry, contents| {
         unpacker.report.count(entry.size, limit)?;
-        unpacker.add(entry, contents)
+        unpacker.add(entry, contents)?;
+        unpacker.check_memory()
     })?;
     unpacker.finish()
 }
@@ -244,7 +247,7 @@ impl Unpacker {
         self.set_owner(path, metadata)?;
         rustix::fs::chmod(&full, metadata.mode)?;
         let sizes = metadata.attributes.iter().map(|(name, value)| name.len() + value.len());
-        self.remembered += sizes.sum::<usize>();
+        self.remembered += sizes.sum::<usize>() + ATTRIBUTE_OVERHEAD * metadata.attributes.len();
         self.folders.insert(path.into(), (metadata.modified, metadata.attributes.clone()));
         Ok(())
     }
@@ -306,6 +309,10 @@ impl Unpacker {
             // Once for `written`, and once for `folders` or `devices`.
             self.remembered += 2 * path.as_os_str().len();
         }
+        self.check_memory()
+    }
+
+    fn check_memory(&self) -> Result<(), Fault> {
         match self.remembered {
             ..=MAX_REMEMBERED => Ok(()),
             _ => Err(Fault::new(FaultKind::TooLarge, "the names in a layer take more than 1GiB")),
@@ -343,7 +350,11 @@ impl Unpacker {
         let found = self.root.join(path).symlink_metadata();
         let Some(folder) = found.ok().filter(fs::Metadata::is_dir) else { return false };
         let modified = Timespec { tv_sec: folder.mtime(), tv_nsec: folder.mtime_nsec() };
-        self.folders.entry(path.into()).or_insert((modified, Vec::new()));
+        if !self.folders.contains_key(path) {
+            self.folders.insert(path.into(), (modified, Vec::new()));
+            // Once for `folders`, and once for `cleared`.
+            self.remembered += 2 * path.as_os_str().len();
+        }
         true
     }
 
@@ -459,4 +470,23 @@ fn times(modified: Timespec) -> Timestamps {
 
 fn set_time(path: &Path, modified: Timespec) -> rustix::io::Result<()> {
     rustix::fs::utimensat(CWD, path, &times(modified), AtFlags::SYMLINK_NOFOLLOW)
+}
+
+#[test]
+fn empty_attributes_and_the_folders_of_whiteouts_count_as_memory() {
+    let root = tempfile::tempdir().unwrap();
+    let mut unpacker = Unpacker { root: root.path().into(), ..Unpacker::default() };
+    fs::create_dir(root.path().join("lower")).unwrap();
+    unpacker.white_out(Path::new("lower"), None).unwrap();
+    assert!(unpacker.remembered > 0);
+
+    let metadata = Metadata {
+        mode: Mode::RWXU,
+        owner: (0, 0),
+        modified: Timespec { tv_sec: 0, tv_nsec: 0 },
+        attributes: vec![(OsString::from("user.a"), Vec::new()); 1000],
+        has_others: false,
+    };
+    unpacker.make_folder(Path::new("folder"), &metadata).unwrap();
+    assert!(unpacker.remembered > size_of_val(&metadata.attributes[..]));
 }
