@@ -62,6 +62,29 @@ pub fn write(file: impl AsFd, attributes: &Attributes) -> Result<()> {
     attributes.iter().map(set).fold(Ok(()), Result::and)
 }
 
+/// Writes those that the filesystem takes, and says whether that was all. It fails where a later try might not.
+pub fn write_if_supported(file: impl AsFd, attributes: &Attributes) -> Result<bool> {
+    let mut is_whole = true;
+    for (name, value) in attributes {
+        match fsetxattr(&file, name, value, XattrFlags::empty()) {
+            Ok(()) => {}
+            // ext4 says the same of attributes that do not fit in one block.
+            Err(Errno::NOSPC) if is_nearly_full(&file)? => return Err(Errno::NOSPC),
+            Err(error @ (Errno::DQUOT | Errno::NOMEM | Errno::IO)) => return Err(error),
+            Err(_) => is_whole = false,
+        }
+    }
+    Ok(is_whole)
+}
+
+/// Whether the largest attribute may lack room. A tmpfs takes an inode for each KiB of one.
+fn is_nearly_full(file: impl AsFd) -> Result<bool> {
+    let disk = rustix::fs::fstatvfs(file)?;
+    let needed = 2 * MAX_SIZE as u64;
+    let lacks_inodes = disk.f_files > 0 && disk.f_ffree < needed / 1024;
+    Ok(lacks_inodes || disk.f_bavail.saturating_mul(disk.f_frsize) < needed)
+}
+
 /// Whether a folder hides those of the layers below.
 pub fn is_opaque(folder: impl AsFd) -> bool {
     let mut value = [0];

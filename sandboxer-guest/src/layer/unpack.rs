@@ -181,7 +181,7 @@ impl Unpacker {
                 fill(&file, entry, contents, path)?;
                 self.set_owner(path, &metadata)?;
                 rustix::fs::fchmod(&file, metadata.mode)?;
-                is_whole &= attributes::write(&file, &metadata.attributes).is_ok();
+                is_whole &= attributes::write_if_supported(&file, &metadata.attributes)?;
                 rustix::fs::futimens(&file, &times(metadata.modified))?;
             }
             EntryType::Symlink => {
@@ -391,11 +391,11 @@ impl Unpacker {
             if self.resolve(&path).is_ok_and(|resolved| resolved == path)
                 && let Ok(folder) = tree::open_folder(CWD, self.root.join(&path))
             {
-                if attributes::write(&folder, &attributes).is_err() {
+                let action = || format!("cannot unpack {path:?}");
+                if !attributes::write_if_supported(&folder, &attributes).context(action)? {
                     self.report.omit(&path);
                 }
-                rustix::fs::futimens(&folder, &times(modified))
-                    .context(|| format!("cannot unpack {path:?}"))?;
+                rustix::fs::futimens(&folder, &times(modified)).context(action)?;
             }
         }
         Ok(self.report)
