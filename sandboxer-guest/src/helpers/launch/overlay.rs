@@ -4,6 +4,8 @@ use std::ffi::CString;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::{fs, io};
 
+use rustix::fs::{AtFlags, Mode, StatVfsMountFlags};
+use rustix::io::Errno;
 use rustix::mount::MountFlags;
 
 pub use super::host_paths::make_private;
@@ -87,5 +89,16 @@ fn mount_overlay(lower: &[OwnedFd], [upper, work]: [OwnedFd; 2], fsync: Fsync) -
     rustix::process::chdir("/proc/self/fd")?;
     // Not `nosuid`: `su` and `sudo` need their bit.
     rustix::mount::mount(c"overlay", STAGE, c"overlay", MountFlags::NODEV, &*options)?;
-    Ok(rustix::process::chdir("/")?)
+    rustix::process::chdir("/")?;
+    must_be_writable(&work)
+}
+
+/// The kernel mounts an overlay read-only if it can make no folder in `work`, and only logs why.
+fn must_be_writable(work: &OwnedFd) -> io::Result<()> {
+    if !rustix::fs::statvfs(STAGE)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+        return Ok(());
+    }
+    rustix::fs::mkdirat(work, "probe", Mode::RWXU)?;
+    rustix::fs::unlinkat(work, "probe", AtFlags::REMOVEDIR)?;
+    Err(Errno::ROFS.into())
 }
