@@ -8,7 +8,7 @@ use sandboxer_guest::error::Context;
 
 use super::ingest::chains;
 use super::stack::has_users;
-use super::store::{BLOBS, LAYERS, SAVED};
+use super::store::{BLOBS, LAYERS, SAVED, STAGING, make_folder};
 use super::{Digest, Image, Store};
 use crate::Result;
 use crate::state::{IMAGES, Lock};
@@ -63,20 +63,30 @@ impl Store {
     ) -> Result<Vec<Image>> {
         self.sweep_staging().await?;
         // Garbage is only renamed under the lock, for which every create waits.
-        self.with_staging(None, move |store, bin| async move {
-            let _alone = Lock::on_path(&store.0.make(IMAGES)?).await?;
-            let mut removed = Vec::new();
-            for digest in store.unused()?.into_iter().filter(is_wanted) {
-                removed.extend(store.unnamed(&digest).ok().filter(|_| !store.is_step(&digest)));
-                throw_away(&store.record_folder(&digest), &bin)?;
-            }
-            if forgets_steps {
-                store.forget_steps(&bin)?;
-            }
-            store.garbage()?.iter().try_for_each(|path| throw_away(path, &bin))?;
-            Ok(removed)
-        })
-        .await
+        let alone = Lock::on_path(&self.0.make(IMAGES)?).await?;
+        let mut removed = Vec::new();
+        for digest in self.unused()?.into_iter().filter(is_wanted) {
+            removed.extend(self.unnamed(&digest).ok().filter(|_| !self.is_step(&digest)));
+            self.throw_away(&self.record_folder(&digest))?;
+        }
+        if forgets_steps {
+            self.forget_steps()?;
+        }
+        self.garbage()?.iter().try_for_each(|path| self.throw_away(path))?;
+        drop(alone);
+        self.sweep_staging().await?;
+        Ok(removed)
+    }
+
+    /// Leaves `path` to the next sweep. It gets no folder around it, for which a full disk would have no room.
+    pub(super) fn throw_away(&self, path: &Path) -> Result<()> {
+        let staging = self.folder(STAGING);
+        make_folder(&staging)?;
+        match fs::rename(path, staging.join(crate::model::random()?.to_string())) {
+            // Its last user has just removed it.
+            Err(_) if !path.exists() => Ok(()),
+            moved => Ok(moved.context(|| format!("cannot remove {path:?}"))?),
+        }
     }
 
     fn garbage(&self) -> Result<Vec<PathBuf>> {
@@ -96,13 +106,5 @@ impl Store {
         let saved = self.keys(SAVED)?.into_iter().map(|key| self.folder(SAVED).join(key));
         garbage.extend(saved.filter(|layer| !has_users(layer)));
         Ok(garbage)
-    }
-}
-
-pub(super) fn throw_away(path: &Path, bin: &Path) -> Result<()> {
-    match fs::rename(path, bin.join(crate::model::random()?.to_string())) {
-        // Its last user has just removed it.
-        Err(_) if !path.exists() => Ok(()),
-        moved => Ok(moved.context(|| format!("cannot remove {path:?}"))?),
     }
 }

@@ -119,9 +119,9 @@ impl Store {
     }
 
     /// Removes the record of each step, and what builds have kept in cache mounts.
-    pub(super) fn forget_steps(&self, bin: &Path) -> Result<()> {
+    pub(super) fn forget_steps(&self) -> Result<()> {
         for folder in [STEPS, CACHES].map(|name| self.folder(name)) {
-            super::prune::throw_away(&folder, bin)?;
+            self.throw_away(&folder)?;
         }
         Ok(())
     }
