@@ -261,3 +261,90 @@ def test_a_full_disk_changes_nothing(layout, tmp_path):
             assert list(small.glob("images/*/*")) == []
         finally:
             subprocess.run(["umount", small], check=True)
+
+
+def asks_for_a_token(request):
+    realm = f"http://{request.headers['Host']}/token"
+    request.answer(401, headers={"WWW-Authenticate": f'Bearer realm="{realm}"'})
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "error"),
+    [
+        ("manifests", 200, errors.TooLargeError),
+        ("manifests", 404, errors.ImageNotFoundError),
+        ("blobs", 404, errors.ImageNotFoundError),
+        ("token", 200, errors.TooLargeError),
+        ("token", 401, errors.SandboxPermissionError),
+    ],
+)
+def test_a_huge_answer_is_not_read_to_its_end(broker, hello, unchanged, path, status, error):
+    push(hello, f"{REGISTRY}/huge")
+    sent = []
+
+    def flood(request):
+        if path in request.path:
+            request.send_response(status)
+            request.end_headers()
+            sent.extend(request.wfile.write(b" " * (1 << 20)) for _ in range(128))
+        elif path == "token":
+            asks_for_a_token(request)
+        else:
+            request.answer(*from_the_registry(request))
+
+    with serve(flood) as address, pytest.raises(errors.SandboxerError) as raised:
+        broker.pull_image(f"{address}/huge")
+    assert sum(sent) < 64 << 20
+    assert raised.type is error
+    unchanged()
+
+
+def test_a_token_that_is_no_header_is_an_ordinary_error(broker):
+    def issue(request):
+        if "token" in request.path:
+            return request.answer(200, json.dumps({"token": "two\nlines"}).encode())
+        return asks_for_a_token(request)
+
+    with serve(issue) as address, pytest.raises(errors.BackendFailedError, match="token"):
+        broker.pull_image(f"{address}/app")
+
+
+def test_a_token_that_has_expired_is_renewed(hello):
+    push(hello, f"{REGISTRY}/expiring")
+    issued, valid = [], set()
+
+    def expire(request):
+        if "token" in request.path:
+            issued.append(token := os.urandom(8).hex())
+            valid.add(f"Bearer {token}")
+            return request.answer(200, json.dumps({"access_token": token}).encode())
+        if request.headers["Authorization"] not in valid:
+            return asks_for_a_token(request)
+        if "manifests" in request.path:
+            valid.clear()
+        return request.answer(*from_the_registry(request))
+
+    with serve(expire) as address:
+        assert greeting(f"{address}/expiring") == "hello"
+    assert len(issued) == 2
+
+
+def test_a_login_does_not_follow_a_redirect_to_another_host(hello, tmp_path):
+    push(hello, f"{REGISTRY}/redirected")
+    seen = set()
+
+    def storage(request):
+        seen.add(request.headers["Authorization"])
+        if request.path.startswith("/moved"):
+            return request.answer(307, headers={"Location": request.path.removeprefix("/moved")})
+        return request.answer(*from_the_registry(request))
+
+    def front(request):
+        if request.headers["Authorization"] != f"Basic {LOGIN}":
+            return request.answer(401, headers={"WWW-Authenticate": 'Basic realm="rig"'})
+        return request.answer(307, headers={"Location": f"http://{other}/moved{request.path}"})
+
+    with serve(storage) as other, serve(front) as address:
+        (tmp_path / "config.json").write_text(json.dumps({"auths": {address: {"auth": LOGIN}}}))
+        assert greeting(f"{address}/redirected") == "hello"
+    assert seen == {None}

@@ -79,7 +79,6 @@ pub enum Version {
 }
 
 impl Name {
-    /// The registry client has a parser too, but compiling its pattern takes longer than a create.
     pub fn parse(text: &str) -> Result<Self> {
         let refuse = |why: &str| {
             Err(Error::invalid(format!("{text:?} is not the name of an image: {why}"))

@@ -1,30 +1,31 @@
 //! One repository of one registry or mirror: logging in, asking, and asking again.
 
+use std::io;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use oci_client::client::{BlobResponse, Client, ClientConfig, ClientProtocol};
-use oci_client::errors::{OciDistributionError as Failure, OciErrorCode};
-use oci_client::manifest as media;
-use oci_client::secrets::RegistryAuth;
-use oci_client::{Reference, RegistryOperation};
+use http_auth::{ChallengeParser, ChallengeRef};
+use reqwest::header::{ACCEPT, HeaderName, RANGE, WWW_AUTHENTICATE};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
+use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
 
+use super::failure::{Failure, read_whole};
 use super::login::{self, Login};
 use super::settings::Place;
-use crate::image::config::Descriptor;
+use crate::image::config::{Descriptor, MAX_DOCUMENT};
 use crate::image::name::Version;
 use crate::image::{Digest, Name, damaged};
-use crate::model::{format_duration, printable};
+use crate::model::format_duration;
 use crate::task::blocking;
 use crate::{Error, ErrorCode, Result};
 
-const MANIFEST_TYPES: [&str; 4] = [
-    media::OCI_IMAGE_INDEX_MEDIA_TYPE,
-    media::OCI_IMAGE_MEDIA_TYPE,
-    media::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
-    media::IMAGE_MANIFEST_MEDIA_TYPE,
-];
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
+/// The most that the answer with a token may hold.
+const MAX_GRANT: u64 = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a registry may be silent, and how long it may take over an answer that is no blob.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,102 +34,186 @@ const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A registry that asks for a longer wait is not waited for.
 const MAX_PAUSE: Duration = Duration::from_secs(120);
-/// As a list of exceptions to a proxy.
-const EVERY_HOST: &str = "*,0.0.0.0/0,::/0";
 
 pub struct Endpoint {
     client: Client,
-    /// Its repository, with no particular tag.
-    reference: Reference,
-    scheme: &'static str,
-    is_loopback: bool,
+    /// As the user knows it.
+    host: String,
+    /// It ends with `/v2/`.
+    base: Url,
+    repository: String,
     login: Login,
+    authorization: Mutex<Authorization>,
+}
+
+/// What goes with each request, since the registry has asked for it.
+#[derive(Clone)]
+enum Authorization {
+    None,
+    Password,
+    Token(String),
+}
+
+/// The answer of a token service, which may use either name.
+#[derive(Deserialize)]
+struct Grant {
+    token: Option<String>,
+    access_token: Option<String>,
 }
 
 impl Endpoint {
     pub async fn connect(place: &Place, name: &Name) -> Result<Self> {
-        let secure = Self::new(place, name, ClientProtocol::Https).await?;
+        let mut endpoint = Self::new(place, name).await?;
+        let mut attempts = Attempts::default();
+        let mut greeted = within(endpoint.greet()).await;
         // Silence, or a wrong certificate, from a host that may be plain is no reason to try again.
-        if place.may_be_plain
-            && matches!(within(secure.authenticate()).await, Err(Failure::RequestError(_)))
-        {
-            let plain = Self::new(place, name, ClientProtocol::Http).await?;
-            return plain.log_in(place).await;
+        if place.may_be_plain && matches!(greeted, Err(Failure::Unanswered(_))) {
+            endpoint.base = base_url("http", &place.host)?;
+            greeted = within(endpoint.greet()).await;
         }
-        secure.log_in(place).await
+        while let Err(failure) = greeted {
+            // The next place is tried sooner than a mirror that is down.
+            if place.is_mirror && matches!(failure, Failure::Unanswered(_)) {
+                return Err(endpoint.explain(failure));
+            }
+            attempts.after(failure, &endpoint).await?;
+            greeted = within(endpoint.greet()).await;
+        }
+        Ok(endpoint)
     }
 
-    async fn new(place: &Place, name: &Name, protocol: ClientProtocol) -> Result<Self> {
-        let scheme = if protocol == ClientProtocol::Http { "http" } else { "https" };
+    async fn new(place: &Place, name: &Name) -> Result<Self> {
         let is_loopback = place.is_loopback();
         let host = place.host.clone();
         // Both read files: the host's certificates, and its logins.
-        let made = blocking(move |_| {
-            // It fails only if the program has chosen one already.
-            #[allow(deprecated, reason = "the other provider takes minutes to build")]
-            let _ = rustls::crypto::ring::default_provider().install_default();
-            let client = Client::try_from(ClientConfig {
-                protocol,
-                connect_timeout: Some(CONNECT_TIMEOUT),
-                read_timeout: Some(TIMEOUT),
-                user_agent: concat!("sandboxer/", env!("CARGO_PKG_VERSION")),
-                // As in Docker, the environment's proxies are not for the loopback. Naming one turns those off.
-                http_proxy: is_loopback.then(|| "http://unused.invalid".into()),
-                no_proxy: is_loopback.then(|| EVERY_HOST.into()),
-                ..ClientConfig::default()
-            });
-            let client = client.map_err(|failure| {
-                Error::new(ErrorCode::BackendUnavailable, causes(&failure))
-                    .with_hint("install ca-certificates")
-            });
-            Ok((client?, login::find(&host)))
-        });
+        let made = blocking(move |_| Ok((new_client(is_loopback)?, login::find(&host))));
         let (client, login) = made.await?;
-        let repository = format!("{}{}", place.prefix, name.repository);
-        let reference = Reference::with_tag(place.host.clone(), repository, "latest".into());
-        Ok(Self { client, reference, scheme, is_loopback, login })
+        Ok(Self {
+            client,
+            host: place.host.clone(),
+            base: base_url("https", &place.host)?,
+            repository: format!("{}{}", place.prefix, name.repository),
+            login,
+            authorization: Mutex::new(Authorization::None),
+        })
     }
 
-    async fn authenticate(&self) -> Result<Option<String>, Failure> {
-        self.client.auth(&self.reference, &self.login.auth, RegistryOperation::Pull).await
+    /// Finds out whether the registry answers, and logs in if it asks for that.
+    async fn greet(&self) -> Result<(), Failure> {
+        let response = send(self.client.get(self.base.clone())).await?;
+        self.meet_challenge(&response).await.map(drop)
     }
 
-    async fn log_in(self, place: &Place) -> Result<Self> {
-        let mut attempts = Attempts::new(&self, String::new());
-        while let Err(failure) = within(self.authenticate()).await {
-            // The next place is tried sooner than a mirror that is down.
-            if place.is_mirror && matches!(failure, Failure::RequestError(_)) {
-                return Err(self.explain(failure));
-            }
-            attempts.after(failure).await?;
+    /// Gets what an answer asks to be sent in future. Says whether there is anything.
+    async fn meet_challenge(&self, response: &Response) -> Result<bool, Failure> {
+        // A host that a redirect has led to must not say where the password goes.
+        if response.url().origin() != self.base.origin() {
+            return Ok(false);
         }
-        Ok(self)
+        let is_asked = response.headers().contains_key(WWW_AUTHENTICATE);
+        let authorization = match self.find_token_url(response) {
+            Some(url) => Authorization::Token(self.token(url).await?),
+            None if is_asked && self.login.account.is_some() => Authorization::Password,
+            None => return Ok(false),
+        };
+        *self.authorization.lock().unwrap_or_else(PoisonError::into_inner) = authorization;
+        Ok(true)
+    }
+
+    fn find_token_url(&self, response: &Response) -> Option<Url> {
+        let headers = response.headers().get_all(WWW_AUTHENTICATE);
+        let texts = headers.iter().filter_map(|it| it.to_str().ok());
+        let mut challenges = texts.flat_map(ChallengeParser::new).flatten();
+        challenges.find_map(|challenge| self.token_url(&challenge))
+    }
+
+    fn token_url(&self, challenge: &ChallengeRef) -> Option<Url> {
+        if !challenge.scheme.eq_ignore_ascii_case("bearer") {
+            return None;
+        }
+        let parameter = |wanted: &str| {
+            let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(wanted));
+            found.map(|(_, value)| value.to_unescaped())
+        };
+        let mut url = Url::parse(&parameter("realm")?).ok()?;
+        url.query_pairs_mut().append_pair("scope", &format!("repository:{}:pull", self.repository));
+        if let Some(service) = parameter("service") {
+            url.query_pairs_mut().append_pair("service", &service);
+        }
+        Some(url)
+    }
+
+    async fn token(&self, url: Url) -> Result<String, Failure> {
+        let response = send(self.with_password(self.client.get(url))).await?;
+        if response.status() != StatusCode::OK {
+            return Err(Failure::refusal(response).await);
+        }
+        let body = read_whole(response, MAX_GRANT, "the registry's token").await?;
+        let grant = serde_json::from_slice::<Grant>(&body).ok();
+        let mut tokens = grant.into_iter().flat_map(|it| [it.token, it.access_token]).flatten();
+        let token = tokens.find(|it| !it.is_empty() && !it.contains(char::is_control));
+        token.ok_or_else(|| {
+            let message = format!("the token service of {} gave no usable token", self.host);
+            Failure::Unusable(Error::new(ErrorCode::BackendFailed, message))
+        })
+    }
+
+    fn with_password(&self, request: RequestBuilder) -> RequestBuilder {
+        match &self.login.account {
+            Some((user, password)) => request.basic_auth(user, Some(password)),
+            None => request,
+        }
+    }
+
+    fn request(&self, path: &str) -> RequestBuilder {
+        let request = self.client.get(format!("{}{}/{path}", self.base, self.repository));
+        match self.authorization.lock().unwrap_or_else(PoisonError::into_inner).clone() {
+            Authorization::None => request,
+            Authorization::Password => self.with_password(request),
+            Authorization::Token(token) => request.bearer_auth(token),
+        }
+    }
+
+    /// Asks for a path of the repository, with one header.
+    async fn get(&self, path: &str, name: HeaderName, value: &str) -> Result<Response, Failure> {
+        let ask = || send(self.request(path).header(&name, value));
+        let mut response = ask().await?;
+        // A token may expire in the middle of a pull.
+        if response.status() == StatusCode::UNAUTHORIZED && self.meet_challenge(&response).await? {
+            response = ask().await?;
+        }
+        match response.status() {
+            StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(response),
+            _ => Err(Failure::refusal(response).await),
+        }
     }
 
     pub async fn manifest(&self, version: &Version) -> Result<Vec<u8>> {
-        let (registry, repository) =
-            (self.reference.registry().into(), self.reference.repository().into());
-        let (reference, last) = match version {
-            Version::Tag(tag) => {
-                (Reference::with_tag(registry, repository, tag.clone()), tag.clone())
-            }
-            Version::Digest(it) => {
-                (Reference::with_digest(registry, repository, it.to_string()), it.to_string())
-            }
+        let path = match version {
+            Version::Tag(tag) => format!("manifests/{tag}"),
+            Version::Digest(digest) => format!("manifests/{digest}"),
         };
-        let mut attempts =
-            Attempts::new(self, format!("{}/manifests/{last}", self.reference.repository()));
+        let mut attempts = Attempts::default();
         loop {
-            match within(self.client.pull_manifest_raw(
-                &reference,
-                &self.login.auth,
-                &MANIFEST_TYPES,
-            ))
-            .await
-            {
-                Ok((bytes, _)) => return Ok(bytes.into()),
-                Err(failure) => attempts.after(failure).await?,
+            match within(self.try_manifest(&path)).await {
+                Ok(bytes) => return Ok(bytes),
+                Err(failure) => attempts.after(failure, self).await?,
             }
+        }
+    }
+
+    async fn try_manifest(&self, path: &str) -> Result<Vec<u8>, Failure> {
+        let response = self.get(path, ACCEPT, MANIFEST_TYPES).await?;
+        let header = response.headers().get("docker-content-digest");
+        let claimed = header.and_then(|it| Digest::parse(it.to_str().ok()?));
+        let bytes = read_whole(response, MAX_DOCUMENT, "its manifest").await?;
+        let found = Digest::of(&bytes);
+        match claimed {
+            Some(claimed) if claimed != found => {
+                let cause = format!("the manifest {claimed} has the digest {found}");
+                Err(Failure::Unusable(damaged(cause)))
+            }
+            _ => Ok(bytes),
         }
     }
 
@@ -138,31 +223,29 @@ impl Endpoint {
         blob: &Descriptor,
         mut take: impl FnMut(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let digest = blob.digest.to_string();
-        let mut attempts =
-            Attempts::new(self, format!("{}/blobs/{digest}", self.reference.repository()));
+        let digest = &blob.digest;
+        let path = format!("blobs/{digest}");
+        let mut attempts = Attempts::default();
         let (mut offset, mut hasher) = (0, Sha256::new());
         while offset < blob.size {
-            let asked =
-                self.client.pull_blob_stream_partial(&self.reference, &*digest, offset, None);
-            let mut stream = match within(asked).await {
-                Ok(BlobResponse::Partial(stream)) => stream,
-                Ok(BlobResponse::Full(stream)) => {
-                    (offset, hasher) = (0, Sha256::new());
-                    stream
-                }
+            let range = format!("bytes={offset}-");
+            let mut response = match within(self.get(&path, RANGE, &range)).await {
+                Ok(response) => response,
                 Err(failure) => {
-                    attempts.after(failure).await?;
+                    attempts.after(failure, self).await?;
                     continue;
                 }
             };
+            if response.status() != StatusCode::PARTIAL_CONTENT {
+                (offset, hasher) = (0, Sha256::new());
+            }
             while offset < blob.size {
-                let piece =
-                    stream.next().await.unwrap_or(Err(std::io::ErrorKind::UnexpectedEof.into()));
-                let piece = match piece {
+                let piece = response.chunk().await.map_err(io::Error::other);
+                let piece = match piece.and_then(|it| it.ok_or(io::ErrorKind::UnexpectedEof.into()))
+                {
                     Ok(piece) => piece,
                     Err(cut) => {
-                        attempts.after(cut.into()).await?;
+                        attempts.after(Failure::Cut(cut), self).await?;
                         break;
                     }
                 };
@@ -172,48 +255,26 @@ impl Endpoint {
             }
         }
         match Digest::from(hasher) {
-            found if found == blob.digest => Ok(()),
+            found if found == *digest => Ok(()),
             found => Err(damaged(format_args!("the blob {digest} has the digest {found}"))),
         }
     }
 
-    /// The client drops the headers of a refusal, so this asks again for those alone.
-    async fn retry_after(&self, path: &str) -> Option<Duration> {
-        let mut http = reqwest::Client::builder().timeout(CONNECT_TIMEOUT);
-        if self.is_loopback {
-            http = http.no_proxy();
-        }
-        let url = format!("{}://{}/v2/{path}", self.scheme, self.reference.resolve_registry());
-        let request = http.build().ok()?.head(url);
-        let request = match (within(self.authenticate()).await, &self.login.auth) {
-            (Ok(Some(token)), _) => request.bearer_auth(token),
-            (_, RegistryAuth::Basic(user, password)) => request.basic_auth(user, Some(password)),
-            _ => request,
-        };
-        let response = request.send().await.ok()?;
-        let value = response.headers().get(reqwest::header::RETRY_AFTER)?.to_str().ok()?;
-        let until_date = || {
-            let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok()?;
-            date.duration_since(jiff::Timestamp::now()).try_into().ok()
-        };
-        value.parse().ok().map(Duration::from_secs).or_else(until_date)
-    }
-
     fn explain(&self, failure: Failure) -> Error {
-        let host = self.reference.registry();
-        let said = causes(&failure);
-        match status(&failure) {
-            Some(401 | 403) => {
+        let host = &self.host;
+        let said = failure.to_string();
+        match (failure.status(), failure) {
+            (Some(401 | 403), _) => {
                 let message = format!("{host} has no such repository, or refuses it: {} ({said})", self.login.origin);
                 Error::new(ErrorCode::PermissionDenied, message)
                     .with_hint(format!("check the name; a private image needs `docker login {host}` or `podman login {host}`"))
             }
-            Some(404) => Error::new(ErrorCode::ImageNotFound, format!("{host} does not have it ({said})"))
+            (Some(404), _) => Error::new(ErrorCode::ImageNotFound, format!("{host} does not have it ({said})"))
                 .with_hint("check the image's name and its tag"),
-            Some(429) => Error::new(ErrorCode::ResourceExhausted, format!("{host} limits the rate of pulls ({said})"))
+            (Some(429), _) => Error::new(ErrorCode::ResourceExhausted, format!("{host} limits the rate of pulls ({said})"))
                 .with_hint("try again later, log in, or name a mirror in registries.toml"),
-            _ if matches!(failure, Failure::DigestError(_)) => damaged(said),
-            _ if matches!(failure, Failure::IoError(_)) => {
+            (_, Failure::Unusable(error)) => error,
+            (_, Failure::Cut(_)) => {
                 Error::new(ErrorCode::BackendFailed, format!("a download from {host} was cut short: {said}"))
             }
             _ => Error::new(ErrorCode::BackendFailed, format!("cannot use {host}: {said}")).with_hint(
@@ -224,79 +285,64 @@ impl Endpoint {
 }
 
 /// The tries at one request.
-struct Attempts<'a> {
-    endpoint: &'a Endpoint,
-    /// Below `/v2/`.
-    path: String,
+#[derive(Default)]
+struct Attempts {
     failed: u32,
 }
 
-impl<'a> Attempts<'a> {
-    fn new(endpoint: &'a Endpoint, path: String) -> Self {
-        Self { endpoint, path, failed: 0 }
-    }
-
+impl Attempts {
     /// Waits until the next try is due, or fails if there is to be none.
-    async fn after(&mut self, failure: Failure) -> Result<()> {
+    async fn after(&mut self, failure: Failure, endpoint: &Endpoint) -> Result<()> {
         let mut pause = FIRST_PAUSE * (1 << self.failed);
         self.failed += 1;
-        let may_pass = match status(&failure) {
-            Some(status) => matches!(status, 408 | 429 | 500..),
-            None => matches!(failure, Failure::RequestError(_) | Failure::IoError(_)),
-        };
-        if !may_pass || self.failed == ATTEMPTS {
-            return Err(self.endpoint.explain(failure));
+        if !failure.may_pass() || self.failed == ATTEMPTS {
+            return Err(endpoint.explain(failure));
         }
-        if matches!(status(&failure), Some(429 | 503)) {
-            pause = self.endpoint.retry_after(&self.path).await.unwrap_or(4 * pause).max(pause);
+        if let Failure::Refused { status, retry_after, .. } = &failure
+            && matches!(status.as_u16(), 429 | 503)
+        {
+            pause = retry_after.unwrap_or(4 * pause).max(pause);
         }
         if pause > MAX_PAUSE {
             let wait = format_duration(Duration::from_secs(pause.as_secs().min(u32::MAX.into())));
-            return Err(self
-                .endpoint
+            return Err(endpoint
                 .explain(failure)
                 .because(&format!("it can be tried again in {wait}")));
         }
-        tracing::info!(?pause, cause = causes(&failure), "the registry will be asked again");
+        tracing::info!(?pause, cause = %failure, "the registry will be asked again");
         tokio::time::sleep(pause).await;
         Ok(())
     }
 }
 
-async fn within<T>(request: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    tokio::time::timeout(TIMEOUT, request).await.map_err(std::io::Error::from)?
-}
-
-/// The HTTP status that a failure stands for.
-fn status(failure: &Failure) -> Option<u16> {
-    use OciErrorCode::*;
-    match failure {
-        Failure::ServerError { code, .. } => Some(*code),
-        Failure::RequestError(error) => error.status().map(Into::into),
-        Failure::UnauthorizedError { .. } => Some(401),
-        Failure::AuthenticationFailure(said)
-            if said.to_lowercase().replace(' ', "").contains("toomanyrequests") =>
-        {
-            Some(429)
-        }
-        Failure::AuthenticationFailure(_) => Some(401),
-        Failure::RegistryError { envelope, .. } => match envelope.errors.first()?.code {
-            Unauthorized | Denied => Some(403),
-            BlobUnknown | ManifestUnknown | NameUnknown | NotFound => Some(404),
-            Toomanyrequests => Some(429),
-            _ => None,
-        },
-        _ => None,
+fn new_client(is_loopback: bool) -> Result<Client> {
+    // It fails only if the program has chosen one already.
+    #[allow(deprecated, reason = "the other provider takes minutes to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = Client::builder()
+        .connect_timeout(CONNECT_TIMEOUT)
+        .read_timeout(TIMEOUT)
+        .user_agent(concat!("sandboxer/", env!("CARGO_PKG_VERSION")));
+    // As in Docker, the environment's proxies are not for the loopback.
+    if is_loopback {
+        builder = builder.no_proxy();
     }
+    builder.build().map_err(|error| {
+        Error::new(ErrorCode::BackendUnavailable, Failure::Unanswered(error).to_string())
+            .with_hint("install ca-certificates")
+    })
 }
 
-/// What a failure and its sources say, with no URL's query, which may hold a signature.
-fn causes(failure: &Failure) -> String {
-    let chain =
-        std::iter::successors(Some(failure as &dyn std::error::Error), |error| error.source());
-    let mut causes: Vec<_> = chain.map(ToString::to_string).collect();
-    causes.dedup();
-    let text = causes.join(": ");
-    let words = text.split_whitespace().map(|word| word.split('?').next().unwrap_or_default());
-    printable(&words.collect::<Vec<_>>().join(" ").chars().take(500).collect::<String>())
+fn base_url(scheme: &str, host: &str) -> Result<Url> {
+    let server = if host == "docker.io" { "index.docker.io" } else { host };
+    Url::parse(&format!("{scheme}://{server}/v2/"))
+        .map_err(|error| Error::invalid(format!("{host:?} is no registry's address: {error}")))
+}
+
+async fn send(request: RequestBuilder) -> Result<Response, Failure> {
+    request.send().await.map_err(Failure::Unanswered)
+}
+
+async fn within<T>(request: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    tokio::time::timeout(TIMEOUT, request).await.map_err(|late| Failure::Cut(late.into()))?
 }

@@ -5,7 +5,6 @@ use std::io::BufReader;
 use std::path::PathBuf;
 
 use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
-use oci_client::secrets::RegistryAuth;
 
 use crate::model::printable;
 
@@ -13,7 +12,8 @@ use crate::model::printable;
 const TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
 
 pub struct Login {
-    pub auth: RegistryAuth,
+    /// A user and a password.
+    pub account: Option<(String, String)>,
     /// Where it is from, or why there is none: for the error of a refusal.
     pub origin: String,
 }
@@ -27,14 +27,10 @@ pub fn find(host: &str) -> Login {
     for path in files() {
         for key in &keys {
             let Ok(file) = File::open(&path) else { break };
-            let auth =
+            let account =
                 match docker_credential::get_credential_from_reader(BufReader::new(file), key) {
-                    Ok(DockerCredential::UsernamePassword(user, password)) => {
-                        RegistryAuth::Basic(user, password)
-                    }
-                    Ok(DockerCredential::IdentityToken(token)) => {
-                        RegistryAuth::Basic(TOKEN_USER.into(), token)
-                    }
+                    Ok(DockerCredential::UsernamePassword(user, password)) => (user, password),
+                    Ok(DockerCredential::IdentityToken(token)) => (TOKEN_USER.into(), token),
                     Err(Failure::NoCredentialConfigured) => continue,
                     Err(Failure::HelperFailure { stdout, .. }) if stdout.contains("not found") => {
                         continue;
@@ -50,10 +46,13 @@ pub fn find(host: &str) -> Login {
                         continue;
                     }
                 };
-            return Login { auth, origin: format!("the login from {path:?} was used") };
+            return Login {
+                account: Some(account),
+                origin: format!("the login from {path:?} was used"),
+            };
         }
     }
-    Login { auth: RegistryAuth::Anonymous, origin }
+    Login { account: None, origin }
 }
 
 /// In the order in which Podman looks.

@@ -1,6 +1,7 @@
 //! Pulling from a registry, or from its mirrors.
 
 mod endpoint;
+mod failure;
 mod login;
 mod settings;
 
