@@ -302,3 +302,14 @@ def test_an_archive_may_give_a_layers_size_in_a_pax_header(broker, layout, tmp_p
             )
             archive.write(info.tobuf() + data + bytes(-len(data) % 512))
     assert greeting(broker.import_image(tmp_path / "archive").digest) == "hello"
+
+
+def test_each_copy_of_a_layers_file_counts_against_the_limit(broker, layout, unchanged):
+    tar = layer(entry("file"))
+    image = layout.image([tar] * 20)
+    # Empty members make a file large, and add nothing to what it expands to.
+    with layout.file(digest(gzip.compress(tar, 1, mtime=0))).open("ab") as file:
+        file.write(gzip.compress(b"") * 10_000)
+    with pytest.raises(errors.TooLargeError):
+        broker.import_image(layout.tag(image), max_bytes="1MiB")
+    unchanged()

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
@@ -40,6 +40,8 @@ enum Files {
 struct Layers {
     files: Arc<Files>,
     paths: Vec<PathBuf>,
+    /// The bytes of all of them so far. A manifest can name one file many times.
+    copied: Arc<AtomicU64>,
     max_bytes: u64,
 }
 
@@ -95,7 +97,8 @@ impl Files {
                 "its manifest and its configuration differ in the number of layers",
             ));
         }
-        let source = Box::new(Layers { files: Arc::new(self), paths, max_bytes });
+        let source =
+            Box::new(Layers { files: Arc::new(self), paths, copied: Arc::default(), max_bytes });
         Ok(Found { image: Incoming { digest, config, source }, name })
     }
 
@@ -211,9 +214,12 @@ fn choose<'a, T>(
 impl Source for Layers {
     async fn fetch(&self, index: usize, to: &Path) -> Result<()> {
         let (files, path, to) = (Arc::clone(&self.files), self.paths[index].clone(), to.to_owned());
+        let copied = Arc::clone(&self.copied);
         let max_bytes = self.max_bytes;
-        blocking(move |unwanted| files.with(&path, |file| copy(file, &to, max_bytes, unwanted)))
-            .await
+        blocking(move |unwanted| {
+            files.with(&path, |file| copy(file, &to, &copied, max_bytes, unwanted))
+        })
+        .await
     }
 }
 
@@ -229,7 +235,8 @@ impl Source for OneFile {
             if from.parent() == to.parent() {
                 return Ok(fs::rename(&from, &to).context(|| format!("cannot write {to:?}"))?);
             }
-            copy(&mut (&open_regular(&from)?.0).take(u64::MAX), &to, u64::MAX, unwanted)
+            let (file, _) = open_regular(&from)?;
+            copy(&mut (&file).take(u64::MAX), &to, &AtomicU64::new(0), u64::MAX, unwanted)
         })
         .await
     }
@@ -238,17 +245,19 @@ impl Source for OneFile {
 fn copy(
     from: &mut io::Take<&File>,
     to: &Path,
+    copied: &AtomicU64,
     max_bytes: u64,
     unwanted: &AtomicBool,
 ) -> Result<()> {
     let action = || "cannot store a layer";
     let mut file = File::create_new(to).context(action)?;
-    let mut total = 0;
     while !unwanted.load(Ordering::Relaxed) {
-        match io::copy(&mut from.take(PIECE), &mut file).context(action)? {
-            0 => return Ok(()),
-            length if total + length > max_bytes => return Err(too_large(max_bytes)),
-            length => total += length,
+        let length = io::copy(&mut from.take(PIECE), &mut file).context(action)?;
+        if length == 0 {
+            return Ok(());
+        }
+        if copied.fetch_add(length, Ordering::Relaxed) + length > max_bytes {
+            return Err(too_large(max_bytes));
         }
     }
     Err(Fault::cancelled().into())
