@@ -28,6 +28,17 @@ def test_the_way_out_is_the_proxy_and_its_password_stays_outside(one_cli, ca, mo
     assert "s3cret" not in seen and "YW5uOnMzY3JldA" not in seen
 
 
+@pytest.mark.parametrize("way", ["127.0.0.1:3128", "far.test:80"])
+def test_a_pipelined_request_does_not_take_the_password_to_the_server(one_cli, way):
+    script = f"""
+peer = connect("{way}")
+peer.sendall(b"GET http://far.test/rest HTTP/1.1\\r\\nHost: far.test\\r\\n\\r\\n" * 2)
+head, rest = peer.makefile("rb").read().split(b"\\r\\n\\r\\n")
+print(head.split()[1], bytes.fromhex(rest.decode()))
+"""
+    assert one_cli.create(allow=["far.test"], proxy=PROXY).python(script) == "b'200' b''\n"
+
+
 def test_the_proxy_can_come_from_the_environment(one_cli, ca):
     env = {"HTTPS_PROXY": PROXY, "no_proxy": ".web.test"}
     sandbox = one_cli.create(mode="internet", proxy="env", ca_files=ca, env=env)

@@ -34,11 +34,22 @@ class Site(http.server.SimpleHTTPRequestHandler):
             self.echo_one_frame(key)
         elif self.path == "/headers":
             self.reply(str(self.headers).encode())
+        elif self.path == "/rest":
+            self.show_what_follows()
         else:
             super().do_GET()
 
     def do_PUT(self):
         self.reply(self.rfile.read(int(self.headers["Content-Length"])))
+
+    def show_what_follows(self):
+        """Answers with what comes after the request, in hex, so that no filter knows it."""
+        self.send_response(200)
+        self.end_headers()
+        self.connection.settimeout(0.5)
+        with contextlib.suppress(TimeoutError):
+            self.wfile.write(self.rfile.read1().hex().encode())
+        self.close_connection = True
 
     def echo_one_frame(self, key):
         digest = hashlib.sha1((key + WEBSOCKET_GUID).encode()).digest()

@@ -204,11 +204,17 @@ impl<C: Client> Session<'_, C> {
 
     async fn pass_requests(
         &mut self,
-        Connection { socket, proxy, .. }: &Connection<'_>,
+        connection: &Connection<'_>,
         mut head: Head,
         to: &Destination,
         was_reset: &Cell<bool>,
     ) -> Result<Option<Addressed>, Rejection> {
+        let Connection { socket, proxy, .. } = connection;
+        // Some proxies read one request, and pass all that follows to its server, the password included.
+        let is_single = login(connection).is_some();
+        if is_single {
+            head.ask_to_close();
+        }
         // A server that has closed may still have answered, and that ends the exchange.
         let send = async |bytes: &[u8]| {
             if relay::write_all(socket, bytes).await.is_err() {
@@ -232,6 +238,13 @@ impl<C: Client> Session<'_, C> {
                 let length = body.take(&self.unread)?;
                 send(&self.unread[..length]).await;
                 self.unread.drain(..length);
+            }
+            if is_single {
+                // The client repeats its further requests when the connection closes (RFC 9112, 9.3.2).
+                while self.read_more().await {
+                    self.unread.clear();
+                }
+                return Ok(None);
             }
             match self.read_head().await? {
                 Some((next, server)) if server == *to && is_plain(&next) => head = next,
@@ -293,13 +306,17 @@ impl<C: Client> Session<'_, C> {
     }
 }
 
+/// The `Proxy-Authorization` that a request on this connection carries.
+fn login<'a>(connection: &'a Connection<'_>) -> Option<&'a str> {
+    connection.proxy.as_ref()?.authorization.as_deref()
+}
+
 /// Passes back all that the server sends, and says whether that came to an orderly end.
 async fn pass_answers(
     connection: &Connection<'_>,
     client: &impl Client,
 ) -> Result<bool, Rejection> {
-    let login = connection.proxy.as_ref().and_then(|proxy| proxy.authorization.as_deref());
-    let mut watch = login.map(LoginWatch::new);
+    let mut watch = login(connection).map(LoginWatch::new);
     while let Ok(bytes) = relay::read(&connection.socket).await {
         if bytes.is_empty() {
             return Ok(true);
