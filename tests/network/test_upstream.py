@@ -39,6 +39,13 @@ print(head.split()[1], bytes.fromhex(rest.decode()))
     assert one_cli.create(allow=["far.test"], proxy=PROXY).python(script) == "b'200' b''\n"
 
 
+def test_a_name_with_a_private_address_too_leads_to_no_public_one_past_the_proxy(one_cli):
+    sandbox = one_cli.create(mode="internet", proxy=PROXY)
+    assert sandbox.reach("mixed.test:7") == ["ECONNREFUSED"]
+    sandbox.call("network", "--allow", "10.77.0.1:7")
+    assert sandbox.reach("mixed.test:7") == ["ok"]
+
+
 def test_the_proxy_can_come_from_the_environment(one_cli, ca):
     env = {"HTTPS_PROXY": PROXY, "no_proxy": ".web.test"}
     sandbox = one_cli.create(mode="internet", proxy="env", ca_files=ca, env=env)

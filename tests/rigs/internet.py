@@ -26,6 +26,7 @@ NAMES = {
     "six.test": WEB6,
     "other.test": OTHER,
     "intranet.test": ROUTER,
+    "mixed.test": f"{ROUTER},{WEB6}",
     "host.test": HOST_PUBLIC,
     "rebound.test": "127.0.0.1",
 }

@@ -174,11 +174,14 @@ impl Egress {
             return self.admit(socket, proxy, flow);
         }
 
-        let verdicts: Vec<_> = flows.iter().map(|flow| policy.check(flow)).collect();
-        let allowed = addresses.iter().zip(&verdicts).filter(|(_, verdict)| verdict.is_ok());
-        let allowed: Vec<_> = allowed.map(|(address, _)| address.to_canonical()).collect();
+        if upstream.is_some() {
+            // A private address among a name's must not take its public ones past the proxy.
+            flows.retain(|flow| !is_public(flow));
+        }
+        let allowed = flows.iter().filter(|flow| policy.check(flow).is_ok());
+        let allowed: Vec<_> = allowed.filter_map(|flow| Some(flow.address?.0)).collect();
         if allowed.is_empty() {
-            verdicts.into_iter().try_for_each(|verdict| verdict)?;
+            flows.iter().try_for_each(|flow| policy.check(flow))?;
         }
         let (socket, address) = dial::to_any(&allowed, asked.port).await?;
         self.admit(socket, None, self.flow(asked, address)?)
