@@ -28,6 +28,15 @@ def test_public_servers_answer_and_nothing_near_the_host_does(cli):
     assert sandbox.reach(*NEARBY) == ["ok"] * len(NEARBY)
 
 
+def test_an_address_that_only_a_route_gives_the_host_is_out_of_reach(one_cli):
+    sandbox = one_cli.create("--network", "internet")
+    assert sandbox.reach("44.128.8.1:8000", "3ffe:8::1:8000") == ["ECONNREFUSED"] * 2
+    entries = [entry for entry in sandbox.call("audit") if entry["op"] == "egress"]
+    assert [entry["outcome"] for entry in entries] == ["not_granted"] * 2
+    sandbox.call("network", "--allow", "44.128.8.1:8000")
+    assert sandbox.reach("44.128.8.1:8000") == ["ok"]
+
+
 def test_a_connect_has_its_true_result(one_cli):
     sandbox = one_cli.create("--network", "internet")
     targets = ["web.test:81", "six.test:81", "44.128.1.10:80", "3ffe::99:80", "missing.test:80"]

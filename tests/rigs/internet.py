@@ -18,6 +18,8 @@ FAR = "44.128.1.10"
 # On the host's own link: a private address, and public ones.
 ROUTER, NEIGHBOUR, NEIGHBOUR6 = "10.77.0.1", "44.128.9.1", "3ffe:9::1"
 HOST_PRIVATE, HOST_PUBLIC, HOST_PUBLIC6 = "10.77.0.2", "44.128.9.2", "3ffe:9::2"
+# These are the host's too, by a route, and no interface has them.
+HOST_ROUTED = ("44.128.8.0/24", "3ffe:8::/64")
 
 NAMES = {
     "web.test": f"{WEB},{WEB6}",
@@ -55,6 +57,7 @@ def connect(host):
         "link set wan up",
         *(f"route add default via {router}" for router in (ROUTER, NEIGHBOUR6)),
         f"route add unreachable {FAR}",
+        *(f"route add local {block} dev lo" for block in HOST_ROUTED),
     ]
     for network, commands in ((INTERNET, outside), (host, inside)):
         run(*network, "ip", "-batch", "-", input="\n".join(commands))

@@ -1,4 +1,4 @@
-//! The few requests to the kernel's routing socket that make links (see `rtnetlink(7)`).
+//! The few requests to the kernel's routing socket that make links and look up routes (see `rtnetlink(7)`).
 
 use std::io;
 use std::net::IpAddr;
@@ -17,6 +17,8 @@ pub const LOOPBACK: u32 = 1;
 pub const MTU: u32 = 65520;
 
 const HEADER: usize = 16;
+/// How much is read of a reply, after its header.
+const REPLY: usize = 8;
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
 
 // The C library lacks these.
@@ -139,8 +141,22 @@ impl Netlink {
         self.request(libc::RTM_NEWRULE, CREATE, &[header.into(), mark])
     }
 
-    /// Sends one message, and waits until the kernel has acknowledged it.
+    /// Whether a packet for `address` would be delivered to this machine.
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        let bits = IpNet::from(address).prefix_len();
+        let header = [family(address), bits, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let to = attribute(libc::RTA_DST, &octets(address));
+        // The kernel answers with an error where no route leads.
+        let route = self.ask(libc::RTM_GETROUTE, 0, &[header.into(), to]);
+        matches!(route, Ok([.., libc::RTN_LOCAL]))
+    }
+
     fn request(&self, kind: u16, flags: i32, parts: &[Vec<u8>]) -> io::Result<()> {
+        self.ask(kind, flags, parts).map(drop)
+    }
+
+    /// Sends one message, and waits until the kernel has acknowledged it. Gives the start of its answer, if any.
+    fn ask(&self, kind: u16, flags: i32, parts: &[Vec<u8>]) -> io::Result<[u8; REPLY]> {
         let body = parts.concat();
         let length = (HEADER + body.len()) as u32;
         let flags = (flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16;
@@ -150,17 +166,19 @@ impl Netlink {
         // opened the socket.
         let kernel = SocketAddrNetlink::new(0, 0);
         rustix::net::sendto(&self.0, &message.concat(), SendFlags::empty(), &kernel)?;
+        let mut answer = [0; REPLY];
         loop {
             // The rest of each reply is cut off.
-            let mut reply = [0; HEADER + 4];
+            let mut reply = [0; HEADER + REPLY];
             rustix::net::recv(&self.0, &mut reply, RecvFlags::empty())?;
-            let [_, _, _, _, k0, k1, .., e0, e1, e2, e3] = reply;
+            let [_, _, _, _, k0, k1, .., e0, e1, e2, e3, _, _, _, _] = reply;
             if i32::from(u16::from_ne_bytes([k0, k1])) == libc::NLMSG_ERROR {
                 return match i32::from_ne_bytes([e0, e1, e2, e3]) {
-                    0 => Ok(()),
+                    0 => Ok(answer),
                     error => Err(io::Error::from_raw_os_error(-error)),
                 };
             }
+            answer.copy_from_slice(&reply[HEADER..]);
         }
     }
 }

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 
 use super::policy::Scope;
 use crate::plan::egress::is_public;
+use crate::role::netlink::Netlink;
 
 /// A laptop changes networks while its sandboxes run.
 const FRESH_FOR: Duration = Duration::from_secs(1);
@@ -17,7 +18,14 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 const IPV6_LINK: u8 = 64;
 
 #[derive(Default)]
-pub struct Interfaces(RefCell<Option<(Instant, Vec<IpNet>)>>);
+pub struct Interfaces(RefCell<Option<Known>>);
+
+struct Known {
+    read_at: Instant,
+    links: Vec<IpNet>,
+    /// A `local` route gives the host addresses that no interface has, such as those of a load balancer.
+    routes: Netlink,
+}
 
 impl Interfaces {
     pub fn scope(&self, address: IpAddr) -> io::Result<Scope> {
@@ -25,12 +33,12 @@ impl Interfaces {
             return Ok(Scope::Private);
         }
         let mut known = self.0.borrow_mut();
-        let fresh = match known.take().filter(|(read_at, _)| read_at.elapsed() < FRESH_FOR) {
+        let fresh = match known.take().filter(|known| known.read_at.elapsed() < FRESH_FOR) {
             Some(fresh) => fresh,
-            None => (Instant::now(), read()?),
+            None => Known { read_at: Instant::now(), links: read()?, routes: Netlink::open()? },
         };
-        let (_, links) = known.insert(fresh);
-        Ok(if links.iter().any(|link| link.addr() == address) {
+        let Known { links, routes, .. } = known.insert(fresh);
+        Ok(if links.iter().any(|link| link.addr() == address) || routes.is_local(address) {
             Scope::Private
         } else if links.iter().any(|link| link.contains(&address)) {
             Scope::Link
