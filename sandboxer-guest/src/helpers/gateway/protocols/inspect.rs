@@ -69,7 +69,7 @@ impl Inspector {
     ) -> Result<State, Unreadable> {
         match state {
             State::Start => {
-                *bytes = bytes.trim_ascii_start();
+                *bytes = &bytes[bytes.iter().take_while(|byte| is_space(byte)).count()..];
                 Ok(match bytes.first() {
                     None => State::Start,
                     Some(byte) if TLS_RECORDS.contains(byte) => State::Tls,
@@ -148,11 +148,16 @@ impl Inspector {
     }
 }
 
+/// Whitespace to a lenient server, which includes the vertical tab (RFC 9112, section 3).
+fn is_space(byte: &u8) -> bool {
+    byte.is_ascii_whitespace() || *byte == 0x0b
+}
+
 /// Whether a lenient server could take `line` for the first of a request. It may have been cut short.
 fn is_request_line(line: &[u8], is_web: bool) -> bool {
     let is_cut = !line.ends_with(b"\n");
     let line = line.to_ascii_uppercase();
-    let words: Vec<_> = line.split(u8::is_ascii_whitespace).filter(|it| !it.is_empty()).collect();
+    let words: Vec<_> = line.split(is_space).filter(|it| !it.is_empty()).collect();
     let is_url = |word: &[u8]| word.windows(3).any(|window| window == b"://");
     match words[..] {
         [_, _, .., last] if last.starts_with(b"HTTP/") => true,
@@ -216,6 +221,12 @@ mod tests {
         {
             assert_eq!(names(80, request.as_bytes()), Err(Unreadable), "{request:.40}");
         }
+    }
+
+    #[test]
+    fn a_vertical_tab_hides_no_request() {
+        assert_eq!(names(80, b"\x0bGET / HTTP/1.1\r\nHost: a.org\r\n\r\n").unwrap(), "a.org");
+        assert_eq!(names(80, b"GET\x0b/\x0bHTTP/1.1\r\nHost: a.org\r\n\r\n"), Err(Unreadable));
     }
 
     #[test]
