@@ -38,16 +38,28 @@ const fn v6(a: u16, b: u16, prefix: u8) -> Ipv6Net {
     Ipv6Net::new_assert(Ipv6Addr::new(a, b, 0, 0, 0, 0, 0, 0), prefix)
 }
 
+const fn only_v6(segments: [u16; 8]) -> Ipv6Net {
+    let [a, b, c, d, e, f, g, h] = segments;
+    Ipv6Net::new_assert(Ipv6Addr::new(a, b, c, d, e, f, g, h), 128)
+}
+
 /// The host itself, and the metadata services of clouds.
-const GUARDED: [IpNet; 8] = [
+const GUARDED: [IpNet; 13] = [
     IpNet::V4(v4([0, 0, 0, 0], 8)),
     IpNet::V4(v4([127, 0, 0, 0], 8)),
     IpNet::V4(v4([169, 254, 0, 0], 16)),
-    IpNet::V4(v4([100, 100, 100, 200], 32)),
-    IpNet::V4(v4([168, 63, 129, 16], 32)),
     IpNet::V6(v6(0, 0, 127)),
     IpNet::V6(v6(0xfe80, 0, 10)),
+    // Alibaba, Azure and Oracle.
+    IpNet::V4(v4([100, 100, 100, 200], 32)),
+    IpNet::V4(v4([168, 63, 129, 16], 32)),
+    IpNet::V4(v4([192, 0, 0, 192], 32)),
+    // Amazon, Google, Oracle, Akamai and Scaleway.
     IpNet::V6(v6(0xfd00, 0xec2, 32)),
+    IpNet::V6(only_v6([0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254])),
+    IpNet::V6(only_v6([0xfd00, 0xc1, 0, 0, 0, 0, 0xa9fe, 0xa9fe])),
+    IpNet::V6(only_v6([0xfd00, 0xa9fe, 0xa9fe, 0, 0, 0, 0, 1])),
+    IpNet::V6(only_v6([0xfd00, 0x42, 0, 0, 0, 0, 0, 0x42])),
 ];
 
 /// Whether `range` allows `address`. A wide range does not open a guarded block that lies in it.

@@ -152,9 +152,9 @@ mod tests {
 
     #[test]
     fn a_wide_range_opens_neither_the_host_nor_a_metadata_service() {
-        for text in "127.0.0.1 0.0.0.0 169.254.169.254 100.100.100.200 [::1] [::] [fd00:ec2::254]"
-            .split(' ')
-        {
+        let guarded = "127.0.0.1 0.0.0.0 169.254.169.254 100.100.100.200 192.0.0.192 [::1] [::] \
+            [fd00:ec2::254] [fd20:ce::254] [fd00:c1::a9fe:a9fe] [fd00:a9fe:a9fe::1] [fd00:42::42]";
+        for text in guarded.split(' ') {
             assert!(!is_listed("0.0.0.0/0 ::/0 100.64.0.0/10 fd00::/8", text), "{text}");
             assert!(is_listed(text, text), "{text}");
         }
