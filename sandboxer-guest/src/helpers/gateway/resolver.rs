@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::dial::any_address;
@@ -29,6 +29,8 @@ const GLANCE_LIMIT: Duration = Duration::from_secs(2);
 const SILENT_FOR: Duration = Duration::from_secs(60);
 pub const PORT: u16 = 53;
 
+type Place = Option<OwnedSemaphorePermit>;
+
 pub struct Resolver {
     threads: Arc<Semaphore>,
     found: RefCell<HashMap<String, (Instant, Vec<IpAddr>)>>,
@@ -43,32 +45,46 @@ impl Resolver {
 
     /// The addresses of `name`, from the host's `/etc/hosts` and DNS.
     pub async fn look_up(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        if let Some((at, addresses)) = self.found.borrow().get(name)
-            && at.elapsed() < FRESH_FOR
-        {
-            return Ok(addresses.clone());
+        match self.cached(name) {
+            Some(addresses) => Ok(addresses),
+            None => self.resolve(name, self.thread().await).await,
         }
-        // The thread keeps its place, since it runs on if this call is given up.
-        let place = Arc::clone(&self.threads).acquire_owned().await;
-        let owned = name.to_owned();
-        let lookup = tokio::task::spawn_blocking(move || ((owned, 0).to_socket_addrs(), place));
-        let addresses: Vec<_> = lookup.await?.0?.map(|it| it.ip().to_canonical()).collect();
-        remember(&self.found, name, (Instant::now(), addresses.clone()));
-        Ok(addresses)
     }
 
     /// The same for a name that a proxy will look up again. There are none if the host cannot tell.
     pub async fn glance(&self, name: &str) -> Vec<IpAddr> {
-        if self.silent.borrow().get(name).is_some_and(|at| at.elapsed() < SILENT_FOR) {
+        if let Some(addresses) = self.cached(name) {
+            return addresses;
+        } else if self.silent.borrow().get(name).is_some_and(|at| at.elapsed() < SILENT_FOR) {
             return Vec::new();
         }
         // Not within the limit, or a workload could run that out by filling the threads.
-        drop(self.threads.acquire().await);
-        let found = timeout(GLANCE_LIMIT, self.look_up(name)).await.unwrap_or_else(|late| {
+        let place = self.thread().await;
+        let found = timeout(GLANCE_LIMIT, self.resolve(name, place)).await.unwrap_or_else(|late| {
             remember(&self.silent, name, Instant::now());
             Err(late.into())
         });
         found.unwrap_or_default()
+    }
+
+    fn cached(&self, name: &str) -> Option<Vec<IpAddr>> {
+        let found = self.found.borrow();
+        let (at, addresses) = found.get(name)?;
+        (at.elapsed() < FRESH_FOR).then(|| addresses.clone())
+    }
+
+    /// Waits for a place among [`MAX_LOOKUPS`].
+    async fn thread(&self) -> Place {
+        Arc::clone(&self.threads).acquire_owned().await.ok()
+    }
+
+    async fn resolve(&self, name: &str, place: Place) -> io::Result<Vec<IpAddr>> {
+        let owned = name.to_owned();
+        // The thread keeps its place, since it runs on if this call is given up.
+        let lookup = tokio::task::spawn_blocking(move || ((owned, 0).to_socket_addrs(), place));
+        let addresses: Vec<_> = lookup.await?.0?.map(|it| it.ip().to_canonical()).collect();
+        remember(&self.found, name, (Instant::now(), addresses.clone()));
+        Ok(addresses)
     }
 }
 
@@ -138,4 +154,16 @@ pub async fn read_message(socket: &mut TcpStream) -> io::Result<Vec<u8>> {
     let mut message = vec![0; socket.read_u16().await?.into()];
     socket.read_exact(&mut message).await?;
     Ok(message)
+}
+
+#[test]
+fn other_lookups_cannot_use_up_the_time_of_a_glance() {
+    let resolver = Resolver::new();
+    let found = crate::role::block_on(async {
+        let mut busy = resolver.threads.acquire_many(MAX_LOOKUPS as u32).await.unwrap();
+        // One thread comes free, and the lookup that is next in line keeps it. An address needs no name server.
+        let free_one = async { drop(busy.split(1)) };
+        tokio::join!(biased; resolver.glance("10.0.0.5"), resolver.thread(), free_one).0
+    });
+    assert_eq!(found.unwrap(), [IpAddr::from([10, 0, 0, 5])]);
 }
