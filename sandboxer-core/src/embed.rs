@@ -130,6 +130,11 @@ pub fn difference(
     create.difference_from(broker.manager(), id)
 }
 
+/// The warnings in the status of a sandbox that has just been made, for less than a status costs.
+pub async fn warnings(sandbox: &crate::Sandbox) -> Vec<String> {
+    sandbox.admit().await.map(|record| record.warnings.clone()).unwrap_or_default()
+}
+
 /// Whether a sandbox's diff would show anything, for a listing. It writes nothing to the audit log.
 /// `None` if that cannot be told, or only by starting a container or a machine.
 pub async fn has_changes(broker: &Broker, id: &SandboxId) -> Option<bool> {

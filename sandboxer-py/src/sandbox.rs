@@ -2,7 +2,7 @@
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use sandboxer_core::embed::{WithOptions, chunks_to};
+use sandboxer_core::embed::{WithOptions, chunks_to, warnings};
 use sandboxer_core::options::{DiffOptions, ForkOptions, Seconds};
 use sandboxer_core::{Exec, frames};
 
@@ -23,7 +23,7 @@ impl Sandbox {
         sandbox: sandboxer_core::Sandbox,
         link: &Link,
     ) -> sandboxer_core::Result<Outcome> {
-        let warnings = sandbox.status().await.map(|status| status.warnings).unwrap_or_default();
+        let warnings = warnings(&sandbox).await;
         let handle = Self(sandbox.clone());
         link.finish(Ok(Outcome::new(|py| (handle, warnings).into_py_any(py))));
         // Python may give up at the very moment at which the sandbox is ready.

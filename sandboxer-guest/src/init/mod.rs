@@ -75,6 +75,10 @@ pub fn run(mut options: Options) -> Result<(), Fault> {
     if options.confine {
         confine(&options, thread, is_root_inside).context(|| "cannot confine the guest")?;
     }
+    // Up to here there may be only `/proc`. A launcher that fails has said why.
+    if options.root_filled.take().is_some_and(|it| rustix::io::read(it, &mut [0]) != Ok(1)) {
+        return Ok(());
+    }
     let serving = block_on(async {
         let guest = Rc::new(Guest::new(watchdog, memory, &options)?);
         let handler = guest.handler();

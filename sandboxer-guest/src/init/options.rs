@@ -29,6 +29,8 @@ pub struct Options {
     pub oom_counter: Option<OwnedFd>,
     /// A user namespace to enter, in which the workload can be root.
     pub user_namespace: Option<OwnedFd>,
+    /// A socket on which one byte comes once the launcher has filled the root.
+    pub root_filled: Option<OwnedFd>,
     /// The `RLIMIT_NPROC` of every command. The guest stays free of it, so that it can start one more.
     pub max_processes: Option<u64>,
     /// Send `READY` on stderr, and let go of it.
@@ -64,6 +66,7 @@ impl Options {
                 Long("creator-fd") => options.creator = Some(descriptor(&mut parser)?),
                 Long("exit-reason-fd") => options.exit_reason = Some(descriptor(&mut parser)?),
                 Long("enter-fd") => options.user_namespace = Some(descriptor(&mut parser)?),
+                Long("root-fd") => options.root_filled = Some(descriptor(&mut parser)?),
                 Long("oom-fd") => options.oom_counter = Some(descriptor(&mut parser)?),
                 Long("max-processes") => {
                     options.max_processes = Some(process_limit(parser.value()?.parse()?))

@@ -12,7 +12,7 @@ use rustix::thread::{CapabilitySet, UnshareFlags};
 use crate::error::{Context, Fault, FaultKind};
 use crate::plan::ids::{IdMap, MapWriter, Mapping};
 use crate::plan::launch::WORKLOAD_ID;
-use crate::role::{finish, in_child, wait_for};
+use crate::role::{in_child, wait_for};
 use crate::sys;
 
 /// Whether this process may mount without first making a user namespace.
@@ -29,27 +29,12 @@ pub fn enter_as_caller() -> Result<(), Fault> {
 
 /// Enters a user namespace with any `map`, as root may.
 pub fn enter_with_map(map: &str) -> Result<(), Fault> {
-    rustix::thread::set_thread_groups(&[]).context(|| "cannot drop root's groups")?;
+    drop_roots_groups()?;
     enter_mapped_by(|process| write_maps(process, map, map))
 }
 
-/// Runs `work` in a child that has a new user namespace with any `map`, and these other `namespaces`. For root, that
-/// takes one fork where [`enter_with_map`] and a child take two.
-pub fn in_child_with_map(
-    map: &str,
-    namespaces: UnshareFlags,
-    work: impl FnOnce() -> Result<(), Fault>,
-) -> Result<(), Fault> {
-    rustix::thread::set_thread_groups(&[]).context(|| "cannot drop root's groups")?;
-    let (mut mapped, mut announce) = io::pipe().context(|| "cannot make a pipe")?;
-    let forked = sys::fork_into(namespaces | UnshareFlags::NEWUSER);
-    let Some(child) = forked.context(|| "cannot create a user namespace")? else {
-        drop(announce);
-        // No byte means that the launcher failed, and has said why.
-        finish(mapped.read_exact(&mut [0]).map_or(Ok(()), |()| work()))
-    };
-    write_maps(&child.as_raw_pid().to_string(), map, map)?;
-    announce.write_all(&[0]).context(|| "cannot give the sandbox its ids")
+pub fn drop_roots_groups() -> Result<(), Fault> {
+    rustix::thread::set_thread_groups(&[]).context(|| "cannot drop root's groups")
 }
 
 /// Enters a user namespace in which the ids of `mapping` count from `first`. The process keeps its own
@@ -148,7 +133,7 @@ fn unshare_user() -> Result<(), Fault> {
     sys::unshare(UnshareFlags::NEWUSER).context(|| "cannot create a user namespace")
 }
 
-fn write_maps(process: &str, users: &str, groups: &str) -> Result<(), Fault> {
+pub fn write_maps(process: &str, users: &str, groups: &str) -> Result<(), Fault> {
     fs::write(format!("/proc/{process}/uid_map"), users)
         .and_then(|()| fs::write(format!("/proc/{process}/gid_map"), groups))
         .context(|| "cannot map ids in the user namespace")

@@ -71,7 +71,7 @@ pub fn run(relation: Creator) -> Result<(), Fault> {
             in_child(|| Err(guest(endpoints)?.exec("/proc/self/exe".as_ref()))).map(drop)
         }
         Isolation::Namespace(layout) => {
-            namespace::start(layout, launch.shm_size, &guest(endpoints)?.confined(layout))
+            namespace::start(layout, launch.shm_size, guest(endpoints)?.confined(layout))
         }
         Isolation::Bwrap { program, layout } => {
             bwrap::start(program, layout, launch.shm_size, &guest(endpoints)?.confined(layout))

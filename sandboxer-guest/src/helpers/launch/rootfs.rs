@@ -8,7 +8,7 @@ use std::{fs, io};
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::host_paths::Tree;
-use crate::error::{Context, Fault};
+use crate::error::{Context, Fault, FaultKind};
 use crate::plan::launch::{Content, Layout, Mount, Texts};
 
 const DEVICES: [&str; 6] =
@@ -27,12 +27,17 @@ pub const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 /// Where a new root is mounted before it is entered. Any folder would do; every host has this one.
 pub const STAGE: &str = "/dev";
 
-/// Builds the root and enters it. `trees` is what `host_paths::open_all` gave for `layout`.
-pub fn build(layout: &Layout, shm_size: Option<u64>, trees: Vec<Tree>) -> Result<(), Fault> {
-    let devices = Devices::open()?;
-    pivot()?;
-
+/// Fills the root that [`enter_empty`] has made. `trees` is what `host_paths::open_all` gave for `layout`.
+pub fn fill(
+    layout: &Layout,
+    shm_size: Option<u64>,
+    trees: Vec<Tree>,
+    devices: Devices,
+) -> Result<(), Fault> {
     // With the host's tree gone, no link on the way to a target can lead out.
+    if Path::new(STAGE).exists() {
+        return Err(Fault::new(FaultKind::Io, "cannot switch to the new root"));
+    }
     devices.place(shm_size, None)?;
     let mut trees = trees.into_iter();
     for mount in &layout.mounts {
@@ -42,7 +47,8 @@ pub fn build(layout: &Layout, shm_size: Option<u64>, trees: Vec<Tree>) -> Result
         .context(|| "cannot make the root read-only")
 }
 
-fn pivot() -> Result<(), Fault> {
+/// Enters a root that has only `/proc`, which only a process of that pid namespace can mount.
+pub fn enter_empty() -> Result<(), Fault> {
     mount(c"tmpfs", STAGE, PLAIN, c"mode=755").context(|| "cannot mount a root")?;
     rustix::process::chdir(STAGE).context(|| "cannot enter the new root")?;
     // The kernel allows a new `/proc` only while one that hides nothing is in the namespace.

@@ -21,7 +21,7 @@ const WIDE_CAPACITY: usize = 4 * MAX_CHUNK;
 
 /// Lets a flood fill the pipe. If each of the command's writes woke the guest, the kernel would keep
 /// the two on one processor. The runtime's own timers are far too coarse for this.
-const NAP: Duration = Duration::from_micros(20);
+const NAP: Duration = Duration::from_micros(150);
 
 /// Where output goes: to the host, or to a function.
 pub trait Destination {
@@ -74,6 +74,7 @@ impl Output {
     async fn relay(&mut self, tail: &Tail, to: &impl Destination) -> Result<(), Fault> {
         let Some(pipe) = &self.0 else { return Ok(()) };
         let mut widened = false;
+        let mut is_wide = false;
         let mut bypass = None;
         loop {
             tokio::select! {
@@ -95,11 +96,11 @@ impl Output {
                 bypass = to.stream().and_then(|to| Some((to.stream.bypass()?, to)));
                 let widen =
                     pipe.call(|fd| Ok(rustix::pipe::fcntl_setpipe_size(fd, WIDE_CAPACITY)?));
-                let _ = unless_stalled(widen, tail).await?;
+                is_wide = unless_stalled(widen, tail).await?.is_ok();
             }
             // A command that never pauses must not keep the deadline from being looked at.
             tokio::task::yield_now().await;
-            if widened && length >= DEFAULT_CAPACITY / 4 {
+            if is_wide && length >= DEFAULT_CAPACITY / 4 {
                 let _ = unless_stalled(pipe.call(nap_unless_full), tail).await?;
             }
         }
