@@ -8,6 +8,7 @@ mod copy_report;
 mod credentials;
 pub(crate) mod git;
 mod link;
+mod pipeline;
 mod screen;
 mod selection;
 mod transfer;

@@ -11,7 +11,7 @@ use sandboxer_guest::tree::{Relay, Tally, Unpack, transfer};
 use sandboxer_guest::wire::Stream;
 use tokio::sync::OwnedMutexGuard;
 
-use super::Selection;
+use super::{Selection, pipeline};
 use crate::connection::IDLE_TIMEOUT;
 use crate::model::{Listener, format_size};
 use crate::task::{Cancel, OnDrop, blocking, blocking_until};
@@ -31,11 +31,13 @@ pub async fn copy(
     blocking(move |unwanted| {
         let _writing = writing;
         let owner = to.metadata().context(|| format!("cannot write {to:?}"))?;
-        let mut unpack = Unpack::new(&to)?;
-        if owner.uid() != rustix::process::geteuid().as_raw() {
-            unpack = unpack.owned_by(owner.uid(), owner.gid());
-        }
-        Ok(transfer(&mut from.copied(), &mut unpack, observer(&listener, unwanted))?)
+        let is_ours = owner.uid() == rustix::process::geteuid().as_raw();
+        let unpack = || {
+            let unpack = Unpack::new(&to)?;
+            Ok(if is_ours { unpack } else { unpack.owned_by(owner.uid(), owner.gid()) })
+        };
+        let observe = observer(&listener, unwanted);
+        Ok(pipeline::run(unpack, |sink| transfer(&mut from.copied(), sink, observe))?)
     })
     .await
 }
