@@ -69,6 +69,7 @@ impl Sandbox {
             handle: layered.stage_start(&context).await,
             is_foreign: false,
             keeps_syncs: true,
+            is_from_a_snapshot: false,
         };
         let exchange = |aside| self.exchange_layers(layered, staged, aside, cancel);
         let replaced = manager.with_new_storage(Some(&self.0.folder), exchange).await?;

@@ -153,7 +153,12 @@ impl<'a> Job<'a> {
             // An earlier rollback may have given it another handle.
             let context = manager.context(&sandbox.0.folder.read()?);
             let handle = cancel.or(layered.stage_rollback(&context, &self.target)).await;
-            let staged = layers::Staged { handle, is_foreign: self.is_foreign, keeps_syncs: false };
+            let staged = layers::Staged {
+                handle,
+                is_foreign: self.is_foreign,
+                keeps_syncs: false,
+                is_from_a_snapshot: true,
+            };
             return sandbox.exchange_layers(layered, staged, aside, cancel).await;
         }
         if !self.is_trees {

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::KEPT;
 use crate::backend::Layered;
 use crate::lifecycle::{Restart, finish_rollback};
 use crate::snapshot::SnapshotStorage;
@@ -16,6 +17,8 @@ pub(in crate::sandbox) struct Staged {
     pub is_foreign: bool,
     /// Whether they have what syncs have brought.
     pub keeps_syncs: bool,
+    /// Whether they may be from what an earlier rollback replaced, which must then last until this one is over.
+    pub is_from_a_snapshot: bool,
 }
 
 impl Sandbox {
@@ -23,7 +26,7 @@ impl Sandbox {
     pub(in crate::sandbox) async fn exchange_layers(
         &self,
         layered: &dyn Layered,
-        Staged { handle, is_foreign, keeps_syncs }: Staged,
+        Staged { handle, is_foreign, keeps_syncs, is_from_a_snapshot }: Staged,
         aside: SnapshotStorage,
         cancel: &Cancel,
     ) -> Result<Snapshot> {
@@ -64,7 +67,14 @@ impl Sandbox {
                 return Err(error.because("the rollback ended every process, and changed no file"));
             }
         };
-        restart.roll_back(layered, handle, is_foreign).await?;
-        Ok(replaced)
+        let prune = async {
+            // While the guest starts. The caller does so again, and tells of a failure.
+            if !is_from_a_snapshot {
+                let _ = manager.drop_automatic_snapshots(folder, KEPT).await;
+            }
+        };
+        let (rolled_back, ()) =
+            tokio::join!(biased; restart.roll_back(layered, handle, is_foreign), prune);
+        rolled_back.map(|()| replaced)
     }
 }
