@@ -1,4 +1,4 @@
-"""Times as an SVG chart: a dot at each p50 and a line to its p99, on a logarithmic axis."""
+"""SVG charts: times as dots on a logarithmic axis, and rates as bars."""
 
 from math import log10
 from typing import NamedTuple
@@ -19,6 +19,7 @@ def _x(ms: float) -> int:
 
 
 def draw(rows: list[Row]) -> str:
+    """A dot at each p50, and a line to its p99."""
     bottom = TOP + STEP * len(rows)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 30}" '
@@ -39,5 +40,24 @@ def draw(rows: list[Row]) -> str:
             f'<path d="M{_x(p50)} {y}H{_x(p99)}" stroke="{colour}" stroke-width="2"/>',
             f'<circle cx="{_x(p50)}" cy="{y}" r="5" fill="{colour}"/>',
             f'<text x="{_x(p99) + 10}" y="{y + 4}" fill="{colour}">{p50:.3g} ms</text>',
+        ]
+    return "\n".join([*parts, "</svg>", ""])
+
+
+def draw_bars(title: str, rates: dict[str, float]) -> str:
+    left, step = 110, 34
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" '
+        f'height="{TOP + step * len(rates) + 4}" font-family="sans-serif" font-size="14">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        f'<text x="12" y="24" font-weight="bold">{title}</text>',
+    ]
+    for index, (name, rate) in enumerate(sorted(rates.items(), key=lambda item: -item[1])):
+        y, colour = TOP + step * index, OURS if name == "sandboxer" else THEIRS
+        length = round((RIGHT - left) * rate / max(rates.values()))
+        parts += [
+            f'<text x="{left - 8}" y="{y + 17}" text-anchor="end" fill="{colour}">{name}</text>',
+            f'<rect x="{left}" y="{y}" width="{length}" height="24" fill="{colour}"/>',
+            f'<text x="{left + length + 8}" y="{y + 17}" fill="{colour}">{rate:.3g}</text>',
         ]
     return "\n".join([*parts, "</svg>", ""])

@@ -80,8 +80,12 @@ async def life() -> None:
 
 
 async def output() -> None:
-    argv = ["head", "-c", str(OUTPUT), "/dev/zero"]
+    await output_of("small writes", ["head", "-c", str(OUTPUT), "/dev/zero"])
+    large = ["dd", "if=/dev/zero", "bs=1M", f"count={OUTPUT >> 20}", "status=none"]
+    await output_of("writes of 1 MiB", large)
 
+
+async def output_of(writes: str, argv: list[str]) -> None:
     def piped() -> None:
         with subprocess.Popen(argv, stdout=subprocess.PIPE, bufsize=0) as child:
             assert (pipe := child.stdout)
@@ -94,7 +98,7 @@ async def output() -> None:
 
     with Sandbox.create() as sandbox:
         contestants = Contestant("a pipe", piped, 1), Contestant("sandboxer", streamed, 1)
-        await race("512 MiB of streamed output", 20, *contestants)
+        await race(f"512 MiB of streamed output, in {writes}", 20, *contestants)
 
 
 PARTS = {"exec": warm_exec, "life": life, "output": output}
