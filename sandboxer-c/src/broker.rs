@@ -122,7 +122,7 @@ pub extern "C" fn sandboxer_broker_doctor(
 
 /// Removes the sandboxes that ended long ago, and what crashes left; but not those whose changes were
 /// never applied, pulled or snapshotted. Options: "older_than", "dry_run", "all". `report` may be NULL; it
-/// is JSON, with "removed", "spared" and "failed".
+/// is JSON, with "removed", "spared", "failed" and "unchecked".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_broker_gc(
     broker: Option<&sandboxer_broker>,

@@ -10,7 +10,7 @@ use crate::options::{self, Nothing};
 use crate::pointer::{Text, slice};
 use crate::sandbox::{inner, sandboxer_sandbox};
 
-/// Gives a file's contents. Options: "max_bytes", "user".
+/// Gives a file's contents. Options: "offset", "length", "max_bytes", "user".
 ///
 /// Inside, a relative path starts at the working directory, and an absolute one is the sandbox's own.
 #[unsafe(no_mangle)]
@@ -90,8 +90,8 @@ pub extern "C" fn sandboxer_stat(
     })
 }
 
-/// Copies a file or a tree of the host to exactly `path` inside. It has no options. `cancel` and
-/// `report` may be NULL; the report is JSON, with "files", "bytes" and "omitted".
+/// Copies a file or a tree of the host to exactly `path` inside. Options: "user". `cancel` and
+/// `report` may be NULL; the report is JSON, with "files", "bytes", "omitted" and "withheld".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_upload(
     sandbox: Option<&sandboxer_sandbox>,
@@ -103,14 +103,13 @@ pub extern "C" fn sandboxer_upload(
     error: Option<&mut *mut sandboxer_error>,
 ) -> c_int {
     offer(report, error, || {
-        let Nothing {} = options::parse(&options)?;
         let upload = inner(sandbox)?.upload(host_path.bytes("host_path")?, path.bytes("path")?);
-        sandboxer_buffer::json(until(cancel, upload)?)
+        sandboxer_buffer::json(until(cancel, upload.with_options(options::parse(&options)?))?)
     })
 }
 
 /// Copies a file or a tree from inside to exactly `host_path`, also after the expiry. A tree that
-/// would replace the host's own changes is a "conflict". Options: "overwrite", "max_bytes".
+/// would replace the host's own changes is a "conflict". Options: "overwrite", "max_bytes", "user".
 /// `cancel` and `report` are as for `sandboxer_upload`.
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_download(

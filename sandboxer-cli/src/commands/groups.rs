@@ -46,7 +46,7 @@ pub struct UpArgs {
     /// A profile's name, or the path of one [default: agent-dev]
     #[arg(long)]
     profile: Option<PathBuf>,
-    /// What the services reach beyond the group: none, allowlist or internet [default: none]
+    /// What the services reach beyond the group: none, allowlist, internet or open [default: none]
     #[arg(long, value_name = "MODE")]
     network: Option<NetworkMode>,
     /// A name, an address or a range that they can reach; without --network, they reach only these

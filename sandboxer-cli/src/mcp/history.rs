@@ -65,6 +65,8 @@ impl Call for Diff {
 /// Saves the sandbox's files as they are now, and gives an id for `rollback`. Use it before a risky change.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+// Some clients refuse an object's schema that has no `properties`.
+#[schemars(extend("properties" = {}))]
 pub struct Snapshot {}
 
 impl Call for Snapshot {

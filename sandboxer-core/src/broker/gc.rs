@@ -101,6 +101,7 @@ impl Gc<'_> {
     }
 
     /// Looks at no sandbox but these.
+    #[doc(hidden)]
     pub fn only(self, sandboxes: impl IntoIterator<Item = SandboxId>) -> Self {
         Self { only: Some(sandboxes.into_iter().collect()), ..self }
     }

@@ -112,6 +112,7 @@ impl Broker {
 
     /// The id of the sandbox that a person means by an id, a name, or the first four or more digits of an id.
     /// A name is looked for in `project`, or else in all.
+    #[doc(hidden)]
     pub fn resolve(&self, typed: &str, project: Option<&str>) -> Result<SandboxId> {
         Ok(self.manager.find_abbreviated(typed, project)?.id().clone())
     }

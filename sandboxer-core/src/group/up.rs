@@ -101,6 +101,7 @@ impl<'a> Up<'a> {
     }
 
     /// Unless it is given a name, it gets the one that Compose would give it: the file's, or its folder's.
+    #[doc(hidden)]
     pub fn named_as_in_compose(mut self) -> Self {
         self.request.takes_project_name = true;
         self

@@ -81,6 +81,7 @@ impl Resume<'_> {
     }
 
     /// For a service whose clients may resume: `max_ttl` goes on counting, and does not start anew.
+    #[doc(hidden)]
     pub fn keep_max_ttl(mut self, keep: bool) -> Self {
         self.resumption.keeps_max_ttl = keep;
         self

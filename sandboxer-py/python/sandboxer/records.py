@@ -25,6 +25,7 @@ __all__ = [
     "GcReport",
     "GroupStatus",
     "Identity",
+    "Image",
     "Limits",
     "Member",
     "ProcessInfo",
