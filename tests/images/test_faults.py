@@ -171,7 +171,8 @@ def test_a_pull_onto_a_full_disk_says_so_and_works_once_there_is_room(tmp_path, 
                 break
             except errors.NoSpaceError as error:
                 assert "no space left" in str(error)
-            assert broker.images() == staged(state) == []
+            # If only its name found no room, the image is there whole.
+            assert [image for image in broker.images() if image.names] == staged(state) == []
             set_room(resource, 100)
             broker.prune_images()
             assert stored(state) == []
