@@ -83,3 +83,17 @@ def test_a_stored_group_and_a_stored_step_of_each_version_open(tmp_path, state_d
         assert "10.89.0.2 a" in group["b"].read_text("/etc/hosts")
         group.down()
         assert list(state_dir.glob("groups/*")) == []
+
+
+def test_a_stored_cache_mount_of_each_version_is_found(builds, tmp_path, state_dir):
+    samples = sorted(Path(__file__).parents[1].glob("formats/*/cache.tar.gz"))
+    assert samples
+    builds.write("FROM BASE_IMAGE\nRUN --mount=type=cache,id=stored,target=/c cp /c/work /")
+    state_dir.mkdir(mode=0o700)
+    for sample in samples:
+        unpack = ["tar", "-xf", sample, "--xattrs", "--numeric-owner", "-C", tmp_path]
+        subprocess.run(unpack, check=True)
+        with Sandbox.create(build=builds.context) as sandbox:
+            assert sandbox.read_text("/work") == "kept\n"
+        Broker().prune_images()
+        assert list(state_dir.glob("images/caches/*")) == []

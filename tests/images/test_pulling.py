@@ -125,6 +125,16 @@ def test_mirrors_are_tried_in_order(hello, tmp_path):
     assert greeting("origin.test/team/app") == "hello"
 
 
+def test_the_stored_registries_of_each_version_are_read(hello, tmp_path):
+    samples = sorted(Path(__file__).parents[1].glob("formats/*/registries.toml"))
+    assert samples
+    push(hello, f"{REGISTRY}/stored/app")
+    (tmp_path / "sandboxer").mkdir()
+    for sample in samples:
+        (tmp_path / "sandboxer/registries.toml").write_text(sample.read_text())
+        assert greeting("origin.test/app", pull="always") == "hello"
+
+
 def test_https_through_a_proxy_checks_the_certificate(broker, hello, tmp_path, monkeypatch):
     tls, asked = servers.certificate(tmp_path), set()
 

@@ -237,6 +237,16 @@ def test_a_stored_image_of_each_version_opens(tmp_path, broker):
                 assert names == (["first"] if "image" in source else ["second"])
 
 
+def test_an_exported_snapshot_of_an_image_of_each_version_is_imported(tmp_path):
+    samples = sorted(Path(__file__).parents[1].glob("formats/*/image.snapshot"))
+    assert samples
+    for sample in samples:
+        state = tmp_path / sample.parent.name
+        snapshot = sandboxer.Broker(state).import_snapshot(sample)
+        with sandboxer.Sandbox.create(snapshot=snapshot, state_dir=state) as sandbox:
+            assert [it.name for it in sandbox.list_dir("/d")] == ["second"]
+
+
 @pytest.mark.parametrize("ids", ["emulated", "range"])
 def test_stored_emulated_owners_of_each_version_open(tmp_path, ids):
     samples = sorted(Path(__file__).parents[1].glob("formats/*/emulated.tar.gz"))

@@ -2,7 +2,7 @@
 
 Its state directory has a sandbox that has expired, one that was destroyed, and a snapshot. The
 guest is left out, since each release brings its own. From version 2 on, the sandbox's change has
-been applied.
+been applied, and there are two more state directories, each with its repo.
 """
 
 import json
@@ -10,9 +10,11 @@ import os
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
+import tomllib
 from service import Service
 
 import sandboxer
@@ -24,11 +26,17 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
+def unpack(file, folder):
+    if not file.exists() and file.parent.name == "1":
+        pytest.skip("version 1 had none of this")
+    with tarfile.open(file) as archive:
+        archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
+        archive.extractall(folder)
+
+
 @pytest.fixture
 def state(stored, tmp_path, broker, monkeypatch):
-    with tarfile.open(stored / "state.tar.gz") as archive:
-        archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
-        archive.extractall(tmp_path)
+    unpack(stored / "state.tar.gz", tmp_path)
     # It was stored on another machine, as a backup that is restored was.
     monkeypatch.setenv("SANDBOXER_FORMER_HOST", broker.list()[0].host or "")
     return broker
@@ -142,3 +150,93 @@ def test_a_snapshots_file_is_imported(stored, broker):
 def test_a_profile_is_read(stored):
     with sandboxer.Sandbox.create(stored / "profile.toml") as sandbox:
         assert sandbox.exec(["printenv", "GREETING"]).stdout_text == "hello\n"
+
+
+def part_like(whole, part):
+    """What `whole` has at the keys of `part`."""
+    if isinstance(part, dict):
+        return {key: part_like(whole[key], value) for key, value in part.items()}
+    return whole
+
+
+def test_each_key_of_a_profile_keeps_its_value(stored, broker):
+    files = list(stored.glob("profiles/*.toml"))
+    assert files or stored.name == "1"
+    for file in files:
+        written = tomllib.loads(file.read_text())
+        assert part_like(broker.profile(file), written) == written
+
+
+@pytest.fixture
+def restore(stored, tmp_path, broker, monkeypatch):
+    """Unpacks a state directory with one sandbox, and gives that."""
+
+    def restore(name, identity=None):
+        unpack(stored / name, tmp_path)
+        # The repo is not where it was. A path is stored as text, or as a list of bytes.
+        places = (tmp_path / "stored-at").read_text(), str(tmp_path)
+        as_bytes = [",".join(map(str, place.encode())) for place in places]
+        for file in tmp_path.glob("state/sandboxes/*/**/*.json"):
+            file.write_text(file.read_text().replace(*places).replace(*as_bytes))
+        (status,) = broker.list()
+        monkeypatch.setenv("SANDBOXER_FORMER_HOST", status.host or "")
+        return sandboxer.Sandbox.attach(status.sandbox_id, identity=identity)
+
+    return restore
+
+
+@pytest.fixture
+def synced(restore):
+    return restore("synced.tar.gz", IDENTITY)
+
+
+def test_what_was_synced_is_still_part_of_the_base(synced):
+    assert [change.path for change in synced.diff().changes] == ["work"]
+    with sandboxer.Sandbox.create(snapshot="synced", identity=IDENTITY) as restored:
+        restored.write_file("kept", "third\n")
+        assert b"-synced\n+third\n" in restored.diff().patch
+
+
+def test_the_snapshots_of_a_rollback_and_of_the_service_go_with_their_sandbox(synced, broker):
+    kinds = [(it.label, it.automatic) for it in broker.snapshots()]
+    assert kinds == [(None, False), (None, True), ("synced", False)]
+    synced.destroy()
+    assert [it.label for it in broker.snapshots()] == ["synced"]
+
+
+def test_gc_spares_the_work_unless_the_journal_says_that_it_was_pulled(synced, broker, tmp_path):
+    assert broker.gc(older_than=0, dry_run=True).removed == [synced.id]
+    (entry,) = tmp_path.glob("state/journal/*.pull")
+    entry.unlink()
+    assert [it.sandbox_id for it in broker.gc(older_than=0, dry_run=True).spared] == [synced.id]
+
+
+@pytest.mark.parametrize("days", [6, 8])
+def test_what_an_undo_replaced_is_kept_for_a_week(synced, broker, tmp_path, days):
+    (undone,) = tmp_path.glob("state/journal/*.undone")
+    undone = undone.rename(undone.with_stem(str(time.time_ns() - days * 86_400 * 10**9)))
+    broker.gc(older_than="3650d")
+    kept = [file.read_text() for file in undone.rglob("*") if file.is_file()]
+    assert kept == (["pulled\n"] if days < 7 else [])
+
+
+def test_requests_that_the_log_missed_are_still_counted(synced, broker):
+    def counts():
+        return [entry.missed for entry in broker.audit(synced.id) if entry.op == "missed"]
+
+    assert counts() == [3]
+    synced.resume()
+    assert counts() == [3]
+
+
+def test_a_bound_repo_is_covered_again_and_released(restore, tmp_path):
+    sandbox = restore("bound.tar.gz")
+    sandbox.resume()
+    script = "touch new; cat .env; echo changed >>.git/config"
+    done = sandbox.exec(["sh", "-c", script])
+    assert b"hidden" not in done.stdout and b"Read-only" in done.stderr
+    assert (tmp_path / "root/new").exists()
+    placeholders = [tmp_path / "root/.git" / name for name in ("commondir", "sandboxer-binds")]
+    assert all(path.exists() for path in placeholders)
+    sandbox.destroy()
+    assert not any(path.exists() for path in placeholders)
