@@ -166,3 +166,16 @@ impl Machine<'_> {
             .unwrap_or_default()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{Facts, RemoteDir};
+
+    #[test]
+    fn a_note_with_no_disks_or_firmware_opens() {
+        let note = r#"{"dir": "/stored", "facts": {"login": "ada", "port": 2222}}"#;
+        let Facts { login, port, more_disks, firmware } =
+            serde_json::from_str::<RemoteDir<Facts>>(note).unwrap().facts;
+        assert_eq!((login.as_str(), port, more_disks, firmware.len()), ("ada", 2222, 0, 0));
+    }
+}
