@@ -44,9 +44,11 @@ impl Manager {
         record.end(state, reason, Timestamp::now());
         match folder.write(lock, record) {
             // No record is better than one that says the sandbox is still there.
-            Err(error) if error.code() == ErrorCode::NoSpace => folder.remove(lock).await,
-            written => written,
+            Err(error) if error.code() == ErrorCode::NoSpace => folder.remove(lock).await?,
+            written => written?,
         }
+        // Last, so that after a kill the next `down` still finds a service that is half removed.
+        self.leave_group(record).await
     }
 
     /// Removes the base of a sandbox's diffs, and each snapshot's storage that only this sandbox needed.
@@ -78,6 +80,7 @@ impl Manager {
             Some(record) => {
                 self.dismantle(folder, record).await?;
                 self.drop_base(folder, record.storage.as_deref()).await?;
+                self.leave_group(record).await?;
             }
             None => {
                 ask_guest_to_stop(folder.path()).await?;

@@ -77,15 +77,14 @@ impl Manager {
         let folder = folder.clone();
         if record.location(&folder) == Location::Copied {
             self.remove_roots(&folder).await?;
-            blocking(move |_| remove_copied_files(&folder)).await?;
-            return self.leave_group(record).await;
+            return blocking(move |_| remove_copied_files(&folder)).await;
         }
         self.backend_for(record)?.remove(&self.context(record)).await?;
         folder.remove_spare()?;
         if record.profile.workspace.mode == WorkspaceMode::Bind {
             blocking(move |_| workspace::bound::release(&folder)).await?;
         }
-        self.leave_group(record).await
+        Ok(())
     }
 }
 
