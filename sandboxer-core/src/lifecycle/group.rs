@@ -1,5 +1,6 @@
 //! A service's part in its group: joining it at each start, and leaving it at the end.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{Seek, Write};
 
@@ -88,9 +89,8 @@ impl Manager {
     /// Removes every trace of a group that never became whole. Gives the sandboxes that it had.
     pub async fn erase_group(&self, group: &GroupFolder) -> Result<Vec<SandboxId>> {
         let mut erased = Vec::new();
-        // A loss of power may have damaged these. Their sandboxes are then collected by themselves.
-        for member in group.members().unwrap_or_default() {
-            let folder = self.state().folder(member.sandbox_id);
+        for id in self.sandboxes_of(group)? {
+            let folder = self.state().folder(id);
             let lock = match folder.lock().await {
                 Err(error) if error.code() == ErrorCode::SandboxNotFound => continue,
                 lock => lock?,
@@ -99,6 +99,20 @@ impl Manager {
             erased.push(folder.id().clone());
         }
         self.images().remove(group.path()).await.map(|()| erased)
+    }
+
+    /// Its members, and the sandboxes that were being made for it: a service joins only once its guest runs.
+    fn sandboxes_of(&self, group: &GroupFolder) -> Result<BTreeSet<SandboxId>> {
+        // A loss of power may have damaged these.
+        let members = group.members().unwrap_or_default();
+        let mut ids: BTreeSet<_> = members.into_iter().map(|member| member.sandbox_id).collect();
+        for folder in self.state().folders()? {
+            let Ok(record) = folder.read() else { continue };
+            if self.group_of(&record).is_some_and(|(own, _)| own.id == group.id) {
+                ids.insert(folder.id().clone());
+            }
+        }
+        Ok(ids)
     }
 
     /// Removes the groups whose starters were killed, and those that have no sandbox left.
