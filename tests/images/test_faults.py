@@ -3,7 +3,6 @@
 `SANDBOXER_TEST_KILLS=1000` makes a long run.
 """
 
-import contextlib
 import os
 import random
 import subprocess
@@ -12,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from faults import small_disk
 from layouts import Layout, entry, layer, push
 from servers import REGISTRY, certificate
 
@@ -129,28 +129,6 @@ def test_a_kill_at_any_moment_leaves_the_image_whole_or_absent(tmp_path, verb):
             broker.import_image(archive, name=name)
         image.check(state, name)
         clear()
-
-
-@contextlib.contextmanager
-def small_disk(path):
-    """A tmpfs that only the rig's mount namespace has. Gives a function that says what is left."""
-
-    def set_room(resource, room):
-        """`room` counts inodes, or steps of 16KiB."""
-        disk = os.statvfs(path)
-        if resource == "size":
-            limit = (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (room << 14)
-        else:
-            limit = disk.f_files - disk.f_ffree + room
-        subprocess.run(["mount", "-o", f"remount,{resource}={limit}", path], check=True)
-
-    path.mkdir()
-    options = "size=64m,nr_inodes=4096,mode=700"
-    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "small", path], check=True)
-    try:
-        yield set_room
-    finally:
-        subprocess.run(["umount", "--lazy", path], check=True)
 
 
 @pytest.mark.parametrize("resource", ["size", "nr_inodes"])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from conftest import Sandbox
+from faults import duration, eventually, processes
 
 KILLS = int(os.environ.get("SANDBOXER_TEST_KILLS", "4"))
 pytestmark = pytest.mark.timeout(120 + 5 * KILLS)
@@ -50,23 +51,6 @@ def close(sandbox):
     sandbox.call("network", "--mode", "none", *denied)
 
 
-def processes():
-    """The rig has a pid namespace of its own, so these are all the tests'."""
-    found = {}
-    for folder in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if argv := (folder / "cmdline").read_text():
-                found[int(folder.name)] = argv.split("\0")
-    return found
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline, processes()
-        time.sleep(0.01)
-
-
 def kill_gateway(sandbox_id):
     """Says whether the sandbox had one."""
     for pid, argv in processes().items():
@@ -80,12 +64,6 @@ def kill_gateway(sandbox_id):
 
 def start(cli, *args):
     return subprocess.Popen([*cli.program, *args], stdout=subprocess.PIPE, text=True, cwd="/")
-
-
-def duration(action):
-    began = time.monotonic()
-    action()
-    return time.monotonic() - began
 
 
 @pytest.fixture
