@@ -6,6 +6,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -50,6 +51,12 @@ AMPLE = 2000
 def task(builds):
     """A Dockerfile and a compose file. `is_idle` says that no process of theirs runs."""
     builds.write(DOCKERFILE, **DATA, **{"compose.yaml": COMPOSE})
+    # With an engine on its PATH, each `gc` would spend most of its time asking that.
+    programs = builds.folder / "bin"
+    programs.mkdir()
+    for name in "newuidmap", "newgidmap", "touch":
+        (programs / name).symlink_to(shutil.which(name))
+    builds.program[-3:-3] = ["env", f"PATH={programs}"]
     before = processes().keys()
     builds.is_idle = lambda: processes().keys() <= before
     return builds
