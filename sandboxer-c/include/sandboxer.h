@@ -134,7 +134,8 @@ int sandboxer_broker_destroy(const sandboxer_broker *broker,
                              sandboxer_error **error);
 
 /**
- * Gives every request that was made of a sandbox, as a JSON list. It has no options.
+ * Gives every request that was made of a sandbox, as a JSON list. Options: "tail", for the last so many;
+ * "since", a time or how long ago.
  */
 int sandboxer_broker_audit(const sandboxer_broker *broker,
                            const char *sandbox_id,
@@ -154,7 +155,7 @@ int sandboxer_broker_doctor(const sandboxer_broker *broker,
 /**
  * Removes the sandboxes that ended long ago, and what crashes left; but not those whose changes were
  * never applied, pulled or snapshotted. Options: "older_than", "dry_run", "all". `report` may be NULL; it
- * is JSON, with "removed", "spared" and "failed".
+ * is JSON, with "removed", "spared", "failed" and "unchecked".
  */
 int sandboxer_broker_gc(const sandboxer_broker *broker,
                         const char *options,
@@ -332,7 +333,7 @@ const char *sandboxer_result_stderr(const sandboxer_result *result, size_t *len)
 void sandboxer_result_free(sandboxer_result *result);
 
 /**
- * Gives a file's contents. Options: "max_bytes", "user".
+ * Gives a file's contents. Options: "offset", "length", "max_bytes", "user".
  *
  * Inside, a relative path starts at the working directory, and an absolute one is the sandbox's own.
  */
@@ -380,8 +381,8 @@ int sandboxer_stat(const sandboxer_sandbox *sandbox,
                    sandboxer_error **error);
 
 /**
- * Copies a file or a tree of the host to exactly `path` inside. It has no options. `cancel` and
- * `report` may be NULL; the report is JSON, with "files", "bytes" and "omitted".
+ * Copies a file or a tree of the host to exactly `path` inside. Options: "user". `cancel` and
+ * `report` may be NULL; the report is JSON, with "files", "bytes", "omitted" and "withheld".
  */
 int sandboxer_upload(const sandboxer_sandbox *sandbox,
                      const char *host_path,
@@ -393,7 +394,7 @@ int sandboxer_upload(const sandboxer_sandbox *sandbox,
 
 /**
  * Copies a file or a tree from inside to exactly `host_path`, also after the expiry. A tree that
- * would replace the host's own changes is a "conflict". Options: "overwrite", "max_bytes".
+ * would replace the host's own changes is a "conflict". Options: "overwrite", "max_bytes", "user".
  * `cancel` and `report` are as for `sandboxer_upload`.
  */
 int sandboxer_download(const sandboxer_sandbox *sandbox,
