@@ -12,6 +12,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,8 +120,12 @@ def with_engine(engine: str, tar: Path) -> Player:
     def run(command: str) -> str:
         return host(engine, "exec", "episode", "sh", "-c", command)
 
+    def reset() -> None:
+        remove()
+        start()
+
     start()
-    return Player(lambda: (remove(), start()), run, lambda: run(GIT_DIFF), remove)
+    return Player(reset, run, lambda: run(GIT_DIFF), remove)
 
 
 def episode(player: Player) -> list[float]:
@@ -134,7 +139,7 @@ def episode(player: Player) -> list[float]:
     patch = player.patch()
     times.append(time.perf_counter())
     assert all(part in patch for part in ("+    return 8", "+Fixed 7.", "deleted file")), patch
-    return [end - start for start, end in zip(times, times[1:], strict=False)]
+    return [end - start for start, end in pairwise(times)]
 
 
 def main(episodes: int, of_an_engine: int) -> None:

@@ -48,7 +48,8 @@ def files(count: int, scratch: Path) -> None:
         sandbox = Sandbox.create(repo=repo)
     sandbox.exec(["sh", "-c", "find src -name '*0.py' | xargs sed -i '1s/^/#/'"]).check()
     with timed("diff of a tenth, with its patch"):
-        assert (diff := sandbox.diff()).patch
+        diff = sandbox.diff()
+        assert diff.patch
     with timed("apply"):
         diff.apply()
     with timed("undo"):
