@@ -50,8 +50,15 @@ impl Entry {
         padding(self.stored)
     }
 
-    pub(super) fn kind(&self) -> EntryType {
+    /// The type that its own header gives.
+    pub fn kind(&self) -> EntryType {
         self.header.entry_type()
+    }
+
+    /// Whether its contents are stored in pieces, with a map of where they go.
+    pub fn is_sparse(&self) -> bool {
+        self.kind().is_gnu_sparse()
+            || self.records.values.keys().any(|key| key.starts_with(b"GNU.sparse."))
     }
 
     /// Takes the size and the extents of a sparse file, in any of GNU's four formats.

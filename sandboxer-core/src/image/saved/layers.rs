@@ -13,7 +13,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use flate2::read::MultiGzDecoder;
-use sandboxer_guest::layer::{OPAQUE, WHITEOUT};
+use sandboxer_guest::layer::{self, OPAQUE, WHITEOUT};
 use sandboxer_guest::plan::CONTAINER_GUEST;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -35,7 +35,7 @@ pub enum Kind {
     HardLink(PathBuf),
     /// It deletes a name, or with `None` all that lower layers have in its folder.
     Whiteout(Option<PathBuf>),
-    /// In GNU's format, which no engine writes. Its size is not what it takes up in the tar.
+    /// No engine writes one. Its size is not what it takes up in the tar.
     Sparse,
     Other,
 }
@@ -255,26 +255,30 @@ impl Image {
     }
 }
 
-fn list(tar: io::Take<&File>) -> io::Result<Vec<Entry>> {
+fn list(mut tar: io::Take<&File>) -> io::Result<Vec<Entry>> {
     let mut entries = Vec::new();
     let mut start = 0;
-    for entry in tar::Archive::new(tar).entries_with_seek()? {
-        let entry = entry?;
-        let path = absolute(&entry.path()?);
+    while let Some(entry) = layer::Entry::read(&mut tar)? {
+        let path = absolute(OsStr::from_bytes(&entry.path).as_ref());
         let name = path.file_name().unwrap_or_default();
-        let target = entry.link_name()?.unwrap_or_default();
-        let kind = match (name.as_bytes().strip_prefix(WHITEOUT), entry.header().entry_type()) {
+        let target = Path::new(OsStr::from_bytes(&entry.target));
+        let kind = match (name.as_bytes().strip_prefix(WHITEOUT), entry.kind()) {
             _ if name == OPAQUE => Kind::Whiteout(None),
             (Some(name), _) => Kind::Whiteout(Some(path.with_file_name(OsStr::from_bytes(name)))),
-            (_, tar::EntryType::Regular) => Kind::File,
+            _ if entry.is_sparse() => Kind::Sparse,
+            (_, tar::EntryType::Regular | tar::EntryType::Continuous) => Kind::File,
             (_, tar::EntryType::Directory) => Kind::Folder,
             (_, tar::EntryType::Symlink) => Kind::Symlink(target.into()),
-            (_, tar::EntryType::Link) => Kind::HardLink(absolute(&target)),
-            (_, tar::EntryType::GNUSparse) => Kind::Sparse,
+            (_, tar::EntryType::Link) => Kind::HardLink(absolute(target)),
             _ => Kind::Other,
         };
-        let contents = entry.raw_file_position()..entry.raw_file_position() + entry.size();
-        let next = contents.end.next_multiple_of(BLOCK);
+        if entry.stored > tar.limit() {
+            return Err(io::Error::other(format!("a layer is cut short in {path:?}")));
+        }
+        let position = tar.stream_position()?;
+        let contents = position..position + entry.stored;
+        let padding = entry.padding().min(tar.limit() - entry.stored);
+        let next = tar.seek(SeekFrom::Start(contents.end + padding))?;
         entries.push(Entry { path, kind, start, contents });
         start = next;
     }
@@ -296,4 +300,23 @@ impl<W: Write> Write for Hashing<W> {
     fn flush(&mut self) -> io::Result<()> {
         self.0.flush()
     }
+}
+
+#[test]
+fn a_newline_in_a_pax_record_does_not_change_an_entrys_name() {
+    let mut file = tempfile::tempfile().unwrap();
+    let mut tar = tar::Builder::new(&file);
+    let forged = ("SCHILY.xattr.user.note", &b"\n17 path=harmless"[..]);
+    for (name, records) in [("root/.netrc", forged), ("short", ("path", b"root/a\nb/.env"))] {
+        tar.append_pax_extensions([records]).unwrap();
+        tar.append_data(&mut archive::header(6), name, &b"secret"[..]).unwrap();
+    }
+    tar.into_inner().unwrap();
+    let length = file.stream_position().unwrap();
+    file.rewind().unwrap();
+
+    let entries = list((&file).take(length)).unwrap();
+    let paths: Vec<_> = entries.iter().map(|entry| entry.path.to_str().unwrap()).collect();
+    assert_eq!(paths, ["/root/.netrc", "/root/a\nb/.env"]);
+    assert_eq!((entries[1].start, &entries[1].contents), (4 * BLOCK, &(7 * BLOCK..7 * BLOCK + 6)));
 }
