@@ -44,7 +44,7 @@ async fn all_fail(sandbox: &Sandbox, repo: &Path, scripts: &[&str]) -> Result<()
 async fn the_callers_private_files_in_the_system_are_masked(t: &Fixture) -> Result<()> {
     let script = r#"mount -t tmpfs -o mode=755 tmpfs /usr/local; cd /usr/local; umask 022
         mkdir -p etc/private share/tool/deep
-        for file in etc/npmrc etc/public etc/private/key share/tool/deep/token; do echo $file >$file; done
+        for file in etc/npmrc pip.conf etc/public etc/private/key share/tool/deep/token; do echo $file >$file; done
         chmod 600 etc/npmrc share/tool/deep/token; chmod 700 etc/private
         sandboxer run --backend "$0" --cwd /usr/local -- sh -c 'grep -rhs . .; true'"#;
     let read = t.shell_with_own_mounts(script).arg(&t.target.backend).succeed().await?;

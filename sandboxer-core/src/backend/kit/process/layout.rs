@@ -92,6 +92,7 @@ pub fn build(
         mounts.extend(masks::private_files(&mounts, &context.profile().read_only));
     }
     mounts.extend(masks::boot_options(context)?);
+    mounts.extend(masks::logins(context, &mounts, &context.profile().read_only));
     mounts.extend([
         host(GUEST_PATH, guest, Access::Read),
         Mount { target: workdir.into(), content: workspace },

@@ -20,6 +20,10 @@ const BOOT_OPTIONS: [&str; 2] = ["/proc/cmdline", "/proc/bootconfig"];
 /// The folders of settings under `/usr`. They are searched whole.
 const SETTINGS: [&str; 2] = ["/usr/etc", "/usr/local/etc"];
 
+/// Where a system-wide npm and pip keep their logins, which they leave readable to all.
+const LOGINS: [&str; 4] =
+    ["/usr/etc/npmrc", "/usr/local/etc/npmrc", "/usr/pip.conf", "/usr/local/pip.conf"];
+
 /// How many entries of other folders are looked at, nearest the top first. All of `/usr` would take a
 /// hundred times as long as a create.
 const MAX_ENTRIES: usize = 2000;
@@ -34,6 +38,18 @@ pub fn boot_options(context: &SandboxContext) -> Result<Vec<Mount>> {
     }
     let present = BOOT_OPTIONS.into_iter().filter(|path| Path::new(path).exists());
     Ok(present.map(|path| host(path, &empty, Access::Read)).collect())
+}
+
+/// The same over each of the [`LOGINS`] that the `system` mounts show, unless it is under a path that is `wanted`.
+pub fn logins(context: &SandboxContext, system: &[Mount], wanted: &[PathBuf]) -> Vec<Mount> {
+    let is_masked = |path: &Path| {
+        system.iter().any(|it| matches!(it.content, Content::Mask) && path.starts_with(&it.target))
+    };
+    let real = LOGINS.into_iter().filter_map(|path| fs::canonicalize(path).ok());
+    real.filter(|path| path.starts_with("/usr") && path.is_file() && !is_masked(path))
+        .filter(|path| !wanted.iter().any(|wanted| path.starts_with(wanted)))
+        .map(|path| host(path, &context.dir().join(launcher::EMPTY_FILE), Access::Read))
+        .collect()
 }
 
 /// Masks for what the `system` mounts show that the caller can read and other users cannot, but for what
