@@ -131,8 +131,8 @@ pub fn difference(
 }
 
 /// The warnings in the status of a sandbox that has just been made, for less than a status costs.
-pub async fn warnings(sandbox: &crate::Sandbox) -> Vec<String> {
-    sandbox.admit().await.map(|record| record.warnings.clone()).unwrap_or_default()
+pub fn warnings(sandbox: &crate::Sandbox) -> Vec<String> {
+    sandbox.recorded_warnings().unwrap_or_default()
 }
 
 /// Whether a sandbox's diff would show anything, for a listing. It writes nothing to the audit log.

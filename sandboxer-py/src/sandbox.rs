@@ -23,7 +23,7 @@ impl Sandbox {
         sandbox: sandboxer_core::Sandbox,
         link: &Link,
     ) -> sandboxer_core::Result<Outcome> {
-        let warnings = warnings(&sandbox).await;
+        let warnings = warnings(&sandbox);
         let handle = Self(sandbox.clone());
         link.finish(Ok(Outcome::new(|py| (handle, warnings).into_py_any(py))));
         // Python may give up at the very moment at which the sandbox is ready.

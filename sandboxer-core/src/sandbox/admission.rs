@@ -38,6 +38,12 @@ impl Sandbox {
         Ok(record)
     }
 
+    /// Those of its last start, whatever its state.
+    #[cfg(feature = "embed")]
+    pub(crate) fn recorded_warnings(&self) -> Result<Vec<String>> {
+        Ok(self.local().record.read(&self.0.folder)?.warnings.clone())
+    }
+
     /// Waits while a rollback swaps its folders, which goes on if its caller is killed.
     async fn wait_for_swap(&self) {
         let path = self.0.folder.swapping();
