@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|frames: &[u8]| {
     let said = || Cursor::new([&b"\xffsandboxer"[..], &VERSION.to_be_bytes(), frames].concat());
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
         let host = Client::connect(said(), tokio::io::sink()).await.unwrap();
-        let mut streams = Vec::from([(); 2].map(|()| host.open(&Request::Survey).unwrap()));
+        let mut streams = Vec::from([(); 2].map(|()| host.open(&Request::Probe).unwrap()));
         Server::serve(said(), tokio::io::sink(), |_, stream| streams.push(stream)).await.unwrap();
         for stream in streams {
             drain(stream).await;
