@@ -42,6 +42,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rustc-check-cfg=cfg(standalone)");
     println!("cargo::rerun-if-changed=src");
     println!("cargo::rerun-if-env-changed=SANDBOXER_GUEST_BUILD_DIR");
+    println!("cargo::rerun-if-env-changed=SANDBOXER_GUEST_TARGET");
     if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
         return Err("sandboxer runs on Linux only".into());
     }
@@ -70,7 +71,8 @@ fn build(out_dir: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
     {
         fs::write(&lock, fs::read(outer)?)?;
     }
-    let target = env::var("TARGET")?;
+    // The guest shares no library with the host, so a build for glibc may embed one for musl.
+    let target = env::var("SANDBOXER_GUEST_TARGET").or_else(|_| env::var("TARGET"))?;
     let mut output = cargo(&dir, &target)?;
     // That file may be an unrelated project's, and pin versions that were never downloaded.
     if !output.status.success() && fs::remove_file(&lock).is_ok() {
@@ -78,7 +80,8 @@ fn build(out_dir: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
     }
     if !output.status.success() {
         eprintln!("{}", String::from_utf8_lossy(&output.stderr));
-        eprintln!("The guest is linked statically. On Fedora and RHEL that needs `glibc-static`.");
+        eprintln!("The guest is linked statically. On Fedora and RHEL that needs `glibc-static`,");
+        eprintln!("or a musl target of rustup's in SANDBOXER_GUEST_TARGET.");
         return Err("cannot build the guest".into());
     }
     Ok(fs::read(dir.join("target").join(target).join("guest/guest"))?)

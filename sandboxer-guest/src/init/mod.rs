@@ -120,7 +120,7 @@ fn protect_self() -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     sys::reset_signals();
     sys::block_all_signals(true);
-    sys::ignore_unblockable_signal(true);
+    sys::ignore_unblockable_signals(true);
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     // Where the guest is not PID 1, orphans must still come to it.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
@@ -143,8 +143,7 @@ fn confine(options: &Options, watchdog: Pid, is_root_inside: bool) -> io::Result
         sys::scope_abstract_sockets()?;
     }
     let threads = [rustix::process::getpid(), watchdog].map(|id| id.as_raw_pid() as u32);
-    // An engine's relays copy the output anyway.
-    let splice_key = options.report.then(bypass::enable).transpose()?;
+    let splice_key = (!options.system).then(bypass::enable).transpose()?;
     let guest = seccomp::Guest { threads, splice_key };
     sys::install_seccomp(&seccomp::filter(&guest, options.no_set_id, options.system))?;
     if is_root_inside {

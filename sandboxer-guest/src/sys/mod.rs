@@ -28,7 +28,7 @@ pub use process::{
 };
 pub use resolver::resolve_without_modules;
 pub use signal::{
-    block_all_signals, ignore_broken_pipes, ignore_unblockable_signal, reset_signals, signal_fd,
+    block_all_signals, ignore_broken_pipes, ignore_unblockable_signals, reset_signals, signal_fd,
 };
 pub use socket::{
     can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets, unsent_bytes,

@@ -1,5 +1,5 @@
 //! Signal state. The guest has no handlers: it blocks all, and reads what it cares about from a
-//! descriptor. These are raw calls because libc's refuse the two signals that it reserves, which
+//! descriptor. These are raw calls because libc's refuse the signals that it reserves, which
 //! its own `posix_spawn` leaves ignored.
 
 use std::io;
@@ -12,8 +12,8 @@ use super::check;
 
 const SET_SIZE: usize = size_of::<u64>();
 
-/// Glibc unblocks it in each new thread.
-const SIGCANCEL: c_int = 32;
+/// Libc unblocks these when it starts a thread, and has no handler for them.
+const UNBLOCKABLE: &[c_int] = if cfg!(target_env = "musl") { &[33, 34] } else { &[32] };
 
 fn set_action(signal: c_int, handler: libc::sighandler_t) {
     let action = [handler, 0, 0, 0];
@@ -26,10 +26,11 @@ pub fn reset_signals() {
     (1..=64).for_each(|signal| set_action(signal, libc::SIG_DFL));
 }
 
-/// Ignores the one signal that cannot be kept blocked, or stops doing so. The kernel spares a PID 1 only
+/// Ignores the signals that cannot be kept blocked, or stops doing so. The kernel spares a PID 1 only
 /// while the thread that a signal is aimed at leaves it unblocked, and otherwise tries the others.
-pub fn ignore_unblockable_signal(ignore: bool) {
-    set_action(SIGCANCEL, if ignore { libc::SIG_IGN } else { libc::SIG_DFL });
+pub fn ignore_unblockable_signals(ignore: bool) {
+    let action = if ignore { libc::SIG_IGN } else { libc::SIG_DFL };
+    UNBLOCKABLE.iter().for_each(|signal| set_action(*signal, action));
 }
 
 /// Makes a write that nobody reads an error, and not the end of the process.

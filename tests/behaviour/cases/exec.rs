@@ -15,6 +15,7 @@ cases! {
     the_profile_sets_variables_and_extends_path,
     stdin_is_empty_unless_given,
     full_pipes_never_deadlock,
+    output_from_a_file_is_what_the_file_held: Confinement,
     stdin_can_be_streamed_and_need_not_end,
     files_and_processes_outlast_a_command,
 }
@@ -25,6 +26,29 @@ async fn arguments_arrive_verbatim(t: &Fixture) -> Result<()> {
     let argv = [b"printf".as_slice(), b"[%s]"].into_iter().chain(args).map(OsStr::from_bytes);
     let result = t.create().await?.exec(argv).await?;
     assert_eq!(result.stdout, args.map(|arg| [b"[", arg, b"]"].concat()).concat());
+    Ok(())
+}
+
+/// A plain pipe may still hold the last 64 KiB of a `sendfile`, and so the command spares those.
+async fn output_from_a_file_is_what_the_file_held(t: &Fixture) -> Result<()> {
+    let script = "import os, sys
+size = 8 << 20
+file = os.open('file', os.O_RDWR | os.O_CREAT)
+os.write(file, b'a' * size)
+sent = 0
+try:
+    while sent < size: sent += os.sendfile(1, file, sent, size)
+except OSError:
+    sys.stdout.buffer.write(os.pread(file, size, sent))
+for end in range(size - (64 << 10), 0, -4096): os.pwrite(file, b'b' * 4096, end - 4096)";
+    let (sandbox, mut output) = (t.create().await?, Vec::new());
+    let slow = |chunk: &[u8]| {
+        std::thread::sleep(secs(0.005));
+        output.extend_from_slice(chunk);
+        Ok(())
+    };
+    sandbox.exec(["python3", "-c", script]).on_stdout(slow).await?.check()?;
+    assert_eq!((output.len(), output.iter().position(|byte| *byte != b'a')), (8 << 20, None));
     Ok(())
 }
 

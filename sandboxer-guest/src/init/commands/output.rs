@@ -4,7 +4,6 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::net::unix::pipe::Receiver;
 
 use super::pipe::Reader;
 use super::tail::Tail;
@@ -91,17 +90,18 @@ impl Output {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                 Err(_) => return Ok(()),
             };
-            if length == DEFAULT_CAPACITY && !widened {
+            // `sendfile` lends a file's pages to the pipe. The longer they wait uncopied, the likelier it is that
+            // the command has written over them. So such a pipe stays as it is in Docker.
+            if length == DEFAULT_CAPACITY && !widened && !pipe.takes_sendfile() {
                 widened = true;
                 bypass = to.stream().and_then(|to| Some((to.stream.bypass()?, to)));
-                let widen =
-                    pipe.call(|fd| Ok(rustix::pipe::fcntl_setpipe_size(fd, WIDE_CAPACITY)?));
-                is_wide = unless_stalled(widen, tail).await?.is_ok();
+                is_wide = pipe.widen(WIDE_CAPACITY).is_ok();
             }
             // A command that never pauses must not keep the deadline from being looked at.
             tokio::task::yield_now().await;
-            if is_wide && length >= DEFAULT_CAPACITY / 4 {
-                let _ = unless_stalled(pipe.call(nap_unless_full), tail).await?;
+            let is_flood = is_wide && length >= DEFAULT_CAPACITY / 4;
+            if is_flood && pipe.held().is_ok_and(|held| held < MAX_CHUNK / 2) {
+                std::thread::sleep(NAP);
             }
         }
         // A pipe gives all that it holds at once, and a terminal a few kilobytes at a time.
@@ -142,7 +142,7 @@ async fn pass_on(
     to: &impl Destination,
 ) -> Result<io::Result<usize>, Fault> {
     if let Some((bypass, host)) = bypass {
-        let moved = unless_stalled(pipe.move_if_ready(bypass), tail).await?;
+        let moved = pipe.move_if_ready(bypass);
         if let Ok(length @ 1..) = moved {
             tail.note_sending(length, host.stream.send_bypassed(host.is_stderr, bypass, length))
                 .await?;
@@ -156,13 +156,6 @@ async fn pass_on(
         }
         taken => Ok(taken.map(|_| 0)),
     }
-}
-
-fn nap_unless_full(pipe: &Receiver) -> io::Result<()> {
-    if (rustix::io::ioctl_fionread(pipe)? as usize) < MAX_CHUNK / 2 {
-        std::thread::sleep(NAP);
-    }
-    Ok(())
 }
 
 /// Waits for a call on a pipe. A process that the command has left running could hold that up for ever.

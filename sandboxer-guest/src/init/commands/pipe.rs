@@ -31,12 +31,17 @@ impl<End: Send + Sync> Pipe<End> {
         Self { end: Some(Arc::new(end)), threads }
     }
 
+    /// Whether the workload may use `sendfile` on it.
+    pub fn takes_sendfile(&self) -> bool {
+        self.threads.is_some()
+    }
+
     fn end(&self) -> &Arc<End> {
         self.end.as_ref().expect("it has not been dropped")
     }
 
     /// Makes a call that takes the pipe's lock.
-    pub async fn call<T: Send + 'static>(
+    async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&End) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
@@ -68,15 +73,19 @@ impl Reader {
         self.take(limit).await
     }
 
-    /// The same into `bypass`. It gives the length.
-    pub async fn move_if_ready(&self, bypass: &Bypass) -> io::Result<usize> {
-        let end = self.end();
-        if self.threads.is_none() {
-            return end.try_io(|| bypass.fill(end.as_fd()));
-        }
-        end.try_io(|| events(end))?;
-        let bypass = bypass.clone();
-        self.call(move |end| bypass.fill(end)).await
+    /// The same into `bypass`, for a pipe that takes no `sendfile`. It gives the length.
+    pub fn move_if_ready(&self, bypass: &Bypass) -> io::Result<usize> {
+        self.end().try_io(|| bypass.fill(self.end().as_fd()))
+    }
+
+    /// Gives a pipe that takes no `sendfile` room for `capacity` bytes.
+    pub fn widen(&self, capacity: usize) -> io::Result<()> {
+        Ok(rustix::pipe::fcntl_setpipe_size(self.end(), capacity).map(drop)?)
+    }
+
+    /// How many bytes such a pipe holds.
+    pub fn held(&self) -> io::Result<usize> {
+        Ok(rustix::io::ioctl_fionread(self.end())? as usize)
     }
 
     /// What the pipe holds now, up to `limit`, in a buffer no larger than it needs. Empty at its end.

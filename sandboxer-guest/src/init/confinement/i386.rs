@@ -57,7 +57,6 @@ pub fn numbers(call: c_long) -> Vec<c_long> {
         libc::SYS_unshare => &[310],
         libc::SYS_uselib => &[86],
         libc::SYS_userfaultfd => &[374],
-        libc::SYS_vmsplice => &[316],
         _ => panic!("a rule names the call {call}, whose number on i386 is not known"),
     };
     numbers.into()

@@ -116,6 +116,7 @@ pub fn filter(guest: &Guest, no_set_id: bool, system: bool) -> Vec<sock_filter> 
         // With no offset it can read a socket, and holds its pipe's lock while it waits. Here the guest uses its
         // pipes on its main thread.
         native.refuse(SENDFILE, &[(2, Test::Null)], libc::EINVAL);
+        refuse_lent_pages(&mut native);
         refuse_other_owners(&mut native);
     }
     if no_set_id {
@@ -189,12 +190,18 @@ fn protect_guest(filter: &mut Filter, Guest { threads, splice_key }: &Guest) {
         &Vec::from_iter([(1, Null)].into_iter().chain(is_foreign)),
         libc::EINVAL,
     );
-    if splice_key.is_some() {
-        // Its caller writes to the pages again once they have left the pipe, when the host may not have read them.
-        filter.refuse(libc::SYS_vmsplice, &[], libc::ENOSYS);
-    }
     let leases = [libc::F_SETLEASE as u32, F_SETDELEG];
     filter.refuse(libc::SYS_fcntl, &[(1, OneOf(&leases))], libc::EINVAL);
+}
+
+/// These calls lend pages to a pipe, which their owner may change before they are read. Output reaches the host with
+/// no copy, and so up to 2 MiB later than through a plain pipe.
+fn refuse_lent_pages(filter: &mut Filter) {
+    filter.refuse(libc::SYS_vmsplice, &[], libc::ENOSYS);
+    // A terminal, or a file that is appended to, gives the same error. Programs then use `write`.
+    for (call, to) in [(SENDFILE, 0), (libc::SYS_tee, 1), (libc::SYS_splice, 2)] {
+        filter.refuse(call, &[(to, Test::OneOf(&[1, 2]))], libc::EINVAL);
+    }
 }
 
 /// The kernel answers `EINVAL` for an id that is not mapped. On a host that is `EPERM`, which `fakeroot` counts on.
