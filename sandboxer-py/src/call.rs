@@ -9,8 +9,8 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rustix::event::EventfdFlags;
-use sandboxer_core::embed::{Bytes, PerProcess, Taker, runtime};
-use sandboxer_core::{Error, ErrorCode};
+use sandboxer_core::embed::{Bytes, PerProcess, Taker, chunks_to, runtime};
+use sandboxer_core::{Error, ErrorCode, Exec};
 use tokio::sync::{Notify, SetOnce};
 
 use crate::outcome::{Outcome, raise};
@@ -98,6 +98,18 @@ pub async fn deliver(
         take_back();
     }
     Ok(Outcome::none(()))
+}
+
+/// `streamed` says, for stdout and for stderr, whether Python has a callback.
+pub async fn run_streamed<'a>(
+    mut exec: Exec<'a>,
+    streamed: [bool; 2],
+    link: &'a Link,
+) -> sandboxer_core::Result<Outcome> {
+    for stream in (0..2).filter(|stream| streamed[*stream]) {
+        exec = chunks_to(exec, stream, link);
+    }
+    exec.cancel_on(link.cancelled()).await.map(Outcome::exec_result)
 }
 
 /// Tells Python that the task is over, even if it panicked.

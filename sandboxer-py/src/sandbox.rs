@@ -2,12 +2,12 @@
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use sandboxer_core::embed::{WithOptions, chunks_to, warnings};
+use sandboxer_core::embed::{WithOptions, warnings};
+use sandboxer_core::frames;
 use sandboxer_core::options::{DiffOptions, ForkOptions, Seconds};
-use sandboxer_core::{Exec, frames};
 
 use crate::argument::{self, Any};
-use crate::call::{Call, Link, deliver};
+use crate::call::{Call, Link, deliver, run_streamed};
 use crate::diff::Diff;
 use crate::options::{self, Keywords};
 use crate::outcome::{Outcome, raise};
@@ -39,18 +39,6 @@ impl Sandbox {
     {
         Call::run(py, work(self.0.clone()))
     }
-}
-
-/// `streamed` says, for stdout and for stderr, whether Python has a callback.
-pub async fn run_streamed<'a>(
-    mut exec: Exec<'a>,
-    streamed: [bool; 2],
-    link: &'a Link,
-) -> sandboxer_core::Result<Outcome> {
-    for stream in (0..2).filter(|stream| streamed[*stream]) {
-        exec = chunks_to(exec, stream, link);
-    }
-    exec.cancel_on(link.cancelled()).await.map(Outcome::exec_result)
 }
 
 #[pymethods]

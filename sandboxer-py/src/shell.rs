@@ -4,10 +4,9 @@ use pyo3::prelude::*;
 use sandboxer_core::embed::run_as_exec;
 
 use crate::argument::{self, Any};
-use crate::call::Call;
+use crate::call::{Call, run_streamed};
 use crate::options::{self, Keywords};
 use crate::outcome::Outcome;
-use crate::sandbox::run_streamed;
 
 #[pyclass(frozen, module = "sandboxer._native")]
 pub struct Shell(pub sandboxer_core::Shell);

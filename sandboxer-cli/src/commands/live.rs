@@ -10,7 +10,8 @@ use sandboxer_core::{ErrorCode, Process, ProcessInfo, Result, Sandbox};
 use serde_json::json;
 
 use super::Context;
-use super::run::{CANNOT_RUN, EXIT_CODES, StartArgs, conclude};
+use super::exit::{CANNOT_RUN, EXIT_CODES, conclude};
+use super::start::StartArgs;
 use super::target::Target;
 use crate::terminal::output::is_broken_pipe;
 use crate::terminal::signals::Signals;

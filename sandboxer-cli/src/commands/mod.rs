@@ -4,6 +4,7 @@
 mod audit;
 mod changes;
 mod create;
+mod exit;
 mod groups;
 mod host;
 mod images;
@@ -16,13 +17,14 @@ mod network;
 mod operate;
 mod run;
 mod snapshots;
+mod start;
 mod target;
 mod transfer;
 pub mod values;
 
 use clap::Subcommand;
 pub use create::{SandboxArgs, create, request};
-pub use run::CANNOT_RUN;
+pub use exit::CANNOT_RUN;
 use sandboxer_core::{Broker, ErrorCode, Identity, Result, Sandbox, cancellable};
 use target::Target;
 pub use target::{IdentityArgs, SANDBOX};

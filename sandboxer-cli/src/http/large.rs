@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, Sender};
 
-use super::table::{JSON, Reply};
+use super::reply::{JSON, Reply};
 
 /// A reply up to this size is sent whole, and needs no room.
 pub const SMALL: usize = 256 << 10;

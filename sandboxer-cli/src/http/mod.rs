@@ -9,6 +9,7 @@ mod large;
 mod lines;
 mod owner;
 mod refusal;
+mod reply;
 mod routes;
 mod socket;
 mod table;

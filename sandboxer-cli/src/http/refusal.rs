@@ -6,7 +6,7 @@ use sandboxer_core::{Error, ErrorCode};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{table, tokens};
+use super::{reply, tokens};
 
 /// Why a request was refused, or has failed.
 #[derive(Serialize, JsonSchema)]
@@ -44,7 +44,7 @@ impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let challenge = (self.status == StatusCode::UNAUTHORIZED)
             .then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
-        (self.status, challenge, table::json(&self)).into_response()
+        (self.status, challenge, reply::json(&self)).into_response()
     }
 }
 

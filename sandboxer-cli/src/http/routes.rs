@@ -15,7 +15,8 @@ use schemars::SchemaGenerator;
 use super::large::Large;
 use super::lines::{self, Line};
 use super::refusal::Refusal;
-use super::table::{Call, Reply, Table};
+use super::reply::Reply;
+use super::table::{Call, Table};
 use crate::api::*;
 
 type Result<T> = std::result::Result<T, Refusal>;

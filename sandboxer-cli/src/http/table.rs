@@ -5,22 +5,20 @@ use std::sync::Arc;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{FromRequestParts, RawPathParams, Request, State};
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::header::AUTHORIZATION;
 use axum::http::{Method, StatusCode};
-use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, get, on};
 use sandboxer_core::{Error, ErrorCode, Identity, Result, Sandbox, SandboxId};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::body;
 use super::owner::Owner;
 use super::refusal::Refusal;
+use super::reply::{self, JSON, Reply};
 
-pub const JSON: &str = "application/json";
 const DOCUMENT: &str = "/v1/openapi.json";
 
 /// A request, whose token is right if its path names a sandbox.
@@ -41,27 +39,6 @@ impl Call {
     pub fn attach(&self, identity: Identity) -> Result<Sandbox> {
         self.owner.attach(self.id()?, identity)
     }
-}
-
-/// What a handler gives.
-pub trait Reply {
-    /// Its media types, each with its schema.
-    fn content(schemas: &mut SchemaGenerator) -> Value;
-    fn respond(self) -> Response;
-}
-
-impl<T: Serialize + JsonSchema> Reply for T {
-    fn content(schemas: &mut SchemaGenerator) -> Value {
-        json!({ JSON: { "schema": schemas.subschema_for::<T>() } })
-    }
-
-    fn respond(self) -> Response {
-        json(&self)
-    }
-}
-
-pub fn json(value: &impl Serialize) -> Response {
-    ([(CONTENT_TYPE, JSON)], serde_json::to_vec(value).unwrap_or_default()).into_response()
 }
 
 pub struct Table {
@@ -144,7 +121,7 @@ impl Table {
             Refusal::from(error).with_status(status)
         };
         self.router
-            .route(DOCUMENT, get(async move || json(&document)))
+            .route(DOCUMENT, get(async move || reply::json(&document)))
             .fallback(async move || stray(StatusCode::NOT_FOUND, "there is no such route"))
             .method_not_allowed_fallback(async move || {
                 stray(StatusCode::METHOD_NOT_ALLOWED, "the route has no such method")
