@@ -9,8 +9,8 @@ mod snapshots;
 
 use async_trait::async_trait;
 use driver::engine::{self, Engine};
-use driver::lifecycle::{self, Handle};
-use driver::{diagnosis, inspection, rollback, volumes};
+use driver::handle::Handle;
+use driver::{inspection, lifecycle, rollback, trial, volumes};
 
 use crate::Result;
 use crate::backend::builder::ImageBuilder;
@@ -114,6 +114,6 @@ impl Backend for Container {
     }
 
     async fn examine(&self, state: &StateDir, profile: &Profile) -> Result<()> {
-        diagnosis::try_out(&Engine::new(*self, state, profile)?, state).await
+        trial::try_out(&Engine::new(*self, state, profile)?, state).await
     }
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::Container;
 use super::driver::engine::Engine;
-use super::driver::lifecycle::container_of;
+use super::driver::handle::container_of;
 use super::driver::{images, inspection, rollback};
 use crate::backend::{Backend, SandboxContext, Saved, Snapshots};
 use crate::image::AUTHOR;

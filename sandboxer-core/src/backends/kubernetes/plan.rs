@@ -1,19 +1,26 @@
 //! The `[kubernetes]` table of a profile, and the plan for a sandbox.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::NAME;
-use super::driver::cluster::{self, Cluster};
-use super::driver::manifest;
-use crate::Result;
 use crate::backend::Plan;
 use crate::backend::kit::container;
+use crate::host::find_program;
 use crate::model::unsupported;
 use crate::profile::{MainCommand, NetworkMode, Profile, duration_setting};
+use crate::{Error, ErrorCode, Result};
+
+/// The user of a restricted pod whose profile names none.
+pub const DEFAULT_ID: u32 = 1000;
+
+/// The hint for a pod whose network cannot be closed.
+pub const NETWORK_FIX: &str = "closing it takes NET_ADMIN, and so a namespace with no Pod Security level. Or set network.mode \
+    to \"open\", and select sandboxer's pods in a NetworkPolicy that you know your cluster to enforce";
 
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -76,17 +83,28 @@ pub fn plan(profile: &Profile) -> Result<Plan> {
     } else if is_open(network.mode) && !setup_is_open {
         refuse("open a network that was closed for setup", "leave network.setup_mode out")
     } else if settings.restricted && !is_open(network.mode) {
-        refuse("close the network of a restricted pod", cluster::NETWORK_FIX)
+        refuse("close the network of a restricted pod", NETWORK_FIX)
     } else if profile.command == Some(MainCommand::Image) {
         refuse("find an image's command", "write out the program and its arguments in `command`")
     } else if !is_open(network.mode) && profile.capabilities.iter().any(|name| name == "NET_ADMIN")
     {
         refuse("close the network of a pod that keeps NET_ADMIN", "take that out of `capabilities`")
-    } else if settings.restricted && manifest::restricted_id(profile).is_none() {
+    } else if settings.restricted && restricted_id(profile).is_none() {
         Err(profile.mistake("user", "in a restricted pod, it must be a number above 0"))
     } else {
-        Cluster::program()?;
+        program()?;
         // Nothing in a restricted pod is root.
         Ok(if settings.restricted { Plan::default() } else { container::plan(profile) })
     }
+}
+
+pub fn program() -> Result<PathBuf> {
+    find_program("kubectl").ok_or_else(|| {
+        Error::new(ErrorCode::BackendUnavailable, "kubectl is not installed: there is none on PATH")
+            .with_hint("install it, within one minor release of your cluster")
+    })
+}
+
+pub fn restricted_id(profile: &Profile) -> Option<u32> {
+    profile.user.as_ref().map_or(Some(DEFAULT_ID), |user| user.parse().ok().filter(|id| *id > 0))
 }

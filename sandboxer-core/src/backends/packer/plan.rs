@@ -7,11 +7,11 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::NAME;
-use super::driver::{existing, login};
 use crate::backend::Plan;
 use crate::backend::kit::remote::Ssh;
 use crate::backend::kit::vm;
-use crate::profile::{Profile, duration_setting};
+use crate::model::unsupported;
+use crate::profile::{Limits, NetworkMode, Profile, duration_setting};
 use crate::{Error, ErrorCode, Result};
 
 #[derive(Deserialize)]
@@ -60,7 +60,7 @@ impl Settings {
             let resolve = |path| profile.host_path(&format!("{NAME}.{key}"), path);
             *path = path.as_deref().map(resolve).transpose()?;
         }
-        login::check(&settings, profile)?;
+        check_login(&settings, profile)?;
         Ok(settings)
     }
 }
@@ -76,7 +76,7 @@ pub fn plan(profile: &Profile) -> Result<Plan> {
             Err(profile
                 .mistake("workspace.dir", "an existing machine has the workspace in /workspace"))
         }
-        (None, None, true) => existing::check(profile),
+        (None, None, true) => check_existing(profile),
         (Some(_), None, false) | (None, Some(_), false) => vm::check_limits(NAME, &profile.limits),
         (None, None, false) => {
             Err(Error::new(ErrorCode::BackendUnavailable, "no machine is named to boot or use")
@@ -85,4 +85,36 @@ pub fn plan(profile: &Profile) -> Result<Plan> {
         _ => Err(profile.mistake(NAME, format!("{choices}, and no more"))),
     }?;
     Ok(vm::plan())
+}
+
+fn check_login(settings: &Settings, profile: &Profile) -> Result<()> {
+    let is_key = |key: &String| key.trim().contains(' ') && !key.trim().contains(char::is_control);
+    let (key, cause) = match settings {
+        Settings { login: Some(name), .. } if !vm::is_login(name) => {
+            ("login", "is not the name of an account")
+        }
+        Settings { host_key: Some(key), .. } if !is_key(key) => {
+            ("host_key", "is not a public key, such as \"ssh-ed25519 AAAA...\"")
+        }
+        Settings { login: None, identity_file: Some(_), .. } => {
+            ("identity_file", "needs vm-packer.login")
+        }
+        _ => return Ok(()),
+    };
+    Err(profile.mistake(&format!("{NAME}.{key}"), cause))
+}
+
+fn check_existing(profile: &Profile) -> Result<()> {
+    Ssh::of(profile)?.required_host()?;
+    let what = if profile.limits != Limits::default() {
+        "enforce limits"
+    } else if profile.network.mode.is_filtered()
+        || profile.network.setup_mode.is_some_and(NetworkMode::is_filtered)
+    {
+        "enforce an allowlist or \"internet\""
+    } else {
+        return Ok(());
+    };
+    Err(unsupported(NAME, &format!("{what} on a machine that already runs"))
+        .with_hint("give an image or a template, for a machine of the sandbox's own"))
 }

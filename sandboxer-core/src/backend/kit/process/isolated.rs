@@ -7,7 +7,7 @@ use sandboxer_guest::plan::launch::{
     Confinement, Isolation, Launch, Layout, USUAL_PATH, can_scope_abstract_sockets,
 };
 
-use super::{Storage, cgroups, layout, read_only, system};
+use super::{Storage, cgroups, layout, own_paths, read_only, system};
 use crate::backend::kit::launcher::{self, Launched};
 use crate::backend::{Capability, Created, Plan, Purpose, SandboxContext, Started};
 use crate::host::unprivileged_id;
@@ -68,7 +68,7 @@ pub async fn start(
         launcher::kill(context).await?;
     }
     let mut launch = super::launch_of(&[
-        ("HOME", &layout::HOME),
+        ("HOME", &own_paths::HOME),
         ("USER", &system::USER),
         ("LOGNAME", &system::USER),
     ]);

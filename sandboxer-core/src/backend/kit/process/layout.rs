@@ -11,6 +11,7 @@ use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::WORKDIR;
 use sandboxer_guest::plan::launch::{Access, Content, GUEST_PATH, Layers, Layout, Mount};
 
+use super::own_paths::{HOME, OWN, clash};
 use super::storage::Storage;
 use super::{read_only, system};
 use crate::backend::{Purpose, SandboxContext};
@@ -19,22 +20,8 @@ use crate::profile::{NetworkMode, Profile};
 use crate::state::remove_tree;
 use crate::{Error, ErrorCode, Result, workspace};
 
-pub const HOME: &str = "/home/sandbox";
-
 /// It names the keys of the workload's host user, which for an ordinary caller are the caller's.
 const KEYS: &str = "/proc/keys";
-
-/// What the sandbox makes for itself. Nothing of the caller's may cover one of these.
-const OWN: [&str; 9] =
-    [WORKDIR, HOME, "/tmp", "/var/tmp", "/proc", "/dev", "/dev/shm", "/etc/passwd", GUEST_PATH];
-
-/// The mount of the sandbox's own that a mount at `path` would cover or lie in.
-pub fn clash(path: &Path) -> Option<&'static str> {
-    let is_below = |own: &str| {
-        path.starts_with(own) && (own == "/proc" || own == "/dev" && !path.starts_with("/dev/shm"))
-    };
-    OWN.into_iter().find(|own| Path::new(own).starts_with(path) || is_below(own))
-}
 
 /// Fails unless the workspace can be mounted at `dir`.
 pub fn check_workdir(profile: &Profile, dir: &Path) -> Result<()> {

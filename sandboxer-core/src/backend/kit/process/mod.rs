@@ -4,6 +4,7 @@ mod cgroups;
 mod diagnosis;
 pub mod isolated;
 mod layout;
+mod own_paths;
 mod read_only;
 mod storage;
 mod system;

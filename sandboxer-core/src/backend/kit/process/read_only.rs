@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use sandboxer_guest::error::Context;
 
-use super::layout::clash;
+use super::own_paths::clash;
 use crate::backend::SandboxContext;
 use crate::profile::Profile;
 use crate::{Error, Result};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use sandboxer_guest::plan::gateway;
 use sandboxer_guest::plan::launch::{Access, Content, HOSTNAME, Mount, WORKLOAD_ID};
 
-use super::layout::HOME;
+use super::own_paths::HOME;
 use crate::host::{NOBODY, SYSTEM_PATHS};
 use crate::state::Service;
 

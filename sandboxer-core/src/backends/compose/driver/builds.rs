@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::project::Project;
+use super::project::{NETWORK_FIX, Project};
 use crate::backend::SandboxContext;
 use crate::backend::kit::dockerfile::step_with_own_network;
 use crate::backends::compose::plan::Settings;
@@ -12,8 +12,6 @@ use crate::compose::{MAX_FILE, entries};
 use crate::model::printable;
 use crate::profile::NetworkMode;
 use crate::{Error, ErrorCode, Result};
-
-pub const NETWORK_FIX: &str = "a build has no network unless network.setup_mode is \"open\", which gives the repo's code the SSH host's";
 
 /// What a build reads if it names no file.
 const DOCKERFILES: [&str; 3] = ["Dockerfile", "Containerfile", "dockerfile"];

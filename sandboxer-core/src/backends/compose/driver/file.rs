@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
-use super::project::{Project, words};
+use super::project::{Project, Written, words};
 use super::{document, profiles};
 use crate::backend::kit::remote::SHORT;
 use crate::backends::compose::NAME;
@@ -12,14 +12,6 @@ use crate::backends::compose::plan::Settings;
 use crate::compose::vetting::{Runner, Vetting};
 use crate::compose::{FILES, MAX_FILE, overrides_of};
 use crate::{Error, ErrorCode, Result};
-
-/// What is known of the file that is to be brought up.
-pub struct Written {
-    /// The service that commands run in.
-    pub service: String,
-    pub has_offline_builds: bool,
-    pub warnings: Vec<String>,
-}
 
 impl Project<'_> {
     /// Writes the file that is to be brought up.

@@ -10,9 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::builds;
 use super::document;
-use super::file::Written;
 use super::flavour::Flavour;
 use crate::backend::kit::container::{enforced, warnings};
 use crate::backend::kit::launcher;
@@ -26,6 +24,9 @@ use crate::{Error, ErrorCode, Progress, Result};
 /// Every flavour puts these labels on what it makes, while the names that they give differ.
 pub const PROJECT_LABEL: &str = "com.docker.compose.project";
 const SERVICE_LABEL: &str = "com.docker.compose.service";
+
+/// The hint for a build that fails, or is refused, for want of a network.
+pub const NETWORK_FIX: &str = "a build has no network unless network.setup_mode is \"open\", which gives the repo's code the SSH host's";
 
 /// What is stored of a project. All but the flavour are empty until its containers have been made.
 #[derive(Serialize, Deserialize)]
@@ -41,6 +42,14 @@ impl Facts {
     pub fn new(flavour: Flavour) -> Self {
         Self { flavour, container: String::new(), image: String::new(), user: String::new() }
     }
+}
+
+/// What is known of the file that is to be brought up.
+pub struct Written {
+    /// The service that commands run in.
+    pub service: String,
+    pub has_offline_builds: bool,
+    pub warnings: Vec<String>,
 }
 
 pub struct Project<'a> {
@@ -129,7 +138,7 @@ impl Project<'_> {
         if let Err(error) = up(self, "pulling and building", &["up", "--no-start"]).await {
             let error = error.because("the services could not be pulled, built or created");
             if written.has_offline_builds {
-                return Err(error.with_hint(builds::NETWORK_FIX));
+                return Err(error.with_hint(NETWORK_FIX));
             }
             return Err(error);
         }

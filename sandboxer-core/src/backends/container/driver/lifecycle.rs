@@ -1,9 +1,9 @@
 //! One sandbox's container: made, started under a shim, stopped and removed.
 
 use sandboxer_guest::plan::launch::ShimPlan;
-use serde::{Deserialize, Serialize};
 
 use super::engine::{self, Engine, LONG};
+use super::handle::{Handle, container_of};
 use super::recipe::{self, Corrections};
 use super::{creation, diagnosis, images, inspection, rollback};
 use crate::backend::kit::container::{DEFAULT_IMAGE, enforced, warnings};
@@ -15,38 +15,6 @@ use crate::profile::NetworkMode;
 use crate::profile::Pull;
 use crate::state::ProcessStamp;
 use crate::{Progress, Result, SandboxId};
-
-#[derive(Default, Serialize, Deserialize)]
-pub struct Handle {
-    /// Flattened, since the launcher reads the whole handle as the shim's stamp.
-    #[serde(flatten)]
-    shim: Option<ProcessStamp>,
-    pub guest: Option<ProcessStamp>,
-    /// The engine's id for the container. A record of version 1 has none.
-    container: Option<String>,
-    /// The `USER` of its image, until the first start has reported that.
-    image_user: Option<String>,
-    /// Whether it has the network of `setup`, and not the sandbox's own.
-    #[serde(default)]
-    is_for_setup: bool,
-}
-
-/// The handle of a container that has not been started yet.
-impl From<creation::Prepared> for Handle {
-    fn from(prepared: creation::Prepared) -> Self {
-        Self {
-            container: Some(prepared.id),
-            image_user: Some(prepared.image_user),
-            ..Self::default()
-        }
-    }
-}
-
-/// The container that has the sandbox's files. In a rollback, another can still have its name.
-pub fn container_of(context: &SandboxContext) -> String {
-    let noted = context.handle::<Handle>().and_then(|handle| handle.container);
-    noted.unwrap_or_else(|| context.id().to_string())
-}
 
 /// Where `setup` runs, if it has another network than the sandbox will.
 fn setup_container(id: &SandboxId) -> String {

@@ -3,7 +3,7 @@
 //! The handle in the record says which of the two is the sandbox's. The names follow after.
 
 use super::engine::{self, Engine, LONG};
-use super::lifecycle::{Handle, container_of};
+use super::handle::{Handle, container_of};
 use super::{creation, inspection};
 use crate::backend::SandboxContext;
 use crate::{Result, SandboxId};

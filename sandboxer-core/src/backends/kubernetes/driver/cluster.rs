@@ -12,8 +12,8 @@ use sandboxer_guest::error::Context;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::backends::kubernetes::plan::Settings;
-use crate::host::{Tool, find_program};
+use crate::backends::kubernetes::plan::{NETWORK_FIX, Settings, program};
+use crate::host::Tool;
 use crate::state::{MACHINES, StateDir, parse_versioned};
 use crate::{Error, ErrorCode, Result, SandboxId};
 
@@ -21,9 +21,6 @@ const OWN_NAMESPACE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/names
 const REQUEST_LIMIT: Duration = Duration::from_secs(60);
 const NOTE_VERSION: u32 = 1;
 const NOTE_PREFIX: &str = "cluster-";
-
-pub const NETWORK_FIX: &str = "closing it takes NET_ADMIN, and so a namespace with no Pod Security level. Or set network.mode \
-    to \"open\", and select sandboxer's pods in a NetworkPolicy that you know your cluster to enforce";
 
 /// Where a pod is, in terms that still hold when the user's current context has changed.
 #[derive(Serialize, Deserialize)]
@@ -43,7 +40,7 @@ impl std::fmt::Display for Place {
 
 impl Place {
     pub async fn find(state: &StateDir, settings: &Settings) -> Result<Self> {
-        let tool = Tool::with_our_environment(state, Cluster::program()?)?;
+        let tool = Tool::with_our_environment(state, program()?)?;
         let chosen = settings.context.iter().map(|context| format!("--context={context}"));
         let view = ["config", "view", "--minify", "--output=json"]
             .map(String::from)
@@ -122,18 +119,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn program() -> Result<PathBuf> {
-        find_program("kubectl").ok_or_else(|| {
-            Error::new(
-                ErrorCode::BackendUnavailable,
-                "kubectl is not installed: there is none on PATH",
-            )
-            .with_hint("install it, within one minor release of your cluster")
-        })
-    }
-
     pub fn new(state: &StateDir, place: Place) -> Result<Self> {
-        let mut tool = Tool::with_our_environment(state, Self::program()?)?;
+        let mut tool = Tool::with_our_environment(state, program()?)?;
         tool.env.retain(|(name, _)| name != "KUBECONFIG");
         tool.env.extend(place.kubeconfig.iter().map(|paths| ("KUBECONFIG".into(), paths.into())));
         // A user's preferences can add flags to any verb.

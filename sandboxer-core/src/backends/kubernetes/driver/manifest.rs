@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use crate::backend::SandboxContext;
 use crate::backend::kit::container::DEFAULT_IMAGE;
-use crate::backends::kubernetes::plan::Settings;
-use crate::profile::{NetworkMode, Profile, Pull};
+use crate::backends::kubernetes::plan::{DEFAULT_ID, Settings, restricted_id};
+use crate::profile::{NetworkMode, Pull};
 
 pub const INSTALLER: &str = "install";
 pub const SHIM: &str = "keeper";
@@ -20,7 +20,6 @@ pub const STATE_LABEL: &str = "sandboxer.estate";
 pub const PID_SCOPE_LABEL: &str = "sandboxer.vantage";
 
 const HOME: &str = "/home/sandbox";
-const DEFAULT_ID: u32 = 1000;
 
 /// The script of the init container. It makes what a restricted pod's workload cannot, and waits until
 /// the guest has been copied in. It gives up in time, for a creator that has died.
@@ -34,10 +33,6 @@ const INSTALL: &str = r#"
 pub fn pid_scope() -> String {
     let (boot, pid_namespace) = crate::state::pid_scope().unwrap_or_default();
     format!("{boot}-{pid_namespace}")
-}
-
-pub fn restricted_id(profile: &Profile) -> Option<u32> {
-    profile.user.as_ref().map_or(Some(DEFAULT_ID), |user| user.parse().ok().filter(|id| *id > 0))
 }
 
 pub fn pod(context: &SandboxContext, settings: &Settings) -> Value {

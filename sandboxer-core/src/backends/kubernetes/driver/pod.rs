@@ -16,7 +16,7 @@ use super::status::{condition, failed, pull_failure, start_failure, state, words
 use crate::backend::kit::remote::check_machine;
 use crate::backend::kit::{container, launcher};
 use crate::backend::{SandboxContext, Started};
-use crate::backends::kubernetes::plan::Settings;
+use crate::backends::kubernetes::plan::{NETWORK_FIX, Settings};
 use crate::connection::Transport;
 use crate::model::{format_duration, printable};
 use crate::profile::{Limits, NetworkMode};
@@ -154,7 +154,7 @@ impl<'a> Pod<'a> {
                 ErrorCode::Unsupported,
                 "the pod's network could not be closed for good",
             )
-            .with_hint(super::cluster::NETWORK_FIX));
+            .with_hint(NETWORK_FIX));
         }
         let asked = &context.profile().limits;
         // Another runtime holds memory and processors outside what the guest can see.

@@ -4,16 +4,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::qemu::Machine;
+use super::qemu::{Machine, disk_name};
 use crate::Result;
 use crate::backend::kit::remote::SHORT;
 use crate::backends::packer::NAME;
 use crate::model::unsupported;
-
-/// In the sandbox's folder.
-pub fn disk_name(number: usize) -> String {
-    if number == 0 { "disk.qcow2".into() } else { format!("disk-{number}.qcow2") }
-}
 
 impl Machine<'_> {
     /// Gives the path of the image's first disk.

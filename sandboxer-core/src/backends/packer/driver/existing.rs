@@ -4,30 +4,12 @@ use sandboxer_guest::plan::launch::ShimPlan;
 
 use super::qemu::Machine;
 use crate::backend::Started;
-use crate::backend::kit::remote::Ssh;
 use crate::backend::kit::vm::{not_root, started};
-use crate::backends::packer::NAME;
-use crate::model::unsupported;
-use crate::profile::{Limits, NetworkMode, Profile};
+use crate::profile::{Limits, NetworkMode};
 use crate::{ErrorCode, Result};
 
 const SHARED: &str = "the machine was not made for this sandbox: all of it but /workspace, its accounts included, \
     is shared with whatever else runs there, and what is changed stays after the destroy";
-
-pub fn check(profile: &Profile) -> Result<()> {
-    Ssh::of(profile)?.required_host()?;
-    let what = if profile.limits != Limits::default() {
-        "enforce limits"
-    } else if profile.network.mode.is_filtered()
-        || profile.network.setup_mode.is_some_and(NetworkMode::is_filtered)
-    {
-        "enforce an allowlist or \"internet\""
-    } else {
-        return Ok(());
-    };
-    Err(unsupported(NAME, &format!("{what} on a machine that already runs"))
-        .with_hint("give an image or a template, for a machine of the sandbox's own"))
-}
 
 /// The guest's command line, as root.
 async fn as_root(machine: &Machine<'_>, args: &[&str]) -> Result<Vec<std::ffi::OsString>> {

@@ -4,8 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::disks::disk_name;
-use super::qemu::Machine;
+use super::qemu::{Machine, disk_name};
 use crate::{Error, ErrorCode, Result};
 
 /// In the sandbox's folder: the firmware's variables, such as what to boot.

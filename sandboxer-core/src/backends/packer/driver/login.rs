@@ -9,36 +9,13 @@ use std::time::Duration;
 use sandboxer_guest::error::Context;
 use tokio::time::{Instant, sleep};
 
-use super::qemu::Machine;
+use super::qemu::{Machine, SEED};
 use crate::backend::kit::remote::SHORT;
 use crate::backend::kit::vm::{self, SSH_CONFIG, SSH_HOST};
-use crate::backends::packer::NAME;
-use crate::backends::packer::plan::Settings;
 use crate::model::format_duration;
-use crate::profile::Profile;
 use crate::{Error, ErrorCode, Result};
 
-/// The folder that cloud-init sees as a disk.
-pub const SEED: &str = "seed";
-
 const SEEDED_LOGIN: &str = "sandbox";
-
-pub fn check(settings: &Settings, profile: &Profile) -> Result<()> {
-    let is_key = |key: &String| key.trim().contains(' ') && !key.trim().contains(char::is_control);
-    let (key, cause) = match settings {
-        Settings { login: Some(name), .. } if !vm::is_login(name) => {
-            ("login", "is not the name of an account")
-        }
-        Settings { host_key: Some(key), .. } if !is_key(key) => {
-            ("host_key", "is not a public key, such as \"ssh-ed25519 AAAA...\"")
-        }
-        Settings { login: None, identity_file: Some(_), .. } => {
-            ("identity_file", "needs vm-packer.login")
-        }
-        _ => return Ok(()),
-    };
-    Err(profile.mistake(&format!("{NAME}.{key}"), cause))
-}
 
 impl Machine<'_> {
     async fn put(&self, name: &str, contents: impl Into<Vec<u8>>) -> Result<()> {

@@ -4,5 +4,5 @@ pub mod build;
 mod disks;
 pub mod existing;
 mod firmware;
-pub mod login;
+mod login;
 pub mod qemu;

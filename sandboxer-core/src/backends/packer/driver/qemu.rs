@@ -7,8 +7,6 @@ use sandboxer_guest::plan::launch::ShimPlan;
 use sandboxer_guest::plan::remote::{COMPANION_LOG, Supervisor};
 use serde::{Deserialize, Serialize};
 
-use super::disks::disk_name;
-use super::login;
 use crate::backend::kit::remote::{RemoteDir, Runner, SHORT};
 use crate::backend::kit::vm::{self, started};
 use crate::backend::{SandboxContext, Started};
@@ -19,6 +17,9 @@ use crate::{Error, ErrorCode, Progress, Result};
 
 const DEFAULT_MEMORY: u64 = 2 << 30;
 const MAX_LOG: u64 = 1 << 20;
+
+/// The folder that cloud-init sees as a disk.
+pub const SEED: &str = "seed";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Facts {
@@ -39,6 +40,11 @@ pub struct Machine<'a> {
     pub settings: Settings,
     pub runner: Runner,
     pub remote: RemoteDir<Facts>,
+}
+
+/// In the sandbox's folder.
+pub fn disk_name(number: usize) -> String {
+    if number == 0 { "disk.qcow2".into() } else { format!("disk-{number}.qcow2") }
 }
 
 /// The emulator for the host's own architecture.
@@ -93,8 +99,7 @@ impl Machine<'_> {
         let Facts { more_disks, firmware, .. } = &self.remote.facts;
         let drive = |number| format!("-drive file={},format=qcow2,if=virtio ", disk_name(number));
         let Limits { memory, cpus, .. } = self.context.profile().limits;
-        let seed =
-            format!("-drive if=virtio,driver=vvfat,dir={},label=cidata,read-only=on", login::SEED);
+        let seed = format!("-drive if=virtio,driver=vvfat,dir={},label=cidata,read-only=on", SEED);
         let words = [
             "-nodefaults -no-user-config -display none -serial null -no-reboot -pidfile qemu.pid",
             "-sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny",

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::launch::{Access, Content, Layers, Mount};
 
-use super::{HOME, clash, host};
+use super::host;
 use crate::backend::SandboxContext;
 use crate::backend::kit::launcher;
+use crate::backend::kit::process::own_paths::{HOME, clash};
 use crate::backend::kit::process::{Storage, read_only, toolchains};
 use crate::host::SYSTEM_PATHS;
 use crate::profile::{self, MountMode, Profile};
