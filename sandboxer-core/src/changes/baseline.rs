@@ -14,12 +14,12 @@ use sandboxer_guest::tree::{Mtime, ancestors};
 use serde::{Deserialize, Serialize};
 
 use super::base_contents::{BaseContents, Checksums, checksum, damaged, unreadable};
-use super::git::branches::{self, Refs};
-use super::git::marks;
 use super::git::repository::{self, Indexes, Outer};
+use super::git::{Refs, branches, marks};
 use super::left_out::gitignore::{MAX_RULES, OuterRules, Rules};
 use super::left_out::ignored::{self, Listing};
 use super::left_out::walk::{Seen, walk};
+use super::node::Node;
 use super::synced::Synced;
 use super::version::Known;
 use super::view::{Fetched, Place, View};
@@ -29,18 +29,6 @@ use crate::workspace::git_index::MAX_INDEX;
 
 /// Ends an index that has [`Checksums`] after its [`Extras`], and then the CRC-32 of all three.
 const CHECKSUMMED: [u8; 8] = *b"sbxcrc32";
-
-/// What was at a path. These are stored by position.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Node {
-    Folder,
-    Leaf(Blob, Option<Stamp>),
-    /// Its contents were not kept.
-    Ignored {
-        is_folder: bool,
-    },
-    Unknown,
-}
 
 /// The index of a bundle of version 1.
 #[derive(Default, Serialize, Deserialize)]

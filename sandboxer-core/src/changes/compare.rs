@@ -11,7 +11,7 @@ use sandboxer_guest::tree::bundle::{self, Blob, Writer};
 use sandboxer_guest::tree::inventory::{Info, Kind, Stamp};
 use sandboxer_guest::tree::{MAX_OMITTED, Mtime, ancestors};
 
-use super::baseline::{Baseline, Node};
+use super::baseline::Baseline;
 use super::diff::{Commits, Contents, Delta, Origin};
 use super::draft::Draft;
 use super::git::repository::{Indexes, Outer};
@@ -19,6 +19,7 @@ use super::git::{branches, encoding, marks};
 use super::left_out::gitignore::Rules;
 use super::left_out::ignored::{self, Gone, Listing};
 use super::left_out::walk::{Seen, walk};
+use super::node::Node;
 use super::version::Known;
 use super::view::{Fetched, Place, View};
 use super::{Diff, RelPath, to_path};

@@ -12,7 +12,8 @@ use sandboxer_guest::tree::Mtime;
 use sandboxer_guest::tree::bundle::Blob;
 use serde::{Deserialize, Serialize};
 
-use super::git::branches::{Branch, Refs};
+use super::git::Refs;
+use super::git::branches::Branch;
 use super::git::patch::Patcher;
 use super::version::{Known, Version};
 use super::{RelPath, SyncTimes, to_path};

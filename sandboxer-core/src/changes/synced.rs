@@ -15,7 +15,8 @@ use sandboxer_guest::tree::{Mtime, ancestors};
 use serde::{Deserialize, Serialize};
 
 use super::base_contents::{BaseContents, Checksums, SYNCED, checksum, damaged, unreadable};
-use super::baseline::{Baseline, Node};
+use super::baseline::Baseline;
+use super::node::Node;
 use super::{Refs, RelPath};
 use crate::Result;
 

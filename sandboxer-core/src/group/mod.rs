@@ -10,6 +10,7 @@ mod spec;
 mod start;
 mod up;
 mod volumes;
+mod wiring;
 
 use std::path::Path;
 

@@ -1,13 +1,10 @@
-//! Who reaches whom in a group, at which address and by which name.
+//! What a compose file says of its networks, and of each service's place in them.
 
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::Ipv4Net;
-use sandboxer_guest::plan::peers::Peer;
 
 use super::fields::Fields;
-use super::spec::Spec;
-use crate::compose::mistake;
 use crate::{Error, ErrorCode, Result};
 
 const DEFAULT: &str = "default";
@@ -18,9 +15,9 @@ const MAX_NETWORKS: usize = 64;
 const MAX_HOSTNAME: usize = 64;
 
 pub struct Network {
-    name: String,
-    is_internal: bool,
-    subnet: Ipv4Net,
+    pub name: String,
+    pub is_internal: bool,
+    pub subnet: Ipv4Net,
 }
 
 /// What a service says of its networks.
@@ -28,26 +25,17 @@ pub struct Networking {
     pub is_the_hosts: bool,
     pub hostname: String,
     /// What its peers call it on every network.
-    names: Vec<String>,
-    attachments: Vec<Attachment>,
+    pub names: Vec<String>,
+    pub attachments: Vec<Attachment>,
     /// Other services, each with a name that only this one has for it.
     pub links: Vec<(String, String)>,
-    extra_hosts: Vec<(String, IpAddr)>,
+    pub extra_hosts: Vec<(String, IpAddr)>,
 }
 
-struct Attachment {
-    network: usize,
-    aliases: Vec<String>,
-    address: Option<Ipv4Addr>,
-}
-
-/// A service's place in the group's networks.
-pub struct Wiring {
-    /// Whether any of its networks leads out of the group.
-    pub has_way_out: bool,
-    pub addresses: Vec<Ipv4Addr>,
-    pub peers: Vec<Peer>,
-    pub hosts: Vec<(String, IpAddr)>,
+pub struct Attachment {
+    pub network: usize,
+    pub aliases: Vec<String>,
+    pub address: Option<Ipv4Addr>,
 }
 
 impl Network {
@@ -150,70 +138,5 @@ impl Networking {
             links,
             extra_hosts,
         })
-    }
-}
-
-/// For each service, its address on each of its networks.
-fn addresses(spec: &Spec) -> Result<Vec<Vec<Ipv4Addr>>> {
-    let attachments = || spec.services.iter().map(|service| &service.networking.attachments);
-    let mut taken = Vec::new();
-    for Attachment { network, address, .. } in attachments().flatten() {
-        let (Some(address), Network { name, subnet, .. }) = (address, &spec.networks[*network])
-        else {
-            continue;
-        };
-        if !subnet.contains(address) || taken.contains(address) {
-            return Err(mistake(format!("{address} is no free address of the network {name:?}")));
-        }
-        taken.push(*address);
-    }
-    let mut choose = |attachment: &Attachment| {
-        let Network { name, subnet, .. } = &spec.networks[attachment.network];
-        // As in Docker, the first is kept for a router.
-        let free = || subnet.hosts().skip(1).find(|address| !taken.contains(address));
-        let address = attachment.address.or_else(free);
-        taken.extend(address);
-        address.ok_or_else(|| mistake(format!("the network {name:?} has too few addresses")))
-    };
-    attachments().map(|own| own.iter().map(&mut choose).collect()).collect()
-}
-
-/// The wiring of each service.
-pub fn wire(spec: &Spec) -> Result<Vec<Wiring>> {
-    let addresses = addresses(spec)?;
-    let wire_one = |number: usize| {
-        let own = &spec.services[number].networking;
-        let first = addresses[number].first().copied().unwrap_or(Ipv4Addr::LOCALHOST);
-        let mut hosts = own.extra_hosts.clone();
-        hosts.push((own.hostname.clone(), first.into()));
-        let mut peers = Vec::new();
-        for (other, service) in spec.services.iter().enumerate() {
-            let mut peer = Peer { number: other as u32, addresses: Vec::new() };
-            for (theirs, address) in service.networking.attachments.iter().zip(&addresses[other]) {
-                let Some(shared) =
-                    own.attachments.iter().position(|it| it.network == theirs.network)
-                else {
-                    continue;
-                };
-                let linked = own
-                    .links
-                    .iter()
-                    .filter(|(name, _)| *name == service.name)
-                    .map(|(_, alias)| alias);
-                let names = service.networking.names.iter().chain(&theirs.aliases).chain(linked);
-                hosts.extend(names.map(|name| (name.clone(), (*address).into())));
-                peer.addresses.push([addresses[number][shared], *address]);
-            }
-            peers.extend((other != number && !peer.addresses.is_empty()).then_some(peer));
-        }
-        let mut known = std::collections::HashSet::new();
-        hosts.retain(|(name, _)| known.insert(name.clone()));
-        let has_way_out = own.attachments.iter().any(|it| !spec.networks[it.network].is_internal);
-        Wiring { has_way_out, addresses: addresses[number].clone(), peers, hosts }
-    };
-    let mut links = spec.services.iter().flat_map(|service| &service.networking.links);
-    match links.find(|(name, _)| spec.number_of(name).is_none()) {
-        Some((name, _)) => Err(mistake(format!("`links` names {name:?}, which is no service"))),
-        None => Ok((0..spec.services.len()).map(wire_one).collect()),
     }
 }

@@ -6,9 +6,9 @@ use sandboxer_guest::plan::WORKDIR;
 use serde_json::{Value, json};
 
 use super::images::ServiceImage;
-use super::networks::Wiring;
 use super::spec::ServiceSpec;
 use super::volumes::Storage;
+use super::wiring::Wiring;
 use crate::model::format_duration;
 use crate::profile::{Limits, NetworkMode, Profile, Pull, WorkspaceMode};
 use crate::state::{CommandOptions, Service};

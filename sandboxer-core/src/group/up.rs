@@ -11,7 +11,7 @@ use super::sandboxes::{self, Parts};
 use super::spec::Spec;
 use super::start::{self, Startup};
 use super::volumes::Volumes;
-use super::{Group, images, networks, of_service};
+use super::{Group, images, of_service, wiring};
 use crate::compose::Project;
 use crate::image::Intake;
 use crate::lifecycle::check_name;
@@ -230,7 +230,7 @@ fn as_name(project: &str) -> String {
 impl Launch<'_> {
     async fn run(&self, record: &mut GroupRecord) -> Result<Vec<Sandbox>> {
         let Self { request, broker, profile, spec, group, cancel } = *self;
-        let wiring = networks::wire(spec)?;
+        let wiring = wiring::wire(spec)?;
         let store = &broker.manager().images();
         let intake = &Intake::for_choice(profile.ids, request.listener.clone())?;
         // Until the sandboxes rest on their images, a prune could take those.

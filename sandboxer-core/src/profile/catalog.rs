@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::document::Origin;
 use super::mistake::nearest;
+use super::origin::Origin;
 use crate::model::xdg_dir;
 use crate::{Error, ErrorCode, Result};
 

@@ -1,10 +1,11 @@
 //! From a file and its overrides to a [`Profile`].
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use super::origin::Origin;
 use super::{Profile, catalog, lenient, spelling};
 use crate::{Error, ErrorCode, Result};
 
@@ -33,22 +34,6 @@ pub(super) const KEYS: [&str; 23] = [
     "group",
     "ssh",
 ];
-
-/// What a profile was read from.
-#[derive(Default)]
-pub struct Origin {
-    pub name: String,
-    pub path: Option<PathBuf>,
-    pub text: String,
-    /// All overrides, merged.
-    pub overrides: Value,
-}
-
-impl std::fmt::Debug for Origin {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.name)
-    }
-}
 
 /// A change to a profile.
 #[derive(Clone)]

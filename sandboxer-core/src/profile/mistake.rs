@@ -7,8 +7,8 @@ use serde_json::Value;
 use serde_path_to_error::Segment;
 use toml::de::DeTable;
 
-use super::document::Origin;
 use super::lenient::{Lenient, is_same};
+use super::origin::Origin;
 use crate::model::value::HINT;
 use crate::{Error, ErrorCode, Result};
 

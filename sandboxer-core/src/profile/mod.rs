@@ -13,6 +13,7 @@ mod lenient;
 mod mistake;
 mod mounts;
 mod network;
+mod origin;
 mod patterns;
 mod saved;
 mod spelling;
@@ -133,7 +134,7 @@ pub struct Profile {
     settings: Map<String, Value>,
     /// Where it came from, so that an error can give the line.
     #[serde(skip)]
-    origin: Arc<document::Origin>,
+    origin: Arc<origin::Origin>,
 }
 
 impl Default for Profile {

@@ -7,7 +7,8 @@ use sandboxer_guest::plan::egress::Rule;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::document::{KEYS, Origin};
+use super::document::KEYS;
+use super::origin::Origin;
 use super::{MAX_OUTPUT_OF_V1, MainCommand, Override, Profile};
 use crate::model::{Capability, format_size, printable};
 use crate::{Error, ErrorCode, Result};

@@ -9,7 +9,7 @@ use sandboxer_guest::tree::{Force, ancestors, is_one_name, join};
 use serde::Serialize;
 
 use super::reftable::{self, Value};
-use super::{marks, repository};
+use super::{Refs, marks, repository};
 use crate::changes::left_out::gitignore::below;
 use crate::changes::view::{Place, View};
 use crate::changes::{RelPath, to_path};
@@ -37,9 +37,6 @@ pub struct Branch {
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub repository: PathBuf,
 }
-
-/// The id of each [`Branch`] of a repository, by its name.
-pub(crate) type Refs = BTreeMap<String, String>;
 
 /// The refs of the repository at `top`.
 pub fn read(view: &mut View, top: &[u8]) -> Result<Refs> {

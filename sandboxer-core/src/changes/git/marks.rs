@@ -4,7 +4,7 @@
 use sandboxer_guest::tree::bundle::Blob;
 use sandboxer_guest::tree::inventory::Kind;
 
-use super::branches::Refs;
+use super::Refs;
 use super::repository::git_file;
 use crate::Result;
 use crate::changes::Baseline;

@@ -7,3 +7,8 @@ pub mod marks;
 pub mod patch;
 mod reftable;
 pub mod repository;
+
+use std::collections::BTreeMap;
+
+/// The id of each [`Branch`](branches::Branch) of a repository, by its name.
+pub(crate) type Refs = BTreeMap<String, String>;

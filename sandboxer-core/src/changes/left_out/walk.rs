@@ -8,8 +8,8 @@ use sandboxer_guest::tree::{MAX_DEPTH, is_temporary, join};
 
 use super::gitignore::{self, Rules};
 use crate::changes::RelPath;
-use crate::changes::baseline::Node;
 use crate::changes::git::repository::Indexes;
+use crate::changes::node::Node;
 use crate::changes::view::{Found, View};
 use crate::{Error, ErrorCode, Result};
 
