@@ -1,7 +1,7 @@
 //! Connecting from the host: straight to an address, or through an upstream proxy.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -17,14 +17,6 @@ use crate::plan::gateway::Upstream;
 /// An address that does not answer within this gets the next as a rival (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
-
-/// What to bind in order to send to `peer`.
-pub fn any_address(peer: SocketAddr) -> SocketAddr {
-    match peer {
-        SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
-        SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
-    }
-}
 
 /// Connects to the first of `addresses` that answers, and says which that was.
 pub async fn to_any(addresses: &[IpAddr], port: u16) -> io::Result<(TcpStream, IpAddr)> {

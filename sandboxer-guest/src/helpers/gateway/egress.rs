@@ -16,8 +16,8 @@ use super::interfaces::Interfaces;
 use super::log::Log;
 use super::policy::{Flow, Policy, Refusal, Scope};
 use super::protocols::inspect::{Inspector, Unreadable};
-use super::relay;
 use super::resolver::Resolver;
+use super::sockets;
 use crate::error::Fault;
 use crate::plan::egress::{Destination, Host};
 use crate::plan::gateway::Upstream;
@@ -188,9 +188,9 @@ impl Egress {
     }
 
     fn tune(&self, socket: &TcpStream) {
-        relay::reset_on_close(socket, true);
+        sockets::reset_on_close(socket, true);
         // The client's own probes end at the gateway, and a NAT on the way would forget an idle connection.
-        relay::keep_alive(socket);
+        sockets::keep_alive(socket);
         let socket = SockRef::from(socket);
         let _ = socket.set_tcp_nodelay(true);
         let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT);

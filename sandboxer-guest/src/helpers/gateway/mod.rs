@@ -14,6 +14,7 @@ mod protocols;
 mod proxy;
 mod relay;
 mod resolver;
+mod sockets;
 
 use std::cell::OnceCell;
 use std::ffi::OsStr;

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::egress::{Connection, Egress, Failure, Permit, Traffic, cannot_reach};
 use super::protocols::http::{Head, Rejection, malformed};
 use super::protocols::login::LoginWatch;
-use super::relay;
+use super::{relay, sockets};
 use crate::plan::egress::{Destination, Host};
 use crate::plan::launch::HOSTNAME;
 use crate::wire::{self, Message, Request, Stream, tunnel};
@@ -71,7 +71,7 @@ impl Client for TcpStream {
     }
 
     async fn finish(&self) {
-        relay::reset_on_close(self, false);
+        sockets::reset_on_close(self, false);
     }
 
     async fn gone(&self) {
@@ -198,7 +198,7 @@ impl<C: Client> Session<'_, C> {
                 None
             }
         };
-        relay::reset_on_close(&connection.socket, false);
+        sockets::reset_on_close(&connection.socket, false);
         Ok(next)
     }
 

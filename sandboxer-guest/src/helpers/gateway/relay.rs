@@ -8,7 +8,7 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
-use rustix::net::{Shutdown, sockopt};
+use rustix::net::Shutdown;
 use rustix::pipe::{PipeFlags, SpliceFlags};
 
 use tokio::io::Interest;
@@ -16,6 +16,7 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::egress::Permit;
+use super::sockets::{PROBE_EVERY, keep_alive, reset_on_close};
 use crate::sys;
 
 const CHUNK: usize = 32 << 10;
@@ -25,8 +26,6 @@ const MAX_PIPES: usize = 8;
 const PIPE_SIZE: usize = 256 << 10;
 const PIPE_IDLE: Duration = Duration::from_secs(1);
 
-/// After this much silence, a peer is asked whether it is still there.
-const PROBE_EVERY: Duration = Duration::from_secs(30);
 /// How long bytes that came before a reset may take to be passed on.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
@@ -38,10 +37,6 @@ thread_local! {
 enum Break {
     Reading,
     Writing,
-}
-
-pub fn reset_on_close(socket: &TcpStream, resets: bool) {
-    let _ = sockopt::set_socket_linger(socket, resets.then_some(Duration::ZERO));
 }
 
 /// Returns when both directions have ended, or one has failed.
@@ -157,11 +152,6 @@ pub async fn until_gone(socket: &TcpStream) {
     sleep(PROBE_EVERY).await;
     keep_alive(socket);
     let _ = socket.ready(Interest::ERROR).await;
-}
-
-pub fn keep_alive(socket: &TcpStream) {
-    let _ = sockopt::set_tcp_keepidle(socket, PROBE_EVERY);
-    let _ = sockopt::set_socket_keepalive(socket, true);
 }
 
 /// Waits until all that was written has been sent, or the connection has failed. The kernel gives no notice

@@ -12,8 +12,8 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::dial::any_address;
 use super::protocols::dns::{self, MAX_DATAGRAM};
+use super::sockets::any_address;
 
 /// Each lookup holds a thread.
 const MAX_LOOKUPS: usize = 16;

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::Link;
 use crate::helpers::gateway::protocols::dns::{self, Kind, Query};
 use crate::helpers::gateway::protocols::packet::Origin;
-use crate::helpers::gateway::{relay, resolver};
+use crate::helpers::gateway::{resolver, sockets};
 use crate::plan::egress::{Host, is_public};
 use crate::plan::gateway::Mode;
 
@@ -32,7 +32,7 @@ impl Link {
     }
 
     pub(super) async fn queries_by_tcp(&self, mut client: TcpStream) -> Option<()> {
-        relay::reset_on_close(&client, false);
+        sockets::reset_on_close(&client, false);
         loop {
             let bytes =
                 timeout(IDLE_LIMIT, resolver::read_message(&mut client)).await.ok()?.ok()?;

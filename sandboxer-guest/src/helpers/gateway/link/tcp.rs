@@ -18,10 +18,10 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::Link;
-use crate::helpers::gateway::dial::any_address;
 use crate::helpers::gateway::egress::{Connection, Failure, Traffic};
 use crate::helpers::gateway::protocols::packet::{Ends, Origin, Unreachable};
 use crate::helpers::gateway::proxy::{self, Via};
+use crate::helpers::gateway::sockets::any_address;
 use crate::helpers::gateway::{relay, resolver};
 use crate::plan::egress::is_public;
 

@@ -13,10 +13,10 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep_until};
 
 use super::Link;
-use crate::helpers::gateway::dial::any_address;
 use crate::helpers::gateway::policy::Flow;
 use crate::helpers::gateway::protocols::packet::{Ends, Origin, Unreachable};
 use crate::helpers::gateway::resolver;
+use crate::helpers::gateway::sockets::any_address;
 
 /// Beyond this many, the one that has been silent the longest is closed.
 const MAX_SOCKETS: usize = 256;
