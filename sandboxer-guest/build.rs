@@ -22,7 +22,7 @@ memchr = "2.7"
 pem = "4"
 postcard = { version = "1.1", default-features = false, features = ["use-std"] }
 resolv-conf = "0.7"
-rustix = { version = "1.1", features = ["event", "fs", "mount", "net", "param", "pipe", "process", "pty", "rand", "stdio", "system", "termios", "thread", "time"] }
+rustix = { version = "1.1", features = ["event", "fs", "mount", "net", "pipe", "process", "pty", "rand", "stdio", "system", "termios", "thread", "time"] }
 serde = { version = "1", features = ["derive"] }
 serde_json = "1"
 simple-dns = "0.13"

@@ -1,4 +1,4 @@
-"""A virtual machine with systemd and cgroup v2, under emulation, with no way out to any network."""
+"""A virtual machine with Linux 6.1, systemd and cgroup v2, under emulation and with no network."""
 
 import shlex
 import shutil
@@ -55,10 +55,17 @@ OVERLAY = """
     mkdir -p .config/containers
     printf '[storage]\\ndriver = "overlay"\\n' >.config/containers/storage.conf
 """
+ON_AN_IMAGE = "env SANDBOXER_TEST_IMAGE_ARCHIVE=/image.tar SANDBOXER_TEST_STORE=$HOME/store"
 
 # For each: the backend, a script that prepares the machine, and what the command runs under.
 VARIANTS = {
     "vm-namespace": ("namespace", "true", ""),
+    "vm-image": ("namespace", "true", ON_AN_IMAGE),
+    "vm-image-bare": (
+        "namespace",
+        "sudo truncate --size=0 /etc/subuid /etc/subgid",
+        f"{ON_AN_IMAGE} SANDBOXER_TEST_EMULATED=1",
+    ),
     "vm-bwrap-delegated": (
         "bwrap",
         "true",
@@ -173,7 +180,8 @@ class Cgroup2(Rig):
         ssh += ["-o", f"UserKnownHostsFile={known}", "-o", "BatchMode=yes", f"{USER}@127.0.0.1"]
         wait_until([*ssh, "true"], log, seconds=300)
         backend, prepare, wrapper = VARIANTS[self.name]
-        image = f'image = "{images.DEBIAN}"' if backend in ("podman", "docker") else ""
+        has_image = backend in ("podman", "docker") or ON_AN_IMAGE in wrapper
+        image = f'image = "{images.DEBIAN}"\npull = "never"' if has_image else ""
         run(*ssh, "cat >profile.toml", input=f'backend = "{backend}"\n{image}\n')
         run(*ssh, prepare)
 

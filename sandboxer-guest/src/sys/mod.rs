@@ -11,6 +11,7 @@ mod resolver;
 mod signal;
 mod socket;
 mod spawn;
+mod units;
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -34,6 +35,7 @@ pub use socket::{
     can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets, unsent_bytes,
 };
 pub use spawn::{Credentials, Program, SpawnError, Step, spawn};
+pub use units::{page_size, ticks_per_second};
 
 /// Turns the `-1` of a C call into its `errno`.
 fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {

@@ -58,7 +58,7 @@ pub fn reaped_cpu_time() -> Duration {
 fn ticks(fields: &str, range: Range<usize>) -> Duration {
     let counts = fields.split_ascii_whitespace().skip(range.start).take(range.len());
     let sum: u64 = counts.filter_map(|count| count.parse::<u64>().ok()).sum();
-    Duration::from_millis(sum * 1000 / rustix::param::clock_ticks_per_second())
+    Duration::from_millis(sum * 1000 / sys::ticks_per_second())
 }
 
 impl Process {
@@ -72,7 +72,7 @@ impl Process {
         let session = ids.next()?.unwrap_or(Pid::INIT);
         let threads = fields.split_ascii_whitespace().nth(17)?.parse().ok()?;
         let pages: u64 = fields.split_ascii_whitespace().nth(21)?.parse().ok()?;
-        let resident = pages * rustix::param::page_size() as u64;
+        let resident = pages * sys::page_size();
         Some(Self {
             pid,
             parent,
