@@ -201,7 +201,7 @@ int sandboxer_diff(const sandboxer_sandbox *sandbox,
                    sandboxer_error **error);
 
 /**
- * Gives JSON with "changes" (each with "path" and "kind"), "branches" and "omitted".
+ * Gives JSON with "changes" (each with "path" and "kind"), "branches", "omitted" and "reverted".
  */
 int sandboxer_changes_json(const sandboxer_changes *changes,
                            sandboxer_buffer **json,

@@ -36,7 +36,7 @@ pub extern "C" fn sandboxer_diff(
     })
 }
 
-/// Gives JSON with "changes" (each with "path" and "kind"), "branches" and "omitted".
+/// Gives JSON with "changes" (each with "path" and "kind"), "branches", "omitted" and "reverted".
 #[unsafe(no_mangle)]
 pub extern "C" fn sandboxer_changes_json(
     changes: Option<&sandboxer_changes>,

@@ -16,7 +16,7 @@ use crate::outcome::{Outcome, raise};
 pub struct Diff(sandboxer_core::Diff);
 
 impl Diff {
-    /// The diff, its changes, its branches and its omissions. Paths are bytes, since they need not be UTF-8.
+    /// The diff, its changes, its branches, and what it omits and reverts. Paths are bytes: they need not be UTF-8.
     pub fn outcome(diff: sandboxer_core::Diff) -> Outcome {
         Outcome::new(move |py| {
             let bytes = |path: &PathBuf| PyBytes::new(py, path.as_os_str().as_encoded_bytes());
@@ -26,8 +26,9 @@ impl Diff {
                 .map(|change| (bytes(&change.path), change.kind.as_str()))
                 .collect();
             let omitted: Vec<_> = diff.omitted.iter().map(bytes).collect();
+            let reverted: Vec<_> = diff.reverted.iter().map(bytes).collect();
             let branches = Outcome::record("Branch", &diff.branches).into_object(py)?;
-            (Self(diff), changes, branches, omitted).into_py_any(py)
+            (Self(diff), changes, branches, omitted, reverted).into_py_any(py)
         })
     }
 }

@@ -117,18 +117,27 @@ fn warn_of(omitted: &[PathBuf]) {
 }
 
 fn warn_of_files(files: &[&PathBuf], why: &str) {
+    if !files.is_empty() {
+        output::warn(format_args!("left out {}: {why}", first_of(files)));
+    }
+}
+
+fn first_of(files: &[impl std::fmt::Debug]) -> String {
     let named = &files[..files.len().min(NAMED_OMISSIONS)];
-    let more = match files.len() - named.len() {
-        0 => String::new(),
-        more => format!(" and {more} more"),
-    };
-    if !named.is_empty() {
-        output::warn(format_args!("left out {named:?}{more}: {why}"));
+    match files.len() - named.len() {
+        0 => format!("{named:?}"),
+        more => format!("{named:?} and {more} more"),
     }
 }
 
 fn show_diff(cx: &Context, diff: &Diff, stat: bool) -> Result<()> {
     warn_of(&diff.omitted);
+    if !diff.reverted.is_empty() {
+        output::warn(format_args!(
+            "`apply` will also take back {}, which an earlier one wrote and the sandbox has since undone",
+            first_of(&diff.reverted)
+        ));
+    }
     for Branch { name, commit, repository, .. } in diff.branches.iter().filter(|_| !cx.output.json)
     {
         let place = if repository == Path::new(".") {

@@ -102,7 +102,9 @@ pub(crate) fn compare(
     omitted.extend(ignored);
     omitted.truncate(MAX_OMITTED);
     let top_refs = base.extras.refs.get(&b""[..]);
+    let reverted = deltas.iter().filter(|it| !it.is_change && scope.applied.contains(&it.path));
     let contents = Contents {
+        reverted: reverted.map(|delta| delta.path.clone()).collect(),
         encodings: encoding::of_changes(base, &deltas)?,
         deltas,
         private_folders,

@@ -71,6 +71,10 @@ pub struct Diff {
     /// names that git refuses; then what git would ignore, with a `/` after a folder.
     #[serde(serialize_with = "lossy::all")]
     pub omitted: Vec<PathBuf>,
+    /// The paths that an earlier apply wrote and that are as in the base again, as after a rollback. They are no
+    /// changes, but the next apply takes them back.
+    #[serde(serialize_with = "lossy::all")]
+    pub reverted: Vec<PathBuf>,
     #[serde(skip)]
     pub(crate) held: Arc<Held>,
 }
@@ -91,6 +95,7 @@ pub(crate) struct Contents {
     pub private_folders: BTreeMap<RelPath, u32>,
     pub commits: Vec<Commits>,
     pub omitted: Vec<RelPath>,
+    pub reverted: Vec<RelPath>,
     /// A commit of the base, by which a clone of the source is known.
     pub base_commit: Option<String>,
     /// The `working-tree-encoding` of each delta that has one.
@@ -175,7 +180,14 @@ impl Diff {
             }));
         }
         let omitted = contents.omitted.iter().map(|path| to_path(path).into()).collect();
-        Self { changes, branches, omitted, held: Arc::new(Held { bundle, contents, state }) }
+        let reverted = contents.reverted.iter().map(|path| to_path(path).into()).collect();
+        Self {
+            changes,
+            branches,
+            omitted,
+            reverted,
+            held: Arc::new(Held { bundle, contents, state }),
+        }
     }
 
     /// The delta of each of the changes.
@@ -254,6 +266,7 @@ impl fmt::Debug for Diff {
             .field("changes", &self.changes)
             .field("branches", &self.branches)
             .field("omitted", &self.omitted)
+            .field("reverted", &self.reverted)
             .finish_non_exhaustive()
     }
 }

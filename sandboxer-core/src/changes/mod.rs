@@ -3,6 +3,7 @@
 //! The base is kept on the host, and the host does the comparing: a guest only lists folders and
 //! reads files. So a diff needs no git inside, and nothing done inside can move its base.
 
+mod adopt;
 mod base_contents;
 mod baseline;
 mod compare;
@@ -17,6 +18,7 @@ mod tests;
 mod version;
 mod view;
 
+pub(crate) use adopt::Adoption;
 pub(crate) use baseline::Baseline;
 pub(crate) use compare::{Scope, compare};
 pub use diff::{Change, ChangeKind, Diff, LineCounts};

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::Force;
 
 use super::Sandbox;
-use crate::changes::{Baseline, Outer, Place, synced_path};
+use crate::changes::{Adoption, Baseline, Outer, Place, synced_path};
 use crate::connection::Lease;
 use crate::image::Stack;
 use crate::lifecycle::Guest;
@@ -16,6 +16,8 @@ use crate::snapshot::{SnapshotStorage, share_base};
 use crate::state::{Base, Lock, Record, remove_tree};
 use crate::task::blocking;
 use crate::{Error, ErrorCode, Result};
+
+const NOT_MOVED: &str = "the files were rolled back, but cannot move the diff's base";
 
 /// A base that is ready to be read.
 #[derive(Clone)]
@@ -71,21 +73,58 @@ impl Sandbox {
         folder.write(&lock, &record)
     }
 
-    /// Takes back all that syncs have changed of the base.
-    pub(super) fn forget_syncs(&self) -> Result<()> {
-        remove_tree(&synced_path(&self.0.folder.baseline()))
+    /// Takes back all that syncs have changed of the base. An [`Adoption::interim`] takes their place.
+    pub(super) fn forget_syncs(&self, interim: Option<&Path>) -> Result<()> {
+        let synced = synced_path(&self.0.folder.baseline());
+        match interim {
+            Some(interim) => {
+                Ok(fs::rename(interim, synced).context(|| "cannot move the diff's base")?)
+            }
+            None => remove_tree(&synced),
+        }
     }
 
     /// Moves the base to where it was in a snapshot, if that is of this sandbox or of one with the same base.
     pub(super) fn take_syncs_of(&self, storage: &SnapshotStorage) -> Result<()> {
         let ours = self.0.folder.baseline();
         let theirs = storage.first_baseline();
-        let inode = |path: &PathBuf| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        if inode(&ours) == inode(&theirs) && synced_path(&theirs).exists() {
-            let linked = fs::hard_link(synced_path(&theirs), synced_path(&ours));
-            linked.context(|| "the files were rolled back, but cannot move the diff's base")?;
+        if !is_one_file(&ours, &theirs) {
+            return Ok(());
+        }
+        self.forget_syncs(None)?;
+        if synced_path(&theirs).exists() {
+            fs::hard_link(synced_path(&theirs), synced_path(&ours)).context(|| NOT_MOVED)?;
         }
         Ok(())
+    }
+
+    /// Prepares the move to a snapshot's base, if that is another one and the sandbox has a repo to apply to.
+    pub(super) async fn stage_adoption(
+        &self,
+        record: &Record,
+        storage: &SnapshotStorage,
+    ) -> Result<Option<Adoption>> {
+        let theirs = match storage.read()?.base.filter(|_| record.source.is_some()) {
+            Some(Base::Captured) => Found::File(storage.first_baseline()),
+            Some(Base::Empty) => Found::Empty,
+            _ => return Ok(None),
+        };
+        let ours = self.base(record).await?.file();
+        if ours.is_none_or(|ours| is_one_file(&ours, &storage.first_baseline())) {
+            return Ok(None);
+        }
+        self.own_base(record).await?;
+        let folder = self.0.folder.clone();
+        let staged = blocking(move |unwanted| {
+            let ours = Baseline::open(&folder.baseline())?;
+            ours.stage_adoption(&theirs.open()?, &folder.changes(), unwanted)
+        });
+        staged.await.map(Some)
+    }
+
+    pub(super) fn finish_adoption(&self, adoption: Adoption) -> Result<()> {
+        let moved = adoption.finished.persist(synced_path(&self.0.folder.baseline()));
+        Ok(moved.map_err(|error| error.error).context(|| NOT_MOVED)?)
     }
 
     /// The repo as it was when the first of its ancestors became ready.
@@ -142,4 +181,9 @@ impl Sandbox {
         let Guest { channel, lease } = manager.start_on_snapshot(&reader, storage).await?;
         Ok((Place::workspace(channel, reader.superuser()), Some(lease)))
     }
+}
+
+fn is_one_file(first: &Path, second: &Path) -> bool {
+    let inode = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    inode(first).is_some_and(|first| Some(first) == inode(second))
 }

@@ -69,6 +69,7 @@ impl Sandbox {
             handle: layered.stage_start(&context).await,
             is_foreign: false,
             keeps_syncs: true,
+            interim_base: None,
             is_from_a_snapshot: false,
         };
         let exchange = |aside| self.exchange_layers(layered, staged, aside, cancel);

@@ -62,14 +62,20 @@ impl Rollback<'_> {
         let Self { sandbox, snapshot, listener } = self;
         let entry = AuditEntry { snapshot: Some(snapshot.clone()), ..sandbox.entry("rollback") };
         let rolled_back = sandbox.change(entry, |sandbox, cancel| async move {
-            let job = cancel.or(Job::new(&sandbox, &snapshot, listener, cancel.clone())).await?;
+            let mut job =
+                cancel.or(Job::new(&sandbox, &snapshot, listener, cancel.clone())).await?;
             let _lock = cancel.or(sandbox.lock_base()).await?;
             let target = job.target.clone();
+            let adoption = cancel.or(sandbox.stage_adoption(&job.record, &target)).await?;
+            job.interim_base = adoption.as_ref().map(|it| it.interim.to_path_buf());
             let manager = &sandbox.0.manager;
             let replaced =
                 manager.with_new_storage(Some(&sandbox.0.folder), |aside| job.run(aside));
             let replaced = sandbox.explained(replaced.await).await?;
-            sandbox.take_syncs_of(&target)?;
+            match adoption {
+                Some(adoption) => sandbox.finish_adoption(adoption)?,
+                None => sandbox.take_syncs_of(&target)?,
+            }
             // It may be among the snapshots that go now, and storage that is open is not collected.
             drop(target);
             if let Err(error) = manager.drop_automatic_snapshots(&sandbox.0.folder, KEPT).await {
@@ -93,6 +99,8 @@ struct Job<'a> {
     is_trees: bool,
     /// Whether the snapshot's sandbox had another user.
     is_foreign: bool,
+    /// What the base is while the files are exchanged, if the snapshot has another one.
+    interim_base: Option<PathBuf>,
     listener: Listener,
     cancel: Cancel,
 }
@@ -141,7 +149,18 @@ impl<'a> Job<'a> {
         }
         let is_foreign = profile.user() != record.profile.user.as_deref();
         let channel = sandbox.channel(&record).await?;
-        Ok(Self { sandbox, record, channel, target, kind, is_trees, is_foreign, listener, cancel })
+        Ok(Self {
+            sandbox,
+            record,
+            channel,
+            target,
+            kind,
+            is_trees,
+            is_foreign,
+            interim_base: None,
+            listener,
+            cancel,
+        })
     }
 
     /// Does the rollback. `aside` is an empty storage, for what is replaced.
@@ -157,6 +176,7 @@ impl<'a> Job<'a> {
                 handle,
                 is_foreign: self.is_foreign,
                 keeps_syncs: false,
+                interim_base: self.interim_base.clone(),
                 is_from_a_snapshot: true,
             };
             return sandbox.exchange_layers(layered, staged, aside, cancel).await;
@@ -329,7 +349,7 @@ impl<'a> Job<'a> {
             .publish_automatic(&self.sandbox.0.folder, aside, replaced)
             .await?;
         // Before any file is replaced: a base that is newer than the files would show the host's edits as undone.
-        self.sandbox.forget_syncs()?;
+        self.sandbox.forget_syncs(self.interim_base.as_deref())?;
         Ok(published)
     }
 

@@ -22,18 +22,22 @@ class Diff:
         branches: Those that were made or moved. The patch lacks their commits; `apply` brings them.
         omitted: What was not compared: pipes, sockets and devices, what may not be read, names that
             git refuses, and what git would ignore, with a `/` after a folder.
+        reverted: What an earlier apply wrote and is as in the base again, as after a rollback. The
+            next apply takes that back.
     """
 
     changes: list[Change]
     branches: list[Branch]
     omitted: list[str]
+    reverted: list[str]
 
     def __init__(self, found: _native._Found, state_dir: Path | None) -> None:
         """Use `Sandbox.diff`."""
-        self._inner, self._changes, self.branches, self._omitted = found
+        self._inner, self._changes, self.branches, omitted, reverted = found
         self._state_dir = state_dir
         self.changes = [Change(_text(path), kind) for path, kind in self._changes]
-        self.omitted = [_text(path) for path in self._omitted]
+        self.omitted = [_text(path) for path in omitted]
+        self.reverted = [_text(path) for path in reverted]
 
     @cached_property
     def patch(self) -> bytes:
@@ -77,6 +81,7 @@ class Diff:
             "changes": [change.to_dict() for change in self.changes],
             "branches": [branch.to_dict() for branch in self.branches],
             "omitted": self.omitted,
+            "reverted": self.reverted,
         }
 
     def __bool__(self) -> bool:

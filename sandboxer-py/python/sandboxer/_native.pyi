@@ -46,7 +46,7 @@ __all__ = [
 
 _T = TypeVar("_T")
 _List = list
-_Found = tuple[Diff, list[tuple[bytes, str]], list[Branch], list[bytes]]
+_Found = tuple[Diff, list[tuple[bytes, str]], list[Branch], list[bytes], list[bytes]]
 
 VERSION: str
 

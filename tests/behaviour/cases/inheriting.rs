@@ -1,5 +1,7 @@
 //! What a fork, a snapshot and a rollback hold: all that the workload wrote, and the diff's base.
 
+use std::path::PathBuf;
+
 use sandboxer_core::{Identity, SnapKind};
 
 use super::applying::{ARE_ONE_SPARSE_FILE, REPO, at_home};
@@ -14,6 +16,7 @@ cases! {
     a_rollback_restores_all_and_can_be_undone: PrivateFolders,
     the_last_three_rollbacks_are_kept,
     the_host_follows_a_rollback,
+    a_rollback_to_a_strangers_snapshot_deletes_nothing_of_the_hosts,
     what_a_rollback_replaces_is_kept_without_a_copy: HostPaths,
     a_label_belongs_to_a_project,
     files_that_keep_their_owner_out_are_kept_with_their_modes,
@@ -134,8 +137,39 @@ async fn the_host_follows_a_rollback(t: &Fixture) -> Result<()> {
     sandbox.diff().await?.apply_to_source().await?;
     assert_eq!(at_home(t, "git status --porcelain").await?, " M file\n?? new\n");
     sandbox.rollback(&start).await?;
-    sandbox.diff().await?.apply_to_source().await?;
+    let diff = sandbox.diff().await?;
+    assert!(
+        diff.changes.is_empty() && diff.reverted == ["file", "new"].map(PathBuf::from),
+        "{diff:?}"
+    );
+    diff.apply_to_source().await?;
     assert_eq!(at_home(t, "git status --porcelain").await?, "");
+    assert!(sandbox.diff().await?.reverted.is_empty());
+    Ok(())
+}
+
+async fn a_rollback_to_a_strangers_snapshot_deletes_nothing_of_the_hosts(
+    t: &Fixture,
+) -> Result<()> {
+    let repo = t.folder("repo", REPO).await?;
+    let stranger = t.create().repo(&repo).await?;
+    stranger.write_file("theirs", "theirs\n").await?;
+    let snapshot = stranger.snapshot().await?;
+    at_home(t, "echo mine | tee mine file").await?;
+    let sandbox = t.create().repo(&repo).await?;
+    sh(&sandbox, "echo edited >>mine").await?;
+    sandbox.diff().await?.apply_to_source().await?;
+
+    let replaced = sandbox.rollback(&snapshot).await?;
+    assert_eq!(summary(&sandbox.diff().await?), ["added theirs"]);
+    sandbox.diff().await?.apply_to_source().await?;
+    let all = "mine\nmine\nedited\ntheirs\n";
+    assert_eq!(at_home(t, "cat file mine theirs").await?, all);
+    sandbox.sync().await?;
+    assert_eq!(sh(&sandbox, "cat file mine theirs").await?, all);
+
+    sandbox.rollback(&replaced).await?;
+    assert_eq!(summary(&sandbox.diff().await?), ["modified mine"]);
     Ok(())
 }
 

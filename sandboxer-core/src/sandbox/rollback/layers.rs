@@ -1,5 +1,7 @@
 //! Rolling back a sandbox whose files are layers. What it has written is moved aside, and not copied.
 
+use std::path::PathBuf;
+
 use serde_json::Value;
 
 use super::KEPT;
@@ -17,6 +19,8 @@ pub(in crate::sandbox) struct Staged {
     pub is_foreign: bool,
     /// Whether they have what syncs have brought.
     pub keeps_syncs: bool,
+    /// If not, what the base is while the files are exchanged.
+    pub interim_base: Option<PathBuf>,
     /// Whether they may be from what an earlier rollback replaced, which must then last until this one is over.
     pub is_from_a_snapshot: bool,
 }
@@ -26,7 +30,7 @@ impl Sandbox {
     pub(in crate::sandbox) async fn exchange_layers(
         &self,
         layered: &dyn Layered,
-        Staged { handle, is_foreign, keeps_syncs, is_from_a_snapshot }: Staged,
+        Staged { handle, is_foreign, keeps_syncs, interim_base, is_from_a_snapshot }: Staged,
         aside: SnapshotStorage,
         cancel: &Cancel,
     ) -> Result<Snapshot> {
@@ -55,7 +59,7 @@ impl Sandbox {
             let replaced = manager.publish_automatic(folder, &aside, replaced).await?;
             // Before any file is replaced: a base that is newer than the files would show the host's edits as undone.
             if !keeps_syncs {
-                self.forget_syncs()?;
+                self.forget_syncs(interim_base.as_deref())?;
             }
             Result::<_>::Ok(replaced)
         };
