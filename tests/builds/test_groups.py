@@ -112,6 +112,14 @@ volumes: {log: }
     assert builds.sh("app", "cat /log/order") == "db\nmigrate\nmigrate\napp\n"
 
 
+def test_an_unhealthy_service_says_why_it_was_restarted(builds):
+    check = "healthcheck: {test: 'false', interval: 500ms}"
+    command = "command: sh -c 'echo no config; exit 3', restart: always"
+    status = builds.attempt_up(f"services: {{a: {{image: BASE_IMAGE, {command}, {check}}}}}")
+    for part in "unhealthy", "restarted after it exited with 3", "no config":
+        assert part in status["error"]["message"]
+
+
 def test_a_command_is_started_again_as_its_policy_says(builds):
     builds.up("services: {a: {image: BASE_IMAGE, command: sleep 600, restart: always}}")
     first = builds.sh("a", "pidof sleep; killall sleep")

@@ -6,7 +6,7 @@ use std::io::IsTerminal;
 use clap::{Subcommand, ValueHint};
 use sandboxer_core::embed::WithOptions;
 use sandboxer_core::options::{ForwardOptions, SpawnOptions};
-use sandboxer_core::{ErrorCode, Process, ProcessInfo, Result, Sandbox};
+use sandboxer_core::{Error, ErrorCode, Process, ProcessInfo, Result, Sandbox};
 use serde_json::json;
 
 use super::Context;
@@ -38,8 +38,8 @@ pub enum Verb {
     Logs {
         #[command(flatten)]
         target: Target,
-        /// The process's id
-        process: String,
+        /// The process's id [default: the latest]
+        process: Option<String>,
         /// Go on printing until the process ends
         #[arg(long, short)]
         follow: bool,
@@ -88,7 +88,7 @@ impl Verb {
             }
             Self::Processes(target) => processes(cx, &cx.attach(target)?).await?,
             Self::Logs { target, process, follow } => {
-                show_logs(&cx.attach(target)?.process(process).await?, follow).await?
+                show_logs(&named_or_latest(&cx.attach(target)?, process).await?, follow).await?
             }
             Self::Attach { target, process } => {
                 return attach(cx, &cx.attach(target)?, &process).await;
@@ -149,6 +149,15 @@ async fn attach(cx: &Context, sandbox: &Sandbox, id: &str) -> Result<u8> {
     match interactive::join(&process, false, &mut signals).await.transpose() {
         Some(ended) => conclude(cx, ended, &mut signals).await,
         None => Ok(signals.exit_code().unwrap_or(0)),
+    }
+}
+
+async fn named_or_latest(sandbox: &Sandbox, id: Option<String>) -> Result<Process> {
+    match id {
+        Some(id) => sandbox.process(id).await,
+        None => sandbox.processes().await?.pop().ok_or_else(|| {
+            Error::new(ErrorCode::ProcessNotFound, "the sandbox has no background process")
+        }),
     }
 }
 

@@ -210,7 +210,11 @@ fn pull(fields: &mut Fields) -> Result<Option<Pull>> {
         None | Some("build" | "missing" | "if_not_present") => Ok(None),
         Some("always") => Ok(Some(Pull::Always)),
         Some("never") => Ok(Some(Pull::Never)),
-        Some(other) => Err(fields.refuse("pull_policy", other)),
+        Some(other) => {
+            let cause =
+                format!("{other:?} is none of always, never, missing, if_not_present and build");
+            Err(fields.wrong("pull_policy", cause))
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use sandboxer_guest::wire::Restart;
-use tokio::sync::SetOnce;
+use tokio::sync::{Mutex, SetOnce};
 use tokio::time::{sleep, timeout};
 
 use super::images::ServiceImage;
@@ -83,15 +83,19 @@ impl Startup<'_> {
         reach(Condition::Started);
 
         let is_a_job = is_needed(self.spec, &service.name, Condition::Completed);
+        let restarted = Mutex::new(None);
         let last_exit = async || match &process {
-            Some(process) => last_exit(sandbox, process.clone(), service.restart).await,
+            Some(process) => last_exit(sandbox, process.clone(), service.restart, &restarted).await,
             None => std::future::pending().await,
         };
         let is_checked = !is_a_job || is_needed(self.spec, &service.name, Condition::Healthy);
         if let Some(health) = image.health.as_ref().filter(|_| is_checked) {
             tell("healthy");
             tokio::select! {
-                healthy = health.wait(sandbox, &image.workdir) => healthy?,
+                healthy = health.wait(sandbox, &image.workdir) => {
+                    let exit = restarted.lock().await.take();
+                    healthy.map_err(|error| with_restart(error, exit))?
+                }
                 result = last_exit() => return Err(ended(&result?).because("before it was healthy")),
             }
             reach(Condition::Healthy);
@@ -114,11 +118,12 @@ impl Startup<'_> {
     }
 }
 
-/// Waits for the exit that no restart follows.
+/// Waits for the exit that no restart follows. The latest of the others is kept in `restarted`.
 async fn last_exit(
     sandbox: &Sandbox,
     mut process: Process,
     restart: Restart,
+    restarted: &Mutex<Option<ExecResult>>,
 ) -> Result<ExecResult> {
     let mut restarts = 0;
     loop {
@@ -126,6 +131,7 @@ async fn last_exit(
         if !restart.follows(result.exit_code != Some(0), restarts) {
             return Ok(result);
         }
+        *restarted.lock().await = Some(result);
         restarts += 1;
         // Nobody else has the sandbox yet, so its next process is the command's.
         process = loop {
@@ -141,4 +147,13 @@ async fn last_exit(
 
 fn ended(result: &ExecResult) -> Error {
     Error::new(ErrorCode::SetupFailed, format!("its command {}", result.failure()))
+}
+
+/// Adds why a command was last restarted, which says more than that its check cannot reach it.
+fn with_restart(error: Error, exit: Option<ExecResult>) -> Error {
+    let Some(exit) = exit else { return error };
+    let code = error.code();
+    error.reword(code, |check| {
+        format!("{check}\nits command was restarted after it {}", exit.failure())
+    })
 }

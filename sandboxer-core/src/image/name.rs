@@ -80,9 +80,13 @@ pub enum Version {
 
 impl Name {
     pub fn parse(text: &str) -> Result<Self> {
+        let hint = match text.starts_with(['/', '.', '~']) {
+            true => "for a file, use `sandboxer images import FILE`",
+            false => "write it as in python:3.12-slim, or registry.example:5000/team/app:1",
+        };
         let refuse = |why: &str| {
             Err(Error::invalid(format!("{text:?} is not the name of an image: {why}"))
-                .with_hint("write it as in python:3.12-slim, or registry.example:5000/team/app:1"))
+                .with_hint(hint))
         };
         let (rest, digest) =
             text.split_once('@').map_or((text, None), |(rest, it)| (rest, Some(it)));

@@ -88,8 +88,9 @@ impl Manager {
                 project.map(|project| format!(" of the project {project:?}")).unwrap_or_default();
             let message =
                 format!("there is no sandbox {id_or_name:?}{place} in {:?}", self.state().path());
-            Error::new(ErrorCode::SandboxNotFound, message)
-                .with_hint("`sandboxer list` shows those that exist")
+            Error::new(ErrorCode::SandboxNotFound, message).with_hint(
+                "`sandboxer list` shows those that exist; a group's are named GROUP-SERVICE",
+            )
         })
     }
 

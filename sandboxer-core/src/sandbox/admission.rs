@@ -77,7 +77,8 @@ impl Sandbox {
             Some(&member.name) == self.0.member.as_ref() && member.user.as_deref() == Some(user)
         };
         if !record.has_accounts() {
-            Err(unsupported(&record.backend, "run as another user"))
+            Err(unsupported(&record.backend, "run as another user")
+                .with_hint("use an image whose sandbox starts as root"))
         } else if !is_account(user) {
             Err(Error::invalid("the user is not the name or the id of an account"))
         } else if self.is_privileged(record) || record.members.iter().any(is_own) {

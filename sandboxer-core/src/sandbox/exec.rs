@@ -153,10 +153,17 @@ crate::task::awaitable!(Exec => ExecResult);
 
 /// Says how to get a program that is missing inside, if the host has it.
 pub(super) fn with_advice(error: Error, program: &OsStr, record: &Record) -> Error {
+    let Some(program) = program.to_str().filter(|_| error.code() == ErrorCode::ProgramNotFound)
+    else {
+        return error;
+    };
+    if program.contains(' ') || ["cd", "export", "source"].contains(&program) {
+        return error
+            .with_hint("a command is a program and its arguments; give a shell's line to `sh -c`");
+    }
     let has_hosts_system =
         record.enforced.isolation == "namespace" && record.enforced.image.is_none();
-    let program =
-        program.to_str().filter(|_| has_hosts_system && error.code() == ErrorCode::ProgramNotFound);
+    let program = Some(program).filter(|_| has_hosts_system);
     match program.and_then(|program| toolchains::advice_on(program, &record.profile.toolchains)) {
         Some(advice) => error.with_hint(advice),
         None => error,

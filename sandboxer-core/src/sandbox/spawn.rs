@@ -71,9 +71,11 @@ impl Sandbox {
             Process::new(self, within(IDLE_TIMEOUT, stream.recv()).await?, None)
         });
         found.await.map_err(|error| match error.code() {
-            ErrorCode::ProcessNotFound => {
-                error.reword(ErrorCode::ProcessNotFound, |_| format!("there is no process {id:?}"))
-            }
+            ErrorCode::ProcessNotFound => error
+                .reword(ErrorCode::ProcessNotFound, |_| format!("there is no process {id:?}"))
+                .with_hint(
+                    "`processes` lists them; after a resume or a rollback they have new ids",
+                ),
             _ => error,
         })
     }

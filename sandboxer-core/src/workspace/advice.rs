@@ -118,7 +118,8 @@ fn advise_on_virtualenv(folder: &Path, root: &Path, view: &View, is_copy: bool) 
         )),
         _ if view.shows(home, root) => None,
         _ => Some(format!(
-            "the virtualenv {name:?} will not work inside: its interpreter in {home:?} is out of sight; use `--toolchain python`, make a new one inside{}",
+            "the virtualenv {name:?} will not work inside: its interpreter in {home:?} is out of sight; {}make a new one inside{}",
+            if matches!(view, View::Paths(_)) { "use `--toolchain python`, " } else { "" },
             view.or_show(home.parent().unwrap_or(home))
         )),
     }
