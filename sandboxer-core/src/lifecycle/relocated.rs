@@ -4,6 +4,7 @@
 use std::fs;
 
 use jiff::Timestamp;
+use rustix::fs::{AtFlags, CWD, StatxFlags};
 use sandboxer_guest::error::Context;
 use sandboxer_guest::plan::launch::AUDIT_LOG;
 
@@ -38,9 +39,7 @@ impl Manager {
             record.reachability.workspace_dir.is_some() || record.enforced.image.is_some();
         let has_files = is_on_this_host && record.ready_at.is_some();
         let state = if has_files { State::Stopped } else { State::Failed };
-        let copied_at = fs::metadata(folder.path()).and_then(|it| it.created()).ok();
-        let copied_at = copied_at.and_then(|at| at.try_into().ok());
-        record.end(state, Some("copied"), copied_at.unwrap_or_else(Timestamp::now));
+        record.end(state, Some("copied"), birth_of(folder).unwrap_or_else(Timestamp::now));
         self.locate_workspace(record);
     }
 
@@ -97,4 +96,11 @@ fn remove_copied_files(folder: &Folder) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// On musl, the standard library does not ask for it.
+fn birth_of(folder: &Folder) -> Option<Timestamp> {
+    let found = rustix::fs::statx(CWD, folder.path(), AtFlags::empty(), StatxFlags::BTIME).ok()?;
+    let born = Timestamp::new(found.stx_btime.tv_sec, found.stx_btime.tv_nsec as i32).ok();
+    born.filter(|_| found.stx_mask & StatxFlags::BTIME.bits() != 0)
 }

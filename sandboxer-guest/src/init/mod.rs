@@ -120,7 +120,7 @@ fn protect_self() -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     sys::reset_signals();
     sys::block_all_signals(true);
-    sys::ignore_unblockable_signals(true);
+    sys::ignore_unblockable_signal(true);
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     // Where the guest is not PID 1, orphans must still come to it.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

@@ -55,12 +55,15 @@ impl Watchdog {
         let terminate = (!is_init).then(|| sys::signal_fd(libc::SIGTERM)).transpose()?;
         let this = Arc::clone(&watchdog);
         let (tell, thread) = std::sync::mpsc::sync_channel(1);
+        // With the first thread of a process, musl unblocks two signals in both.
         new_thread().spawn(move || {
+            sys::block_all_signals(true);
             // Each thread has capabilities of its own, which no other thread can drop.
             let dropped = if is_root_inside { root::drop_capabilities() } else { Ok(()) };
             let _ = tell.send(dropped.map(|()| rustix::thread::gettid()));
             this.end(this.wait(creator, terminate))
         })?;
+        sys::block_all_signals(true);
         Ok((watchdog, thread.recv().map_err(io::Error::other)??))
     }
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use ipnet::IpNet;
 use rustix::net::netlink::SocketAddrNetlink;
@@ -18,7 +19,8 @@ pub const MTU: u32 = 65520;
 
 const HEADER: usize = 16;
 /// How much is read of a reply, after its header.
-const REPLY: usize = 8;
+const REPLY: usize = 12;
+const MAX_SETTLE_MS: usize = 1000;
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
 
 // The C library lacks these.
@@ -105,9 +107,17 @@ impl Netlink {
         self.request(libc::RTM_SETLINK, 0, &[link_header(index, libc::IFF_UP, libc::IFF_UP)])
     }
 
-    /// A device sends nothing until the kernel has noticed its carrier. Asking about it forces that.
+    /// A device sends nothing until the kernel has noticed its carrier. Since Linux 6.8, asking about it forces that.
     pub fn settle(&self, index: u32) -> io::Result<()> {
-        self.request(libc::RTM_GETLINK, 0, &[link_header(index, 0, 0)])
+        for _ in 0..MAX_SETTLE_MS {
+            let [.., f0, f1, f2, f3] =
+                self.ask(libc::RTM_GETLINK, 0, &[link_header(index, 0, 0)])?;
+            if i32::from_ne_bytes([f0, f1, f2, f3]) & libc::IFF_RUNNING != 0 {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
     }
 
     pub fn add_address(&self, index: u32, address: IpNet) -> io::Result<()> {
@@ -148,7 +158,7 @@ impl Netlink {
         let to = attribute(libc::RTA_DST, &octets(address));
         // The kernel answers with an error where no route leads.
         let route = self.ask(libc::RTM_GETROUTE, 0, &[header.into(), to]);
-        matches!(route, Ok([.., libc::RTN_LOCAL]))
+        matches!(route, Ok([.., libc::RTN_LOCAL, _, _, _, _]))
     }
 
     fn request(&self, kind: u16, flags: i32, parts: &[Vec<u8>]) -> io::Result<()> {
@@ -171,7 +181,8 @@ impl Netlink {
             // The rest of each reply is cut off.
             let mut reply = [0; HEADER + REPLY];
             rustix::net::recv(&self.0, &mut reply, RecvFlags::empty())?;
-            let [_, _, _, _, k0, k1, .., e0, e1, e2, e3, _, _, _, _] = reply;
+            let [_, _, _, _, k0, k1, ..] = reply;
+            let [e0, e1, e2, e3] = std::array::from_fn(|index| reply[HEADER + index]);
             if i32::from(u16::from_ne_bytes([k0, k1])) == libc::NLMSG_ERROR {
                 return match i32::from_ne_bytes([e0, e1, e2, e3]) {
                     0 => Ok(answer),

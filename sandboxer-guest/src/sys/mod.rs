@@ -7,7 +7,6 @@ mod pattern;
 mod process;
 #[cfg(target_arch = "x86_64")]
 pub mod ptrace;
-mod resolver;
 mod signal;
 mod socket;
 mod spawn;
@@ -27,9 +26,9 @@ pub use process::ASK_TRACER;
 pub use process::{
     ask_tracer, command, exit_now, fork, fork_into, install_seccomp, owner_of, unshare,
 };
-pub use resolver::resolve_without_modules;
 pub use signal::{
-    block_all_signals, ignore_broken_pipes, ignore_unblockable_signals, reset_signals, signal_fd,
+    SIGCANCEL, block_all_signals, ignore_broken_pipes, ignore_unblockable_signal, reset_signals,
+    signal_fd,
 };
 pub use socket::{
     can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets, unsent_bytes,

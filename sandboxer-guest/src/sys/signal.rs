@@ -12,8 +12,8 @@ use super::check;
 
 const SET_SIZE: usize = size_of::<u64>();
 
-/// Libc unblocks these when it starts a thread, and has no handler for them.
-const UNBLOCKABLE: &[c_int] = if cfg!(target_env = "musl") { &[33, 34] } else { &[32] };
+/// Libc unblocks it in each new thread.
+pub const SIGCANCEL: c_int = if cfg!(target_env = "musl") { 33 } else { 32 };
 
 fn set_action(signal: c_int, handler: libc::sighandler_t) {
     let action = [handler, 0, 0, 0];
@@ -26,11 +26,10 @@ pub fn reset_signals() {
     (1..=64).for_each(|signal| set_action(signal, libc::SIG_DFL));
 }
 
-/// Ignores the signals that cannot be kept blocked, or stops doing so. The kernel spares a PID 1 only
+/// Ignores the one signal that cannot be kept blocked, or stops doing so. The kernel spares a PID 1 only
 /// while the thread that a signal is aimed at leaves it unblocked, and otherwise tries the others.
-pub fn ignore_unblockable_signals(ignore: bool) {
-    let action = if ignore { libc::SIG_IGN } else { libc::SIG_DFL };
-    UNBLOCKABLE.iter().for_each(|signal| set_action(*signal, action));
+pub fn ignore_unblockable_signal(ignore: bool) {
+    set_action(SIGCANCEL, if ignore { libc::SIG_IGN } else { libc::SIG_DFL });
 }
 
 /// Makes a write that nobody reads an error, and not the end of the process.

@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicI32;
 use rustix::io::Errno;
 use rustix::process::{Gid, Pid, Resource, Rlimit, Uid};
 
-use super::{block_all_signals, check, exit_now, ignore_unblockable_signals};
+use super::{block_all_signals, check, exit_now, ignore_unblockable_signal};
 
 /// A command, in the form that the child needs.
 pub struct Program<'a> {
@@ -123,7 +123,7 @@ fn prepare(program: &Program) -> rustix::io::Result<()> {
     rustix::stdio::dup2_stdout(stdout)?;
     rustix::stdio::dup2_stderr(stderr)?;
     // Both the mask and an ignored signal would survive the `exec`.
-    ignore_unblockable_signals(false);
+    ignore_unblockable_signal(false);
     block_all_signals(false);
     Ok(())
 }

@@ -142,8 +142,11 @@ async fn killing_everything_inside_harms_nothing(t: &Fixture) -> Result<()> {
 /// The second signal is one that glibc unblocks in the threads that file calls start.
 async fn a_storm_of_signals_does_not_end_the_guest(t: &Fixture) -> Result<()> {
     let sandbox = bounded(t).await?;
-    limited(&sandbox, "(: >up; while :; do kill -9 1; kill -32 1; kill -34 1; done) 2>/dev/null &")
-        .await?;
+    limited(
+        &sandbox,
+        "(: >up; while :; do kill -9 1; kill -32 1; kill -33 1; kill -34 1; done) 2>/dev/null &",
+    )
+    .await?;
     appears(&sandbox, "up").await?;
     let mut calls = tokio::task::JoinSet::new();
     for sandbox in vec![sandbox; 32] {

@@ -8,6 +8,7 @@ mod egress;
 mod interfaces;
 mod link;
 mod log;
+mod name_servers;
 mod policy;
 mod ports;
 mod protocols;
@@ -76,7 +77,6 @@ fn prepare_process() -> io::Result<()> {
     rustix::thread::set_name(c"sandboxer-gate")?;
     // It may be given a password.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    sys::resolve_without_modules();
     // `splice` has no flag against this signal.
     sys::ignore_broken_pipes();
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;

@@ -1,33 +1,29 @@
-//! Looking names up as the host does.
+//! Looking names up as glibc does. The program may be linked with musl, which asks all name servers at once, fails
+//! for want of an AAAA answer, and minds the case in `/etc/hosts`.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, UdpSocket};
+use simple_dns::TYPE;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::protocols::dns::{self, MAX_DATAGRAM};
-use super::sockets::any_address;
+use super::name_servers;
+use super::protocols::dns::{self, Query};
 
-/// Each lookup holds a thread.
+/// Each lookup holds a thread, and then two sockets.
 const MAX_LOOKUPS: usize = 16;
 const MAX_CACHED: usize = 256;
 /// It only has to span a query and the connections that follow it.
 const FRESH_FOR: Duration = Duration::from_secs(5);
 
-/// For each name server but the last. A client asks again after five seconds.
-const ANSWER_LIMIT: Duration = Duration::from_secs(2);
-const LAST_ANSWER_LIMIT: Duration = Duration::from_secs(10);
 /// A host behind a proxy may have no name server that answers. It then gets this long, once a minute.
 const GLANCE_LIMIT: Duration = Duration::from_secs(2);
 const SILENT_FOR: Duration = Duration::from_secs(60);
-pub const PORT: u16 = 53;
 
 type Place = Option<OwnedSemaphorePermit>;
 
@@ -80,9 +76,14 @@ impl Resolver {
 
     async fn resolve(&self, name: &str, place: Place) -> io::Result<Vec<IpAddr>> {
         let owned = name.to_owned();
-        // The thread keeps its place, since it runs on if this call is given up.
-        let lookup = tokio::task::spawn_blocking(move || ((owned, 0).to_socket_addrs(), place));
-        let addresses: Vec<_> = lookup.await?.0?.map(|it| it.ip().to_canonical()).collect();
+        // The file may have a million lines. The thread keeps its place, since it runs on if this call is given up.
+        let listed = tokio::task::spawn_blocking(move || {
+            let text = std::fs::read("/etc/hosts").unwrap_or_default();
+            (in_hosts(&String::from_utf8_lossy(&text), &owned), place)
+        });
+        let (listed, _place) = listed.await?;
+        let found = if listed.is_empty() { in_dns(name).await? } else { listed };
+        let addresses: Vec<_> = found.iter().map(IpAddr::to_canonical).collect();
         remember(&self.found, name, (Instant::now(), addresses.clone()));
         Ok(addresses)
     }
@@ -96,64 +97,66 @@ fn remember<T>(cache: &RefCell<HashMap<String, T>>, name: &str, value: T) {
     cache.insert(name.into(), value);
 }
 
-/// Asks the host's name servers in turn, and gives the first answer.
-pub async fn ask(query: &[u8], over_tcp: bool) -> Option<Vec<u8>> {
-    let servers = name_servers();
-    for &server in &servers {
-        let limit = if servers.last() == Some(&server) { LAST_ANSWER_LIMIT } else { ANSWER_LIMIT };
-        let asked = async {
-            if over_tcp { ask_tcp(server, query).await } else { ask_udp(server, query).await }
-        };
-        if let Ok(Ok(answer)) = timeout(limit, asked).await
-            && answer.len() >= dns::HEADER
-            && !dns::is_failure(&answer)
-        {
-            return Some(answer);
+/// The addresses that the text of a hosts file has for `name`.
+fn in_hosts(text: &str, name: &str) -> Vec<IpAddr> {
+    let address = |line: &str| {
+        let mut words = line.split('#').next()?.split_ascii_whitespace();
+        let address = words.next()?;
+        words.find(|word| word.eq_ignore_ascii_case(name)).and_then(|_| address.parse().ok())
+    };
+    text.lines().filter_map(address).collect()
+}
+
+/// The names to ask for, in order. See `search` and `ndots` in `resolv.conf(5)`.
+fn candidates(name: &str, config: &resolv_conf::Config) -> Vec<String> {
+    let domains = config.get_last_search_or_domain().map(|domain| domain.trim_matches('.'));
+    let mut names: Vec<_> =
+        domains.filter(|it| !it.is_empty()).map(|domain| format!("{name}.{domain}")).collect();
+    let is_full = name.matches('.').count() >= config.ndots as usize;
+    names.insert(if is_full { 0 } else { names.len() }, name.into());
+    names
+}
+
+async fn in_dns(name: &str) -> io::Result<Vec<IpAddr>> {
+    let mut cause = "there is no such name";
+    for name in candidates(name, &name_servers::config()) {
+        let (v4, v6) = tokio::join!(records(&name, TYPE::A), records(&name, TYPE::AAAA));
+        if v4.is_none() {
+            cause = "no name server answers";
+        }
+        let addresses: Vec<_> = v4.into_iter().chain(v6).flatten().collect();
+        if !addresses.is_empty() {
+            return Ok(addresses);
         }
     }
-    None
+    Err(io::Error::other(format!("cannot look up {name}: {cause}")))
 }
 
-/// Read for each query, since they change with the host's network.
-fn name_servers() -> Vec<SocketAddr> {
-    let text = std::fs::read("/etc/resolv.conf").unwrap_or_default();
-    let (config, _) = resolv_conf::Config::parse_with_errors(&text);
-    let mut servers: Vec<_> = config.nameservers.iter().filter_map(socket_address).collect();
-    if servers.is_empty() {
-        servers.push((Ipv4Addr::LOCALHOST, PORT).into());
+/// `None` if no name server answers.
+async fn records(name: &str, kind: TYPE) -> Option<Vec<IpAddr>> {
+    let query = Query::new(crate::sys::random().ok()? as u16, name, kind).onward()?;
+    let mut answer = name_servers::ask(&query, false).await?;
+    if dns::is_truncated(&answer) {
+        answer = name_servers::ask(&query, true).await?;
     }
-    servers
+    // The first two bytes are the id.
+    (answer[..2] == query[..2]).then(|| dns::addresses(&answer))
 }
 
-/// The C library knows the number of the interface in an address such as `fe80::1%eth0`.
-fn socket_address(server: &resolv_conf::ScopedIp) -> Option<SocketAddr> {
-    (server.to_string(), PORT).to_socket_addrs().ok()?.next()
+#[test]
+fn a_hosts_file_is_read_in_any_case() {
+    let text =
+        "10.0.0.5\tBuildServer other # spare\r\n#10.0.0.6 buildserver\nfd00::5 x buildserver\n";
+    let expected = ["10.0.0.5", "fd00::5"].map(|address| address.parse::<IpAddr>().unwrap());
+    assert_eq!(in_hosts(text, "buildserver"), expected);
+    assert!(in_hosts(text, "spare").is_empty() && in_hosts(text, "10.0.0.5").is_empty());
 }
 
-async fn ask_udp(server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
-    let socket = UdpSocket::bind(any_address(server)).await?;
-    socket.connect(server).await?;
-    socket.send(query).await?;
-    let mut answer = Vec::with_capacity(MAX_DATAGRAM.into());
-    socket.recv_buf(&mut answer).await?;
-    Ok(answer)
-}
-
-async fn ask_tcp(server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
-    let mut socket = TcpStream::connect(server).await?;
-    write_message(&mut socket, query).await?;
-    read_message(&mut socket).await
-}
-
-/// Over TCP, a message follows its length.
-pub async fn write_message(socket: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    socket.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
-}
-
-pub async fn read_message(socket: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let mut message = vec![0; socket.read_u16().await?.into()];
-    socket.read_exact(&mut message).await?;
-    Ok(message)
+#[test]
+fn a_short_name_is_searched_for_first() {
+    let config = resolv_conf::Config::parse("search corp.test. .\n").unwrap();
+    assert_eq!(candidates("git", &config), ["git.corp.test", "git"]);
+    assert_eq!(candidates("git.eu", &config), ["git.eu", "git.eu.corp.test"]);
 }
 
 #[test]
@@ -161,9 +164,9 @@ fn other_lookups_cannot_use_up_the_time_of_a_glance() {
     let resolver = Resolver::new();
     let found = crate::role::block_on(async {
         let mut busy = resolver.threads.acquire_many(MAX_LOOKUPS as u32).await.unwrap();
-        // One thread comes free, and the lookup that is next in line keeps it. An address needs no name server.
+        // One thread comes free, and the lookup that is next in line keeps it. This name needs no name server.
         let free_one = async { drop(busy.split(1)) };
-        tokio::join!(biased; resolver.glance("10.0.0.5"), resolver.thread(), free_one).0
+        tokio::join!(biased; resolver.glance("localhost"), resolver.thread(), free_one).0
     });
-    assert_eq!(found.unwrap(), [IpAddr::from([10, 0, 0, 5])]);
+    assert!(found.unwrap().iter().any(IpAddr::is_loopback));
 }

@@ -92,7 +92,7 @@ impl Output {
             };
             // `sendfile` lends a file's pages to the pipe. The longer they wait uncopied, the likelier it is that
             // the command has written over them. So such a pipe stays as it is in Docker.
-            if length == DEFAULT_CAPACITY && !widened && !pipe.takes_sendfile() {
+            if length >= DEFAULT_CAPACITY && !widened && !pipe.takes_sendfile() {
                 widened = true;
                 bypass = to.stream().and_then(|to| Some((to.stream.bypass()?, to)));
                 is_wide = pipe.widen(WIDE_CAPACITY).is_ok();

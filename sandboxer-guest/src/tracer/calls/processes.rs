@@ -3,14 +3,15 @@
 use rustix::io::{Errno, Result};
 use rustix::thread::CapabilitySet;
 
+use crate::sys::SIGCANCEL;
 use crate::sys::ptrace::Tracee;
 use crate::tracer::call::{ALLOW, Call, DONE, Outcome, require};
 use crate::tracer::tasks::{Task, last_number};
 
 const MAX_SIGNAL: i32 = 64;
 /// The signals that stop the guest for the tracer although it blocks all that it can. A stream of them would keep it
-/// from ending a command or the sandbox on time. glibc unblocks the last in each new thread.
-pub const UNBLOCKABLE: &[u32] = &[libc::SIGSTOP as u32, libc::SIGCONT as u32, 32];
+/// from ending a command or the sandbox on time.
+pub const UNBLOCKABLE: &[u32] = &[libc::SIGSTOP as u32, libc::SIGCONT as u32, SIGCANCEL as u32];
 
 fn may_signal(call: &Call, target: Tracee, task: &Task, signal: i32) -> bool {
     let process = |tracee| call.tracer.tasks.numbers(tracee).map(|it| it.process);

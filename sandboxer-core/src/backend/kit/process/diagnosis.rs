@@ -79,8 +79,8 @@ fn explain_with(name: &str, facts: &Facts, error: Error) -> Error {
         )
     } else if says(&["overlay"]) {
         error.reword(ErrorCode::Unsupported, |said| format!("the {name} backend cannot layer a folder: {said}")).with_hint(
-            "that takes Linux 5.11, a state directory that is not itself on an overlay or on NFS, and bubblewrap 0.11 \
-             if an ordinary user runs that; or use workspace.mode = \"copy\"",
+            "that takes a state directory that is not itself on an overlay or on NFS, Linux 5.19 for root's mounts, \
+             and bubblewrap 0.11 if an ordinary user runs that; or use workspace.mode = \"copy\"",
         )
     } else if says(&["id-mapped"]) {
         error
@@ -99,7 +99,10 @@ fn explain_with(name: &str, facts: &Facts, error: Error) -> Error {
     } else if !(about_namespaces || (facts.apparmor_restricts && says(&["cannot mount a root"]))) {
         let code = if says(&["no space left", "quota exceeded"]) {
             ErrorCode::NoSpace
-        } else if says(&["too many open files", "temporarily unavailable", "allocate memory"]) {
+        } else if says(&["too many open files", "temporarily unavailable", "allocate memory"])
+            // In musl's words.
+            || says(&["no file descriptors", "out of memory"])
+        {
             ErrorCode::ResourceExhausted
         } else {
             ErrorCode::BackendFailed

@@ -108,6 +108,13 @@ impl Storage {
         fs::create_dir_all(&path)
             .and_then(|()| chown(&path, owner, owner))
             .context(|| format!("cannot make {path:?}"))?;
+        // The overlay would mount all the same, and later fail to replace a folder.
+        let mark = rustix::fs::getxattr(&path, "user.overlay.opaque", &mut [0; 1]);
+        if mark == Err(rustix::io::Errno::NOTSUP) {
+            let message = "cannot layer a folder: the state directory's filesystem has no extended attributes";
+            return Err(Error::new(ErrorCode::Unsupported, message)
+                .with_hint("set SANDBOXER_STATE_DIR to a folder on ext4, XFS or Btrfs"));
+        }
         Ok(path)
     }
 

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::Link;
 use crate::helpers::gateway::protocols::dns::{self, Kind, Query};
 use crate::helpers::gateway::protocols::packet::Origin;
-use crate::helpers::gateway::{resolver, sockets};
+use crate::helpers::gateway::{name_servers, sockets};
 use crate::plan::egress::{Host, is_public};
 use crate::plan::gateway::Mode;
 
@@ -35,11 +35,11 @@ impl Link {
         sockets::reset_on_close(&client, false);
         loop {
             let bytes =
-                timeout(IDLE_LIMIT, resolver::read_message(&mut client)).await.ok()?.ok()?;
+                timeout(IDLE_LIMIT, name_servers::read_message(&mut client)).await.ok()?.ok()?;
             let place = self.queries.acquire().await;
             let answer = self.answer(&Query::parse(&bytes)?, true).await?;
             drop(place);
-            resolver::write_message(&mut client, &answer).await.ok()?;
+            name_servers::write_message(&mut client, &answer).await.ok()?;
         }
     }
 
@@ -81,7 +81,7 @@ impl Link {
     }
 
     async fn forward(&self, query: &Query, over_tcp: bool) -> Option<Vec<u8>> {
-        let Some(answer) = resolver::ask(&query.onward()?, over_tcp).await else {
+        let Some(answer) = name_servers::ask(&query.onward()?, over_tcp).await else {
             return query.answer(RCODE::ServerFailure, None);
         };
         if let Some(name) = query.name() {

@@ -22,7 +22,7 @@ use crate::helpers::gateway::egress::{Connection, Failure, Traffic};
 use crate::helpers::gateway::protocols::packet::{Ends, Origin, Unreachable};
 use crate::helpers::gateway::proxy::{self, Via};
 use crate::helpers::gateway::sockets::any_address;
-use crate::helpers::gateway::{relay, resolver};
+use crate::helpers::gateway::{name_servers, relay};
 use crate::plan::egress::is_public;
 
 /// A further SYN is dropped, so its client waits as for a busy server.
@@ -85,7 +85,7 @@ impl Link {
         let policy = self.egress.policy();
         let is_allowed =
             || self.egress.flow(&asked, server.ip()).is_ok_and(|it| policy.check(&it).is_ok());
-        if server.port() == resolver::PORT && address.is_some() && !is_allowed() {
+        if server.port() == name_servers::PORT && address.is_some() && !is_allowed() {
             return self.queries_by_tcp(accept().await?).await;
         }
         if server.port() == 80

@@ -13,9 +13,9 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep_until};
 
 use super::Link;
+use crate::helpers::gateway::name_servers;
 use crate::helpers::gateway::policy::Flow;
 use crate::helpers::gateway::protocols::packet::{Ends, Origin, Unreachable};
-use crate::helpers::gateway::resolver;
 use crate::helpers::gateway::sockets::any_address;
 
 /// Beyond this many, the one that has been silent the longest is closed.
@@ -53,7 +53,7 @@ impl Link {
             None => Flow::new(asked.clone(), None),
         };
         if let Err(refusal) = self.egress.policy().check_udp(&flow) {
-            if server.port() == resolver::PORT {
+            if server.port() == name_servers::PORT {
                 self.query_by_udp(origin.clone(), payload);
             } else {
                 self.egress.log.refused(&refusal);

@@ -3,7 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use simple_dns::rdata::{OPT, RData};
-use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
+use simple_dns::{
+    CLASS, Name, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE,
+};
 
 use crate::plan::egress::Host;
 
@@ -30,6 +32,16 @@ pub enum Kind {
 }
 
 impl Query {
+    /// A query of the gateway's own.
+    pub fn new(id: u16, name: &str, kind: TYPE) -> Self {
+        let name = Name::new_unchecked(name).into_owned();
+        Self {
+            id,
+            question: Question::new(name, kind.into(), CLASS::IN.into(), false),
+            has_edns: false,
+        }
+    }
+
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let mut bytes = bytes.get(..MAX_QUERY).unwrap_or(bytes).to_vec();
         // The library refuses a type that it has no name for, such as SSHFP, so it is shown another.
@@ -102,6 +114,11 @@ impl Query {
 pub fn is_failure(answer: &[u8]) -> bool {
     let code = simple_dns::header_buffer::rcode(answer);
     !matches!(code, Ok(RCODE::NoError | RCODE::NameError))
+}
+
+/// Whether the answer did not fit in a datagram.
+pub fn is_truncated(answer: &[u8]) -> bool {
+    simple_dns::header_buffer::has_flags(answer, PacketFlag::TRUNCATION).unwrap_or(false)
 }
 
 /// The addresses in a name server's answer.
