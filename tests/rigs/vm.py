@@ -56,6 +56,11 @@ OVERLAY = """
     printf '[storage]\\ndriver = "overlay"\\n' >.config/containers/storage.conf
 """
 ON_AN_IMAGE = "env SANDBOXER_TEST_IMAGE_ARCHIVE=/image.tar SANDBOXER_TEST_STORE=$HOME/store"
+SMALL_IMAGES = {
+    "ONE_PROGRAM": images.one_program_image,
+    "AWKWARD": images.awkward_image,
+    "TASK": images.task_image,
+}
 
 # For each: the backend, a script that prepares the machine, and what the command runs under.
 VARIANTS = {
@@ -161,6 +166,8 @@ class Cgroup2(Rig):
 
     def prepare(self):
         machine()
+        for archive in SMALL_IMAGES.values():
+            archive()
 
     def start(self, scratch):
         folder, log = machine(), scratch / "qemu.log"
@@ -185,7 +192,11 @@ class Cgroup2(Rig):
         run(*ssh, "cat >profile.toml", input=f'backend = "{backend}"\n{image}\n')
         run(*ssh, prepare)
 
-        variables = f"SANDBOXER_TEST_LIMITS=1 SANDBOXER_TEST_PROFILE=/home/{USER}/profile.toml"
+        variables = "SANDBOXER_TEST_LIMITS=1 SANDBOXER_TEST_SLOW=1"
+        variables += f" SANDBOXER_TEST_PROFILE=/home/{USER}/profile.toml"
+        for name, archive in SMALL_IMAGES.items() if ON_AN_IMAGE in wrapper else ():
+            run("sh", "-c", '"$@" <"$0"', archive(), *ssh, f"cat >{name}.tar")
+            variables += f" SANDBOXER_TEST_{name}_ARCHIVE=/home/{USER}/{name}.tar"
         remote = shlex.quote(f"{variables} {wrapper} ./program")
         script = f"""
             {shlex.join(ssh)} 'cat >program; chmod +x program' <"$(command -v "$1")" || exit

@@ -176,7 +176,7 @@ async fn a_process_that_keeps_forking_is_caught(t: &Fixture) -> Result<()> {
         );
         let result = limited(&sandbox, "perl -e \"$HOPPER\"; sleep 7000")
             .env("HOPPER", hopper)
-            .timeout(secs(if t.target.backend == "vm-packer" { 5.0 } else { 0.5 }))
+            .timeout(secs(if t.target.is_slow() { 5.0 } else { 0.5 }))
             .await?;
         assert_eq!(result.outcome, Outcome::TimedOut);
         let hops = sandbox.stat("hops").await?.size;

@@ -42,7 +42,7 @@ pub(crate) use cases;
 impl Case {
     pub fn run_on(&self, target: Arc<Target>) -> Result<()> {
         // So that a hang is a failure with a name. Under emulation, each create boots a machine.
-        let limit = secs(if target.backend == "vm-packer" { 900.0 } else { 180.0 });
+        let limit = secs(if target.is_slow() { 900.0 } else { 180.0 });
         let limit = limit + secs(10.0 * kills().unwrap_or(0) as f64);
         let limit = limit + secs(60.0 * seeds().unwrap_or(0) as f64);
         let fixture = Fixture::new(target)?;

@@ -83,6 +83,11 @@ impl Target {
         std::env::var_os("SANDBOXER_TEST_EMULATED").is_some()
     }
 
+    /// Whether the processor is QEMU's.
+    pub fn is_slow(&self) -> bool {
+        self.backend == "vm-packer" || std::env::var_os("SANDBOXER_TEST_SLOW").is_some()
+    }
+
     pub fn has(&self, need: impl Into<Trait>) -> bool {
         match need.into() {
             Trait::Can(capability) => self.capabilities.contains(&capability),
