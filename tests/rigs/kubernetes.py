@@ -76,6 +76,14 @@ def small_images():
     ]
 
 
+# Kills the processes of a pod's `sandbox` container. The rig's /proc shows only its own.
+KILL = """
+    id=$(admin get pod "$0" -o json |
+        jq -er '.status.containerStatuses[] | select(.name == "sandbox").containerID')
+    kill -KILL $(grep -ls "${id#*://}" /proc/[0-9]*/cgroup | cut -d/ -f3)
+"""
+
+
 class Cluster(Rig):
     packages = (
         *images.PACKAGES,
@@ -133,8 +141,7 @@ class Cluster(Rig):
             KUBECONFIG=self.kubeconfig("tester", {"token": "tester"}),
             SANDBOXER_TEST_LIMITS="1",
             SANDBOXER_TEST_SERVER=f"{SERVER}:80",
-            SANDBOXER_TEST_KILL="admin exec $0 -c keeper -- "
-            "/.sandboxer/guest stop /.sandboxer-keeper || true",
+            SANDBOXER_TEST_KILL=KILL,
         )
         return (
             f'backend = "kubernetes"\nimage = "{images.DEBIAN}:1"\n'

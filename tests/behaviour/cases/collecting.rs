@@ -68,9 +68,12 @@ async fn a_commit_or_a_file_outside_the_workspace_is_work_too(t: &Fixture) -> Re
 
 async fn what_was_written_after_the_last_save_is_spared(t: &Fixture) -> Result<()> {
     let repo = t.folder("repo", REPO).await?;
+    // Compose's files are read from a copy, in which all that was ever written is new.
+    let cache = if t.target.backend == "compose-ssh" { "" } else { "~/cache" };
     for (later, spared) in [("/dev/null", 0), ("file", 1), ("build/model", 2), ("~/result", 3)] {
         let sandbox = t.create().repo(&repo).await?;
-        sh(&sandbox, "mkdir build; echo x | tee new build/cache ~/cache; sleep 0.1").await?;
+        sh(&sandbox, &format!("mkdir build; echo x | tee new build/cache {cache}; sleep 0.1"))
+            .await?;
         sandbox.diff().await?.apply_to_source().await?;
         sh(&sandbox, &format!("echo later >{later}")).await?;
         expire(t, &sandbox).await?;

@@ -278,6 +278,9 @@ async fn a_pod_that_was_deleted_evicted_or_replaced_is_reported(t: &Fixture) -> 
 
     let evicted = t.create().set("limits.disk", "20MiB").await?;
     evicted.write_file("large", pattern(40 << 20)).await?;
+    // The node ends the containers first, and says why afterwards.
+    let said = "--for=jsonpath={.status.reason}=Evicted --timeout=150s";
+    admin(t, &format!("wait {said} pod/{}", evicted.id())).await?;
     stops(t, &evicted, "evicted").await
 }
 
