@@ -37,6 +37,9 @@ impl Liar {
     }
 
     async fn answer(self, request: Request, stream: Stream) -> std::result::Result<(), Fault> {
+        if let Request::Probe = request {
+            return stream.send(&Message::Probe(Default::default())).await;
+        }
         if let Request::Claim(_) = request {
             stream.send(&Message::Done).await?;
             stream.recv().await?;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use sandboxer_guest::error::Context;
 use sandboxer_guest::tree::bundle::{self, Blob, Writer};
@@ -22,7 +23,7 @@ use super::left_out::walk::{Seen, walk};
 use super::node::Node;
 use super::version::Known;
 use super::view::{Fetched, Place, View};
-use super::{Diff, RelPath, to_path};
+use super::{Diff, RelPath, to_mtime, to_path};
 use crate::state::StateDir;
 use crate::workspace::Selection;
 use crate::{Error, ErrorCode, Result};
@@ -43,12 +44,19 @@ pub(crate) struct Scope {
     /// A file that spares the next comparison with this base some reading. It may be lost.
     pub stamps: Option<PathBuf>,
     pub origin: Origin,
+    /// How far the times of the tree's files may be behind this host's clock.
+    pub clock_lag: Duration,
     /// Set if the tree is the source repo. What a copy of that would leave out is left out, and so are the
     /// objects of commits.
     pub source: Option<Selection>,
 }
 
 impl Scope {
+    fn on_our_clock(&self, at: Mtime) -> Mtime {
+        let theirs = jiff::Timestamp::new(at.seconds, at.nanos as i32);
+        theirs.and_then(|at| at.checked_add(self.clock_lag)).map_or(at, to_mtime)
+    }
+
     /// Whether the file that the tree has at `path` is compared.
     pub fn includes(&self, path: &[u8]) -> bool {
         self.origin.covers(path)
@@ -361,7 +369,7 @@ impl Comparison<'_> {
                 old,
                 new,
                 mode: info.map_or(0, |info| info.mode),
-                written: info.map(|info| info.changed),
+                written: info.map(|info| self.scope.on_our_clock(info.changed)),
                 same_as: first_name.filter(|first| *first != path).cloned(),
                 copied: listed.iter().chain(base.extras.copied.get(path)).copied().collect(),
                 is_change: differs && (!is_as_listed || self.candidates.contains(path)),

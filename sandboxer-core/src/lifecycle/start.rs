@@ -1,7 +1,7 @@
 //! The one way in which a guest is started, and is told of its sandbox.
 
 use std::fs::File;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use sandboxer_guest::wire::{Claim, Trust, WorkloadUser};
 
@@ -70,6 +70,9 @@ impl Manager {
         );
         let guest = guest?;
         joined?;
+        if record.has_outside_resources() {
+            record.clock_lag = record.clock_lag.max(clock_lag(&guest.channel).await?);
+        }
         self.configure_gateway(record, link_failure).await?;
         Ok(Some(guest))
     }
@@ -134,6 +137,14 @@ impl Manager {
         let lease = channel.claim(claim_for(record, trust)).await?;
         Ok(Guest { channel, lease })
     }
+}
+
+/// How far a guest's clock is behind ours, at most. A virtual machine's starts from whole seconds.
+async fn clock_lag(channel: &Channel) -> Result<Duration> {
+    let now = || UNIX_EPOCH.elapsed().unwrap_or_default();
+    let asked = now();
+    let theirs = channel.probe().await?.now;
+    Ok(if theirs < asked { now().saturating_sub(theirs) } else { Duration::ZERO })
 }
 
 fn claim_for(record: &Record, trust: Option<Trust>) -> Claim {

@@ -85,6 +85,7 @@ impl Compare<'_> {
         }
         let mut scope = Scope {
             ignored: self.options.ignored,
+            clock_lag: record.clock_lag,
             stamps: (!is_partial).then(|| sandbox.0.folder.changes().join("unchanged")),
             origin: Origin { is_partial, paths, ..origin_of(record, &sandbox.0.folder)? },
             ..Scope::default()

@@ -5,12 +5,11 @@ use std::path::Path;
 
 use jiff::SignedDuration;
 use sandboxer_guest::error::Context;
-use sandboxer_guest::tree::Mtime;
 use sandboxer_guest::tree::inventory::{Info, Kind};
 
 use super::{Sandbox, folders};
 use crate::apply::{History, Journal};
-use crate::changes::{Place, RelPath, Version, Versioner, View, to_path};
+use crate::changes::{Place, RelPath, Version, Versioner, View, to_mtime, to_path};
 use crate::connection::Channel;
 use crate::lifecycle::goes_with;
 use crate::profile::WorkspaceMode;
@@ -54,7 +53,7 @@ impl Sandbox {
         // Whoever applies or takes a snapshot has chosen what to keep of all that was there by then.
         let last_save = history.last_apply_of(&record.id).max(own.first().map(|it| it.created_at));
         let since = last_save.or(record.ready_at).unwrap_or(record.created_at) - TICK;
-        let since = Mtime { seconds: since.as_second(), nanos: since.subsec_nanosecond() as u32 };
+        let since = to_mtime(since.checked_sub(record.clock_lag).unwrap_or_default());
         let is_later = |file: &Info| file.changed >= since;
 
         let mut in_workspace = Vec::new();

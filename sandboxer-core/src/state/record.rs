@@ -73,6 +73,9 @@ pub(crate) struct Record {
     /// How many guests have been started for work since it was first ready.
     #[serde(default)]
     pub restarts: u64,
+    /// The most by which its machine's clock, and so the times of its files, has been found to be behind this host's.
+    #[serde(default)]
+    pub clock_lag: Duration,
     /// Whether its files were written to the disk after it ended.
     #[serde(default)]
     pub is_synced: bool,
@@ -138,6 +141,7 @@ impl Record {
             name: None,
             resumed_at: None,
             restarts: 0,
+            clock_lag: Duration::ZERO,
             is_synced: false,
             unclean_stop: None,
             expires_at: None,

@@ -224,7 +224,7 @@ pub struct WorkloadUser {
 }
 
 /// What a guest finds around itself. It is asked before any workload has run, and so believed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Probe {
     /// The limits on its cgroups.
     pub limits: Limits,
@@ -246,6 +246,8 @@ pub struct Probe {
     pub neighbour: Option<(u32, u32)>,
     /// The id of its kernel's boot, and the inode of its pid namespace.
     pub pid_scope: Option<(String, u64)>,
+    /// The time on its machine's clock, since 1970.
+    pub now: Duration,
 }
 
 /// A command to run.

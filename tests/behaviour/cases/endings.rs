@@ -106,7 +106,7 @@ async fn two_floods_at_once_keep_within_the_window(t: &Fixture) -> Result<()> {
 
 async fn a_timeout_lets_git_remove_its_lock(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
-    let prepare = "git init -q; echo a >f; git add f; git commit -qm first; echo b >f; \
+    let prepare = "git init -q; git config user.name t; echo a >f; git add f; git commit -qm first; echo b >f; \
         mkdir -p .git/hooks; printf '#!/bin/sh\\nls .git/index.lock; sleep 600' >.git/hooks/pre-commit; \
         chmod +x .git/hooks/pre-commit";
     sh(&sandbox, prepare).await?;

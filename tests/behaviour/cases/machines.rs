@@ -13,6 +13,7 @@ cases! {
     only_an_open_network_reaches_the_host,
     with_no_ssh_host_it_boots_here,
     cloud_init_is_given_a_key,
+    work_is_spared_on_a_machine_whose_clock_is_behind,
     a_disk_with_no_code_for_a_bios_gets_uefi,
     every_disk_that_packer_makes_is_kept,
     a_machine_that_already_runs_says_what_is_shared,
@@ -167,6 +168,18 @@ async fn every_disk_that_packer_makes_is_kept(t: &Fixture) -> Result<()> {
         template.display()
     );
     assert_eq!(t.shell(&run).succeed().await?, "14336\n");
+    Ok(())
+}
+
+async fn work_is_spared_on_a_machine_whose_clock_is_behind(t: &Fixture) -> Result<()> {
+    let mut table: Value = t.broker.profile(t.profile())?.settings("vm-packer")?;
+    let yesterday = t.shell("date --utc --date=yesterday +base=%FT%T").succeed().await?;
+    table["qemu_args"].as_array_mut().unwrap().extend([json!("-rtc"), json!(yesterday.trim())]);
+    let sandbox =
+        t.create().overrides(json!({"vm-packer": {"qemu_args": table["qemu_args"]}})).await?;
+    sh(&sandbox, "echo result >~/result").await?;
+    super::collecting::expire(t, &sandbox).await?;
+    assert_eq!(super::collecting::collect(t).await?.spared.len(), 1);
     Ok(())
 }
 

@@ -26,6 +26,7 @@ pub fn take(neighbour: Option<(u32, u32)>, max_processes: Option<u64>) -> Probe 
         shm,
         max_processes,
         is_protected,
+        now: std::time::UNIX_EPOCH.elapsed().unwrap_or_default(),
     }
 }
 
