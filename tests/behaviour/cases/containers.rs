@@ -31,7 +31,10 @@ pub const AWKWARD: &str = "localhost/sandboxer-test/awkward";
 
 /// The stdout of the engine's own command line.
 pub async fn engine(t: &Fixture, args: &str) -> Result<String> {
-    Ok(t.shell(&format!("{} {args}", t.target.backend)).succeed().await?.trim().into())
+    let line = format!("{} {args}", t.target.backend);
+    // Podman's list fails if another case removes an image meanwhile.
+    let tries = if args.starts_with("images") { 3 } else { 1 };
+    Ok(t.shell(&vec![line; tries].join(" || ")).succeed().await?.trim().into())
 }
 
 async fn stops(t: &Fixture, id: &str) -> Result<()> {

@@ -14,6 +14,8 @@ use crate::backends::container::Container;
 use crate::state::{ImageCommand, StateDir};
 use crate::{Error, ErrorCode, Result, SandboxId};
 
+const MAX_RETRIES: usize = 5;
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Config {
@@ -147,7 +149,14 @@ pub async fn container(engine: &Engine, name: &str) -> Result<Inspected> {
 
 /// The tags that the engine has in a repository.
 pub async fn tags(engine: &Engine, repository: &str) -> Result<BTreeSet<String>> {
-    let names = engine.run(["images", "--format={{.Repository}}:{{.Tag}}", repository]).await?;
+    let mut retries = 0..MAX_RETRIES;
+    let names = loop {
+        match engine.run(["images", "--format={{.Repository}}:{{.Tag}}", repository]).await {
+            // Podman fails if an image is removed while it lists them.
+            Err(error) if diagnosis::is_missing(&error) && retries.next().is_some() => {}
+            listed => break listed?,
+        }
+    };
     // Podman also lists the other names of those images.
     let tags = names.lines().filter_map(|name| name.strip_prefix(repository)?.strip_prefix(':'));
     Ok(tags.map(Into::into).collect())
