@@ -121,6 +121,7 @@ fn protect_self() -> io::Result<()> {
     sys::reset_signals();
     sys::block_all_signals(true);
     sys::ignore_unblockable_signal(true);
+    sys::queue_signals(false);
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     // Where the guest is not PID 1, orphans must still come to it.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

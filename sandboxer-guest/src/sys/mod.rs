@@ -27,8 +27,8 @@ pub use process::{
     ask_tracer, command, exit_now, fork, fork_into, install_seccomp, owner_of, unshare,
 };
 pub use signal::{
-    SIGCANCEL, block_all_signals, ignore_broken_pipes, ignore_unblockable_signal, reset_signals,
-    signal_fd,
+    SIGCANCEL, block_all_signals, ignore_broken_pipes, ignore_unblockable_signal, queue_signals,
+    reset_signals, signal_fd,
 };
 pub use socket::{
     can_scope_abstract_sockets, peer_ids, peer_pidfd, scope_abstract_sockets, unsent_bytes,

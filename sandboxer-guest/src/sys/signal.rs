@@ -7,6 +7,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use libc::c_int;
+use rustix::process::{Resource, Rlimit};
 
 use super::check;
 
@@ -51,4 +52,13 @@ pub fn signal_fd(signal: c_int) -> io::Result<OwnedFd> {
     let fd = check(unsafe { libc::syscall(libc::SYS_signalfd4, -1, &set, SET_SIZE, flags) })?;
     // SAFETY: the call has just made this descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(fd as _) })
+}
+
+/// Lets real-time signals queue for this process, or not. Blocked ones would pile up by the ten thousand, and the
+/// kernel walks the whole queue for each signal that is taken.
+pub fn queue_signals(queue: bool) {
+    let maximum = rustix::process::getrlimit(Resource::Sigpending).maximum;
+    let current = if queue { maximum } else { Some(0) };
+    // gVisor refuses it.
+    let _ = rustix::process::setrlimit(Resource::Sigpending, Rlimit { current, maximum });
 }

@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicI32;
 use rustix::io::Errno;
 use rustix::process::{Gid, Pid, Resource, Rlimit, Uid};
 
-use super::{block_all_signals, check, exit_now, ignore_unblockable_signal};
+use super::{block_all_signals, check, exit_now, ignore_unblockable_signal, queue_signals};
 
 /// A command, in the form that the child needs.
 pub struct Program<'a> {
@@ -122,7 +122,8 @@ fn prepare(program: &Program) -> rustix::io::Result<()> {
     rustix::stdio::dup2_stdin(stdin)?;
     rustix::stdio::dup2_stdout(stdout)?;
     rustix::stdio::dup2_stderr(stderr)?;
-    // Both the mask and an ignored signal would survive the `exec`.
+    // The limit, the mask and an ignored signal would all survive the `exec`.
+    queue_signals(true);
     ignore_unblockable_signal(false);
     block_all_signals(false);
     Ok(())

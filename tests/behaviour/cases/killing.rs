@@ -139,7 +139,7 @@ async fn killing_everything_inside_harms_nothing(t: &Fixture) -> Result<()> {
     family_is_gone(&sandbox).await
 }
 
-/// The second signal is one that glibc unblocks in the threads that file calls start.
+/// Libc unblocks 32 or 33 in the threads that file calls start, and all three are of the kind that queues.
 async fn a_storm_of_signals_does_not_end_the_guest(t: &Fixture) -> Result<()> {
     let sandbox = bounded(t).await?;
     limited(
@@ -149,10 +149,12 @@ async fn a_storm_of_signals_does_not_end_the_guest(t: &Fixture) -> Result<()> {
     .await?;
     appears(&sandbox, "up").await?;
     let mut calls = tokio::task::JoinSet::new();
-    for sandbox in vec![sandbox; 32] {
+    for sandbox in vec![sandbox.clone(); 32] {
         calls.spawn(async move { sandbox.write_file("file", pattern(300_000)).await });
     }
-    Ok(calls.join_all().await.into_iter().collect::<Result<_, _>>()?)
+    calls.join_all().await.into_iter().collect::<Result<(), _>>()?;
+    assert_ne!(sh(&sandbox, "bash -c 'ulimit -i'").await?, "0\n");
+    Ok(())
 }
 
 async fn a_workload_that_stops_every_process_cannot_hold_up_the_guest(t: &Fixture) -> Result<()> {
