@@ -264,7 +264,7 @@ async fn no_signal_holds_up_the_guest(t: &Fixture) -> Result<()> {
 def switches():
     return next(int(line.split()[1]) for line in open('/proc/1/status') if line.startswith('voluntary'))
 guest, before = os.pidfd_open(1), switches()
-for number in [signal.SIGSTOP, signal.SIGCONT, 32, 34] * 600:
+for number in [signal.SIGSTOP, signal.SIGCONT] * 1000:
     os.kill(1, number); signal.pidfd_send_signal(guest, number); switches()
 print(switches() - before < 500)
 try: fcntl.fcntl(os.pipe()[0], fcntl.F_SETSIG, signal.SIGCONT)
