@@ -1,7 +1,9 @@
 //! The workload's folders, as the parts of a snapshot.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandboxer_guest::tree::{Pack, transfer};
 use sandboxer_guest::wire::{FileAction, FileCall, FolderInfo, Item, Message, Request, Stream};
@@ -46,8 +48,23 @@ pub(super) fn on_folder(record: &Record, folder: &FolderInfo, action: FileAction
 
 /// The frozen `tree`, less what would land on a path that is no part of `folder`.
 pub(super) fn thaw<'a>(tree: &Path, folder: &'a FolderInfo) -> Result<Thawed<Pack<'a>>> {
-    let fits = |path: &Path, _| folder.foreign.iter().all(|it| it != path.as_os_str().as_bytes());
+    let blocking = in_the_way(tree, folder);
+    let fits = move |path: &Path, _| {
+        !blocking.contains(path)
+            && folder.foreign.iter().all(|it| it != path.as_os_str().as_bytes())
+    };
     Thawed::new(tree, Pack::filtered(tree, fits))
+}
+
+/// The links and files of the frozen `tree` that lie where `folder` needs a folder, on the way to a mount.
+fn in_the_way(tree: &Path, folder: &FolderInfo) -> BTreeSet<PathBuf> {
+    let is_no_folder = |it: &&Path| tree.join(it).symlink_metadata().is_ok_and(|it| !it.is_dir());
+    let first_on_the_way_to = |mount: &Vec<u8>| {
+        let way = Vec::from_iter(Path::new(OsStr::from_bytes(mount)).ancestors().skip(1));
+        // From the top, so that no link is followed.
+        way.into_iter().rev().find(is_no_folder).map(PathBuf::from)
+    };
+    folder.foreign.iter().filter_map(first_on_the_way_to).collect()
 }
 
 /// For a new sandbox whose workspace has the files of the snapshot in `storage`: gives those their true
@@ -80,6 +97,10 @@ pub(crate) async fn restore_the_rest(
     }
     for (part, folder) in locate(backend, channel, &parts).await? {
         parts.retain(|other| *other != part);
+        warnings.extend(in_the_way(&storage.part(part), &folder).iter().map(|path| {
+            let path = Path::new(&folder.path).join(path);
+            format!("the snapshot's {path:?} was not restored: it is no folder, and a mount lies below it")
+        }));
         let stream = channel.request(on_folder(record, &folder, FileAction::Restore))?;
         let (storage, listener) = (storage.clone(), listener.clone());
         let never = Cancel::default();

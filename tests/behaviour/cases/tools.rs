@@ -10,6 +10,7 @@ cases! {
     a_login_that_the_host_saves_in_a_toolchain_later_stays_hidden: HostPaths,
     a_program_that_only_the_host_has_names_the_flag: HostPaths,
     a_link_of_the_workloads_neither_moves_a_mount_nor_stops_a_resume: HostPaths,
+    a_link_on_the_way_to_a_mount_is_left_out_of_a_fork_by_name: HostPaths,
     a_tilde_is_the_home_folder: HostPaths,
     another_owner_is_refused_as_on_a_host: HostPaths,
     programs_find_the_processors: HostPaths,
@@ -140,6 +141,18 @@ async fn a_link_of_the_workloads_neither_moves_a_mount_nor_stops_a_resume(
     sandbox.stop().await?;
     sandbox.resume().await?;
     assert_eq!(sh(&sandbox, "ls ~/x/y").await?, "file\n");
+    Ok(())
+}
+
+async fn a_link_on_the_way_to_a_mount_is_left_out_of_a_fork_by_name(t: &Fixture) -> Result<()> {
+    let data = t.folder("data", "echo mounted >file").await?;
+    let sandbox = t.create().set("mounts", format!("{}:~/x/y/data", data.display())).await?;
+    sh(&sandbox, "cd; mv x moved; ln -s moved x; echo work >x/y/work").await?;
+    let fork = sandbox.fork().await?;
+    assert_eq!(sh(&fork, "cat ~/x/y/data/file ~/moved/y/work").await?, "mounted\nwork\n");
+    let is_named =
+        fork.status().await?.warnings.iter().any(|it| it.contains("/x\" was not restored"));
+    assert!(is_named);
     Ok(())
 }
 
