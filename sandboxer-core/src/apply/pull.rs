@@ -96,7 +96,7 @@ impl Pull {
         is_folder: bool,
         unwanted: &AtomicBool,
     ) -> Result<Tally> {
-        let mut recorder = Recorder::new(Unpack::new(&self.to)?, self.max_bytes);
+        let mut recorder = Recorder::new(Unpack::new(&self.to)?, self.max_bytes, unwanted);
         let tally = self.receive(source, &mut recorder, unwanted)?;
         // Nothing was replaced, so the pull stands even if the journal has no room for it.
         let noted = self.place(is_folder).and_then(|(folder, name)| {
@@ -132,7 +132,7 @@ impl Pull {
         let action = || format!("cannot write in {folder:?}");
         // Beside its destination: the state directory may be on the very disk that has filled up.
         let file = tempfile::tempfile_in(&folder).context(action)?;
-        let mut recorder = Recorder::new(Collector(Writer::new(file)), self.max_bytes);
+        let mut recorder = Recorder::new(Collector(Writer::new(file)), self.max_bytes, unwanted);
         let mut tally = self.receive(source, &mut recorder, unwanted)?;
         let Recorder { sink: Collector(writer), mut leaves, mut folders, .. } = recorder;
         let bundle = writer.seal(&()).context(action)?;

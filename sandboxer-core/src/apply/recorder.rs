@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use sandboxer_guest::error::{Context, Fault, FaultKind};
@@ -25,7 +26,7 @@ pub struct Leaf {
 }
 
 /// A sink that records each entry, narrows its mode by the umask, and marks links as a sandbox's.
-pub struct Recorder<S> {
+pub struct Recorder<'a, S> {
     pub sink: S,
     pub leaves: Vec<Leaf>,
     /// All but the root, outermost first, each with its mode and time.
@@ -43,10 +44,11 @@ pub struct Recorder<S> {
     /// Holes count too, since they are hashed.
     max_bytes: u64,
     umask: u32,
+    unwanted: &'a AtomicBool,
 }
 
-impl<S> Recorder<S> {
-    pub fn new(sink: S, max_bytes: u64) -> Self {
+impl<'a, S> Recorder<'a, S> {
+    pub fn new(sink: S, max_bytes: u64, unwanted: &'a AtomicBool) -> Self {
         Self {
             sink,
             leaves: Vec::new(),
@@ -59,6 +61,7 @@ impl<S> Recorder<S> {
             end: 0,
             max_bytes,
             umask: umask(),
+            unwanted,
         }
     }
 
@@ -94,7 +97,7 @@ fn malformed() -> Fault {
     Fault::lost("the peer sent a malformed tree")
 }
 
-impl<S: Sink> Sink for Recorder<S> {
+impl<S: Sink> Sink for Recorder<'_, S> {
     fn entry(&mut self, mut entry: Entry) -> Result<(), Fault> {
         let name = entry.name().unwrap_or_default().as_bytes();
         let path = self.folder.as_ref().map(|folder| tree::join(folder, name)).unwrap_or_default();
@@ -140,6 +143,10 @@ impl<S: Sink> Sink for Recorder<S> {
             return Err(Fault::new(FaultKind::TooLarge, message));
         }
         while self.end < end {
+            // One message can stand for gigabytes.
+            if self.unwanted.load(Ordering::Relaxed) {
+                return Err(Fault::new(FaultKind::Cancelled, "the download was cancelled"));
+            }
             self.take(&ZEROS[..(end - self.end).min(ZEROS.len() as u64) as usize]);
         }
         self.sink.hole(length)
