@@ -216,9 +216,13 @@ def test_a_bad_file_is_refused_and_changes_nothing(broker, layout, tmp_path, unc
             broker.import_image(layout.tag(image, str(number)), max_bytes="8MiB")
     with pytest.raises(errors.InvalidRequestError, match="7 images"):
         broker.import_image(layout.path)
-    for contents in (b"", b"plain text\n" * 99, gzip.compress(good)[:9999]):
+    for contents in (b"", gzip.compress(good)[:9999]):
         (tmp_path / "file").write_bytes(contents)
         with pytest.raises(errors.StateCorruptError):
+            broker.import_image(tmp_path / "file")
+    for contents in (b"text", b"plain text\n" * 99, gzip.compress(b"text")):
+        (tmp_path / "file").write_bytes(contents)
+        with pytest.raises(errors.InvalidRequestError, match="no tar archive"):
             broker.import_image(tmp_path / "file")
     unchanged()
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
 use sandboxer_guest::error::{Context, Fault};
+use sandboxer_guest::layer::Entry;
 use sandboxer_guest::tree::open_regular;
 
 use super::compression::{expand, too_large};
@@ -65,7 +66,13 @@ pub fn open(
         let mut file = File::create(&tar).context(|| format!("cannot write {tar:?}"))?;
         expand(path, max_bytes, unwanted, |piece| file.write_all(piece))?;
     }
-    // A root filesystem may have members that are of no use here. If it is no tar, unpacking it says so.
+    if Entry::read(&mut File::open(&tar).context(action)?).is_err() {
+        let error = Error::new(ErrorCode::InvalidRequest, "it is no tar archive");
+        return Err(error.with_hint(
+            "give an OCI layout, what `docker save` writes, or the tar of a root filesystem",
+        ));
+    }
+    // A root filesystem may have members that are of no use here.
     if let Ok(members) = Members::new(File::open(&tar).context(action)?) {
         if members.has("oci-layout") || members.has("manifest.json") && !members.has("etc") {
             return Files::Archive(members.into()).image(wanted, max_bytes);
