@@ -150,6 +150,8 @@ async fn logs_prints_what_is_kept_and_follows_when_asked(t: &Fixture) -> Result<
     })
     .await?;
 
+    assert_eq!(t.cli("logs", &["fix"]).finish().await?, so_far);
+
     let mut follow = t.cli("logs", &["fix", process.id(), "-f"]);
     let mut follow =
         follow.stdout(std::process::Stdio::piped()).stderr(std::process::Stdio::null()).spawn()?;
@@ -160,7 +162,8 @@ async fn logs_prints_what_is_kept_and_follows_when_asked(t: &Fixture) -> Result<
 
     let flood = sandbox.spawn(["yes"]).await?;
     flood.read().await?;
-    assert!(t.cli("logs", &["fix", flood.id()]).succeed().await?.contains("y\ny\n"));
+    // With no id, it takes the latest.
+    assert!(t.cli("logs", &["fix"]).succeed().await?.contains("y\ny\n"));
     Ok(())
 }
 
