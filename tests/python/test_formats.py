@@ -147,6 +147,26 @@ def test_a_snapshots_file_is_imported(stored, broker):
         assert is_the_snapshot(it)
 
 
+def test_a_rollback_to_a_snapshot_with_no_base_loses_neither_sides_work(stored, broker, tmp_path):
+    if stored.name != "1":
+        pytest.skip("a snapshot of this version has a base")
+    repo = tmp_path / "another"
+    repo.mkdir()
+    (repo / "mine").write_text("mine")
+    (repo / "kept").write_text("mine")
+    with sandboxer.Sandbox.create(repo=repo, identity=IDENTITY) as it:
+        replaced = it.rollback(broker.import_snapshot(stored / "first.snapshot"))
+        assert "mine" not in [change.path for change in it.diff().changes]
+        with pytest.raises(sandboxer.errors.ConflictError, match="kept"):
+            it.diff().apply()
+        (repo / "kept").unlink()
+        it.diff().apply()
+        assert [(repo / name).read_text() for name in ("mine", "kept")] == ["mine", "first\n"]
+
+        it.rollback(replaced)
+        assert not it.diff().changes
+
+
 def test_a_profile_is_read(stored):
     with sandboxer.Sandbox.create(stored / "profile.toml") as sandbox:
         assert sandbox.exec(["printenv", "GREETING"]).stdout_text == "hello\n"

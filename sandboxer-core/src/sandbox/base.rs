@@ -19,6 +19,10 @@ use crate::{Error, ErrorCode, Result};
 
 const NOT_MOVED: &str = "the files were rolled back, but cannot move the diff's base";
 
+/// Why no base can be made of a snapshot's files.
+const UNREADABLE: [ErrorCode; 3] =
+    [ErrorCode::Unsupported, ErrorCode::TooLarge, ErrorCode::PermissionDenied];
+
 /// A base that is ready to be read.
 #[derive(Clone)]
 pub(super) enum Found {
@@ -104,20 +108,32 @@ impl Sandbox {
         record: &Record,
         storage: &SnapshotStorage,
     ) -> Result<Option<Adoption>> {
-        let theirs = match storage.read()?.base.filter(|_| record.source.is_some()) {
-            Some(Base::Captured) => Found::File(storage.first_baseline()),
-            Some(Base::Empty) => Found::Empty,
-            _ => return Ok(None),
-        };
+        let saved = storage.read()?;
+        // Version 1 kept no base in a snapshot, and never moved that of a sandbox.
+        let is_own_of_v1 = saved.base.is_none() && saved.snapshot.sandbox_id == record.id;
+        if record.source.is_none() || is_own_of_v1 {
+            return Ok(None);
+        }
         let ours = self.base(record).await?.file();
         if ours.is_none_or(|ours| is_one_file(&ours, &storage.first_baseline())) {
             return Ok(None);
         }
+        let (theirs, is_a_base) = match saved.base.filter(|_| !saved.base_is_snapshot) {
+            Some(Base::Captured) => (Found::File(storage.first_baseline()), true),
+            Some(Base::Empty) => (Found::Empty, true),
+            _ => match self.base_of(storage, record).await {
+                // Its files cannot be compared, so any of them may differ.
+                Err(error) if UNREADABLE.contains(&error.code()) => (Found::Empty, false),
+                files => (files?, false),
+            },
+        };
         self.own_base(record).await?;
         let folder = self.0.folder.clone();
         let staged = blocking(move |unwanted| {
+            let stage =
+                if is_a_base { Baseline::stage_adoption } else { Baseline::stage_without_base };
             let ours = Baseline::open(&folder.baseline())?;
-            ours.stage_adoption(&theirs.open()?, &folder.changes(), unwanted)
+            stage(&ours, &theirs.open()?, &folder.changes(), unwanted)
         });
         staged.await.map(Some)
     }
