@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from faults import duration, eventually, processes, small_disk
@@ -54,8 +55,8 @@ def task(builds):
     # With an engine on its PATH, each `gc` would spend most of its time asking that.
     programs = builds.folder / "bin"
     programs.mkdir()
-    for name in "newuidmap", "newgidmap", "touch":
-        (programs / name).symlink_to(shutil.which(name))
+    for path in filter(None, map(shutil.which, ("newuidmap", "newgidmap", "touch"))):
+        (programs / Path(path).name).symlink_to(path)
     builds.program[-3:-3] = ["env", f"PATH={programs}"]
     before = processes().keys()
     builds.is_idle = lambda: processes().keys() <= before
