@@ -32,6 +32,7 @@ use crate::{Error, ErrorCode, Result};
 const START_LIMIT: Duration = SHIM_START_LIMIT.saturating_mul(2);
 const CONNECT_LIMIT: Duration = Duration::from_secs(60);
 const STOP_LIMIT: Duration = Duration::from_secs(60);
+const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 /// How long a shim, or a guest that is not a PID 1, gets to end the sandbox.
 const TERMINATE_LIMIT: Duration = Duration::from_secs(45);
 
@@ -273,7 +274,14 @@ pub(crate) async fn guest_answers(dir: &Path) -> bool {
 /// Stops the guest that listens in `dir`, for when its pid is not known.
 pub(crate) async fn ask_guest_to_stop(dir: &Path) -> Result<()> {
     let stopped = async { Channel::open(connect(dir).await?).await?.stop().await }.await;
-    if guest_answers(dir).await { stopped } else { Ok(()) }
+    let Err(error) = stopped else { return Ok(()) };
+    // It may be exiting anyway. The kernel then closes our connection first, and its socket a moment later.
+    let closed = async {
+        while guest_answers(dir).await {
+            sleep(Duration::from_millis(5)).await;
+        }
+    };
+    timeout(CLOSE_LIMIT, closed).await.map_err(|_| error)
 }
 
 /// Whether the process that the handle names still runs, and if not, why it ended.
@@ -378,4 +386,17 @@ fn a_dropped_launcher_blocks_nothing_and_is_reaped_with_no_runtime() {
         assert!(started.elapsed() < Duration::from_secs(30), "it is still a zombie");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+#[tokio::test]
+async fn a_guest_that_closes_its_connection_before_its_socket_has_stopped() {
+    let dir = tempfile::tempdir().unwrap();
+    let listener = tokio::net::UnixListener::bind(dir.path().join(SOCKET)).unwrap();
+    let exit = async move {
+        // The second is the look at whether it still listens.
+        for _ in 0..2 {
+            drop(listener.accept().await.unwrap());
+        }
+    };
+    tokio::join!(ask_guest_to_stop(dir.path()), exit).0.unwrap();
 }
