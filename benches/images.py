@@ -1,6 +1,6 @@
 """Images on `namespace`, beside Podman, Docker and nitrobox in one run: `scripts/bench images`.
 
-Arguments name the parts to run: life, rollback, exec, fork, pull and idle.
+Arguments name the parts to run: life, rollback, exec, output, fork, pull and idle.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import nitrobox
 import scale
+import streams
 from turns import Contestant, race
 
 from sandboxer import Broker, Sandbox
@@ -97,6 +98,11 @@ async def warm_exec() -> None:
         )
 
 
+async def output() -> None:
+    with ours() as sandbox:
+        await streams.output(sandbox)
+
+
 def image_of(files: int) -> str:
     """Imports an image with BusyBox and this many other files."""
     path, name = SCRATCH / "files.tar", f"localhost/files:{files}"
@@ -149,7 +155,7 @@ async def idle() -> None:
     scale.crowd(ours)
 
 
-PARTS = {"life": life, "rollback": rollback, "exec": warm_exec}
+PARTS = {"life": life, "rollback": rollback, "exec": warm_exec, "output": output}
 PARTS |= {"fork": fork, "pull": pull, "idle": idle}
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from pathlib import Path
 import chart
 import nono_py
 import sandlock
+import streams
 from turns import Contestant, race
 
 from sandboxer import AsyncSandbox, Sandbox
@@ -23,7 +24,6 @@ HOST, ENGINES = ("namespace", "bwrap"), ("podman", "docker")
 TRUE = ["/bin/true"]
 BWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
 SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
-OUTPUT = 512 << 20
 
 
 def command(*argv: str) -> Callable[[], object]:
@@ -80,25 +80,8 @@ async def life() -> None:
 
 
 async def output() -> None:
-    await output_of("small writes", ["head", "-c", str(OUTPUT), "/dev/zero"])
-    large = ["dd", "if=/dev/zero", "bs=1M", f"count={OUTPUT >> 20}", "status=none"]
-    await output_of("writes of 1 MiB", large)
-
-
-async def output_of(writes: str, argv: list[str]) -> None:
-    def piped() -> None:
-        with subprocess.Popen(argv, stdout=subprocess.PIPE, bufsize=0) as child:
-            assert (pipe := child.stdout)
-            assert sum(map(len, iter(lambda: pipe.read(256 << 10), b""))) == OUTPUT
-
-    def streamed() -> None:
-        lengths: list[int] = []
-        sandbox.exec(argv, on_stdout=lambda chunk: lengths.append(len(chunk)))
-        assert sum(lengths) == OUTPUT
-
     with Sandbox.create() as sandbox:
-        contestants = Contestant("a pipe", piped, 1), Contestant("sandboxer", streamed, 1)
-        await race(f"512 MiB of streamed output, in {writes}", 20, *contestants)
+        await streams.output(sandbox)
 
 
 PARTS = {"exec": warm_exec, "life": life, "output": output}
