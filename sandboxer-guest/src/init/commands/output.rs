@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::pipe::Reader;
+use super::pipe::{FLOOD, Reader};
 use super::tail::Tail;
 use crate::error::{Fault, FaultKind};
 use crate::wire::bypass::Bypass;
@@ -99,7 +99,7 @@ impl Output {
             }
             // A command that never pauses must not keep the deadline from being looked at.
             tokio::task::yield_now().await;
-            let is_flood = is_wide && length >= DEFAULT_CAPACITY / 4;
+            let is_flood = is_wide && length >= FLOOD;
             if is_flood && pipe.held().is_ok_and(|held| held < MAX_CHUNK / 2) {
                 std::thread::sleep(NAP);
             }

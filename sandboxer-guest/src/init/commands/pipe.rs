@@ -7,6 +7,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -16,6 +17,12 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use crate::init::workers::Workers;
 use crate::wire::buffer;
 use crate::wire::bypass::Bypass;
+
+/// A pipe that holds this much is being flooded.
+pub const FLOOD: usize = 16 << 10;
+
+/// How long a thread stays with a flood before it hands over what it has.
+const GATHER_TIME: Duration = Duration::from_millis(1);
 
 pub type Reader = Pipe<Receiver>;
 pub type Writer = Pipe<Sender>;
@@ -69,8 +76,10 @@ impl Reader {
         if self.threads.is_none() {
             return end.try_io(|| read(end, limit));
         }
-        end.try_io(|| events(end))?;
-        self.take(limit).await
+        if end.try_io(|| events(end, Duration::ZERO))? == PollFlags::HUP {
+            return Ok(Bytes::new());
+        }
+        self.call(move |end| gather(end, limit)).await
     }
 
     /// The same into `bypass`, for a pipe that takes no `sendfile`. It gives the length.
@@ -91,7 +100,7 @@ impl Reader {
     /// What the pipe holds now, up to `limit`, in a buffer no larger than it needs. Empty at its end.
     pub async fn take(&self, limit: usize) -> io::Result<Bytes> {
         // Most commands leave a pipe empty, which then needs no thread.
-        if self.threads.is_some() && events(self.end())? == PollFlags::HUP {
+        if self.threads.is_some() && events(self.end(), Duration::ZERO)? == PollFlags::HUP {
             return Ok(Bytes::new());
         }
         self.call(move |end| read(end, limit)).await
@@ -126,11 +135,12 @@ impl<End: Send + Sync> Drop for Pipe<End> {
     }
 }
 
-/// Fails with `WouldBlock` if there are none.
-fn events(pipe: &Receiver) -> io::Result<PollFlags> {
+/// Fails with `WouldBlock` if there are none within `timeout`.
+fn events(pipe: &Receiver, timeout: Duration) -> io::Result<PollFlags> {
+    let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
     let pipe = pipe.as_fd();
     let mut polled = [PollFd::new(&pipe, PollFlags::IN)];
-    match rustix::event::poll(&mut polled, Some(&Timespec::default()))? {
+    match rustix::event::poll(&mut polled, Some(&timeout))? {
         0 => Err(io::ErrorKind::WouldBlock.into()),
         _ => Ok(polled[0].revents()),
     }
@@ -140,5 +150,22 @@ fn read(pipe: &Receiver, limit: usize) -> io::Result<Bytes> {
     let held = rustix::io::ioctl_fionread(pipe)? as usize;
     let mut chunk = buffer::take(held.clamp(1, limit));
     rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut chunk))?;
+    Ok(buffer::lend(chunk))
+}
+
+/// [`read`], which goes on reading a flood. A change of threads for each pipeful would cost more than the copy.
+fn gather(pipe: &Receiver, limit: usize) -> io::Result<Bytes> {
+    if (rustix::io::ioctl_fionread(pipe)? as usize) < FLOOD {
+        return read(pipe, limit);
+    }
+    let deadline = Instant::now() + GATHER_TIME;
+    let mut chunk = buffer::take(limit);
+    rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut chunk))?;
+    // The pipe's end, or an error, shows again at the next call.
+    while chunk.len() < limit
+        && let Some(left) = deadline.checked_duration_since(Instant::now())
+        && events(pipe, left).is_ok()
+        && let Ok(1..) = rustix::io::read(pipe, rustix::buffer::spare_capacity(&mut chunk))
+    {}
     Ok(buffer::lend(chunk))
 }
