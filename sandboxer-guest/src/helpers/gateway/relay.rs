@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::io;
+use std::mem::MaybeUninit;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
@@ -94,9 +95,10 @@ async fn carry(from: &TcpStream, to: &TcpStream, permit: Option<&Permit<'_>>) ->
 /// The next bytes, or none at the end. An idle connection holds no buffer.
 pub async fn read(socket: &TcpStream) -> io::Result<Vec<u8>> {
     let attempt = || {
-        let mut chunk = Vec::with_capacity(CHUNK);
-        rustix::io::read(socket, rustix::buffer::spare_capacity(&mut chunk))?;
-        Ok(chunk)
+        // On the heap, musl would map and unmap this for each read.
+        let mut room = [MaybeUninit::uninit(); CHUNK];
+        let (chunk, _) = rustix::io::read(socket, &mut room)?;
+        Ok(chunk.to_vec())
     };
     socket.async_io(Interest::READABLE, attempt).await
 }
