@@ -62,13 +62,16 @@ impl Sandbox {
         // A guest of another release is refused here, before its gateway is spoken to.
         self.channel(&record).await?;
 
+        // A gateway that dies after this stays in the record, so that the change fails and the status says why.
+        record.gateway.take_if(|it| it.process.presence() == Presence::Exited);
         let started = match record.shares_loopback {
             true => None,
             false => manager.start_gateway(&record, record.enforced.network).await?,
         };
-        let running = record.gateway.take().filter(|it| it.process.presence() != Presence::Exited);
-        record.gateway = started.as_ref().map(|it| it.record.clone()).or(running);
-        before.gateway = record.gateway.clone();
+        if let Some(started) = &started {
+            record.gateway = Some(started.record.clone());
+            before.gateway = record.gateway.clone();
+        }
         // If this process is killed on the way, the record must not say less than the gateway allows.
         folder.with_reserve(|| folder.write(&lock, &widest(&before, &record)))?;
 
