@@ -107,20 +107,22 @@ impl Call<'_> {
         if let Some(found) = self.ask_the_kernel(place.start, &place.path, flags) {
             return found;
         }
-        let entry = self.walk(self.start_of(place)?, &place.path, follows)?;
+        let entry = self.walk(self.start_of(place)?, &place.path, |_| follows)?;
         let node = entry.node.ok_or(Errno::NOENT)?;
         require(node.kind().is_dir() || !entry.wants_folder, Errno::NOTDIR).map(|()| node)
     }
 
     /// The name at a place, whose folder must exist.
     pub fn find_entry(&self, place: &Place) -> Result<Entry> {
+        // The kernel makes no file whose name has a slash after it, and does not look where that leads.
+        let follows = |wants_folder: bool| place.follows && !wants_folder;
         let last_slash = memchr::memrchr(b'/', &place.path).filter(|_| !place.wants_folder());
         if let Some((above, name)) = last_slash.map(|index| place.path.split_at(index + 1))
             && let Some(folder) = self.ask_the_kernel(place.start, above, OFlags::empty())
         {
-            return self.walk(folder?, name, place.follows);
+            return self.walk(folder?, name, follows);
         }
-        self.walk(self.start_of(place)?, &place.path, place.follows)
+        self.walk(self.start_of(place)?, &place.path, follows)
     }
 
     /// Looks up a whole path in one call, if no permission on the way matters. It gives up at another mount: in
@@ -171,8 +173,9 @@ impl Call<'_> {
         if place.path.starts_with(b"/") { self.root() } else { self.descriptor(place.start) }
     }
 
-    /// Takes one name at a time, and checks each folder.
-    fn walk(&self, mut folder: Node, path: &[u8], follows: bool) -> Result<Entry> {
+    /// Takes one name at a time, and checks each folder. `follows` says whether a link at the end is followed,
+    /// given whether a slash came after its name.
+    fn walk(&self, mut folder: Node, path: &[u8], follows: impl Fn(bool) -> bool) -> Result<Entry> {
         let mut pending = names_last_first(path);
         let mut links = 0..MAX_LINKS;
         let mut wants_folder = path.ends_with(b"/");
@@ -186,7 +189,7 @@ impl Call<'_> {
                 }
                 node => node?,
             };
-            if node.kind() == FileType::Symlink && (follows || !pending.is_empty()) {
+            if node.kind() == FileType::Symlink && (follows(wants_folder) || !pending.is_empty()) {
                 links.next().ok_or(Errno::LOOP)?;
                 self.must_follow(&folder, &node, pending.is_empty())?;
                 match self.target_of(&folder, &name, &node)? {

@@ -14,6 +14,7 @@ cases! {
     what_cannot_be_emulated_names_the_key: ImageLayers,
     the_tracer_lends_nobody_its_hold_on_the_guest: ImageLayers,
     links_in_proc_lead_where_they_should: ImageLayers,
+    a_link_that_ends_in_a_slash_makes_no_file: ImageLayers,
     root_is_not_slowed_for_reading_its_own_maps: ImageLayers,
     a_new_thread_stops_with_its_process: ImageLayers,
     waiting_for_a_pipe_takes_no_descriptor_of_the_tracers: ImageLayers,
@@ -177,6 +178,16 @@ async fn links_in_proc_lead_where_they_should(t: &Fixture) -> Result<()> {
     assert_eq!(
         sh(&emulated(t).await?, script).await?,
         "regular empty file\ndirectory\nregular empty file\n"
+    );
+    Ok(())
+}
+
+async fn a_link_that_ends_in_a_slash_makes_no_file(t: &Fixture) -> Result<()> {
+    let script = "cd /tmp; ln -s loop/ loop; ln -s none/ dangling; ln -s loop/x deeper
+        for link in loop dangling deeper; do (: >$link) 2>&1 | sed 's/.*: //'; done";
+    assert_eq!(
+        sh(&emulated(t).await?, script).await?,
+        "Is a directory\nIs a directory\nToo many levels of symbolic links\n"
     );
     Ok(())
 }

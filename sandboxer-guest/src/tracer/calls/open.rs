@@ -26,7 +26,7 @@ pub fn open(call: &mut Call, place: Place, flags: i32) -> Outcome {
         call.must_add_to(&folder)?;
         return own_new_descriptor(call.owner_for_new(&folder));
     } else if flags.contains(OFlags::CREATE) && place.wants_folder() {
-        return call.find_entry(&place.following(false)).and(ALLOW);
+        return call.find_entry(&place).and(ALLOW);
     } else if flags.contains(OFlags::CREATE) {
         return create(call, place, flags);
     }
