@@ -56,6 +56,17 @@ pub(super) fn thaw<'a>(tree: &Path, folder: &'a FolderInfo) -> Result<Thawed<Pac
     Thawed::new(tree, Pack::filtered(tree, fits))
 }
 
+/// A warning for each link or file of the frozen `tree` that a mount keeps out of `folder`.
+pub(super) fn left_out(tree: &Path, folder: &FolderInfo) -> Vec<String> {
+    let warning = |path: PathBuf| {
+        let path = Path::new(&folder.path).join(path);
+        format!(
+            "the snapshot's {path:?} was not restored: it is no folder, and a mount lies below it"
+        )
+    };
+    in_the_way(tree, folder).into_iter().map(warning).collect()
+}
+
 /// The links and files of the frozen `tree` that lie where `folder` needs a folder, on the way to a mount.
 fn in_the_way(tree: &Path, folder: &FolderInfo) -> BTreeSet<PathBuf> {
     let is_no_folder = |it: &&Path| tree.join(it).symlink_metadata().is_ok_and(|it| !it.is_dir());
@@ -97,10 +108,7 @@ pub(crate) async fn restore_the_rest(
     }
     for (part, folder) in locate(backend, channel, &parts).await? {
         parts.retain(|other| *other != part);
-        warnings.extend(in_the_way(&storage.part(part), &folder).iter().map(|path| {
-            let path = Path::new(&folder.path).join(path);
-            format!("the snapshot's {path:?} was not restored: it is no folder, and a mount lies below it")
-        }));
+        warnings.extend(left_out(&storage.part(part), &folder));
         let stream = channel.request(on_folder(record, &folder, FileAction::Restore))?;
         let (storage, listener) = (storage.clone(), listener.clone());
         let never = Cancel::default();

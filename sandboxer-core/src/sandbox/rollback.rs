@@ -187,12 +187,32 @@ impl<'a> Job<'a> {
         let replaced = cancel.or(sandbox.describe(&aside, record, self.kind, false)).await?;
         let parts =
             cancel.or(folders::locate(backend, &self.channel, &self.target.parts())).await?;
+        let warnings = parts
+            .iter()
+            .flat_map(|(part, inside)| folders::left_out(&self.target.part(*part), inside))
+            .collect();
         let replaced = match backend.host_folders(&manager.context(record)) {
             Some(on_host) => self.swap_on_the_host(parts, on_host, aside, replaced).await?,
             None => self.swap_inside(parts, aside, replaced).await?,
         };
         manager.restart_command(record, &self.channel).await;
+        if let Err(error) = self.warn(warnings).await {
+            tracing::warn!(%error, "cannot record what the rollback left out");
+        }
         Ok(replaced)
+    }
+
+    /// Logs each warning, and keeps it for the status.
+    async fn warn(&self, warnings: Vec<String>) -> Result<()> {
+        if warnings.is_empty() {
+            return Ok(());
+        }
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let folder = &self.sandbox.0.folder;
+        let lock = folder.lock().await?;
+        let mut record = folder.read()?;
+        record.warn(warnings);
+        folder.write(&lock, &record)
     }
 
     /// The backend saves the sandbox, and starts another container or machine in its place.

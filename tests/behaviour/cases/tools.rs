@@ -11,6 +11,7 @@ cases! {
     a_program_that_only_the_host_has_names_the_flag: HostPaths,
     a_link_of_the_workloads_neither_moves_a_mount_nor_stops_a_resume: HostPaths,
     a_link_on_the_way_to_a_mount_is_left_out_of_a_fork_by_name: HostPaths,
+    a_link_on_the_way_to_a_mount_is_left_out_of_a_rollback_by_name: HostPaths,
     a_tilde_is_the_home_folder: HostPaths,
     another_owner_is_refused_as_on_a_host: HostPaths,
     programs_find_the_processors: HostPaths,
@@ -153,6 +154,19 @@ async fn a_link_on_the_way_to_a_mount_is_left_out_of_a_fork_by_name(t: &Fixture)
     let is_named =
         fork.status().await?.warnings.iter().any(|it| it.contains("/x\" was not restored"));
     assert!(is_named);
+    Ok(())
+}
+
+async fn a_link_on_the_way_to_a_mount_is_left_out_of_a_rollback_by_name(t: &Fixture) -> Result<()> {
+    let data = t.folder("data", "echo mounted >file").await?;
+    let sandbox = t.create().set("mounts", format!("{}:~/x/y/data", data.display())).await?;
+    sh(&sandbox, "cd; mv x moved; ln -s moved x; echo work >x/y/work").await?;
+    let snapshot = sandbox.snapshot().await?;
+    sh(&sandbox, "cd; rm x; mv moved x; echo later >x/y/work").await?;
+    sandbox.rollback(&snapshot).await?;
+    assert_eq!(sh(&sandbox, "cat ~/x/y/data/file ~/moved/y/work").await?, "mounted\nwork\n");
+    let warnings = sandbox.status().await?.warnings;
+    assert!(warnings.iter().any(|it| it.contains("/x\" was not restored")), "{warnings:?}");
     Ok(())
 }
 
