@@ -195,7 +195,8 @@ async fn an_attached_process_loses_nothing_and_ends_with_its_handle(t: &Fixture)
 }
 
 async fn a_flood_holds_up_no_exec(t: &Fixture) -> Result<()> {
-    let sandbox = t.create().await?;
+    // The terminal of an emulated machine is too slow to fill a ring of the default size.
+    let sandbox = t.create().set("exec.max_output", "256KiB").await?;
     let (flood, deaf) =
         (sandbox.spawn(["yes"]).pty(24, 80).await?, sandbox.spawn(["sleep", "600"]).await?);
     let work = async {

@@ -12,7 +12,9 @@ cases! {
 
 async fn a_snapshot_that_lacks_the_rest_of_the_root_says_so(t: &Fixture) -> Result<()> {
     let sandbox = t.create().await?;
-    let can_write_elsewhere = sandbox.exec(["touch", "/etc/installed"]).await?.ok();
+    // A machine's login is root only through `sudo`.
+    let install = "touch /etc/installed || sudo -n touch /etc/installed";
+    let can_write_elsewhere = sandbox.exec(["sh", "-c", install]).await?.ok();
     let lacks_some = can_write_elsewhere && !t.target.has_layers;
     let snapshot = sandbox.snapshot().kind(SnapKind::Filesystem).await?;
     assert_eq!(snapshot.omits, Vec::from_iter(lacks_some.then_some(Path::new("/"))));
