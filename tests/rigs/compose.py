@@ -8,6 +8,7 @@ from pathlib import Path
 
 from . import images, ssh
 from .containers import Docker, Podman
+from .enclosure import UID
 from .system import cached, conda, run, say, script
 
 PLUGINS = ("/usr/libexec/docker/cli-plugins", "/usr/lib/docker/cli-plugins")
@@ -51,7 +52,7 @@ class Standalone(OverSsh, Docker):
     variables = ("DOCKER_HOST", "DOCKER_CONFIG")
 
     def furnish(self, scratch):
-        os.chown(scratch / "docker.sock", 0, ssh.UID)
+        os.chown(scratch / "docker.sock", 0, UID)
         proxies = {"proxies": {"default": {"ftpProxy": PROXY}}}
         (scratch / "config.json").write_text(json.dumps(proxies))
 

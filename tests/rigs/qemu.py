@@ -5,7 +5,7 @@ import os
 import shutil
 
 from . import ssh, vm
-from .enclosure import Rig, make_network, share
+from .enclosure import UID, Rig, make_network, share
 from .system import run, script
 
 # The command lines of the processes in every machine that has a guest.
@@ -40,7 +40,7 @@ class Host(Rig):
         """
         table = ssh.serve(scratch, network)
         shutil.copy(folder / "key", scratch / "vm-key")
-        os.chown(scratch / "vm-key", ssh.UID, ssh.UID)
+        os.chown(scratch / "vm-key", UID, UID)
         (scratch / "here.toml").write_text(here)
         os.environ["SANDBOXER_TEST_UEFI_DISK"] = str(share(vm.uefi_disk(), scratch))
         os.environ["SANDBOXER_TEST_VM"] = str(folder)

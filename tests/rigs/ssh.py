@@ -1,8 +1,9 @@
 """A private OpenSSH server on the loopback of the rig's network, with a login that chatters."""
 
 import os
+from pathlib import Path
 
-from .enclosure import UID, USER, add_user
+from .enclosure import USER, add_user
 from .system import conda, run, start, wait_until
 
 PACKAGES = ("openssh-server", "openssh-client")
@@ -53,9 +54,8 @@ def serve(scratch, network, variables=(), login=USER):
     """)
 
     home = scratch / "home"
-    (home / ".ssh").mkdir()
-    (home / ".ssh/rc").write_text(RC)
-    os.chown(home / ".ssh", UID, UID)
+    # `/etc` is the rig's own by now. A login's `~/.ssh/rc` would be looked for in root's real home.
+    Path("/etc/ssh/sshrc").write_text(RC)
     passed = " ".join(f"{name}={os.environ[name]}" for name in ("PATH", *variables))
     (folder / "sshd_config").write_text(f"""
         ListenAddress 127.0.0.1:{PORT}
@@ -65,6 +65,7 @@ def serve(scratch, network, variables=(), login=USER):
         StrictModes no
         UsePAM no
         PasswordAuthentication no
+        PermitUserRC no
         PidFile none
         AcceptEnv LENT_* SET SANDBOXER
         SetEnv {passed} HOME={home}
