@@ -10,6 +10,7 @@ cases! {
     the_container_has_no_mount_or_gateway_of_the_host,
     the_engines_configuration_lends_no_proxy_and_no_network,
     the_default_cap_gives_way_where_it_would_fail_the_start,
+    a_container_that_exits_as_it_is_removed_is_destroyed,
     an_image_of_one_program_is_enough,
     the_images_entrypoint_gives_way_and_its_env_and_user_hold,
     packages_install_with_the_capabilities_that_are_left,
@@ -132,6 +133,26 @@ E
     let sandbox = t.create().set("podman.program", folder.join("podman").to_str().unwrap()).await?;
     assert!(folder.join("tried").exists());
     assert!(sandbox.status().await?.enforced.limits.pids.is_some());
+    Ok(())
+}
+
+/// A wrapper fails the first `rm`, as Podman does if the container ends just before it is killed.
+async fn a_container_that_exits_as_it_is_removed_is_destroyed(t: &Fixture) -> Result<()> {
+    let write = r#"for engine in podman docker; do cat >$engine <<E
+#!/bin/sh
+case " \$* " in
+*" rm "*) ! rm $PWD/racing 2>/dev/null || { echo 'Error: container state improper: stopped' >&2; exit 2; };;
+esac
+exec $(command -v $engine) "\$@"
+E
+        chmod +x $engine; done"#;
+    let (folder, name) = (t.folder("bin", write).await?, &t.target.backend);
+    let program = folder.join(name);
+    let sandbox = t.create().set(format!("{name}.program"), program.to_str().unwrap()).await?;
+    std::fs::write(folder.join("racing"), "")?;
+    sandbox.destroy().await?;
+    assert!(!folder.join("racing").exists());
+    assert!(!engine(t, "ps --all").await?.contains(sandbox.id().as_str()));
     Ok(())
 }
 

@@ -16,6 +16,13 @@ pub fn is_missing(error: &Error) -> bool {
             .any(|words| said.contains(words))
 }
 
+/// Whether a removal lost a race: on Docker with another removal, and on Podman with the container's own exit.
+pub fn lost_a_race(error: &Error) -> bool {
+    ["already in progress", "container state improper"]
+        .iter()
+        .any(|words| error.message().contains(words))
+}
+
 /// Adds the cause and the fix to an error that holds what the engine's command `verb` printed.
 pub fn explain(kind: Container, verb: &str, error: Error) -> Error {
     use ErrorCode::{BackendFailed, BackendUnavailable, NoSpace, Unsupported};

@@ -249,9 +249,7 @@ impl Engine {
         loop {
             match self.run(args).await {
                 Err(error) if diagnosis::is_missing(&error) => return Ok(()),
-                Err(error)
-                    if error.message().contains("already in progress")
-                        && tries.next().is_some() => {}
+                Err(error) if diagnosis::lost_a_race(&error) && tries.next().is_some() => {}
                 removed => return removed.map(drop),
             }
             tokio::time::sleep(Duration::from_millis(100)).await;

@@ -130,7 +130,7 @@ async fn leave_setup(engine: &Engine, context: &SandboxContext) -> Result<String
     let author = format!("--author={AUTHOR}");
     engine.commit(&[&author, &earlier, &image], |args| engine.make(context, args, LONG)).await?;
     let container = creation::create(engine, context, id.as_str(), &image).await?;
-    engine.run(["rm", "--force", &earlier]).await?;
+    engine.remove(["rm", "--force", &earlier]).await?;
     Ok(container.id)
 }
 
