@@ -113,13 +113,16 @@ pub async fn launch(
     };
     let (pid, confinement) = match reported.context(action)? {
         Ok(ready) => ready,
-        Err(text) if text.trim().is_empty() => {
-            return Err(failed("the guest ended as it started".into()));
-        }
+        Err(text) if text.trim().is_empty() => return Err(ended_early()),
         Err(text) => return Err(failed(printable(&text.trim().replace('\n', "; ")))),
     };
     let process = sent.and_then(|()| ProcessStamp::of(pid)).context(|| "cannot find the guest")?;
     Ok(Launched { process, transport: connection, confinement })
+}
+
+/// The error for a guest that ended with nothing said, before its start was complete.
+pub(crate) fn ended_early() -> Error {
+    Error::new(ErrorCode::BackendFailed, "the guest ended as it started")
 }
 
 /// Starts a shim that runs `plan` with the environment of `tool`. With a context, the shim listens in the

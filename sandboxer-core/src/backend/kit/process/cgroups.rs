@@ -16,6 +16,7 @@ use crate::backend::SandboxContext;
 use crate::backend::kit::launcher;
 use crate::host::find_program;
 use crate::profile::Limits;
+use crate::state::{Presence, ProcessStamp};
 use crate::{Error, ErrorCode, Result};
 
 /// In the sandbox's folder: the cgroups that may have been made for it.
@@ -224,11 +225,16 @@ pub fn explain(error: Error) -> Error {
 }
 
 /// What the kernel holds the guest to. Systemd accepts a limit whose controller it lacks.
-pub fn read_back(asked: &Limits, guest: u32) -> cgroup::Limits {
-    match asked.for_kernel() == cgroup::Limits::default() {
-        true => cgroup::Limits::default(),
-        false => Membership::of(guest).limits(),
+pub fn read_back(asked: &Limits, guest: &ProcessStamp) -> Result<cgroup::Limits> {
+    if asked.for_kernel() == cgroup::Limits::default() {
+        return Ok(cgroup::Limits::default());
     }
+    let found = Membership::of(guest.pid).limits();
+    // Version 1 shows an exiting process in the root cgroup, which would read as a host with no limits.
+    if guest.is_exiting() || guest.presence() == Presence::Exited {
+        return Err(launcher::ended_early());
+    }
+    Ok(found)
 }
 
 pub async fn remove(context: &SandboxContext) -> Result<()> {
@@ -250,4 +256,21 @@ pub async fn remove(context: &SandboxContext) -> Result<()> {
         }
     }
     crate::state::remove_tree(&list)
+}
+
+#[test]
+fn a_dead_guest_is_not_taken_for_one_with_no_limits() {
+    use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+    let asked = Limits { pids: Some(64), ..Limits::default() };
+    let mut child = Command::new("sleep").arg("30").spawn().unwrap();
+    let guest = ProcessStamp::of(child.id()).unwrap();
+    let failure = || read_back(&asked, &guest).err().map(|error| error.code());
+    assert_eq!(failure(), None);
+
+    child.kill().unwrap();
+    let unreaped = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    waitid(WaitId::Pid(Pid::from_child(&child)), unreaped).unwrap();
+    assert_eq!(failure(), Some(ErrorCode::BackendFailed));
+    child.wait().unwrap();
+    assert_eq!(failure(), Some(ErrorCode::BackendFailed));
 }

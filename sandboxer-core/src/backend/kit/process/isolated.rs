@@ -13,6 +13,7 @@ use crate::backend::{Capability, Created, Plan, Purpose, SandboxContext, Started
 use crate::host::unprivileged_id;
 use crate::model::unsupported;
 use crate::profile::{Limits, NetworkMode, Profile, default_pids};
+use crate::state::ProcessStamp;
 use crate::{Enforced, Result};
 
 pub const CAPABILITIES: &[Capability] = {
@@ -115,7 +116,7 @@ pub async fn start_confined(
     launch.shm_size = Some(limits.shm_or_default());
     let Launched { process: guest, transport, confinement } =
         super::start(backend, context, purpose, launch, isolate).await?;
-    let enforced = enforced(context, guest.pid, &confinement)?;
+    let enforced = enforced(context, &guest, &confinement)?;
     let mut warnings = Vec::new();
     if context.network() == NetworkMode::Open && !can_scope_abstract_sockets() {
         warnings.push(
@@ -140,12 +141,12 @@ pub async fn start_confined(
 /// What holds for a guest that has just started, as the kernel shows it.
 fn enforced(
     context: &SandboxContext,
-    guest_pid: u32,
+    guest: &ProcessStamp,
     confinement: &Confinement,
 ) -> Result<Enforced> {
     let storage = Storage::of(context);
     let asked = &context.profile().limits;
-    let mut found = cgroups::read_back(asked, guest_pid);
+    let mut found = cgroups::read_back(asked, guest)?;
     let wanted = asked.for_kernel();
     let mut polled = Vec::new();
     for (key, wanted, found) in [
