@@ -71,7 +71,8 @@ impl Manager {
         let guest = guest?;
         joined?;
         if record.has_outside_resources() {
-            record.clock_lag = record.clock_lag.max(clock_lag(&guest.channel).await?);
+            let ask = || async { Ok(guest.channel.probe().await?.now) };
+            record.clock_lag = record.clock_lag.max(clock_lag(ask).await?);
         }
         self.configure_gateway(record, link_failure).await?;
         Ok(Some(guest))
@@ -140,11 +141,20 @@ impl Manager {
 }
 
 /// How far a guest's clock is behind ours, at most. A virtual machine's starts from whole seconds.
-async fn clock_lag(channel: &Channel) -> Result<Duration> {
+async fn clock_lag<F: Future<Output = Result<Duration>>>(ask: impl Fn() -> F) -> Result<Duration> {
     let now = || UNIX_EPOCH.elapsed().unwrap_or_default();
     let asked = now();
-    let theirs = channel.probe().await?.now;
-    Ok(if theirs < asked { now().saturating_sub(theirs) } else { Duration::ZERO })
+    let theirs = ask().await?;
+    if theirs >= asked {
+        return Ok(Duration::ZERO);
+    }
+    // The time that an answer takes is counted as lag, and a machine that has just started answers slowly.
+    let mut lag = now().saturating_sub(theirs);
+    for _ in 0..3 {
+        let theirs = ask().await?;
+        lag = lag.min(now().saturating_sub(theirs));
+    }
+    Ok(lag)
 }
 
 fn claim_for(record: &Record, trust: Option<Trust>) -> Claim {
@@ -172,4 +182,13 @@ fn claim_for(record: &Record, trust: Option<Trust>) -> Claim {
         workload_user,
         last_process: record.restarts * PROCESSES_PER_START,
     }
+}
+
+#[tokio::test]
+async fn a_slow_answer_is_not_taken_for_a_clock_that_is_behind() {
+    let (behind, delay) = (Duration::from_secs(60), Duration::from_secs(3600));
+    let first_delay = std::cell::Cell::new(delay);
+    let ask = || async { Ok(UNIX_EPOCH.elapsed().unwrap() - behind - first_delay.take()) };
+    let lag = clock_lag(ask).await.unwrap();
+    assert!(behind <= lag && lag < delay, "{lag:?}");
 }
