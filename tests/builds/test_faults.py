@@ -189,6 +189,18 @@ def test_a_killed_down_is_finished_by_the_next(task):
         assert collect(task) == clean
 
 
+def test_gc_removes_an_images_link_to_a_sandbox_that_is_gone_and_no_other(task):
+    task.json(*up_command(task))
+    before = collect(task)
+    link = next(task.folder.glob("state/images/records/*/users/*"))
+    # What a destroy leaves if it is killed between removing a root's list and its links.
+    link.with_name("root-0").symlink_to("nowhere")
+    assert stored(task) > before
+
+    assert collect(task) == before
+    task.json(*DOWN)
+
+
 @pytest.fixture(params=["size", "nr_inodes"] if IS_LONG else ["size"])
 def set_room(request, task):
     """Puts the state directory on a small disk. Gives a function that says what is left of it."""

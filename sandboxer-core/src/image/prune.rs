@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use sandboxer_guest::error::Context;
 
 use super::ingest::chains;
-use super::stack::has_users;
+use super::stack::{forget_dead_users, has_users};
 use super::store::{BLOBS, LAYERS, SAVED, STAGING, make_folder};
 use super::{Digest, Image, Store};
 use crate::Result;
@@ -64,6 +64,9 @@ impl Store {
         self.sweep_staging().await?;
         // Garbage is only renamed under the lock, for which every create waits.
         let alone = Lock::on_path(&self.0.make(IMAGES)?).await?;
+        for digest in self.digests()? {
+            forget_dead_users(&self.record_folder(&digest));
+        }
         let mut removed = Vec::new();
         for digest in self.unused()?.into_iter().filter(is_wanted) {
             removed.extend(self.unnamed(&digest).ok().filter(|_| !self.is_step(&digest)));

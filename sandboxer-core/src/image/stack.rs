@@ -188,6 +188,15 @@ fn add_user(store: &Store, used: &Path, holder: &Path) -> Result<()> {
     }
 }
 
+/// Removes the links that lead nowhere. The store must be locked, since a holder may otherwise be writing its list.
+pub fn forget_dead_users(used: &Path) {
+    for link in fs::read_dir(used.join(USERS)).into_iter().flatten().flatten() {
+        if link.path().try_exists().is_ok_and(|exists| !exists) {
+            let _ = fs::remove_file(link.path());
+        }
+    }
+}
+
 /// Whether a sandbox or a snapshot rests on an image or a saved layer. In doubt, one does.
 pub fn has_users(used: &Path) -> bool {
     match fs::read_dir(used.join(USERS)) {
