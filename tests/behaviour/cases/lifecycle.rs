@@ -79,7 +79,8 @@ async fn the_status_has_the_documented_shape(t: &Fixture) -> Result<()> {
 }
 
 async fn a_sandbox_stops_at_its_expiry_with_no_caller(t: &Fixture) -> Result<()> {
-    let sandbox = t.create().ttl(secs(2.0)).await?;
+    // It must last until the sleeper has been seen, and a look into a machine is a login.
+    let sandbox = t.create().ttl(secs(if t.target.is_slow() { 15.0 } else { 2.0 })).await?;
     let (id, sleeper) = (sandbox.id().clone(), Sleeper::start_in(&sandbox).await?);
     drop(sandbox);
     sleeper.ends().await?;
