@@ -195,8 +195,10 @@ async fn packages_install_with_the_capabilities_that_are_left(t: &Fixture) -> Re
 }
 
 async fn the_network_is_open_for_setup_and_then_closed(t: &Fixture) -> Result<()> {
-    let fetch =
-        ["curl", "--fail", "--silent", "--max-time", "20", &from_rig("SANDBOXER_TEST_SERVER")?];
+    let server = from_rig("SANDBOXER_TEST_SERVER")?;
+    // Under an old netavark, the bridge's MAC address changes as other containers come and go. Packets are then lost
+    // until the ARP entry expires. Curl tries again after a timeout, and not when there is no route.
+    let fetch = ["curl", "--fail", "--silent", "--max-time", "20", "--retry", "4", &server];
     let sleeper = Sleeper::new();
     let setup = json!([
         fetch,
